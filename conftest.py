@@ -1,0 +1,97 @@
+import functools
+import itertools
+import os
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where the tests train")
+
+
+def pytest_configure(config):
+    os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    if config.getoption("device") == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.exit("No CUDA GPU is visible, so no GPU test can run.", returncode=2)
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the equalities are stated for true fp32
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    from bridge.training.runtime.quiet import silence_libraries
+
+    os.environ["BRIDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    silence_libraries()
+
+
+@pytest.fixture(scope="session")
+def need_devices(pytestconfig):
+    def need(count):
+        import torch
+
+        if pytestconfig.getoption("device") == "cuda" and torch.cuda.device_count() < count:
+            pytest.skip(f"{os.environ['PYTEST_CURRENT_TEST']} needs {count} GPUs, not {torch.cuda.device_count()}")
+
+    return need
+
+
+@pytest.fixture(scope="session")
+def toy_model(tmp_path_factory):
+    """The folder of a model from `harness.models`, with any further settings."""
+    from bridge.models.language.tiny import write_model
+    from harness.models import MAPPED, WRAPPED
+
+    @functools.cache
+    def folder(name="llama", **settings):
+        model_type = name.partition("-")[0]
+        return write_model(tmp_path_factory.mktemp(name), model_type, **(MAPPED | WRAPPED)[name] | settings)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def configure(toy_model, tmp_path_factory):
+    """Three fp32 steps of a tiny recipe in file order, in a new folder. Takes dotted overrides."""
+    from bridge.training.recipes import load_config
+
+    root, numbers = tmp_path_factory.mktemp("runs"), itertools.count()
+
+    def config(changes=None, model="llama", recipe="sft-tiny"):
+        defaults = {
+            "output": root / str(next(numbers)),
+            "model": {"source": toy_model(model), "precision": "fp32", "compile": False, "dropout": False},
+            "data.shuffle": False,
+            "train.steps": 3,
+            "train.batch_size": 6,
+            "optimizer.lr": 1e-3,
+            "logging.tensorboard": False,
+        }
+        return load_config(recipe, defaults | (changes or {}))
+
+    return config
+
+
+@pytest.fixture(scope="session")
+def run(need_devices):
+    """Trains a config on real ranks, and returns its metrics."""
+    from bridge.training.train import train
+    from harness.ranks import Ranks
+    from harness.runs import read_metrics
+
+    workers = Ranks()
+
+    def train_on(config, ranks=1):
+        need_devices(ranks)
+        if ranks == 1:
+            train(config)
+        else:
+            workers.run(ranks, train, config)
+        return read_metrics(config.output)
+
+    yield train_on
+    workers.close()

@@ -1,0 +1,81 @@
+"""The `data` section."""
+
+import codecs
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from bridge.settings import Location, Section
+
+
+class SourceConfig(Section):
+    """One entry of a list of sources."""
+
+    path: Location
+    weight: PositiveFloat | None = None
+    split: str | None = None
+    subset: str | None = None
+
+
+type Sources = Location | list[Location | SourceConfig]
+
+
+class ColumnsConfig(Section):
+    """Column names, for rows whose shape is not recognised."""
+
+    prompt: str | None = None
+    response: str | None = None
+    messages: str | None = None
+    text: str | None = None
+
+    def named(self) -> dict[str, str]:
+        return self.model_dump(exclude_none=True)
+
+
+class DataConfig(Section):
+    train: Sources | None = None
+    validation: Sources | None = None
+    validation_share: float = Field(0.0, ge=0, lt=1)
+    columns: ColumnsConfig = Field(default_factory=ColumnsConfig)
+    encoding: str | None = None
+    chat_template: Location | None = None
+    template_options: dict[str, Any] = Field(default_factory=dict)
+    loss_on: Literal["assistant", "last", "all"] = "assistant"
+    max_length: int = Field(2048, ge=2)
+    overlong: Literal["error", "truncate", "split"] = "error"
+    max_bad_rows: NonNegativeInt = 0
+    pack: bool = True
+    shuffle: bool = True
+    workers: PositiveInt | None = None
+
+    @field_validator("train", "validation")
+    @classmethod
+    def _all_or_none_weighted(cls, sources: Sources | None) -> Sources | None:
+        if sources == []:
+            raise ValueError("the list of sources is empty")
+        if len({source.weight is None for source in as_list(sources)}) > 1:
+            raise ValueError("give every source a weight, or none")
+        return sources
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        if encoding is not None:
+            try:
+                "".encode(codecs.lookup(encoding).name)
+            except LookupError:
+                raise ValueError(f"{encoding!r} is not a text encoding") from None
+        return encoding
+
+    @model_validator(mode="after")
+    def _one_kind_of_validation(self) -> Self:
+        if self.validation is not None and self.validation_share:
+            raise ValueError("set data.validation or data.validation_share, not both")
+        if any(source.weight for source in as_list(self.validation)):
+            raise ValueError("validation reads every row once, so data.validation takes no weights")
+        return self
+
+
+def as_list(sources: Sources | None) -> list[SourceConfig]:
+    entries = [sources] if isinstance(sources, str) else sources or []
+    return [SourceConfig(path=entry) if isinstance(entry, str) else entry for entry in entries]

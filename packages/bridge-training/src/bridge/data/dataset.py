@@ -1,0 +1,160 @@
+"""The training and validation rows of a run."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge.data.config import DataConfig, SourceConfig, as_list
+from bridge.data.encoder import Encoder
+from bridge.data.index import Index, Sample
+from bridge.data.order import Integers, Mixture, cycle, permute
+from bridge.data.scan import bad_rows_error
+from bridge.data.sources import find_parts
+from bridge.errors import ConfigError, DataError
+
+
+class Selection:
+    """All of an index, or one side of a validation split, in file order."""
+
+    def __init__(self, index: Index, held_out: int = 0, is_validation: bool = False) -> None:
+        self.index, self.held_out, self._is_validation = index, held_out, is_validation
+        # The split ignores `train.seed`, so that runs with different seeds validate on the same rows.
+        self._held = np.sort(permute(np.arange(held_out), len(index), "validation"))
+        self._kept_before_held = self._held - np.arange(held_out)
+
+    def __len__(self) -> int:
+        return self.held_out if self._is_validation else len(self.index) - self.held_out
+
+    def rows(self, places: Integers) -> Integers:
+        if self._is_validation:
+            return self._held[places]
+        return places + np.searchsorted(self._kept_before_held, places, side="right")
+
+
+@dataclass
+class Rows:
+    """Some rows of a stream. Their sizes are known at once; their tokens are read on demand."""
+
+    indexes: list[Index]
+    sources: Integers
+    rows: Integers
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, place: int) -> Sample:
+        return self.indexes[self.sources[place]][self.rows[place]]
+
+    def column(self, name: str) -> NDArray[Any]:
+        """Each row's `length`, `labels`, or the length of its `first` sequence."""
+        values = np.zeros(len(self), np.int64)
+        for source, index in enumerate(self.indexes):
+            values[self.sources == source] = index.entries[name][self.rows[self.sources == source]]
+        return values
+
+
+class Stream:
+    """Rows without end: sources mixed by weight, or else joined and shuffled as one."""
+
+    def __init__(self, selections: list[Selection], weights: list[float] | None, seed: int | None) -> None:
+        self._selections, self._seed = selections, seed
+        self._mixture = Mixture(weights) if weights else None
+        self._starts = np.cumsum([0, *map(len, selections)])
+        described = [[[s.index.findings.fingerprint, s.held_out] for s in selections], weights]
+        self.fingerprint = hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+    def __len__(self) -> int:
+        """The rows of one epoch."""
+        return int(self._starts[-1])
+
+    def _key(self, name: object) -> str | None:
+        return None if self._seed is None else f"{self._seed}/{name}"
+
+    def take(self, start: int, count: int) -> Rows:
+        positions = np.arange(start, start + count)
+        if self._mixture:
+            sources, places = self._mixture.locate(positions)
+            for source, selection in enumerate(self._selections):
+                places[sources == source] = cycle(places[sources == source], len(selection), self._key(source))
+        else:
+            joined = cycle(positions, len(self), self._key("all"))
+            sources = np.searchsorted(self._starts, joined, side="right") - 1
+            places = joined - self._starts[sources]
+        for source, selection in enumerate(self._selections):
+            places[sources == source] = selection.rows(places[sources == source])
+        return Rows([selection.index for selection in self._selections], sources, places)
+
+
+class Dataset:
+    """Indexes every source. With `enforce_budget` off, bad rows are only counted."""
+
+    def __init__(self, encoder: Encoder, seed: int, enforce_budget: bool = True) -> None:
+        self.config: DataConfig = encoder.config
+        if self.config.train is None:
+            raise ConfigError("data.train is not set. Add data.train=PATH.")
+        self._encoder, self._enforce_budget = encoder, enforce_budget
+        self.indexes: list[tuple[str, Index]] = []
+        self._notices: list[str] = []
+
+        sources = as_list(self.config.train)
+        train = [Selection(index, self._held_out(index)) for index in (self._open(s, False) for s in sources)]
+        held = [Selection(s.index, s.held_out, is_validation=True) for s in train if s.held_out]
+        held += [Selection(self._open(source, True)) for source in as_list(self.config.validation)]
+        if self.config.validation_share and not held:
+            raise DataError("data.validation_share needs a source with at least two rows.")
+        weights = [source.weight for source in sources if source.weight] or None
+        self.train = Stream(train, weights, seed if self.config.shuffle else None)
+        self.validation = Stream(held, None, None) if held else None
+
+    @property
+    def bad_rows(self) -> int:
+        return sum(index.findings.bad_rows for _, index in self.indexes)
+
+    @property
+    def has_chats(self) -> bool:
+        return any(i.findings.rows > i.findings.bad_rows + i.findings.documents for _, i in self.indexes)
+
+    def budget_error(self) -> DataError | None:
+        examples = [example for _, index in self.indexes for example in index.findings.bad_examples]
+        return bad_rows_error(examples, self.config.max_bad_rows) if self.bad_rows > self.config.max_bad_rows else None
+
+    def _open(self, source: SourceConfig, validation: bool) -> Index:
+        parts = find_parts(source, validation=validation, notices=self._notices)
+        budget = self.config.max_bad_rows - self.bad_rows if self._enforce_budget else None
+        index = Index(parts, self._encoder, budget)
+        self.indexes.append((source.path, index))
+        if self._enforce_budget and (error := self.budget_error()):
+            raise error
+        if not len(index):
+            examples = index.findings.bad_examples
+            cause = f"none of its {index.findings.rows:,} rows is usable. {examples[0]}" if examples else "it is empty"
+            raise DataError(f"{source.path} has nothing to train on: {cause}.")
+        return index
+
+    def _held_out(self, index: Index) -> int:
+        share = self.config.validation_share
+        return min(max(round(len(index) * share), 1), len(index) - 1) if share else 0
+
+    def notices(self) -> list[str]:
+        """All that was guessed, skipped or cut."""
+        notices = list(self._notices)
+        for name, index in self.indexes:
+            found = index.findings
+            notices += [notice if notice.startswith(name) else f"{name}: {notice}" for notice in found.notices]
+            if found.bad_rows and not self.budget_error():
+                notices.append(
+                    f"{name}: skipped {found.bad_rows:,} of {found.rows:,} rows, first {found.bad_examples[0]}"
+                )
+            if found.overlong_rows and self.config.overlong == "truncate":
+                notices.append(
+                    f"{name}: {found.overlong_tokens:,} tokens cut from {found.overlong_rows:,} over-long rows"
+                )
+            if found.documents and self.config.loss_on != "all":
+                notices.append(f"{name}: {found.documents:,} rows are plain text, so all their tokens are trained")
+        if self.has_chats and not self._encoder.has_own_template:
+            notices.append("the tokenizer has no chat template, so chats are written as `User: ... Assistant: ...`")
+        return notices

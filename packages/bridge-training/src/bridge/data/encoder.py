@@ -1,0 +1,183 @@
+"""Records to token ids, and which of them carry a loss."""
+
+import hashlib
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from bridge.data.config import DataConfig
+from bridge.data.literal import LiteralTokenizer
+from bridge.data.records import Chat, Document, Preference, Record
+from bridge.data.rows import BadRowError
+from bridge.data.template import MARKER, PLAIN_TEMPLATE, ChatTemplate, Span
+from bridge.errors import ConfigError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+# No real text averages more characters per token, so a row this long is over-long without tokenising it.
+MAX_CHARS_PER_TOKEN = 256
+
+
+@dataclass
+class Sequence:
+    tokens: NDArray[np.int32]
+    trained: NDArray[np.bool_]
+    """Whether each token is predicted from those before it. Never true for the first."""
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def window(self, start: int, stop: int) -> "Sequence":
+        trained = self.trained[start:stop].copy()
+        trained[:1] = False
+        return Sequence(self.tokens[start:stop], trained)
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def chat_template_source(tokenizer: "PreTrainedTokenizerFast", config: DataConfig, tools: bool = False) -> str:
+    if config.chat_template is not None:
+        try:
+            return Path(config.chat_template).expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(f"data.chat_template should be a Jinja file: {error}") from None
+    if tokenizer.chat_template is None:
+        return PLAIN_TEMPLATE
+    return tokenizer.get_chat_template(tools=[] if tools else None)
+
+
+class Encoder:
+    """Safe to call from several threads; the tokenizer releases the interpreter while it works."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast", config: DataConfig, vocab_size: int, pairs: bool) -> None:
+        self.config, self.vocab_size, self.pairs = config, vocab_size, pairs
+        self.has_own_template = tokenizer.chat_template is not None or config.chat_template is not None
+        self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.post_processor = None  # it only adds tokens and trims offsets, and neither is wanted
+        self._literal = LiteralTokenizer(self._backend)
+
+        opening = [token for token in tokenizer("x")["input_ids"][:1] if token == tokenizer.bos_token_id]
+        self._document_frame = opening, [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        variables = tokenizer.special_tokens_map | config.template_options
+        sources = [chat_template_source(tokenizer, config, tools) for tools in (False, True)]
+        try:
+            self._templates = [ChatTemplate(source, variables, tokenizer.get_added_vocab()) for source in sources]
+        except BadRowError as error:
+            raise ConfigError(f"A chat of one question and one reply cannot be rendered: {error}") from None
+
+        settings = config.model_dump(include={"loss_on", "max_length", "overlong"})
+        described = [self._backend.to_str(), sources, variables, settings, self._document_frame, vocab_size, pairs]
+        self.identity = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
+
+    def __call__(self, record: Record) -> list[Sequence]:
+        """One sequence, or the chosen and the rejected one. Their length is not limited yet."""
+        if isinstance(record, Preference) != self.pairs:
+            wanted = (
+                "needs the columns chosen and rejected" if self.pairs else "is a preference pair: use the dpo recipe"
+            )
+            raise BadRowError(wanted)
+        if isinstance(record, Document):
+            sequences = [self._document(record.text)]
+        elif isinstance(record, Chat):
+            sequences = [self._chat(record, first_trained_turn=0)]
+        else:
+            prompt = record.prompt
+            sides = (Chat(prompt.messages + side, prompt.tools) for side in (record.chosen, record.rejected))
+            sequences = [self._chat(side, first_trained_turn=len(prompt.messages)) for side in sides]
+        for sequence in sequences:
+            if (highest := sequence.tokens.max(initial=0)) >= self.vocab_size:
+                token = self._backend.id_to_token(highest)
+                raise BadRowError(
+                    f"holds the token {token} ({highest}), beyond the model's {self.vocab_size} embeddings"
+                )
+        return sequences
+
+    def prompt(self, text: str) -> list[int]:
+        """A user's message ready for a reply or, without a chat template, the start of a document."""
+        self._check(text)
+        if not self.has_own_template:
+            return [*self._document_frame[0], *self._literal.encode(text)[0]] or self._document_frame[1]
+        chat = Chat([{"role": "user", "content": self._literal.swap(text)}])
+        return self._literal.encode(self._literal.swap(self._templates[0].render(chat, add_generation_prompt=True)))[0]
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        return [*self._document_frame[1], *map(self._backend.token_to_id, self._templates[0].end_of_turn)]
+
+    def _check(self, text: str) -> None:
+        if self.config.overlong == "error" and len(text) > max(MAX_CHARS_PER_TOKEN * self.config.max_length, 1 << 20):
+            raise BadRowError(f"has {len(text):,} characters, far beyond data.max_length={self.config.max_length}")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise BadRowError("holds invalid Unicode: stray bytes or half a surrogate pair") from None
+        if "\0" in text:
+            raise BadRowError("holds a NUL character, a sign of binary data or a wrong encoding")
+
+    def _document(self, text: str) -> Sequence:
+        self._check(text)
+        if self._literal.mentions_special(text):
+            ids, _ = self._literal.encode(text)
+        else:
+            ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        opening, closing = self._document_frame
+        tokens = np.array([*opening, *ids, *closing], np.int32)
+        return Sequence(tokens, np.arange(len(tokens)) > 0)
+
+    def _trained_turns(self, chat: Chat, first: int) -> list[int]:
+        turns = [
+            n for n, m in enumerate(chat.messages) if n >= first and m["role"] == "assistant" and m.get("weight", 1)
+        ]
+        turns = turns[-1:] if self.config.loss_on == "last" else turns
+        for turn in turns:
+            if not (chat.messages[turn]["content"].strip() or "tool_calls" in chat.messages[turn]):
+                raise BadRowError(f"message {turn + 1} is an empty reply")
+        return turns
+
+    def _chat(self, chat: Chat, first_trained_turn: int) -> Sequence:
+        said = "\n".join(_strings([chat.messages, chat.tools]))
+        self._check(said)
+        if MARKER in said:
+            raise BadRowError("holds U+10FFFD, which Bridge reserves for locating replies")
+        is_literal = self._literal.mentions_special(said)
+        if is_literal:
+            chat = Chat(self._literal.swap(chat.messages), self._literal.swap(chat.tools))
+
+        template = self._templates[bool(chat.tools)]
+        text = template.render(chat)
+        template.check_nothing_is_dropped(chat, text)
+        if is_literal:
+            ids, encoding = self._literal.encode(self._literal.swap(text))
+        else:
+            encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
+            ids = encoding.ids
+
+        trained = np.full(len(ids), self.config.loss_on == "all")
+        if self.config.loss_on != "all":
+            for turn in self._trained_turns(chat, first_trained_turn):
+                for span in template.reply_spans(chat, text, turn):
+                    trained[_tokens_touching(encoding, span)] = True
+        trained[:1] = False
+        return Sequence(np.array(ids, np.int32), trained)
+
+
+def _tokens_touching(encoding: Any, span: Span) -> slice:
+    places = range(len(encoding))
+    first = bisect_right(places, span[0], key=lambda place: encoding.token_to_chars(place)[1])
+    return slice(first, bisect_left(places, span[1], key=lambda place: encoding.token_to_chars(place)[0]))

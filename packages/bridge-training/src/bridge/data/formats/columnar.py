@@ -1,0 +1,42 @@
+"""Parquet and Arrow, a batch at a time."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, BadRowError, ReadOptions, Row
+from bridge.errors import DataError
+
+BATCH_ROWS = 256
+
+
+def _rows(batches: Iterable[pa.RecordBatch], path: Path) -> Iterator[Row]:
+    number = 0
+    for batch in batches:
+        if len(set(batch.schema.names)) < batch.num_columns:
+            raise DataError(f"{path}: two of its columns ({', '.join(batch.schema.names)}) share a name. Rename one.")
+        for start in range(0, batch.num_rows, BATCH_ROWS):
+            part = batch.slice(start, BATCH_ROWS)
+            may_be_oversized = part.nbytes > MAX_ROW_SIZE
+            for place, value in enumerate(part.to_pylist()):
+                number += 1
+                oversized = may_be_oversized and part.slice(place, 1).nbytes > MAX_ROW_SIZE
+                yield Row(number, BadRowError(f"larger than {MAX_ROW_SIZE_TEXT}") if oversized else value)
+
+
+def read_parquet(path: Path, options: ReadOptions) -> Iterator[Row]:
+    with pq.ParquetFile(path) as file:
+        yield from _rows(file.iter_batches(BATCH_ROWS), path)
+
+
+def read_arrow(path: Path, options: ReadOptions) -> Iterator[Row]:
+    with pa.OSFile(str(path)) as file:
+        is_stream = file.read(6) != b"ARROW1"
+        file.seek(0)
+        if is_stream:
+            yield from _rows(pa.ipc.open_stream(file), path)
+        else:
+            reader = pa.ipc.open_file(file)
+            yield from _rows(map(reader.get_batch, range(reader.num_record_batches)), path)

@@ -1,0 +1,81 @@
+"""CSV and TSV as spreadsheets save them. Every cell stays text."""
+
+import csv
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from bridge.data.formats.text import STRAY_BYTES, has_stray_bytes, split_lines, text_chunks
+from bridge.data.records import KNOWN_COLUMNS
+from bridge.data.rows import MAX_ROW_SIZE, BadRowError, ReadOptions, Row, plain_name
+from bridge.errors import DataError
+
+DELIMITERS = ",;\t|"
+HEADER_WITHIN_LINES = 20
+
+
+def _find_header(lines: list[str], known: frozenset[str]) -> tuple[int, str]:
+    """The first line and delimiter giving the most known column names or, failing that, the most cells."""
+
+    def merit(candidate: tuple[int, str]) -> tuple[bool, int]:
+        cells = next(csv.reader([lines[candidate[0]]], delimiter=candidate[1], skipinitialspace=True), [])
+        names = {plain_name(cell) for cell in cells} - {""}
+        # Two known names settle it. More would let a data row outbid the header.
+        return (True, min(len(names & known), 2)) if names & known else (False, min(len(names), 2))
+
+    return max(((line, delimiter) for line in range(len(lines)) for delimiter in DELIMITERS), key=merit)
+
+
+def _as_record(header: list[str], cells: list[str]) -> dict[str, str] | BadRowError:
+    if any(map(has_stray_bytes, cells)):
+        return BadRowError(STRAY_BYTES)
+    if [cell.removeprefix("\ufeff") for cell in cells] == header:
+        return BadRowError("repeats the header")
+    if any(cells[len(header) :]) or any(header[len(cells) :]):
+        return BadRowError(f"has {len(cells)} cells under a header of {len(header)}; check its quotes and delimiters")
+    named = zip(header, cells, strict=False)
+    # A line break inside a cell follows the file's line endings, which are no part of the text.
+    return {
+        name or f"column {place}": cell.replace("\r\n", "\n").replace("\r", "\n")
+        for place, (name, cell) in enumerate(named, 1)
+        if name or cell
+    }
+
+
+def read_delimited(path: Path, options: ReadOptions) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    lines = split_lines(text_chunks(path, options), path)
+    top = list(islice(lines, HEADER_WITHIN_LINES))
+    if not top:
+        return
+    skipped, delimiter = _find_header(top, KNOWN_COLUMNS | options.named_columns)
+    if delimiter not in top[skipped] and ".tsv" in map(str.lower, path.suffixes):
+        delimiter = "\t"
+    if any(line.strip() for line in top[:skipped]):
+        options.notify(f"{path}: the header is on line {skipped + 1}; the text above it is not data")
+
+    padded = _all_padded(top, skipped, delimiter)
+    reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True)
+    number = skipped + 1
+    try:
+        header = next(reader)
+        names = [plain_name(name) for name in header if name.strip()]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise DataError(f"{path}, line {number}: two columns are named {repeated[0]!r}. Rename one.")
+        number = skipped + reader.line_num + 1
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield Row(number, _as_record(header, cells))
+            number = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(
+            f"{path}, line {number}: {error}. A cell that starts with a quote must end with one, "
+            "and double the quotes inside it."
+        ) from None
+
+
+def _all_padded(top: list[str], header_line: int, delimiter: str) -> bool:
+    """A space after every delimiter, the header's included, is padding rather than text."""
+    rows = csv.reader(top[header_line:], delimiter=delimiter)
+    later_cells = [cell for cells in rows for cell in cells[1:] if cell]
+    return bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)

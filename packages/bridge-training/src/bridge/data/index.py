@@ -1,0 +1,171 @@
+"""A source, tokenised once into files that training maps into memory.
+
+Every row is checked before the first step, any row can be fetched by number, and memory does not
+grow with the data. The price is one pass before the first run, and 5 bytes of disk per token.
+"""
+
+import hashlib
+import json
+import shutil
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from bridge.data.encoder import Encoder, Sequence
+from bridge.data.records import Chat, Document, Record
+from bridge.data.rows import BadRowError
+from bridge.data.scan import Findings, scan
+from bridge.data.sources import Part
+from bridge.errors import DataError
+from bridge.settings import cache_folder
+
+# Part of the cache key: raise it with any change to what a row becomes.
+INDEX_VERSION = 1
+
+_ENTRY = np.dtype(
+    [("start", "<i8"), ("number", "<i8"), ("part", "<i4"), ("length", "<i4"), ("first", "<i4"), ("labels", "<i4")]
+)
+_FILES: dict[str, np.dtype[Any]] = {"entries": _ENTRY, "tokens": np.dtype("<i4"), "trained": np.dtype(np.bool_)}
+
+
+@dataclass
+class Sample:
+    """What one row contributes to a step: one sequence, or the two of a preference pair."""
+
+    sequences: list[Sequence]
+    origin: str
+
+
+@dataclass
+class IndexFindings(Findings):
+    documents: int = 0
+    overlong_rows: int = 0
+    overlong_tokens: int = 0
+    """Tokens past `data.max_length`, whether they were cut, moved to further samples or refused."""
+    fingerprint: str = ""
+
+
+@dataclass
+class _Fitted:
+    samples: list[list[Sequence]]
+    excess: int
+    is_document: bool
+
+
+def _fit(encoder: Encoder, excesses: list[int], record: Record) -> _Fitted:
+    """Applies the length limit. `excesses` collects what it costs in rows that are refused."""
+    sequences, limit, policy = encoder(record), encoder.config.max_length, encoder.config.overlong
+    is_document = isinstance(record, Document)
+    if not all(sequence.trained.any() for sequence in sequences):
+        raise BadRowError(
+            "has no assistant reply to train on" if isinstance(record, Chat) else "has nothing to train on"
+        )
+    if not (excess := sum(max(len(sequence) - limit, 0) for sequence in sequences)):
+        return _Fitted([sequences], 0, is_document)
+    if policy == "split" and is_document:
+        # Windows overlap by one token, so that every token is still predicted once.
+        starts = range(0, len(sequences[0]) - 1, limit - 1)
+        return _Fitted([[sequences[0].window(start, start + limit)] for start in starts], excess, True)
+    cut = [sequence.window(0, limit) for sequence in sequences]
+    if policy == "truncate" and all(sequence.trained.any() for sequence in cut):
+        return _Fitted([cut], excess, is_document)
+    excesses.append(excess)
+    remedy = (
+        ", and nothing before the limit is trained"
+        if policy == "truncate"
+        else " (raise it, or set data.overlong=truncate)"
+    )
+    raise BadRowError(f"has {max(map(len, sequences)):,} tokens, more than data.max_length={limit}{remedy}")
+
+
+def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None) -> None:
+    findings, digest, start = IndexFindings(), hashlib.sha256(), 0
+    refused_excesses: list[int] = []
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
+        for part, number, fitted in scan(
+            parts, encoder.config, partial(_fit, encoder, refused_excesses), findings, budget
+        ):
+            findings.documents += fitted.is_document
+            findings.overlong_rows += fitted.excess > 0
+            findings.overlong_tokens += fitted.excess
+            for sequences in fitted.samples:
+                length, labels = sum(map(len, sequences)), sum(np.count_nonzero(s.trained) for s in sequences)
+                files["entries"].write(np.array((start, number, part, length, len(sequences[0]), labels), _ENTRY).data)
+                start += length
+                for sequence in sequences:
+                    tokens, trained = sequence.tokens.astype("<i4").tobytes(), sequence.trained.tobytes()
+                    files["tokens"].write(tokens)
+                    files["trained"].write(trained)
+                    digest.update(tokens + trained)
+    findings.overlong_rows += len(refused_excesses)
+    findings.overlong_tokens += sum(refused_excesses)
+    findings.fingerprint = digest.hexdigest()
+    sizes = {name: (folder / name).stat().st_size for name in _FILES}
+    (folder / "summary.json").write_text(json.dumps({"sizes": sizes, "findings": asdict(findings)}))
+
+
+def _read_findings(folder: Path) -> IndexFindings | None:
+    """None unless the folder holds a whole index."""
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+        is_whole = all((folder / name).stat().st_size == size for name, size in summary["sizes"].items())
+        return IndexFindings(**summary["findings"]) if is_whole else None
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def _cache_key(parts: list[Part], encoder: Encoder) -> str:
+    config = encoder.config
+    described = [[part.place, part.identity] for part in parts], config.columns.named(), config.encoding
+    return hashlib.sha256(json.dumps([INDEX_VERSION, encoder.identity, described]).encode()).hexdigest()[:32]
+
+
+class Index:
+    """Opens the cached index of `parts`, building it first if need be."""
+
+    def __init__(self, parts: list[Part], encoder: Encoder, bad_row_budget: int | None) -> None:
+        self._places = [part.place for part in parts]
+        folder = cache_folder() / "index" / _cache_key(parts, encoder)
+        findings = _read_findings(folder)
+        self.was_cached = findings is not None
+        self.findings = findings or self._build(folder, parts, encoder, bad_row_budget)
+        self.entries, self._tokens, self._trained = (_mapped(folder / name, kind) for name, kind in _FILES.items())
+
+    @staticmethod
+    def _build(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None) -> IndexFindings:
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_suffix(".lock")):  # ranks start together; one builds and the rest wait
+                if _read_findings(folder) is None:
+                    shutil.rmtree(folder, ignore_errors=True)
+                    folder.mkdir()
+                    try:
+                        _write(folder, parts, encoder, budget)
+                    except BaseException:
+                        shutil.rmtree(folder, ignore_errors=True)
+                        raise
+        except OSError as error:
+            raise DataError(f"Cannot write the data index {folder}: {error}. BRIDGE_CACHE moves the cache.") from None
+        findings = _read_findings(folder)
+        assert findings is not None
+        return findings
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, row: int) -> Sample:
+        start, number, part, length, first, _ = self.entries[row].tolist()
+        spans = [slice(start, start + first), slice(start + first, start + length)][: 1 + (length > first)]
+        sequences = [Sequence(np.array(self._tokens[span]), np.array(self._trained[span])) for span in spans]
+        return Sample(sequences, f"{self._places[part]} {number}")
+
+
+def _mapped(path: Path, kind: np.dtype[Any]) -> NDArray[Any]:
+    return np.memmap(path, kind, "r").view(np.ndarray) if path.stat().st_size else np.empty(0, kind)

@@ -1,0 +1,186 @@
+"""Recognises a row by its columns: a chat, a preference pair or a document."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from bridge.data.config import ColumnsConfig
+from bridge.data.json_values import unpack_json
+from bridge.data.messages import Message, as_text, read_messages, read_tools, with_plain_names
+from bridge.data.rows import BadRowError, plain_name
+from bridge.errors import some_of
+
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
+PAIR_COLUMNS = (
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("question", "answer"),
+    ("question", "response"),
+    ("input", "output"),
+)
+SYSTEM_COLUMNS = ("system", "system_prompt")
+MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+KNOWN_COLUMNS = frozenset({*CHAT_COLUMNS, *(c for pair in PAIR_COLUMNS for c in pair), "chosen", "rejected", "text"})
+
+
+@dataclass
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+
+
+@dataclass
+class Preference:
+    prompt: Chat
+    chosen: list[Message]
+    rejected: list[Message]
+
+
+@dataclass
+class Document:
+    text: str
+
+
+type Record = Chat | Preference | Document
+
+
+class _Columns:
+    """A row's cells. Those left once the record is built were not used."""
+
+    def __init__(self, row: dict[str, Any]) -> None:
+        self.left = with_plain_names(row)
+        self.null = [plain_name(name) for name, value in row.items() if value is None]
+        self.listing = some_of(map(repr, row), shown=20) or "none"
+
+    def first(self, *names: str) -> str | None:
+        return next((name for name in names if name in self.left), None)
+
+    def take(self, name: str) -> Any:
+        name = plain_name(name)
+        if name in self.null:
+            raise BadRowError(f"the column {name!r} is null")
+        if name not in self.left:
+            raise BadRowError(f"has no column {name!r}; its columns are {self.listing}")
+        return self.left.pop(name)
+
+    def text(self, name: str) -> str:
+        text = as_text(self.take(name), f"the column {name!r}")
+        if not text.strip():
+            raise BadRowError(f"the column {name!r} is empty")
+        return text
+
+    def optional_text(self, *names: str) -> str:
+        name = self.first(*names)
+        return as_text(self.take(name), f"the column {name!r}") if name else ""
+
+    def turns(self, name: str, role: str) -> list[Message]:
+        """A cell that holds one turn's text, a message or a list of messages."""
+        if isinstance(self.left.get(plain_name(name)), list | dict):
+            return read_messages(self.take(name), name)
+        return [{"role": role, "content": self.text(name)}]
+
+    def chat(self, messages: list[Message]) -> Chat:
+        if not messages:
+            raise BadRowError("has no messages")
+        if system := self.optional_text(*SYSTEM_COLUMNS):
+            opening = {"role": "system", "content": system}
+            if messages[0]["role"] != "system":
+                messages = [opening, *messages]
+            elif messages[0] != opening:
+                raise BadRowError("has a system column and a different system message")
+        return Chat(messages, read_tools(self.left.pop("tools", None)))
+
+
+def _from_messages(columns: _Columns, name: str) -> Chat:
+    value = unpack_json(columns.take(name))
+    if isinstance(value, dict) and "messages" in (inner := with_plain_names(value)):
+        value = inner.pop("messages")
+        columns.left |= inner
+    return columns.chat(read_messages(value, name))
+
+
+def _prompt(columns: _Columns, name: str) -> list[Message]:
+    messages = columns.turns(name, "user")
+    if name == "instruction" and (extra := columns.optional_text("input", "context")).strip() and messages:
+        messages[-1]["content"] = f"{messages[-1]['content']}\n\n{extra}"
+    return messages
+
+
+def _from_pair(columns: _Columns, prompt: str, response: str) -> Chat:
+    # Replies inside a prompt are context: only the response is taught.
+    context = [m | {"weight": 0} if m["role"] == "assistant" else m for m in _prompt(columns, prompt)]
+    return columns.chat(context + columns.turns(response, "assistant"))
+
+
+def _preference(columns: _Columns, named: ColumnsConfig) -> Preference:
+    chosen, rejected = columns.turns("chosen", "assistant"), columns.turns("rejected", "assistant")
+    if chosen == rejected:
+        raise BadRowError("chosen and rejected are the same")
+    shared = next((n for n, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), 0)
+    name = named.prompt or columns.first("prompt", "question", "instruction", *CHAT_COLUMNS)
+    if shared and chosen[0]["role"] != "assistant":  # both sides spell out the whole conversation
+        return Preference(columns.chat(chosen[:shared]), chosen[shared:], rejected[shared:])
+    if name is None:
+        raise BadRowError(f"has no prompt for its pair; its columns are {columns.listing}. Set data.columns.prompt")
+    return Preference(columns.chat(_prompt(columns, name)), chosen, rejected)
+
+
+def _named_record(columns: _Columns, named: ColumnsConfig) -> Record | None:
+    if named.messages:
+        return _from_messages(columns, named.messages)
+    if named.text:
+        return Document(columns.text(named.text))
+    if not (named.prompt or named.response):
+        return None
+    prompt = named.prompt or columns.first(*(pair[0] for pair in PAIR_COLUMNS))
+    response = named.response or columns.first(*(pair[1] for pair in PAIR_COLUMNS))
+    if not (prompt and response):
+        raise BadRowError(f"has the columns {columns.listing}. Set both data.columns.prompt and data.columns.response")
+    return _from_pair(columns, prompt, response)
+
+
+def _recognised_record(columns: _Columns) -> Record:
+    if name := columns.first(*CHAT_COLUMNS):
+        return _from_messages(columns, name)
+    pairs = [pair for pair in PAIR_COLUMNS if columns.left.keys() >= set(pair)]
+    if ("instruction", "output") in pairs and ("input", "output") in pairs:
+        pairs.remove(("input", "output"))
+    if len(pairs) == 1:
+        return _from_pair(columns, *pairs[0])
+    if not pairs and "text" in columns.left:
+        return Document(columns.text("text"))
+    if not pairs and (null := KNOWN_COLUMNS.intersection(columns.null)):
+        raise BadRowError(f"the column {min(null)!r} is null")
+    raise BadRowError(
+        f"its columns ({columns.listing}) fit {'several shapes' if pairs else 'no known shape'}. Name them with "
+        "data.columns.prompt=NAME data.columns.response=NAME, or data.columns.messages or data.columns.text"
+    )
+
+
+def recognise(row: Any, named: ColumnsConfig) -> tuple[Record, list[str]]:
+    """The record that a row holds, and the columns it leaves unused."""
+    if isinstance(row, BadRowError):
+        raise row
+    if not isinstance(row, dict):
+        raise BadRowError(f"should be an object with named columns, but is {str(row)[:40]!r}")
+    columns = _Columns(row)
+    if media := [name for name in MEDIA_COLUMNS if columns.left.get(name)]:
+        raise BadRowError(f"has the column {media[0]!r}, and this recipe trains on text alone")
+    record: Record
+    if "chosen" in columns.left and "rejected" in columns.left and not (named.response or named.messages or named.text):
+        record = _preference(columns, named)
+    else:
+        record = _named_record(columns, named) or _recognised_record(columns)
+    return record, list(columns.left)
+
+
+def as_row(record: Record) -> dict[str, Any]:
+    """The row that `recognise` turns back into this record."""
+    if isinstance(record, Document):
+        return {"text": record.text}
+    chat = record if isinstance(record, Chat) else record.prompt
+    tools = {"tools": chat.tools} if chat.tools else {}
+    if isinstance(record, Chat):
+        return {"messages": chat.messages, **tools}
+    return {"prompt": chat.messages, "chosen": record.chosen, "rejected": record.rejected, **tools}

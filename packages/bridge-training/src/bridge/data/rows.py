@@ -1,0 +1,32 @@
+"""What readers yield, and how a row is refused."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+MAX_ROW_SIZE = 64 << 20
+MAX_ROW_SIZE_TEXT = "the limit of 64 MiB for one row"
+
+
+class BadRowError(Exception):
+    """One row cannot be used. Counts against `data.max_bad_rows`."""
+
+
+class Row(NamedTuple):
+    number: int
+    """The line it starts on, or its position from 1 in a file without lines."""
+    value: Any
+    """What was read, or the `BadRowError` that says why nothing was."""
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    encoding: str | None = None
+    named_columns: frozenset[str] = frozenset()
+    notify: Callable[[str], None] = field(default=lambda notice: None)
+    """Told of each guess a reader makes, so that none is silent."""
+
+
+def plain_name(name: str) -> str:
+    """`" Tool Calls"` and `"tool_calls"` are the same column."""
+    return "_".join(name.replace("-", " ").lower().split())

@@ -1,0 +1,119 @@
+"""One pass over a source's rows, in order, on several threads, under the bad-row policy."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import batched
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from bridge.data.config import DataConfig
+from bridge.data.records import Record, recognise
+from bridge.data.rows import BadRowError, ReadOptions, Row, plain_name
+from bridge.data.sources import Part
+from bridge.errors import DataError, some_of
+
+ROWS_PER_TASK = 32
+LISTED_BAD_ROWS = 100
+MAX_DEFAULT_WORKERS = 16
+
+
+@dataclass
+class Findings:
+    """Everything about a source that did not simply become a sample."""
+
+    rows: int = 0
+    bad_rows: int = 0
+    bad_examples: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def refuse(self, description: str) -> None:
+        self.bad_rows += 1
+        if len(self.bad_examples) < LISTED_BAD_ROWS:
+            self.bad_examples.append(description.removesuffix("."))
+
+
+def bad_rows_error(examples: list[str], budget: int) -> DataError:
+    if budget == 0:
+        return DataError(f"{examples[0]}. (data.max_bad_rows=N skips up to N such rows; `bridge check` lists them.)")
+    listing = "".join(f"\n  {example}" for example in examples[:5])
+    return DataError(f"More bad rows than data.max_bad_rows={budget} allows. The first are:{listing}")
+
+
+def worker_count(config: DataConfig) -> int:
+    return config.workers or min(len(os.sched_getaffinity(0)), MAX_DEFAULT_WORKERS)
+
+
+def _batches(parts: list[Part], options: ReadOptions) -> Iterator[tuple[int, tuple[Row, ...] | DataError]]:
+    for number, part in enumerate(parts):
+        failure: list[DataError] = []
+
+        def until_damage(part: Part = part, failure: list[DataError] = failure) -> Iterator[Row]:
+            try:
+                yield from part.rows(options)
+            except DataError as error:
+                failure.append(error)
+
+        for rows in batched(until_damage(), ROWS_PER_TASK):
+            yield number, rows
+        if failure:
+            yield number, failure[0]
+
+
+def scan[T](
+    parts: list[Part], config: DataConfig, convert: Callable[[Record], T], findings: Findings, budget: int | None
+) -> Iterator[tuple[int, int, T]]:
+    """Yields (part, row number, converted record) for each good row, and stops past `budget` bad ones.
+
+    An unreadable file counts as one bad row, and the rows before the damage are kept.
+    """
+    named = frozenset(map(plain_name, config.columns.named().values()))
+    options = ReadOptions(config.encoding, named, findings.notices.append)
+    unused: dict[str, None] = {}
+    type Outcome = tuple[int, T | BadRowError | DataError, list[str]]
+
+    def work(rows: tuple[Row, ...] | DataError) -> list[Outcome]:
+        if isinstance(rows, DataError):
+            return [(0, rows, [])]
+        outcomes: list[Outcome] = []
+        for row in rows:
+            try:
+                record, left = recognise(row.value, config.columns)
+                outcomes.append((row.number, convert(record), left))
+            except BadRowError as error:
+                outcomes.append((row.number, error, []))
+        return outcomes
+
+    def collect(part: int, task: Future[list[Outcome]]) -> Iterator[tuple[int, int, T]]:
+        for number, result, left in task.result():
+            findings.rows += 1
+            if isinstance(result, BadRowError | DataError):
+                findings.refuse(f"{parts[part].place} {number}: {result}" if number else str(result))
+                if budget is not None and findings.bad_rows > budget:
+                    raise bad_rows_error(findings.bad_examples, config.max_bad_rows)
+            else:
+                if len(unused) < LISTED_BAD_ROWS:
+                    unused.update(dict.fromkeys(left))
+                yield part, number, result
+
+    # The threads below are the parallelism; a second pool inside the tokenizer would fight them.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    workers = worker_count(config)
+    columns = SpinnerColumn(), TextColumn("Reading data: {task.completed:,} rows"), TimeElapsedColumn()
+    progress = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    with ThreadPoolExecutor(workers) as pool, progress:
+        counter = progress.add_task("rows", total=None)
+        running: deque[tuple[int, Future[list[Outcome]]]] = deque()
+        for part, rows in _batches(parts, options):
+            running.append((part, pool.submit(work, rows)))
+            if len(running) > 2 * workers:
+                yield from collect(*running.popleft())
+                progress.update(counter, completed=findings.rows)
+        while running:
+            yield from collect(*running.popleft())
+    if unused:
+        findings.notices.append(f"columns not used: {some_of(unused, shown=10)}")

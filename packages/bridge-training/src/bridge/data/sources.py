@@ -1,0 +1,109 @@
+"""Finds what a source names: a file, a folder, a glob, an Energon dataset or a Hub data set."""
+
+import glob
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from bridge.data.config import SourceConfig
+from bridge.data.formats import KNOWN_FORMATS, has_lines, read_file, reader_for
+from bridge.data.formats.shards import ENERGON_FOLDER, energon_shards
+from bridge.data.rows import ReadOptions, Row
+from bridge.errors import DataError, some_of
+
+HUB_PREFIX = "hf://"
+
+
+class Part(Protocol):
+    """A run of rows with one name, such as a file."""
+
+    @property
+    def place(self) -> str:
+        """What stands before a row's number in a message."""
+
+    @property
+    def identity(self) -> Any:
+        """Plain values that change whenever the rows may have."""
+
+    def rows(self, options: ReadOptions) -> Iterator[Row]: ...
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}, {'line' if has_lines(self.path) else 'row'}"
+
+    @property
+    def identity(self) -> Any:
+        stat = self.path.stat()
+        return [str(self.path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+    def rows(self, options: ReadOptions) -> Iterator[Row]:
+        return read_file(self.path, options)
+
+
+class HubSplit:
+    def __init__(self, name: str, subset: str | None, split: str) -> None:
+        try:
+            import datasets
+        except ImportError:
+            raise DataError(f"{HUB_PREFIX}{name} needs the hub extra: pip install 'bridge-training[hub]'") from None
+        try:
+            self._dataset = datasets.load_dataset(name, subset, split=split)
+        except Exception as error:  # datasets has no common base for its errors
+            raise DataError(f"{HUB_PREFIX}{name} cannot be loaded: {error.__cause__ or error}") from None
+        self.place = f"{HUB_PREFIX}{name} ({split}), row"
+        self.identity = [name, subset, split, self._dataset._fingerprint]
+
+    def rows(self, options: ReadOptions) -> Iterator[Row]:
+        return (Row(number, value) for number, value in enumerate(self._dataset, 1))
+
+
+def _folder_files(folder: Path, notices: list[str]) -> list[Path]:
+    if (state := folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        try:  # written by `Dataset.save_to_disk`, whose JSON files are not data
+            return [folder / entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]]
+        except (ValueError, KeyError, TypeError):
+            raise DataError(f"{state} does not list the data set's files.") from None
+    found = []
+    for parent, folders, names in folder.walk(follow_symlinks=False):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [parent / name for name in names if not name.startswith(".") and not name.endswith(".tar.idx")]
+    if others := sorted(str(path.relative_to(folder)) for path in found if not reader_for(path)):
+        notices.append(f"{folder}: not read, being in no data format: {some_of(others)}")
+    return sorted(path for path in found if reader_for(path))
+
+
+def find_parts(source: SourceConfig, *, validation: bool, notices: list[str]) -> list[Part]:
+    """The source's parts in reading order. `validation` picks the default split."""
+    if source.path.startswith(HUB_PREFIX):
+        split = source.split or ("validation" if validation else "train")
+        return [HubSplit(source.path.removeprefix(HUB_PREFIX), source.subset, split)]
+    if "://" in source.path:
+        raise DataError(f"{source.path}: Bridge does not fetch URLs. Download it and give the path.")
+
+    path = Path(source.path).expanduser()
+    is_energon = (path / ENERGON_FOLDER).is_dir()
+    if source.subset or (source.split and not is_energon):
+        raise DataError(f"{path}: `subset` applies to Hub data sets, and `split` to those and Energon datasets.")
+    if is_energon:
+        files = energon_shards(path, source.split or ("val" if validation else "train"))
+    elif path.is_dir():
+        files = _folder_files(path, notices)
+    elif path.exists():
+        files = [path]
+    else:
+        matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207  (absolute patterns)
+        files = [match for match in matches if not match.is_dir()]
+        if not files:
+            raise DataError(f"{path} matches no file. A Hub data set is written {HUB_PREFIX}owner/name.")
+    if not files:
+        raise DataError(f"{path} holds no data file. Bridge reads {KNOWN_FORMATS}.")
+    if irregular := [file for file in files if not file.is_file()]:
+        raise DataError(f"Missing, or not a regular file: {some_of(irregular)}.")
+    return [File(file) for file in files]

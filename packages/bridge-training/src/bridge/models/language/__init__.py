@@ -1,0 +1,1 @@
+"""Causal language models: fine-tuning, pretraining and DPO."""

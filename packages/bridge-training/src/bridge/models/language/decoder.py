@@ -1,0 +1,106 @@
+"""Megatron's `HybridModel` on packs, ending in the fused head and loss."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.transformer import ModuleSpec
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from bridge.models.language.architecture import ATTENTION, MAMBA, MLP, MOE
+from bridge.models.language.blocks import Blocks, RMSNorm
+from bridge.models.language.dense import FeedForward, SelfAttention
+from bridge.models.language.mamba import MambaMixer
+from bridge.models.language.moe import MixtureOfExperts
+from bridge.models.language.pack import Pack
+from bridge.nn.context import own_part
+from bridge.nn.loss import Vocabulary, summed_loss, token_losses
+
+# For each kind of layer: Megatron's names for its norm and its mixer, and how to build the mixer.
+_LAYERS: dict[str, tuple[str, str, Callable[[Blocks, int], nn.Module]]] = {
+    ATTENTION: ("input_layernorm", "self_attention", SelfAttention),
+    MLP: ("pre_mlp_layernorm", "mlp", lambda blocks, _: FeedForward(blocks, blocks.architecture.mlp)),
+    MOE: ("pre_mlp_layernorm", "mlp", MixtureOfExperts),
+    MAMBA: ("norm", "mixer", MambaMixer),
+}
+
+
+class ResidualLayer(nn.Module):
+    def __init__(self, blocks: Blocks, layer_number: int, **_: Any) -> None:
+        super().__init__()
+        self.config, self.layer_number, self._checkpoint = blocks.config, layer_number, _checkpointing(blocks)
+        norm_name, mixer_name, mixer = _LAYERS[blocks.architecture.pattern[layer_number - 1]]
+        self.add_module(norm_name, blocks.norm())
+        self.add_module(mixer_name, mixer(blocks, layer_number - 1))
+
+    def forward(self, hidden_states: Tensor, packed_seq_params: Pack, **_: Any) -> Tensor:
+        norm, mixer = self.children()
+
+        def branch(hidden: Tensor) -> Tensor:
+            return mixer(norm(hidden), packed_seq_params)
+
+        if self._checkpoint and torch.is_grad_enabled():
+            return hidden_states + self._checkpoint(branch, hidden_states, use_reentrant=False)
+        return hidden_states + branch(hidden_states)
+
+
+def _checkpointing(blocks: Blocks) -> Callable[..., Tensor] | None:
+    if blocks.recompute and blocks.transformer_engine:
+        from transformer_engine.pytorch import checkpoint as checkpoint_with_fp8_state
+
+        return checkpoint_with_fp8_state
+    return checkpoint if blocks.recompute else None
+
+
+class Decoder(HybridModel):  # type: ignore[misc]
+    def __init__(self, blocks: Blocks, stages: list[str], padding_token: int | None) -> None:
+        shape, groups = blocks.architecture, blocks.groups
+        layer = ModuleSpec(ResidualLayer, params={"blocks": blocks})
+        stack = HybridStackSubmodules(
+            attention_layer=layer, mlp_layer=layer, moe_layer=layer, mamba_layer=layer, final_norm=RMSNorm
+        )
+        super().__init__(
+            blocks.config,
+            ModuleSpec(HybridStack, submodules=stack),
+            vocab_size=math.ceil(shape.vocab_size / groups.tp.size()) * groups.tp.size(),
+            max_sequence_length=0,  # sizes learned positions, of which there are none
+            hybrid_layer_pattern="|".join(stages),
+            pre_process=groups.pp.rank() == 0,
+            post_process=groups.pp.rank() == groups.pp.size() - 1,
+            share_embeddings_and_output_weights=shape.tied_embeddings,
+            pg_collection=groups,
+        )
+        self.architecture, self.padding_token = shape, padding_token
+        self.vocabulary = Vocabulary(shape.vocab_size, groups.tp)
+        if rope := shape.attention.rope:
+            self.frequencies = rope.frequencies.to(next(self.parameters()).device)
+
+    def forward(self, pack: Pack, per_token: bool = False) -> Tensor:
+        """The summed loss, or each label's; before the last pipeline stage, hidden states."""
+        if rope := self.architecture.attention.rope:
+            angles = own_part(pack.segments.positions, self.cp_group)[:, None] * self.frequencies
+            pack.rotation = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
+        head = partial(self._loss, pack, token_losses if per_token else summed_loss)
+        embedded = self._embed(pack.tokens) if self.pre_process else None
+        return super().forward(None, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=head)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        embedded = self.embedding(tokens[None], position_ids=None)
+        if self.padding_token is None:
+            return embedded
+        # As in transformers, looking up the pad token teaches its embedding nothing, even when it doubles as EOS.
+        is_padding = own_part(tokens, self.tp_group)[:, None, None] == self.padding_token
+        return torch.where(is_padding, embedded.detach(), embedded)
+
+    def _loss(
+        self, pack: Pack, loss: Callable[..., Tensor], hidden_states: Tensor, output_weight: Tensor | None, **_: Any
+    ) -> Tensor:
+        hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, group=self.tp_group)
+        weight = self.output_layer.weight if output_weight is None else output_weight
+        return loss(hidden[:, 0].index_select(0, pack.label_places), weight, pack.labels, self.vocabulary)

@@ -1,0 +1,124 @@
+"""Writes a checkpoint as a transformers model or a PEFT adapter, a tensor at a time."""
+
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from bridge.models.language import peft_files
+from bridge.models.language.peft_files import AdapterPlan, peft_name
+from bridge.models.language.source import WEIGHTS_FILE, WEIGHTS_INDEX, ModelSource
+from bridge.nn.pieces import MAGNITUDE, A, B
+from bridge.training.checkpoint.reader import Checkpoint
+
+SHARD_BYTES = 2 << 30
+_METADATA = {"format": "pt"}
+
+
+def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Holds one shard in memory."""
+    written: list[list[str]] = []
+    shard: dict[str, Tensor] = {}
+    total = held = 0
+
+    def flush() -> None:
+        save_file(shard, folder / f"{len(written)}.part", _METADATA)
+        written.append(list(shard))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and held + tensor.nbytes > SHARD_BYTES:
+            flush()
+            held = 0
+        shard[name] = tensor.contiguous()
+        total, held = total + tensor.nbytes, held + tensor.nbytes
+    flush()
+
+    files = [f"model-{n:05d}-of-{len(written):05d}.safetensors" for n in range(1, len(written) + 1)]
+    for number, file in enumerate(files if len(files) > 1 else [WEIGHTS_FILE]):
+        (folder / f"{number}.part").rename(folder / file)
+    if len(files) > 1:
+        places = {name: file for file, names in zip(files, written, strict=True) for name in names}
+        (folder / WEIGHTS_INDEX).write_text(
+            json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
+        )
+
+
+def _merger(checkpoint: Checkpoint, scale: float) -> Callable[[str, Tensor], Tensor]:
+    """Folds a layer's adapter, if it has one, into its [out, in] weight."""
+    trained = checkpoint.weights
+
+    def merge(name: str, weight: Tensor) -> Tensor:
+        a, b, magnitude = (f"{name.removesuffix('weight')}{part}" for part in (A, B, MAGNITUDE))
+        if a not in trained:
+            return weight
+        adapted = weight.float().addmm(checkpoint.weight(b), checkpoint.weight(a), alpha=scale)
+        return (
+            adapted * (checkpoint.weight(magnitude) / adapted.norm(dim=1))[:, None] if magnitude in trained else adapted
+        )
+
+    return merge
+
+
+def export_mapped(
+    checkpoint: Checkpoint,
+    assets: ModelSource,
+    base: ModelSource | None,
+    scale: float,
+    dtype: torch.dtype,
+    folder: Path,
+) -> None:
+    """`base` is the frozen model under an adapter, or None when the checkpoint has every weight."""
+    assert assets.family is not None
+    if base is None:
+        tensors = ((name, checkpoint.weight(name)) for name in sorted(checkpoint.weights))
+    else:
+        merge, names = _merger(checkpoint, scale), sorted(base.weights.shapes)
+        tensors = ((name, merge(name, base.weights.tensor(name))) for name in names if not base.is_left_out(name))
+    kept_wide = assets.family.fp32_suffixes
+    _write_shards(((name, t.to(torch.float32 if name.endswith(kept_wide) else dtype)) for name, t in tensors), folder)
+
+
+@torch.no_grad()
+def export_wrapped(checkpoint: Checkpoint, model: Any, scale: float, dtype: torch.dtype, folder: Path) -> None:
+    """Through transformers, which alone knows how this model's names are stored."""
+    merge, trained = _merger(checkpoint, scale), checkpoint.weights
+    for name, parameter in model.named_parameters():
+        weight = parameter.t() if isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D) else parameter
+        if name in trained:
+            parameter.copy_(checkpoint.weight(name))
+        else:
+            weight.copy_(merge(name, weight))
+    model.to(dtype).save_pretrained(folder)
+
+
+def export_adapter(
+    checkpoint: Checkpoint, assets: ModelSource, base_name: str, plan: AdapterPlan, folder: Path
+) -> None:
+    tensors = {peft_name(name, assets.family): checkpoint.weight(name) for name in checkpoint.weights}
+    save_file(tensors, folder / peft_files.WEIGHTS_FILE, _METADATA)
+    modules = sorted(
+        name.removeprefix(peft_name("", None)).removesuffix(f".{A}") for name in tensors if name.endswith(A)
+    )
+    kinds = sorted({module.rpartition(".")[2] for module in modules})
+    of_those_kinds = [name for name, _ in assets.skeleton.named_modules() if name.rpartition(".")[2] in kinds]
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_name,
+        "r": plan.rank,
+        "lora_alpha": int(plan.alpha) if plan.alpha.is_integer() else plan.alpha,
+        "lora_dropout": plan.dropout,
+        "use_dora": plan.dora,
+        "fan_in_fan_out": isinstance(assets.skeleton.get_submodule(modules[0]), Conv1D),
+        "bias": "none",
+        # Short names where they say the same, since serving tools expect those.
+        "target_modules": kinds if len(of_those_kinds) == len(modules) else modules,
+        "inference_mode": True,
+    }
+    (folder / peft_files.CONFIG_FILE).write_text(json.dumps(config, indent=2))

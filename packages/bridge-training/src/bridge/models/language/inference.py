@@ -1,0 +1,44 @@
+"""Running a model in plain transformers: to sample from it, and as the reference for `bridge verify`."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bridge.data.encoder import Encoder, Sequence
+from bridge.data.rows import BadRowError
+from bridge.errors import ConfigError
+
+
+@torch.no_grad()
+def sequence_loss(model: Any, sequence: Sequence) -> Tensor:
+    """The summed loss of one sequence on its own."""
+    tokens, trained = (torch.from_numpy(values).to(model.device) for values in (sequence.tokens, sequence.trained))
+    logits = model.eval()(input_ids=tokens[None].long(), use_cache=False).logits[0, :-1]
+    return F.cross_entropy(logits[trained[1:]].double(), tokens[trained].long(), reduction="sum")
+
+
+@torch.no_grad()
+def reply(model: Any, tokenizer: Any, encoder: Encoder, prompt: str, max_new_tokens: int, temperature: float) -> str:
+    try:
+        ids = encoder.prompt(prompt)
+    except BadRowError as error:
+        raise ConfigError(f"The prompt {error}.") from None
+    room = getattr(model.config.get_text_config(), "max_position_embeddings", None) or len(ids) + max_new_tokens
+    if len(ids) >= room:
+        raise ConfigError(f"The prompt has {len(ids):,} tokens, and the model has room for {room:,}.")
+    own_stops = model.generation_config.eos_token_id
+    stops = sorted({*encoder.stop_tokens, *(own_stops if isinstance(own_stops, list) else [own_stops])} - {None})
+    tokens = torch.tensor([ids], device=model.device)
+    output = model.eval().generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        max_new_tokens=min(max_new_tokens, room - len(ids)),
+        eos_token_id=stops or None,
+        pad_token_id=stops[0] if stops else 0,
+        **({"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}),
+    )
+    return str(
+        tokenizer.decode([t for t in output[0, len(ids) :].tolist() if t not in stops], skip_special_tokens=True)
+    )

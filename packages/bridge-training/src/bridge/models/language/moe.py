@@ -1,0 +1,92 @@
+"""Routed experts. Expert parallelism divides the experts; tensor parallelism divides the tokens they get."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+from torch import Tensor, nn
+
+from bridge.models.language.architecture import MOE, Moe
+from bridge.models.language.blocks import Blocks, mark, new_parameter, replicated
+from bridge.models.language.dense import ACTIVATIONS, FeedForward
+from bridge.models.language.pack import Pack
+from bridge.nn.context import own_part
+from bridge.nn.experts import grouped_linear, run_experts
+
+
+class Router(nn.Module):
+    def __init__(self, blocks: Blocks, shape: Moe) -> None:
+        super().__init__()
+        self.shape = shape
+        self.weight = replicated(blocks.config, shape.experts, blocks.architecture.hidden_size, dtype=torch.float32)
+        if shape.scores == "biased_sigmoid":
+            self.expert_bias = new_parameter(blocks.config, shape.experts, dtype=torch.float32).requires_grad_(False)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Every expert's score, the chosen experts, and their weights."""
+        shape, logits = self.shape, F.linear(x.float(), self.weight)
+        scores = logits.softmax(-1) if shape.scores == "softmax" else logits.sigmoid()
+        merit = scores.detach() if shape.scores == "softmax" else scores.detach() + self.expert_bias
+        if shape.active_groups < shape.groups:  # a group stands or falls by its two best experts
+            grouped = merit.unflatten(1, (shape.groups, -1))
+            worst = grouped.topk(2).values.sum(-1).topk(shape.groups - shape.active_groups, largest=False).indices
+            merit = grouped.scatter(1, worst[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
+        chosen = merit.topk(shape.active).indices
+        weights = scores.gather(1, chosen)
+        if shape.normalise:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return scores, chosen, weights * shape.scale
+
+
+class GroupedLinear(nn.Module):
+    def __init__(self, blocks: Blocks, experts: int, outputs: tuple[int, ...], inputs: int) -> None:
+        super().__init__()
+        weight = new_parameter(blocks.config, experts // blocks.groups.ep.size(), sum(outputs), inputs)
+        # `allreduce=False` has Megatron reduce these gradients over the ranks that hold the same experts.
+        self.weight = mark(weight, allreduce=False, fused_sizes=outputs)
+
+    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+        return grouped_linear(x, self.weight, counts)
+
+
+class Experts(nn.Module):
+    def __init__(self, blocks: Blocks, shape: Moe) -> None:
+        super().__init__()
+        hidden_size = blocks.architecture.hidden_size
+        self.linear_fc1 = GroupedLinear(blocks, shape.experts, shape.expert.inputs, hidden_size)
+        self.activation = ACTIVATIONS[shape.expert.activation]
+        self.linear_fc2 = GroupedLinear(blocks, shape.experts, (hidden_size,), shape.expert.width)
+
+    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+        return self.linear_fc2(self.activation(self.linear_fc1(x, counts)), counts)
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, blocks: Blocks, layer: int) -> None:
+        super().__init__()
+        assert blocks.architecture.moe is not None
+        self.shape, self.groups, self.layer = blocks.architecture.moe, blocks.groups, layer
+        self.moe_layers = blocks.architecture.pattern.count(MOE)
+        self.router = Router(blocks, self.shape)
+        self.experts = Experts(blocks, self.shape)
+        self.shared_experts = FeedForward(blocks, self.shape.shared) if self.shape.shared else None
+
+    def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
+        scores, chosen, weights = self.router(hidden[:, 0])
+        if self.shape.balance_weight:
+            imbalance = self._imbalance(scores, chosen, pack)
+            pack.balance_losses[self.layer] = imbalance.detach()
+            weights = MoEAuxLossAutoScaler.apply(weights, imbalance * self.shape.balance_weight)
+        results = run_experts(hidden[:, 0], chosen, self.shape.experts, self.experts, self.groups.ep)
+        mixed = (results * weights[..., None].to(results.dtype)).sum(1, keepdim=True)
+        return mixed if self.shared_experts is None else mixed + self.shared_experts(hidden, pack)
+
+    def _imbalance(self, scores: Tensor, chosen: Tensor, pack: Pack) -> Tensor:
+        """This rank's part of the Switch Transformer loss, taken per row so that packing cannot change it."""
+        ids = own_part(own_part(pack.segments.ids, self.groups.cp), self.groups.tp)
+        picks = torch.zeros_like(scores).scatter_(1, chosen, 1.0)
+        counts = picks.new_zeros(len(pack.segments.lengths), self.shape.experts).index_add_(0, ids, picks)
+        if self.groups.tp_cp.size() > 1:
+            dist.all_reduce(counts, group=self.groups.tp_cp)
+        per_row = pack.segment_weights / pack.segments.boundaries.diff().float().square()
+        return (scores * (counts * per_row[:, None])[ids]).sum() * (self.shape.experts / self.moe_layers)

@@ -1,0 +1,104 @@
+"""LoRA's settings, from the run's config or from an adapter that PEFT wrote."""
+
+import json
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from bridge.errors import ConfigError, ModelError
+from bridge.models.language.families import Family
+from bridge.models.language.weights import StoredWeights
+from bridge.nn.pieces import A, Piece
+from bridge.training.config import LoraConfig
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+_UNSUPPORTED = (
+    "rank_pattern",
+    "alpha_pattern",
+    "modules_to_save",
+    "target_parameters",
+    "layer_replication",
+    "lora_bias",
+)
+
+
+def peft_name(name: str, family: Family | None) -> str:
+    stored, loaded = family.loaded_prefix if family else ("", "")
+    return _PREFIX + (loaded + name.removeprefix(stored) if name.startswith(stored) else name)
+
+
+@dataclass(frozen=True)
+class AdapterPlan:
+    rank: int
+    alpha: float
+    dropout: float
+    dora: bool
+    targets: list[str] | None
+    """None means every linear layer but the head, or else those that `stored` adapts."""
+    family: Family | None
+    stored: StoredWeights | None = None
+
+    @classmethod
+    def from_identity(cls, identity: dict[str, Any], dropout: float, family: Family | None) -> "AdapterPlan | None":
+        if (rank := identity["lora.rank"]) is None:
+            return None
+        return cls(rank, identity["lora.alpha"], dropout, identity["lora.dora"], identity["lora.targets"], family)
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def adapts(self, module: str) -> bool:
+        if self.stored is not None:
+            return peft_name(f"{module}.{A}", self.family) in self.stored.shapes
+        return self.targets is None or any(self.matches(target, module) for target in self.targets)
+
+    def matches(self, target: str, module: str) -> bool:
+        return any(f".{name}".endswith(f".{target}") for name in (module, peft_name(module, self.family)))
+
+    def read(self, piece: Piece) -> Tensor:
+        assert self.stored is not None
+        return self.stored.read(replace(piece, name=peft_name(piece.name, self.family)))
+
+    def identity(self) -> dict[str, Any]:
+        start = self.stored and f"sha256:{self.stored.fingerprint}"
+        targets = self.targets and sorted(self.targets)
+        return {
+            "lora.rank": self.rank,
+            "lora.alpha": self.alpha,
+            "lora.dora": self.dora,
+            "lora.targets": targets,
+            "lora.adapter": start,
+        }
+
+
+def plan_adapters(config: LoraConfig, family: Family | None) -> AdapterPlan | None:
+    if config.rank is not None:
+        targets = None if config.targets == ["all-linear"] else config.targets
+        return AdapterPlan(config.rank, config.alpha or 2.0 * config.rank, config.dropout, config.dora, targets, family)
+    if config.adapter is None:
+        return None
+    folder = Path(config.adapter).expanduser()
+    try:
+        stored = json.loads((folder / CONFIG_FILE).read_bytes())
+        rank, alpha, kind = int(stored["r"]), float(stored["lora_alpha"]), stored["peft_type"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ConfigError(f"lora.adapter: {folder / CONFIG_FILE} does not describe a LoRA adapter ({error}).") from None
+    starts_from_changed_base = re.match("pissa|olora|corda|loftq", str(stored.get("init_lora_weights")))
+    unsupported = [key for key in _UNSUPPORTED if stored.get(key)] + ["init_lora_weights"] * bool(
+        starts_from_changed_base
+    )
+    if kind != "LORA" or unsupported:
+        raise ModelError(
+            f"lora.adapter: {folder} uses {unsupported[0] if unsupported else kind}, which Bridge does not implement."
+        )
+    if stored.get("use_dora") and config.dropout:
+        raise ConfigError(f"lora.dropout is not supported with DoRA, which {folder} uses.")
+    alpha *= math.sqrt(rank) if stored.get("use_rslora") else 1
+    weights = StoredWeights(str(folder), [folder / WEIGHTS_FILE])
+    return AdapterPlan(rank, alpha, config.dropout, bool(stored.get("use_dora")), None, family, weights)

@@ -1,0 +1,173 @@
+"""The Hugging Face model that a run starts from. Weights are fetched only when they are asked for."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import cached_file
+
+from bridge.errors import ConfigError, ModelError, UserError, some_of
+from bridge.models.language.architecture import Architecture
+from bridge.models.language.families import Family, find_family
+from bridge.models.language.weights import StoredWeights
+from bridge.training.config import ModelConfig
+
+WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+_LAYER_NUMBER = re.compile(r"\.(\d+)\.")
+_NOISE = ("attention_dropout", "hidden_dropout", "router_jitter_noise")
+_NOT_THE_MODEL = ("transformers_version", "dtype", "torch_dtype", "_name_or_path", "use_cache")
+
+
+class ModelSource:
+    def __init__(self, settings: ModelConfig) -> None:
+        if settings.source is None:
+            raise ConfigError("model.source is not set. Add model.source=NAME_OR_FOLDER.")
+        self.settings, path = settings, Path(settings.source).expanduser()
+        if path.is_dir() and not (path / "config.json").is_file():
+            hint = " To start from a run, export it first." if (path / "run.json").exists() else ""
+            hint = " For an adapter, use lora.adapter." if (path / "adapter_config.json").exists() else hint
+            raise ModelError(f"model.source: {path} has no config.json.{hint}")
+        if not path.is_dir() and (path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", settings.source)):
+            raise ModelError(f"model.source: {path} is neither a folder nor a Hub name.")
+        self.name = str(path)
+        self._options: dict[str, Any] = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+
+    @contextmanager
+    def _loading(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:  # transformers, the Hub client and the tokenizers each have their own kinds
+            if "trust_remote_code" in str(error):
+                raise ModelError(
+                    f"{self.name} needs its own Python code to run. If you trust it, set model.trust_remote_code=true "
+                    "(--trust-remote-code for export and generate)."
+                ) from None
+            reason = " ".join(str(error).split())[:400]
+            raise ModelError(f"model.source: cannot load the {what} of {self.name}. {reason}") from None
+
+    def file(self, name: str) -> Path | None:
+        with self._loading(name):
+            found = cached_file(
+                self.name, name, revision=self.settings.revision, _raise_exceptions_for_missing_entries=False
+            )
+        return Path(found) if found else None
+
+    @cached_property
+    def config(self) -> Any:
+        with self._loading("config"):
+            config = transformers.AutoConfig.from_pretrained(self.name, **self._options)
+        if getattr(config, "quantization_config", None):
+            raise ModelError(f"{self.name} is quantised. Train the unquantised model, with lora.rank to save memory.")
+        if (layers := self.settings.layers) is not None:
+            text = config.get_text_config()
+            if layers > text.num_hidden_layers:
+                raise ConfigError(f"model.layers is {layers}, but {self.name} has {text.num_hidden_layers}.")
+            for key in vars(text).keys() & {"layer_types", "layers_block_type"}:
+                setattr(text, key, getattr(text, key)[:layers])
+            text.num_hidden_layers = layers
+        return config
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        with self._loading("tokenizer"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self._options)
+        # Given no files, transformers makes up a tokenizer that knows only special tokens.
+        if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
+            raise ModelError(f"{self.name} has no tokenizer.json. Save the model's tokenizer beside it.")
+        return tokenizer
+
+    @cached_property
+    def family(self) -> Family | None:
+        """None when the transformers model itself is trained."""
+        if self.settings.backend == "transformers":
+            return None
+        is_stock = type(self.config).__module__.startswith("transformers.")
+        family = find_family(self.config.model_type) if is_stock else None
+        if family is None and self.settings.backend is not None:
+            raise ModelError(
+                f"model.backend={self.settings.backend} has no mapping for {self.config.model_type}. Leave it unset."
+            )
+        return family
+
+    @cached_property
+    def architecture(self) -> Architecture | None:
+        if self.family is None:
+            return None
+        if self.settings.dropout and (noisy := [key for key in _NOISE if getattr(self.config, key, 0)]):
+            raise ModelError(
+                f"{self.name} has {noisy[0]}={getattr(self.config, noisy[0])}, which the Megatron model does not apply. "
+                "Set model.dropout=false to train without it, or model.backend=transformers."
+            )
+        return self.family.architecture(self.config)
+
+    def _new_model(self, dtype: torch.dtype) -> Any:
+        with self._loading("model class"):
+            trust = self.settings.trust_remote_code
+            return transformers.AutoModelForCausalLM.from_config(self.config, dtype=dtype, trust_remote_code=trust)
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """The transformers model with shapes and no values."""
+        with torch.device("meta"):
+            return self._new_model(torch.float32)
+
+    @cached_property
+    def weights(self) -> StoredWeights:
+        names = [WEIGHTS_FILE]
+        if not self.file(WEIGHTS_FILE):
+            if not (index := self.file(WEIGHTS_INDEX)):
+                raise ModelError(
+                    f"{self.name} has no {WEIGHTS_FILE}. Bridge reads no pickled weights: convert them with "
+                    "transformers' save_pretrained, or set model.init=random."
+                )
+            with self._loading(WEIGHTS_INDEX):
+                names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        files = {name: self.file(name) for name in names}
+        if missing := [name for name, path in files.items() if path is None]:
+            raise ModelError(f"{self.name} lacks {some_of(missing)}.")
+        return StoredWeights(self.name, filter(None, files.values()))
+
+    def is_left_out(self, name: str) -> bool:
+        """Whether a stored tensor is no part of the model being trained."""
+        number = _LAYER_NUMBER.search(name)
+        is_cut = self.settings.layers is not None and number is not None and int(number[1]) >= self.settings.layers
+        return is_cut or name.endswith(("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        with self._loading("config"):
+            stored = json.loads((self.file("config.json") or Path()).read_bytes())
+        config = {key: value for key, value in stored.items() if key not in _NOT_THE_MODEL}
+        weights = self.weights.fingerprint if self.settings.init == "source" else "random"
+        return "sha256:" + hashlib.sha256(json.dumps([config, weights], sort_keys=True).encode()).hexdigest()
+
+    def load_in_transformers(self, dtype: torch.dtype, seed: int = 0) -> Any:
+        if self.settings.init == "random":
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                return self._new_model(dtype)
+        _ = self.weights  # for its messages about missing and damaged files
+        with self._loading("weights"):
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+                self.name,
+                config=self.config,
+                dtype=dtype,
+                use_safetensors=True,
+                output_loading_info=True,
+                **self._options,
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise ModelError(f"{self.name} lacks weights that its config calls for: {some_of(missing)}.")
+        if unexpected := sorted(name for name in report["unexpected_keys"] if not self.is_left_out(name)):
+            raise ModelError(f"{self.name} has weights that its config does not explain: {some_of(unexpected)}.")
+        return model

@@ -1,0 +1,276 @@
+"""Next-token prediction on chats or documents.
+
+Modules that need megatron-core are imported where they are used: it takes seconds to load, and
+checking a config or its data should not wait for that.
+"""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+import math
+import shutil
+from collections.abc import Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bridge.data import report
+from bridge.data.dataset import Dataset, Rows
+from bridge.data.encoder import Encoder, Sequence, chat_template_source
+from bridge.data.packing import plan_packs
+from bridge.errors import ConfigError
+from bridge.models.language import inference, splitting
+from bridge.models.language.architecture import MOE
+from bridge.models.language.costs import Costs
+from bridge.models.language.peft_files import AdapterPlan, plan_adapters
+from bridge.models.language.source import ModelSource
+from bridge.training.config import ParallelConfig, Precision
+from bridge.training.runtime import hardware
+from bridge.training.task import LOSS, Batch, LossFunction, Task
+
+if TYPE_CHECKING:
+    from bridge.models.language.pack import Pack
+    from bridge.nn.pieces import Layout
+    from bridge.training.checkpoint.reader import Checkpoint
+    from bridge.training.runtime.distributed import Runtime
+    from bridge.training.state import GlobalState
+
+BALANCE_LOSS = "load_balancing_loss"
+_FP8_TOKEN_MULTIPLE = 128
+_VALIDATION_ROWS_PER_RANK = 64
+
+
+def summed_loss_function(count: Tensor, loss: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    return loss, count, {LOSS: torch.stack([loss.detach(), count.float()])}
+
+
+class LanguageTask(Task):
+    trains_on_pairs = False
+
+    @cached_property
+    def source(self) -> ModelSource:
+        return ModelSource(self.config.model)
+
+    @cached_property
+    def adapters(self) -> AdapterPlan | None:
+        return plan_adapters(self.config.lora, self.source.family)
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs.of(self.source, self.adapters)
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        return Dataset(self._encoder(self.source), self.config.train.seed)
+
+    def _encoder(self, source: ModelSource) -> Encoder:
+        vocab_size = source.config.get_text_config().vocab_size
+        return Encoder(source.tokenizer, self.config.data, vocab_size, self.trains_on_pairs)
+
+    @property
+    def rows_per_epoch(self) -> int:
+        return len(self.dataset.train)
+
+    @property
+    def parameter_count(self) -> int:
+        return int(self.source.skeleton.num_parameters())
+
+    @property
+    def model_copies(self) -> int:
+        return 1
+
+    @cached_property
+    def reported(self) -> tuple[str, ...]:
+        shape = self.source.architecture
+        return (BALANCE_LOSS,) if shape and shape.moe and shape.moe.balance_weight and MOE in shape.pattern else ()
+
+    def layout_problem(self, parallel: ParallelConfig) -> str | None:
+        return splitting.layout_problem(self.source.architecture, parallel)
+
+    def prepare(self) -> list[str]:
+        model = self.config.model
+        if model.backend == "te" and not (importlib.util.find_spec("transformer_engine") and torch.cuda.is_available()):
+            raise ConfigError(
+                "model.backend=te needs a CUDA GPU and Transformer Engine: pip install 'bridge-training[te]'"
+            )
+        if self.adapters and model.init == "random":
+            raise ConfigError("LoRA would leave the random weights of model.init=random frozen. Unset one of them.")
+        if self.source.family is None and self.config.parallel.overlap is True:
+            # Overlap waits for every parameter's gradient, and an unknown model may leave some unused.
+            self.config.parallel.overlap = False
+        notices = self.dataset.notices() + self._position_notices(self.dataset)
+        _ = self.source.fingerprint  # downloads and checks the weights
+        if self.source.family is None:
+            notices.append(f"{self.source.config.model_type} runs in transformers, padded rather than packed")
+        if self.adapters and self.costs.experts:
+            notices.append("LoRA adapts no routed expert and no router; they stay as they are")
+        return notices
+
+    def _position_notices(self, dataset: Dataset) -> list[str]:
+        config = self.source.config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None) or math.inf
+        longest = max(
+            int(np.maximum(i.entries["first"], i.entries["length"] - i.entries["first"]).max())
+            for _, i in dataset.indexes
+        )
+        if longest <= limit:
+            return []
+        if self.source.family is None and not getattr(config, "rope_parameters", None):
+            raise ConfigError(
+                f"A row has {longest:,} tokens, but the model has {limit:,} positions. Set data.max_length={limit}."
+            )
+        return [f"the longest row has {longest:,} tokens, beyond the {limit:,} positions that the model was made for"]
+
+    def identity(self) -> dict[str, Any]:
+        data = {"data.shuffle": self.config.data.shuffle, "data.train": f"sha256:{self.dataset.train.fingerprint}"}
+        kind = {"model.backend": "megatron" if self.source.family else "transformers"}
+        return (
+            self._base_identity() | kind | data | (self.adapters.identity() if self.adapters else {"lora.rank": None})
+        )
+
+    def _base_identity(self) -> dict[str, Any]:
+        model = self.config.model
+        return {"model.init": model.init, "model.layers": model.layers, "model.source": self.source.fingerprint}
+
+    def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
+        from bridge.models.language.provider import add_lora, build_base
+
+        model, layout = build_base(self.source, self.config, runtime)
+        if self.adapters:
+            layout = add_lora(model, layout, self.adapters, self.config.train.seed, runtime)
+        return model, layout
+
+    def rows(self, step: int) -> Rows:
+        size = self.config.train.batch_size
+        return self.dataset.train.take((step - 1) * size, size)
+
+    def batch(self, step: int, runtime: Runtime) -> Batch:
+        return self._batch(self.rows(step), runtime)
+
+    def validation_batches(self, runtime: Runtime) -> Iterator[Batch]:
+        if stream := self.dataset.validation:
+            size = _VALIDATION_ROWS_PER_RANK * runtime.groups.dp.size()
+            for start in range(0, len(stream), size):
+                yield self._batch(stream.take(start, min(size, len(stream) - start)), runtime)
+
+    def weight_of(self, sequence: Sequence) -> float:
+        """What a sequence adds to the count that the loss is divided by."""
+        return float(sequence.trained.sum())
+
+    def _batch(self, rows: Rows, runtime: Runtime) -> Batch:
+        from bridge.models.language.pack import collate
+
+        groups, lengths, labels = runtime.groups, rows.column("length"), int(rows.column("labels").sum())
+        capacity = hardware.micro_batch_tokens(self.config) if self.config.data.pack else 0
+        multiple = groups.tp.size() * groups.cp.size() * (_FP8_TOKEN_MULTIPLE if self.config.model.fp8 else 1)
+        packs, origins = [], []
+        for places in plan_packs(lengths.tolist(), capacity, groups.dp.size())[groups.dp.rank()]:
+            samples = [rows[place] for place in places]
+            sequences = [sequence for sample in samples for sequence in sample.sequences]
+            packs.append(
+                collate(sequences, list(map(self.weight_of, sequences)), multiple, groups.cp.rank(), groups.cp.size())
+            )
+            origins += [sample.origin for sample in samples]
+        first = rows.column("first")
+        flops = self.costs.flops(np.concatenate([first, lengths - first]), labels)
+        return Batch(packs, int(lengths.sum()), labels, flops, origins)
+
+    def forward_step(
+        self, state: GlobalState, data_iterator: Iterator[Pack], model: nn.Module
+    ) -> tuple[Tensor, LossFunction]:
+        pack = next(data_iterator).to(state.runtime.device)
+        output = model(pack)
+        self.report_balance(state, pack)
+        count = torch.full((), len(pack.labels), dtype=torch.int32, device=state.runtime.device)
+        return output, partial(summed_loss_function, count)
+
+    def report_balance(self, state: GlobalState, pack: Pack) -> None:
+        if BALANCE_LOSS in self.reported:
+            # The ranks of one replica each hold a part of the sum, so each reports a part of the count.
+            count = pack.segment_weights.sum() / self.config.parallel.ranks_per_replica
+            state.report(BALANCE_LOSS, torch.stack([sum(pack.balance_losses.values(), torch.zeros_like(count)), count]))
+
+    def save_assets(self, folder: Path) -> None:
+        config = copy.deepcopy(self.source.config)
+        config.architectures = [type(self.source.skeleton).__name__]
+        config.save_pretrained(folder)
+        if generation := self.source.file("generation_config.json"):
+            shutil.copyfile(generation, folder / generation.name)
+        tokenizer = copy.copy(self.source.tokenizer)
+        if self.config.data.chat_template or (tokenizer.chat_template is None and self.dataset.has_chats):
+            tokenizer.chat_template = chat_template_source(tokenizer, self.config.data)
+        tokenizer.save_pretrained(folder)
+
+    def _local_source(self, folder: Path, init: str = "source") -> ModelSource:
+        changes = {"source": str(folder), "revision": None, "layers": None, "init": init}
+        return ModelSource(self.config.model.model_copy(update=changes))
+
+    def export(
+        self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
+    ) -> None:
+        from bridge.models.language import exporting
+
+        saved, dtype = self._local_source(assets, init="random"), hardware.dtype_of(precision)
+        plan = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout, saved.family)
+        shutil.copytree(assets, output, dirs_exist_ok=True)
+        if adapter and plan:
+            for name in ("config.json", "generation_config.json"):  # with these, loaders take it for a whole model
+                (output / name).unlink(missing_ok=True)
+            exporting.export_adapter(checkpoint, saved, str(self.config.model.source), plan, output)
+            return
+        if plan:
+            checkpoint.require_same(self._base_identity(), "Merging needs the model that the adapter was trained on.")
+        scale = plan.scale if plan else 0.0
+        if saved.family:
+            exporting.export_mapped(checkpoint, saved, self.source if plan else None, scale, dtype, output)
+        else:
+            # From the source where there is one, for the buffers that a checkpoint does not hold.
+            exporting.export_wrapped(
+                checkpoint,
+                self.source.load_in_transformers(torch.float32, self.config.train.seed),
+                scale,
+                dtype,
+                output,
+            )
+        saved.config.dtype = dtype
+        saved.config.save_pretrained(output)
+
+    def _in_transformers(self, folder: Path | None, dtype: torch.dtype) -> tuple[ModelSource, Any]:
+        source = self.source if folder is None else self._local_source(folder)
+        return source, source.load_in_transformers(dtype, self.config.train.seed).to(hardware.device_type())
+
+    def generate(self, model: Path | None, prompts: list[str], *, max_new_tokens: int, temperature: float) -> list[str]:
+        dtype = torch.bfloat16 if torch.cuda.is_available() and hardware.is_fast_at_bf16() else torch.float32
+        source, loaded = self._in_transformers(model, dtype)
+        # An export carries the template that it was trained with.
+        data = self.config.data.model_copy(update={"chat_template": None} if model else {})
+        encoder = Encoder(source.tokenizer, data, source.config.get_text_config().vocab_size, pairs=False)
+        return [inference.reply(loaded, source.tokenizer, encoder, p, max_new_tokens, temperature) for p in prompts]
+
+    def reference_loss(self, model: Path | None, step: int) -> float | None:
+        if model is None and (self.config.model.init == "random" or self.config.lora.adapter):
+            return None
+        rows = self.rows(step)
+        return float(self.sequence_losses(model, rows).sum() / rows.column("labels").sum())
+
+    def sequence_losses(self, model: Path | None, rows: Rows) -> Tensor:
+        _, loaded = self._in_transformers(model, torch.float32)
+        return torch.stack([inference.sequence_loss(loaded, s) for n in range(len(rows)) for s in rows[n].sequences])
+
+    def describe_data(self, data_ranks: int, samples: int) -> report.DataReport:
+        dataset = Dataset(self._encoder(self.source), self.config.train.seed, enforce_budget=False)
+        decode = partial(self.source.tokenizer.decode, clean_up_tokenization_spaces=False)
+        capacity = hardware.micro_batch_tokens(self.config)
+        described = report.describe(dataset, self.config.train.batch_size, capacity, data_ranks, samples, decode)
+        described.notices += self._position_notices(dataset)
+        return described
+
+    def estimate_memory(self, ranks: int, pack_tokens: int) -> dict[str, int]:
+        return self.costs.memory(
+            hardware.resolve(self.config, self.parameter_count)[0], ranks, pack_tokens, self.model_copies
+        )

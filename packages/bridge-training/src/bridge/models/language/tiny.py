@@ -1,0 +1,96 @@
+"""Toy models and counting exercises, made on the spot, for the tiny recipes and for tests."""
+
+import json
+import random
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from bridge.errors import ConfigError
+from bridge.settings import cache_folder
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_SHAPE = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+_WEIGHT_SPREAD = 0.08  # wide enough for attention to matter, so that a leak between rows changes the loss
+
+
+def byte_tokenizer(special_tokens: tuple[str, ...] = ("<|im_start|>", "<|im_end|>"), **settings: Any) -> Any:
+    """One token per byte, then the special ones. The last of those is both EOS and the pad token."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(list(special_tokens))
+    defaults = {"chat_template": CHATML, "eos_token": special_tokens[-1], "pad_token": special_tokens[-1]}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **defaults | settings)
+
+
+def write_model(folder: Path, model_type: str = "llama", seed: int = 0, **settings: Any) -> Path:
+    """A model of any transformers type in which no weight, norm or bias has its neutral value. None omits a setting."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tokenizer = byte_tokenizer()
+    ids = {
+        "vocab_size": 320,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+    shape = {key: value for key, value in (_SHAPE | settings).items() if value is not None}
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **ids | shape))
+        for name, tensor in model.state_dict().items():
+            if tensor.is_floating_point() and not name.endswith("dt_bias"):
+                tensor.add_(torch.randn_like(tensor) * _WEIGHT_SPREAD)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def exercises(count: int, seed: int = 0) -> list[tuple[str, str]]:
+    """Questions and answers whose lengths vary widely."""
+    generator = random.Random(seed)
+    ranges = [(generator.randrange(20), generator.choice([1, 2, 4, 12, 30])) for _ in range(count)]
+    return [(f"Count {n} from {start}.", " ".join(map(str, range(start, start + n)))) for start, n in ranges]
+
+
+def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def tiny_files() -> Path:
+    """A folder in the cache with `model`, `chats.jsonl`, `documents.jsonl` and `pairs.jsonl`."""
+    folder = cache_folder() / "tiny-1"
+    if folder.exists():
+        return folder
+    from bridge.training.runtime.quiet import silence_libraries
+
+    silence_libraries()
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            made, pairs = Path(scratch, "tiny"), exercises(128)
+            write_model(made / "model", tie_word_embeddings=True)
+            write_rows(made / "chats.jsonl", [{"prompt": q, "completion": a} for q, a in pairs])
+            write_rows(made / "documents.jsonl", [{"text": f"{q} {a}"} for q, a in pairs])
+            write_rows(
+                made / "pairs.jsonl", [{"prompt": q, "chosen": a, "rejected": "I would rather not."} for q, a in pairs]
+            )
+            made.rename(folder)
+    except OSError as error:
+        if not folder.exists():  # otherwise another rank got there first
+            raise ConfigError(f"Cannot write {folder}: {error}. BRIDGE_CACHE moves the cache.") from None
+    return folder

@@ -1,0 +1,102 @@
+"""Where starting weights come from: safetensors files, or a seed."""
+
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from bridge.errors import ModelError, some_of
+from bridge.nn.pieces import A, B, Piece, Shape, whole
+
+_FINGERPRINT_BYTES = 4096
+
+
+class StoredWeights:
+    """Reads any box of any tensor, and touches no more of the files than that."""
+
+    def __init__(self, name: str, files: Iterable[Path]) -> None:
+        self.name = name
+        self._files: dict[str, Path] = {}
+        self.shapes: dict[str, Shape] = {}
+        for path in files:
+            try:
+                with safe_open(path, "pt") as file:
+                    shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+            except (OSError, SafetensorError) as error:
+                raise ModelError(f"{path} cannot be read: {error}. Download or copy it again.") from None
+            self.shapes |= shapes
+            self._files |= dict.fromkeys(shapes, path)
+
+    def read(self, piece: Piece) -> Tensor:
+        # Opened for each read, so that the mapped pages do not add up to a second copy of the model.
+        with safe_open(self._files[piece.name], "pt") as file:
+            tensor: Tensor = file.get_slice(piece.name)[piece.box] if piece.shape else file.get_tensor(piece.name)
+        return tensor
+
+    def tensor(self, name: str) -> Tensor:
+        return self.read(whole(name, self.shapes[name]))
+
+    def require_exactly(self, expected: dict[str, Shape], ignored: Iterable[str] = ()) -> None:
+        if missing := sorted(expected.keys() - self.shapes.keys()):
+            raise ModelError(f"{self.name} lacks weights that its config calls for: {some_of(missing)}.")
+        if unexpected := sorted(self.shapes.keys() - expected.keys() - set(ignored)):
+            raise ModelError(f"{self.name} has weights that its config does not explain: {some_of(unexpected)}.")
+        for name, shape in expected.items():
+            if self.shapes[name] != shape:
+                raise ModelError(
+                    f"{self.name}: {name} has shape {self.shapes[name]}, but its config calls for {shape}."
+                )
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """From each tensor's name, shape and both ends, since hashing a large model would take minutes."""
+        digests = []
+        for path in set(self._files.values()):
+            with path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                origin = file.tell()
+                for name in header.keys() & self.shapes.keys():
+                    start, stop = header[name]["data_offsets"]
+                    digest, size = (
+                        hashlib.sha256(f"{name}{self.shapes[name]}".encode()),
+                        min(stop - start, _FINGERPRINT_BYTES),
+                    )
+                    for place in (start, stop - size):
+                        file.seek(origin + place)
+                        digest.update(file.read(size))
+                    digests.append(digest.digest())
+        return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+class RandomWeights:
+    """Each tensor follows from the seed and its name, so every layout starts from the same model."""
+
+    def __init__(self, seed: int, config: Any) -> None:
+        self._seed, self._config = seed, config
+
+    def read(self, piece: Piece) -> Tensor:
+        digest = hashlib.sha256(f"{self._seed}/{piece.name}".encode()).digest()
+        generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+        return self._draw(piece.name, torch.empty(piece.full_shape), generator)[piece.box]
+
+    def _draw(self, name: str, tensor: Tensor, generator: torch.Generator) -> Tensor:
+        if name.endswith((A, "conv1d.weight")):
+            bound = tensor[0].numel() ** -0.5
+            return tensor.uniform_(-bound, bound, generator=generator)
+        if name.endswith("A_log"):
+            return torch.arange(1, len(tensor) + 1).log()
+        if name.endswith("dt_bias"):
+            limits = math.log(self._config.time_step_min), math.log(self._config.time_step_max)
+            return tensor.uniform_(*limits, generator=generator).exp().expm1().log()  # softplus gives the step back
+        if name.endswith((B, "bias")):
+            return tensor.zero_()
+        if tensor.ndim == 1:
+            return tensor.fill_(1)
+        return tensor.normal_(0, self._config.initializer_range, generator=generator)

@@ -1,0 +1,1 @@
+"""Kernels and layers that any model can use. They know nothing of configs, data files or the loop."""

@@ -1,0 +1,53 @@
+"""Sends each token to its experts, on this rank or another, and brings the results back."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel.mappings import all_to_all
+from torch import Tensor
+
+
+def _has_grouped_kernel(x: Tensor, weight: Tensor) -> bool:
+    is_aligned = weight.shape[1] % 8 == weight.shape[2] % 8 == 0
+    return (
+        x.is_cuda and x.dtype == torch.bfloat16 and is_aligned and torch.cuda.get_device_capability(x.device) >= (9, 0)
+    )
+
+
+def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """`x` holds `counts[e]` rows for each expert e in turn; `weight` is [experts, out, in]."""
+    if len(x) and _has_grouped_kernel(x, weight):
+        return torch._grouped_mm(x, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+    return torch.cat([rows @ w.T for rows, w in zip(x.split(counts.tolist()), weight.unbind(), strict=True)])
+
+
+def _inverse(order: Tensor) -> Tensor:
+    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+
+
+def run_experts(
+    x: Tensor, chosen: Tensor, expert_count: int, experts: Callable[[Tensor, Tensor], Tensor], group: dist.ProcessGroup
+) -> Tensor:
+    """[tokens, size] and [tokens, k] expert numbers to [tokens, k, size]. No token is dropped.
+
+    `experts(rows, counts)` applies this rank's experts. Rows move by permutations alone, so the
+    backward pass adds nothing in an uncertain order.
+    """
+    choices = chosen.flatten()
+    order = choices.argsort(stable=True)
+    counts = choices.new_zeros(expert_count).scatter_add_(0, choices, torch.ones_like(choices))
+    rows = x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1).index_select(0, order)
+    if group.size() == 1:
+        results = experts(rows, counts)
+    else:
+        arriving = torch.empty_like(counts)
+        dist.all_to_all_single(arriving, counts, group=group)
+        sent, received = torch.stack([counts, arriving]).view(2, group.size(), -1).sum(-1).tolist()
+        rows = all_to_all(group, rows, received, sent)
+        # Rows arrive by sender and then by expert; the products want them by expert.
+        local_ids = torch.arange(expert_count, device=x.device) % (expert_count // group.size())
+        by_expert = local_ids.repeat_interleave(arriving, output_size=len(rows)).argsort(stable=True)
+        results = experts(rows.index_select(0, by_expert), arriving.view(group.size(), -1).sum(0))
+        results = all_to_all(group, results.index_select(0, _inverse(by_expert)), sent, received)
+    return results.index_select(0, _inverse(order)).unflatten(0, chosen.shape)

@@ -1,0 +1,37 @@
+"""Where the sequences of a pack begin and end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Held on the host and on the device, so that neither has to ask the other."""
+
+    lengths: tuple[int, ...]
+    boundaries: Tensor
+    """[segments + 1] int32: 0, then each segment's end."""
+    ids: Tensor
+    """[tokens]: each token's segment."""
+    positions: Tensor
+    """[tokens]: each token's place in its segment."""
+
+    @classmethod
+    def of(cls, lengths: Sequence[int]) -> Self:
+        boundaries = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        ids = torch.repeat_interleave(torch.tensor(lengths))
+        return cls(tuple(lengths), boundaries, ids, torch.arange(len(ids)) - boundaries[ids])
+
+    def to(self, device: torch.device) -> Self:
+        moved = (send(tensor, device) for tensor in (self.boundaries, self.ids, self.positions))
+        return type(self)(self.lengths, *moved)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies to the device without making the host wait for earlier kernels."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,0 +1,114 @@
+"""Attention as batched matrix products over tiles of queries, for CPUs and for fp32 on GPUs.
+
+A tile meets only the keys it can see, and query heads that share keys go through one product.
+Probabilities are computed again in the backward pass, so memory is linear in the pack's length.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bridge.nn.segments import Segments
+
+# Smaller tiles skip more of the causal triangle; larger ones cost fewer calls.
+_CPU_TILE, _GPU_TILE = 64, 1024
+
+
+class _Tile(NamedTuple):
+    rows: slice
+    """Among (token, head of the group) pairs."""
+    keys: slice
+    future: Tensor | None
+    """Added to the last columns of the scores."""
+    expired: Tensor | None
+    """Added to the first columns."""
+
+
+@functools.cache
+def _triangles(size: int, group: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    blocked = torch.full((size, size), -torch.inf, device=device)
+    return blocked.triu(1).repeat_interleave(group, 0), blocked.tril(-1).repeat_interleave(group, 0)
+
+
+def _tiles(
+    segments: Segments, keys: Segments, causal: bool, window: int | None, group: int, device: torch.device
+) -> Iterator[_Tile]:
+    largest = _CPU_TILE if device.type == "cpu" else _GPU_TILE
+    above, below = _triangles(largest, group, device)
+    origin = key_origin = 0
+    for length, key_length in zip(segments.lengths, keys.lengths, strict=True):
+        size = -(-length // -(-length // largest))  # even tiles, rather than a sliver at the end
+        for start in range(0, length, size):
+            count = min(size, length - start)
+            rows = slice((origin + start) * group, (origin + start + count) * group)
+            if not causal:
+                yield _Tile(rows, slice(key_origin, key_origin + key_length), None, None)
+                continue
+            oldest = start - window + 1 if window else -count  # what the tile's first query could see
+            expired = below[: count * group, max(-oldest, 0) : count] if oldest + count > 1 else None
+            seen = slice(origin + max(oldest, 0), origin + start + count)
+            yield _Tile(rows, seen, above[: count * group, :count], expired)
+        origin, key_origin = origin + length, key_origin + key_length
+
+
+def _probabilities(query: Tensor, key: Tensor, tile: _Tile) -> Tensor:
+    scores = torch.bmm(query, key.mT)
+    if tile.future is not None:
+        scores[..., -tile.future.shape[1] :].add_(tile.future)
+    if tile.expired is not None:
+        scores[..., : tile.expired.shape[1]].add_(tile.expired)
+    return scores.softmax(-1)
+
+
+def _by_key_head(x: Tensor, key_heads: int) -> Tensor:
+    """[tokens, heads, size] to a new fp32 [key heads, tokens * group, size]."""
+    grouped = x.unflatten(1, (key_heads, -1)).transpose(0, 1)
+    return torch.empty(grouped.shape, dtype=torch.float32, device=x.device).copy_(grouped).flatten(1, 2)
+
+
+def _by_token(x: Tensor, like: Tensor) -> Tensor:
+    grouped = x.unflatten(1, (len(like), -1)).transpose(0, 1)
+    return like.new_empty(grouped.shape).copy_(grouped).flatten(1, 2)
+
+
+class _TiledAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[_Tile]) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.tiles = tiles
+        q, k, v = (_by_key_head(x, key.shape[1]) for x in (query, key, value))
+        q *= q.shape[-1] ** -0.5
+        parts = [torch.bmm(_probabilities(q[:, t.rows], k[:, t.keys], t), v[:, t.keys]) for t in tiles]
+        return _by_token(torch.cat(parts, dim=1), query)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        query, key, value = ctx.saved_tensors
+        q, k, v, grad = (_by_key_head(x, key.shape[1]) for x in (query, key, value, grad_output))
+        scale = q.shape[-1] ** -0.5
+        q *= scale
+        grad_q, grad_k, grad_v = [], torch.zeros_like(k), torch.zeros_like(v)
+        for tile in ctx.tiles:
+            tile_q, tile_k, tile_grad = q[:, tile.rows], k[:, tile.keys], grad[:, tile.rows]
+            weights = _probabilities(tile_q, tile_k, tile)
+            grad_weights = torch.bmm(tile_grad, v[:, tile.keys].mT)
+            grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, torch.float32)
+            grad_q.append(torch.bmm(grad_scores, tile_k))
+            grad_k[:, tile.keys].add_(torch.bmm(grad_scores.mT, tile_q))
+            grad_v[:, tile.keys].add_(torch.bmm(weights.mT, tile_grad))
+        return (
+            _by_token(torch.cat(grad_q, dim=1).mul_(scale), query),
+            _by_token(grad_k, key),
+            _by_token(grad_v, value),
+            None,
+        )
+
+
+def tiled_attention(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, keys: Segments, causal: bool, window: int | None
+) -> Tensor:
+    tiles = list(_tiles(segments, keys, causal, window, query.shape[1] // key.shape[1], query.device))
+    return _TiledAttention.apply(query, key, value, tiles)

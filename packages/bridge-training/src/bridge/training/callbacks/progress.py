@@ -1,0 +1,53 @@
+"""A progress bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections import deque
+from datetime import timedelta
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from bridge.training.callbacks import Callback
+from bridge.training.console import say
+from bridge.training.runtime.hardware import peak_flops
+from bridge.training.state import GlobalState
+
+_RECENT_STEPS = 20
+_SECONDS_BETWEEN_LINES = 1.0
+
+
+class ProgressReport(Callback):
+    def __init__(self) -> None:
+        self._bar: Progress | None = None
+        self._recent: deque[tuple[float, float, float]] = deque(maxlen=_RECENT_STEPS)
+        self._last_line = float("-inf")
+
+    def on_train_start(self, state: GlobalState) -> None:
+        self._first_step, self._peak = state.step + 1, peak_flops(state.cfg)
+        if state.runtime.is_main and sys.stdout.isatty():
+            self._bar = Progress(MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}", markup=False))
+            self._bar.add_task("first step", total=state.total_steps, completed=state.step)
+            self._bar.start()
+
+    def on_step_end(self, state: GlobalState) -> None:
+        assert state.batch is not None
+        if state.step == self._first_step + 1:
+            self._recent.clear()  # the first step compiles
+        self._recent.append((state.metrics["seconds"], state.batch.tokens, state.batch.flops))
+        seconds, tokens, flops = map(sum, zip(*self._recent, strict=True))
+        parts = [f"loss {state.metrics['loss']:.4f}", f"{tokens / seconds:,.0f} tokens/s"]
+        if self._peak:
+            parts.append(f"MFU {flops / seconds / (self._peak * state.runtime.size):.1%}")
+        parts.append(f"{timedelta(seconds=round((state.total_steps - state.step) * seconds / len(self._recent)))} left")
+
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], completed=state.step, description="  ".join(parts))
+        elif state.is_last_step or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            say(f"step {state.step}/{state.total_steps}  {'  '.join(parts)}")
+        if "val_loss" in state.metrics:
+            say(f"step {state.step}: validation loss {state.metrics['val_loss']:.4f}")
+
+    def close(self, state: GlobalState) -> None:
+        if self._bar:
+            self._bar.stop()

@@ -1,0 +1,1 @@
+"""The run folder and its checkpoints. `docs/checkpoints.md` gives the formats."""

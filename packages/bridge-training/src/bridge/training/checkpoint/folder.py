@@ -1,0 +1,129 @@
+"""A run's folder: who may write to it, and which checkpoints in it are complete."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from bridge.errors import CheckpointError
+
+RUN_FORMAT = 1
+_OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "tensorboard", "assets")
+_COMPLETE = re.compile(r"step-(0|[1-9]\d*)")
+_UNFINISHED = ".unfinished-"
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    scratch = path.with_name(_UNFINISHED + path.name)
+    scratch.write_text(text, "utf-8")
+    flush_to_disk(scratch)
+    scratch.replace(path)
+
+
+def read_versioned(path: Path, supported: int) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        version = content["format"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{path} is missing or damaged ({error}).") from None
+    if version != supported:
+        raise CheckpointError(f"{path} has format {version}; this Bridge reads format {supported}. Upgrade Bridge.")
+    return content
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.marker = self.path / "run.json"
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.assets = self.path / "assets"
+        self.checkpoints = self.path / "checkpoints"
+
+    @property
+    def run_id(self) -> str:
+        return str(read_versioned(self.marker, RUN_FORMAT).get("id"))
+
+    def saved_steps(self) -> list[int]:
+        names = (path.name for path in self.checkpoints.glob("step-*"))
+        return sorted(int(match[1]) for name in names if (match := _COMPLETE.fullmatch(name)))
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}"
+
+    def unfinished(self, step: int) -> Path:
+        return self.checkpoints / f"{_UNFINISHED}{step}"
+
+    def describe_latest(self) -> str:
+        steps = self.saved_steps()
+        return f"The checkpoint of step {steps[-1]} is intact." if steps else "No checkpoint has been saved yet."
+
+    def write_error(self, cause: object) -> CheckpointError:
+        existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        free = shutil.disk_usage(existing).free / 2**30
+        return CheckpointError(
+            f"Cannot write to {self.path} ({free:.2f} GiB free): {cause}. {self.describe_latest()} "
+            "Make room or fix the cause, then run the same command."
+        )
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self.write_error(error) from None
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds a lock that the system releases however this process ends."""
+        if not self.marker.exists() and (taken := [name for name in _OWN_NAMES if (self.path / name).exists()]):
+            raise CheckpointError(
+                f"output: {self.path} is not a Bridge run, but holds {taken[0]}. Choose another folder."
+            )
+        with self.writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a")
+        with lock:
+            with self.writing():
+                try:
+                    # Unlike flock, a POSIX lock is not inherited by the compiler's forked workers.
+                    fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except (BlockingIOError, PermissionError):
+                    raise CheckpointError(
+                        f"output: another run is using {self.path}. Stop it, or choose another folder."
+                    ) from None
+                if not self.marker.exists():
+                    write_atomically(self.marker, json.dumps({"format": RUN_FORMAT, "id": uuid.uuid4().hex}))
+                read_versioned(self.marker, RUN_FORMAT)
+                self.checkpoints.mkdir(exist_ok=True)
+                self.discard_unfinished()
+            yield
+
+    def discard_unfinished(self) -> None:
+        for path in self.checkpoints.glob(f"{_UNFINISHED}*"):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def publish(self, step: int, keep: int | None) -> None:
+        """Makes a written checkpoint visible. Only then do older ones go, each by a rename first."""
+        for path in [*self.unfinished(step).iterdir(), self.unfinished(step), *filter(Path.exists, [self.metrics])]:
+            flush_to_disk(path)
+        self.unfinished(step).rename(self.checkpoint(step))
+        flush_to_disk(self.checkpoints)
+        for old in self.saved_steps()[:-keep] if keep else ():
+            self.checkpoint(old).rename(self.unfinished(old))
+        self.discard_unfinished()

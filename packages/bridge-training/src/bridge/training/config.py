@@ -1,0 +1,158 @@
+"""A run's settings. `docs/configuration.md` describes every key."""
+
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from bridge.data.config import DataConfig
+from bridge.settings import Location, Section
+
+MAX_BATCH_SIZE = 1 << 20
+
+type Precision = Literal["fp32", "bf16"]
+type Switch = Literal["auto"] | bool
+
+
+class ModelConfig(Section):
+    source: Location | None = None
+    revision: str | None = None
+    init: Literal["source", "random"] = "source"
+    layers: PositiveInt | None = None
+    precision: Precision | None = None
+    compile: Switch = "auto"
+    recompute: bool = False
+    dropout: bool = True
+    backend: Literal["megatron", "te", "transformers"] | None = None
+    fp8: Literal["tensorwise", "blockwise", "mxfp8"] | None = None
+    trust_remote_code: bool = False
+
+    @model_validator(mode="after")
+    def _fp8_needs_te(self) -> Self:
+        if self.fp8 and self.backend != "te":
+            raise ValueError("model.fp8 needs model.backend=te")
+        return self
+
+
+class TrainConfig(Section):
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    seed: NonNegativeInt = 0
+    batch_size: int = Field(16, ge=1, le=MAX_BATCH_SIZE)
+    micro_batch_tokens: PositiveInt | None = None
+    validate_every: PositiveInt | None = 100
+    preview: list[str] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("set train.steps or train.epochs, not both")
+        return self
+
+
+class OptimizerConfig(Section):
+    lr: NonNegativeFloat = 5e-5
+    min_lr: NonNegativeFloat = 0.0
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    decay_share: float = Field(0.2, gt=0, le=1)
+    weight_decay: NonNegativeFloat = 0.0
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+    clip: NonNegativeFloat | None = 1.0
+
+    @model_validator(mode="after")
+    def _decays_downwards(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError("optimizer.min_lr is above optimizer.lr")
+        return self
+
+
+class ParallelConfig(Section):
+    tensor: PositiveInt = 1
+    pipeline: PositiveInt = 1
+    context: PositiveInt = 1
+    expert: PositiveInt = 1
+    stage_layers: list[PositiveInt] | None = None
+    overlap: Switch = "auto"
+
+    @model_validator(mode="after")
+    def _one_count_per_stage(self) -> Self:
+        if self.stage_layers is not None and len(self.stage_layers) != self.pipeline:
+            raise ValueError(f"parallel.stage_layers needs one count for each of the {self.pipeline} pipeline stages")
+        return self
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tensor * self.pipeline * self.context
+
+
+class LoraConfig(Section):
+    rank: PositiveInt | None = None
+    alpha: PositiveFloat | None = None
+    targets: list[str] | None = Field(None, min_length=1)
+    dropout: float = Field(0.0, ge=0, lt=1)
+    dora: bool = False
+    adapter: Location | None = None
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _split_commas(cls, targets: Any) -> Any:
+        return [name.strip() for name in targets.split(",")] if isinstance(targets, str) else targets
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        shaping = self.rank or self.alpha or self.targets or self.dora
+        if self.adapter and shaping:
+            raise ValueError("lora.adapter brings its own rank, alpha, targets and dora; leave those unset")
+        if not self.enabled and (shaping or self.dropout):
+            raise ValueError("set lora.rank to turn LoRA on")
+        if self.dora and self.dropout:
+            raise ValueError("lora.dropout is not supported with lora.dora")
+        return self
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.rank or self.adapter)
+
+
+class DpoConfig(Section):
+    beta: PositiveFloat = 0.1
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt | None = 100
+    keep: PositiveInt | None = 2
+    background: bool = False
+
+
+class LoggingConfig(Section):
+    tensorboard: bool = True
+    wandb_project: str | None = None
+    wandb_name: str | None = None
+    peak_tflops: PositiveFloat | None = None
+
+
+class ConfigContainer(Section):
+    task: str = "language"
+    output: Location | None = None
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    lora: LoraConfig = Field(default_factory=LoraConfig)
+    dpo: DpoConfig = Field(default_factory=DpoConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    logging: LoggingConfig = Field(default_factory=LoggingConfig)
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

@@ -1,0 +1,66 @@
+"""The training loop. It knows no model, and leaves logging, validation and saving to callbacks."""
+
+import hashlib
+import math
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import torch
+
+from bridge.errors import NonFiniteError, some_of
+from bridge.training.callbacks import Callback
+from bridge.training.passes import run_pass, take_means
+from bridge.training.schedule import learning_rate
+from bridge.training.state import GlobalState
+from bridge.training.task import Batch
+
+
+def run_loop(state: GlobalState, callbacks: Sequence[Callback]) -> None:
+    with ExitStack() as cleanup:
+        loader = cleanup.enter_context(ThreadPoolExecutor(1, "bridge-data"))
+        upcoming = loader.submit(state.task.batch, state.step + 1, state.runtime)
+        for callback in callbacks:
+            cleanup.callback(callback.close, state)
+            callback.on_train_start(state)
+
+        while not state.is_last_step:
+            started, state.paused_seconds = time.perf_counter(), 0.0
+            state.batch = upcoming.result()
+            upcoming = loader.submit(state.task.batch, state.step + 2, state.runtime)
+            state.metrics = train_step(state, state.batch, callbacks)
+            state.step += 1
+            state.stopping = state.runtime.any(state.stop_requested)
+            state.runtime.synchronize()
+            state.metrics["seconds"] = time.perf_counter() - started - state.paused_seconds
+            for callback in callbacks:
+                callback.on_step_end(state)
+
+        for callback in callbacks:
+            callback.on_train_end(state)
+
+
+def train_step(state: GlobalState, batch: Batch, callbacks: Sequence[Callback]) -> dict[str, float]:
+    step = state.step + 1
+    seed_generators(state.cfg.train.seed, step, state.runtime.rank)
+    state.optimizer.zero_grad()
+    run_pass(state, batch, training=True)
+    grad_norm = state.optimizer.grad_norm().item()
+    means = take_means(state)
+    for callback in callbacks:
+        callback.before_update(state)
+    if not (math.isfinite(means["loss"]) and math.isfinite(grad_norm)):
+        raise NonFiniteError(
+            f"Step {step} has loss {means['loss']} and gradient norm {grad_norm}, so its update was not applied. "
+            f"{state.folder.describe_latest()} Lower optimizer.lr, or look at the step's rows: {some_of(batch.origins)}."
+        )
+    lr = learning_rate(state.cfg.optimizer, step, state.total_steps)
+    state.optimizer.update(lr, grad_norm)
+    counts = {"tokens": batch.tokens, "label_tokens": batch.label_tokens}
+    return {"step": step, **means, "grad_norm": grad_norm, "lr": lr, **counts}
+
+
+def seed_generators(seed: int, step: int, rank: int) -> None:
+    """A step's random draws follow from its number, so a checkpoint needs no generator state to repeat them."""
+    torch.manual_seed(int.from_bytes(hashlib.sha256(f"{seed}/{step}/{rank}".encode()).digest()[:7]))

@@ -1,0 +1,123 @@
+"""Megatron's data parallelism and distributed optimizer around torch's fused AdamW."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import optimizer as megatron_optimizer
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from torch import Tensor, nn
+
+from bridge.nn.pieces import Layout, Piece
+from bridge.training.config import OptimizerConfig
+from bridge.training.runtime.distributed import Runtime
+
+_BUCKET_SIZE = 40_000_000
+# torch's CPU norm adds naively, and is off in the third digit for an embedding's worth of values.
+_CPU_NORM_CHUNK = 1 << 16
+
+
+@dataclass
+class StatePiece:
+    """Views into the optimizer's own tensors: writing to them changes its state."""
+
+    piece: Piece
+    weight: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+
+
+def distribute(module: nn.Module, runtime: Runtime, overlap: bool) -> DistributedDataParallel:
+    """Gives each trainable parameter an fp32 gradient buffer that is summed over data-parallel ranks."""
+    bucket_size = _BUCKET_SIZE if overlap else None
+    settings = DistributedDataParallelConfig(
+        use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=overlap, bucket_size=bucket_size
+    )
+    trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    groups = runtime.groups
+    buffers = DistributedOptimizer.compute_full_param_layout(
+        trainable, bucket_size, groups.dp_cp.size(), settings, groups.expt_dp.size()
+    )
+    config: Any = module.config
+    model = DistributedDataParallel(config, settings, module, pg_collection=groups, full_param_layout=buffers)
+    config.finalize_model_grads_func = finalize_model_grads
+    config.no_sync_func = model.no_sync
+    return model
+
+
+class Optimizer:
+    """Each data-parallel rank holds the fp32 weights and moments of its share of the parameters."""
+
+    def __init__(
+        self, model: DistributedDataParallel, layout: Layout, config: OptimizerConfig, runtime: Runtime
+    ) -> None:
+        self._model, self._layout, self._config, self._device = model, layout, config, runtime.device
+        settings = megatron_optimizer.OptimizerConfig(
+            lr=config.lr,
+            weight_decay=config.weight_decay,
+            adam_beta1=config.betas[0],
+            adam_beta2=config.betas[1],
+            adam_eps=config.eps,
+            clip_grad=0.0,
+            bf16=runtime.dtype == torch.bfloat16,
+            params_dtype=runtime.dtype,
+            use_distributed_optimizer=True,
+        )
+        self.megatron = megatron_optimizer.get_megatron_optimizer(settings, [model], pg_collection=runtime.groups)
+        self._parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
+        for part in self._parts:
+            # Whichever Adam Megatron found installed, every host gets the same arithmetic and the same state.
+            groups = [
+                {"params": group["params"], "weight_decay": config.weight_decay * group["wd_mult"]}
+                for group in part.optimizer.param_groups
+            ]
+            part.optimizer = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
+            for weight in part.get_parameters():
+                moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+                part.optimizer.state[weight] = {"step": weight.new_zeros(()), **moments}
+
+    def zero_grad(self) -> None:
+        self._model.zero_grad_buffer()
+        self.megatron.zero_grad()
+
+    def grad_norm(self) -> Tensor:
+        """Of the whole model's reduced gradient. Call once per step, before `update`."""
+        self.megatron.prepare_grads()
+        grads = [grad for part in self._parts for grad in part.get_grads_for_grad_norm()]
+        if self._device.type == "cpu":
+            grads = [chunk for grad in grads for chunk in grad.split(_CPU_NORM_CHUNK)]
+        norms = torch._foreach_norm(grads or [torch.zeros(1, device=self._device)])
+        total = torch.stack(norms).double().square().sum()
+        dist.all_reduce(total)
+        return total.sqrt()
+
+    def update(self, lr: float, grad_norm: float) -> None:
+        scale = min(self._config.clip / (grad_norm + 1e-6), 1.0) if self._config.clip else 1.0
+        for part in self._parts:
+            for group in part.optimizer.param_groups:
+                group["lr"] = lr
+            if scale < 1 and (grads := [weight.grad for weight in part.get_parameters()]):
+                torch._foreach_mul_(grads, scale)
+        self.megatron.step_with_ready_grads()
+
+    def state_pieces(self) -> Iterator[StatePiece]:
+        for part in self._parts:
+            for parameter, (group, place) in part.model_param_group_index_map.items():
+                weight = part.optimizer.param_groups[group]["params"][place]
+                state, owned = part.optimizer.state[weight], part._get_model_param_range_map(parameter)["param"]
+                flats = weight.detach(), state["exp_avg"], state["exp_avg_sq"]
+                for piece in self._layout[parameter]:
+                    for box in piece.within(owned.start, owned.end):
+                        yield StatePiece(box, *(box.view(flat, owned.start) for flat in flats))
+
+    @torch.no_grad()
+    def continue_from(self, step: int) -> None:
+        """After `state_pieces` have been overwritten: sets Adam's clock and hands the weights to the model."""
+        for part in self._parts:
+            for state in part.optimizer.state.values():
+                state["step"].fill_(step)
+            part._copy_main_params_to_model_params()
+        self._model.start_param_sync(force_sync=True)

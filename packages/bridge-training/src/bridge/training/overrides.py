@@ -1,0 +1,143 @@
+"""Reads configs from YAML and applies `key=value` overrides, with errors that name the key."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from bridge.errors import ConfigError, did_you_mean
+from bridge.training.config import ConfigContainer
+
+MAX_CONFIG_BYTES = 1 << 20
+_ALTERNATIVES = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_FREE_FORM = "data.template_options"
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key given twice, which plain YAML would let the last one win."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value} appears twice", problem_mark=key.start_mark)
+            seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
+        return super().construct_mapping(node, deep)
+
+
+def config_keys(section: type[BaseModel] = ConfigContainer, prefix: str = "") -> Iterator[str]:
+    """Every dotted key, those of sections included."""
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from config_keys(field.annotation, f"{prefix}{name}.")
+
+
+def _unknown(key: str) -> str:
+    known = list(config_keys())
+    same_name = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
+    if same_name:
+        return f"Unknown key {key}. Did you mean {' or '.join(same_name)}?"
+    section = key.rpartition(".")[0]
+    siblings = [k for k in known if k.rpartition(".")[0] == section]
+    return f"Unknown key {key}. {did_you_mean(key, siblings if section and siblings else known)}"
+
+
+def _explain(errors: list[ErrorDetails]) -> str:
+    known = set(config_keys())
+
+    def key_of(error: ErrorDetails) -> str:
+        prefixes = (".".join(map(str, error["loc"][:n])) for n in range(len(error["loc"]), 0, -1))
+        return next((prefix for prefix in prefixes if prefix in known), "")
+
+    for error in errors:
+        if error["type"] == "extra_forbidden":
+            key = ".".join(map(str, error["loc"]))
+            if key.rpartition(".")[0] in known | {""}:
+                return _unknown(key)
+            return f"{key_of(error)}: a source takes path, weight, split and subset, not {error['loc'][-1]}."
+    # A value that fits no member of a union fails once for each; the deepest failures say the most.
+    key = key_of(errors[0])
+    failures = [error for error in errors if key_of(error) == key]
+    depth = max(len(error["loc"]) for error in failures)
+    failures = [error for error in failures if len(error["loc"]) == depth]
+    reasons = dict.fromkeys(e["msg"].removeprefix("Value error, ").removeprefix("Input ") for e in failures)
+    given = "" if isinstance(failures[0]["input"], dict) else f" (got {str(failures[0]['input'])[:80]!r})"
+    return f"{key}: {', or '.join(reasons)}{given}."
+
+
+def _validated(values: Any, place: str = "") -> ConfigContainer:
+    try:
+        return ConfigContainer.model_validate(values)
+    except ValidationError as error:
+        raise ConfigError(place + _explain(error.errors())) from None
+
+
+def _parse_value(key: str, text: str) -> Any:
+    """Scalars stay text for the key's own type to read, so `output=007` is not the number 7."""
+    if text in ("null", "None", "~"):
+        return None
+    if not (text.startswith(("[", "{")) or key.startswith(_FREE_FORM)):
+        return text
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, RecursionError):
+        raise ConfigError(f"{key}: {text[:80]} is not a YAML list or mapping. Quote it for your shell.") from None
+
+
+def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    values = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals:
+            raise ConfigError(f"Expected key=value, such as train.steps=100, but got {argument!r}.")
+        values[key] = _parse_value(key, text)
+    return values
+
+
+def _assign(values: dict[str, Any], key: str, value: Any, known: set[str]) -> None:
+    if key not in known and key.rpartition(".")[0] != _FREE_FORM:
+        raise ConfigError(_unknown(key))
+    if any(other.startswith(f"{key}.") for other in known):
+        if not isinstance(value, Mapping | None):
+            raise ConfigError(
+                f"{key} is a section. Set one of its keys, as in {min(k for k in known if k.startswith(f'{key}.'))}=VALUE."
+            )
+        for name, member in (value or {}).items():
+            _assign(values, f"{key}.{name}", member, known)
+        return
+    *sections, name = key.split(".")
+    for section in sections:
+        values = values[section]
+    values[name] = value
+
+
+def override(config: ConfigContainer, changes: Mapping[str, Any]) -> ConfigContainer:
+    """A copy of `config` with dotted keys replaced. Setting steps unsets epochs, and the reverse."""
+    values, known = config.model_dump(), set(config_keys())
+    for key, other in _ALTERNATIVES.items():
+        if changes.get(key) is not None:
+            _assign(values, other, None, known)
+    for key, value in changes.items():
+        _assign(values, key, value, known)
+    return _validated(values)
+
+
+def read_yaml(path: Path) -> ConfigContainer:
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise ConfigError(f"{path} is larger than the limit of 1 MiB for a config. Is it a data file?")
+        values = yaml.load(path.read_bytes(), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line}: {error.problem}.") from None
+    except yaml.reader.ReaderError:
+        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} cannot be read: {error}.") from None
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} should hold sections such as model and data. `bridge recipes sft` prints a start.")
+    return _validated(values, f"{path}: ")

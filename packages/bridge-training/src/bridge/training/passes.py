@@ -1,0 +1,54 @@
+"""Takes a batch through Megatron's schedule, and averages what it reports over all ranks."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from torch import Tensor, nn
+
+from bridge.training.state import GlobalState
+from bridge.training.task import LOSS, Batch, LossFunction
+
+type ForwardStep = Callable[[Iterator[Any], nn.Module], tuple[Tensor, LossFunction]]
+
+
+def run_schedule(state: GlobalState, model: nn.Module, step: ForwardStep, batch: Batch, training: bool) -> list[Any]:
+    """What the loss function reported for each micro-batch; nothing before the last pipeline stage."""
+    groups = state.runtime.groups
+    model.train(training)
+    with torch.set_grad_enabled(training):
+        reports: list[Any] = get_forward_backward_func(pp_size=groups.pp.size(), vp_size=None)(
+            forward_step_func=step,
+            data_iterator=iter(batch.micro_batches),
+            model=[model],
+            num_microbatches=len(batch.micro_batches),
+            seq_length=0,  # packs vary, so stages tell each other their shapes
+            micro_batch_size=1,
+            forward_only=not training,
+            p2p_communicator=P2PCommunicator(groups.pp, model.config) if groups.pp.size() > 1 else None,
+            pg_collection=groups,
+            # gloo's reduce-scatter is an all-reduce on a copy of the gradient buffer.
+            force_all_reduce=state.runtime.device.type == "cpu",
+        )
+    return reports
+
+
+def run_pass(state: GlobalState, batch: Batch, training: bool) -> None:
+    state.task.before_pass(state, batch)
+    state.reports += run_schedule(state, state.model[0], partial(state.task.forward_step, state), batch, training)
+
+
+def take_means(state: GlobalState) -> dict[str, float]:
+    """Empties `state.reports`. Ranks that repeat a sum repeat its count, so each mean is the global one."""
+    names = [LOSS, *state.task.reported]
+    totals = torch.zeros(len(names), 2, dtype=torch.float64, device=state.runtime.device)
+    for report in state.reports:
+        for name, sum_and_count in report.items():
+            totals[names.index(name)] += sum_and_count
+    state.reports.clear()
+    dist.all_reduce(totals)
+    return dict(zip(["loss", *names[1:]], (totals[:, 0] / totals[:, 1]).tolist(), strict=True))

@@ -1,0 +1,118 @@
+"""Joins the ranks of a run: gloo on CPUs, NCCL on GPUs, and one rank on its own by the same path."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+
+from bridge.errors import UserError
+from bridge.training.config import ConfigContainer
+from bridge.training.runtime import cpu, hardware
+
+# Long, because rank 0 may download or generate while the others wait. A dead rank is noticed by the watchdog.
+TIMEOUT = timedelta(hours=2)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+    groups: ProcessGroupCollection
+    control: dist.ProcessGroup
+    """All ranks over gloo, for messages between hosts."""
+    saving: dist.ProcessGroup
+    """The same again, for the thread that writes checkpoints."""
+
+    @property
+    def rank(self) -> int:
+        return self.control.rank()
+
+    @property
+    def size(self) -> int:
+        return self.control.size()
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather[T](self, value: T) -> list[T]:
+        values = [value] * self.size
+        dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        count = torch.tensor(int(flag))
+        dist.all_reduce(count, group=self.control)
+        return bool(count)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A user error on any rank is raised on all. The block itself may not communicate after it can fail."""
+        failure = None
+        try:
+            yield
+        except UserError as error:
+            failure = error
+        if self.any(failure is not None):
+            raise next(error for error in self.gather(failure) if error)
+
+    def building(self) -> AbstractContextManager[None]:
+        """Surrounds the construction of Megatron's models and optimizers."""
+        return cpu.tensors_posing_as_cuda() if self.device.type == "cpu" else nullcontext()
+
+
+def _join_ranks(device: torch.device) -> None:
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if "WORLD_SIZE" in os.environ:
+        dist.init_process_group(backend, timeout=TIMEOUT)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=TIMEOUT)
+
+
+@contextmanager
+def start_runtime(config: ConfigContainer) -> Iterator[Runtime]:
+    """Uses the process group that exists, or else makes one from torchrun's variables and removes it afterwards."""
+    parallel = config.parallel
+    with ExitStack() as cleanup:
+        if hardware.device_type() == "cuda":
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+            torch.cuda.set_device(device)
+        else:
+            device = torch.device("cpu")
+            cleanup.enter_context(cpu.adapted())
+            hardware.keep_freed_memory()
+        owns_group = not dist.is_initialized()
+        if owns_group:
+            _join_ranks(device)
+
+        def leave(failure: type[BaseException] | None, *_: object) -> None:
+            # After a failure on this rank alone the others are inside a collective, and NCCL would wait for them.
+            if failure is None or issubclass(failure, UserError) or dist.get_world_size() == 1 or device.type == "cpu":
+                parallel_state.destroy_model_parallel()
+                if owns_group:
+                    dist.destroy_process_group()
+
+        cleanup.push(leave)
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=parallel.tensor,
+            pipeline_model_parallel_size=parallel.pipeline,
+            context_parallel_size=parallel.context,
+            expert_model_parallel_size=parallel.expert,
+            expert_tensor_parallel_size=1,
+            distributed_timeout_minutes=int(TIMEOUT.total_seconds() // 60),
+        )
+        model_parallel_cuda_manual_seed(config.train.seed % 2**32)
+        control, saving = (dist.new_group(backend="gloo", timeout=TIMEOUT) for _ in range(2))
+        dtype = hardware.dtype_of(hardware.precision(config))
+        yield Runtime(device, dtype, ProcessGroupCollection.use_mpu_process_groups(), control, saving)

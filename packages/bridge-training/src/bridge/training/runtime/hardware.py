@@ -1,0 +1,96 @@
+"""What this machine is good at, and the defaults that follow."""
+
+import ctypes
+import os
+import platform
+import shutil
+import sysconfig
+from pathlib import Path
+
+import torch
+
+from bridge.training.config import ConfigContainer, Precision
+from bridge.training.overrides import override
+
+MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+# Below this, compiling on a CPU takes longer than it is likely to save.
+_COMPILE_FROM_PARAMETERS = 50_000_000
+# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name found in the card's wins.
+_PEAK_TFLOPS = {
+    "GB200": 2500, "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989,
+    "A100": 312, "L40S": 362, "RTX 4090": 165,
+}  # fmt: skip
+
+
+def device_type() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def is_fast_at_bf16() -> bool:
+    """Without bf16 instructions, torch's products can be a hundred times slower than in fp32."""
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_capability() >= (8, 0)
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(_cpu_description().split())
+
+
+def _cpu_description() -> str:
+    try:
+        return Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    except OSError:
+        return ""
+
+
+def precision(config: ConfigContainer) -> Precision:
+    return config.model.precision or ("bf16" if is_fast_at_bf16() else "fp32")
+
+
+def dtype_of(name: Precision) -> torch.dtype:
+    return {"fp32": torch.float32, "bf16": torch.bfloat16}[name]
+
+
+def micro_batch_tokens(config: ConfigContainer) -> int:
+    return config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[device_type()]
+
+
+def peak_flops(config: ConfigContainer) -> float | None:
+    """Of one device, where known."""
+    tflops: float | None = config.logging.peak_tflops
+    if tflops is None and torch.cuda.is_available() and precision(config) == "bf16":
+        name = torch.cuda.get_device_name()
+        tflops = next((peak for card, peak in _PEAK_TFLOPS.items() if card in name), None)
+    return tflops * 1e12 if tflops else None
+
+
+def _missing_build_tool() -> str | None:
+    if shutil.which(os.environ.get("CXX", "g++")) is None:
+        return "C++ compiler"
+    return None if Path(sysconfig.get_path("include"), "Python.h").exists() else "Python headers"
+
+
+def resolve(config: ConfigContainer, parameter_count: int) -> tuple[ConfigContainer, list[str]]:
+    """`config` with every choice that was left to the hardware made, and what to tell the user about them."""
+    notices = []
+    on_gpu, compiles = device_type() == "cuda", config.model.compile
+    if compiles == "auto":
+        compiles = on_gpu or parameter_count >= _COMPILE_FROM_PARAMETERS
+    if compiles and (missing := _missing_build_tool()):
+        compiles = False
+        notices.append(f"no {missing} found, so this run is eager rather than compiled")
+    if precision(config) == "bf16" and not is_fast_at_bf16():
+        notices.append("this processor has no bf16 instructions; model.precision=fp32 will be much faster")
+    chosen = {
+        "model.precision": precision(config),
+        "model.compile": compiles,
+        "train.micro_batch_tokens": micro_batch_tokens(config),
+        "parallel.overlap": on_gpu if config.parallel.overlap == "auto" else config.parallel.overlap,
+    }
+    return override(config, chosen), notices
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks, rather than unmap each tensor and fault the next one in page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(mmap_max, 0)

@@ -1,0 +1,148 @@
+"""From a prepared task to a finished run: join the ranks, claim the folder, build, resume, loop."""
+
+import gc
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from bridge.errors import CheckpointError, ConfigError
+from bridge.nn.compiling import compiled_kernels
+from bridge.training.callbacks import Callback
+from bridge.training.callbacks.metrics_file import MetricsFile
+from bridge.training.callbacks.progress import ProgressReport
+from bridge.training.callbacks.saving import Saving
+from bridge.training.callbacks.stopping import StopOnSignal
+from bridge.training.callbacks.tensorboard import TensorBoard
+from bridge.training.callbacks.validation import Validation
+from bridge.training.callbacks.wandb import WeightsAndBiases
+from bridge.training.checkpoint.folder import RunFolder, write_atomically
+from bridge.training.checkpoint.reader import Checkpoint
+from bridge.training.config import ConfigContainer
+from bridge.training.console import say
+from bridge.training.layouts import describe
+from bridge.training.loop import run_loop
+from bridge.training.optimizer import Optimizer, distribute
+from bridge.training.overrides import override, read_yaml
+from bridge.training.runtime.distributed import Runtime, start_runtime
+from bridge.training.state import GlobalState
+from bridge.training.task import Task
+
+
+def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tuple[int, int | None]:
+    """Returns the step reached, and the signal that cut the run short, if one did."""
+    config = task.config
+    with start_runtime(config) as runtime, ExitStack() as held:
+        with runtime.together():
+            if runtime.is_main:
+                held.enter_context(folder.claimed())
+        with runtime.together():
+            identity = _identity(task)
+            checkpoint = _checkpoint_to_resume(folder, identity, task.steps)
+        _check_ranks_agree(runtime, identity, checkpoint)
+        if checkpoint and checkpoint.step == task.steps:
+            say(f"{folder.path} has finished its {task.steps} steps. Raise train.steps to continue it.")
+            return checkpoint.step, None
+
+        state = _build(task, runtime, folder)
+        if checkpoint:
+            with runtime.together():
+                checkpoint.restore(state.optimizer)
+            state.optimizer.continue_from(checkpoint.step)
+            state.step = checkpoint.step
+        with runtime.together(), folder.writing():
+            if runtime.is_main:
+                _announce(state)
+                _record(task, folder, is_new=checkpoint is None)
+
+        held.enter_context(compiled_kernels(config.model.compile is True))
+        run_loop(state, _callbacks(config, identity, callbacks))
+        outcome = state.step, next(filter(None, runtime.gather(state.stop_signal)), None)
+    del state
+    gc.collect()  # the model's hooks form cycles, and the caller may need its memory
+    return outcome
+
+
+def _build(task: Task, runtime: Runtime, folder: RunFolder) -> GlobalState:
+    config = task.config
+    with runtime.building():
+        module, layout = task.build_model(runtime)
+        model = distribute(module, runtime, overlap=config.parallel.overlap is True)
+        optimizer = Optimizer(model, layout, config.optimizer, runtime)
+    return GlobalState(config, task, runtime, folder, [model], layout, optimizer, task.steps)
+
+
+def _callbacks(config: ConfigContainer, identity: dict[str, Any], extra: Sequence[Callback]) -> list[Callback]:
+    """Those that add metrics come before those that log them, and a step is logged before it is saved."""
+    loggers = [MetricsFile(), ProgressReport()]
+    loggers += [TensorBoard()] if config.logging.tensorboard else []
+    loggers += [WeightsAndBiases()] if config.logging.wandb_project else []
+    return [StopOnSignal(), Validation(), *extra, *loggers, Saving(identity)]
+
+
+def _identity(task: Task) -> dict[str, Any]:
+    config = task.config
+    return {
+        "task": config.task,
+        "train.seed": config.train.seed,
+        "train.batch_size": config.train.batch_size,
+        **task.identity(),
+    }
+
+
+def _checkpoint_to_resume(folder: RunFolder, identity: dict[str, Any], total_steps: int) -> Checkpoint | None:
+    if not (steps := folder.saved_steps()):
+        return None
+    checkpoint = Checkpoint(folder.checkpoint(steps[-1]))
+    checkpoint.require_same(identity, f"Restore it to resume {folder.path}, or choose another output to start afresh.")
+    if checkpoint.step > total_steps:
+        raise ConfigError(f"train.steps is {total_steps}, but {folder.path} is already at step {checkpoint.step}.")
+    return checkpoint
+
+
+def _check_ranks_agree(runtime: Runtime, identity: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+    """Nodes can see different files under the same path."""
+    views = runtime.gather(identity | {"output": checkpoint and checkpoint.step})
+    for rank, view in enumerate(views):
+        if differing := [key for key in view if view[key] != views[0].get(key)]:
+            raise CheckpointError(
+                f"Ranks 0 and {rank} see a different {differing[0]}. Every node needs the same files."
+            )
+
+
+def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        yield from _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+
+
+def _announce(state: GlobalState) -> None:
+    config, runtime = state.cfg, state.runtime
+    hardware = (
+        f"{runtime.size} {runtime.device.type.upper()} rank{'s' * (runtime.size > 1)} {describe(config.parallel)}"
+    )
+    mode = f"{config.model.precision}, {'compiled' if config.model.compile else 'eager'}"
+    say(f"Training {config.model.source} ({state.task.parameter_count:,} parameters, {mode}) on {hardware.strip()}")
+    say(
+        f"{state.total_steps:,} steps of {config.train.batch_size} rows; an epoch has {state.task.rows_per_epoch:,} rows"
+    )
+    if state.step:
+        say(f"Resuming from step {state.step}")
+        earlier = dict(_flattened(read_yaml(state.folder.config).model_dump())) if state.folder.config.exists() else {}
+        for key, value in _flattened(_portable(config).model_dump()):
+            if earlier.get(key, value) != value:
+                say(f"Note: {key} was {earlier[key]} and is now {value}")
+
+
+def _portable(config: ConfigContainer) -> ConfigContainer:
+    """With absolute paths for what an export reads, so that it works from any directory."""
+    paths = {"model.source": config.model.source, "lora.adapter": config.lora.adapter}
+    return override(config, {key: Path(p).resolve() for key, p in paths.items() if p and Path(p).exists()})
+
+
+def _record(task: Task, folder: RunFolder, is_new: bool) -> None:
+    write_atomically(folder.config, _portable(task.config).to_yaml())
+    if is_new or not folder.assets.exists():
+        shutil.rmtree(folder.assets, ignore_errors=True)
+        folder.assets.mkdir()
+        task.save_assets(folder.assets)

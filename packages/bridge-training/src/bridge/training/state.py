@@ -1,0 +1,51 @@
+"""Everything a forward step or a callback can reach."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from megatron.core.distributed import DistributedDataParallel
+from torch import Tensor
+
+from bridge.nn.pieces import Layout
+from bridge.training.checkpoint.folder import RunFolder
+from bridge.training.config import ConfigContainer
+from bridge.training.optimizer import Optimizer
+from bridge.training.runtime.distributed import Runtime
+from bridge.training.task import Batch, Task
+
+
+@dataclass
+class GlobalState:
+    cfg: ConfigContainer
+    task: Task
+    runtime: Runtime
+    folder: RunFolder
+    model: list[DistributedDataParallel]
+    layout: Layout
+    """The parameters that a checkpoint holds."""
+    optimizer: Optimizer
+    total_steps: int
+    step: int = 0
+    """Steps completed."""
+    batch: Batch | None = None
+    """The step under way, or just completed."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The last completed step's line of `metrics.jsonl`. Callbacks may add to it."""
+    stop_requested: bool = False
+    """Set on any rank to save and stop."""
+    stop_signal: int | None = None
+    stopping: bool = False
+    """True on every rank at once, from the step that ends the run early."""
+    paused_seconds: float = 0.0
+    """Time within the current step that was spent saving."""
+    tensorboard_logger: Any = None
+    wandb_logger: Any = None
+    reports: list[dict[str, Tensor]] = field(default_factory=list)
+
+    @property
+    def is_last_step(self) -> bool:
+        return self.stopping or self.step >= self.total_steps
+
+    def report(self, name: str, sum_and_count: Tensor) -> None:
+        """Adds to one of the task's `reported` means, from any rank and without waiting for the device."""
+        self.reports.append({name: sum_and_count.detach()})

@@ -1,0 +1,140 @@
+"""What the loop needs to know about a kind of model and its data.
+
+Packages offer tasks under the entry point group `bridge.tasks`. A config names one by `task`, never
+by import path, so opening someone's run folder cannot run their code.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bridge.errors import ConfigError, did_you_mean
+from bridge.training.config import ConfigContainer, ParallelConfig, Precision
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from bridge.data.report import DataReport
+    from bridge.nn.pieces import Layout
+    from bridge.training.checkpoint.reader import Checkpoint
+    from bridge.training.runtime.distributed import Runtime
+    from bridge.training.state import GlobalState
+
+GROUP = "bridge.tasks"
+LOSS = "lm loss"
+"""The key under which a loss function reports `tensor([sum, count])`."""
+
+type LossFunction = Callable[[Tensor], tuple[Tensor, Tensor, dict[str, Tensor]]]
+"""Returns the fp32 sum of a micro-batch's losses, their int32 count, and `[sum, count]` pairs to log."""
+
+
+@dataclass
+class Batch:
+    """This rank's micro-batches of one step, and totals over all ranks."""
+
+    micro_batches: list[Any]
+    tokens: int
+    label_tokens: int
+    flops: float
+    origins: list[str] = field(default_factory=list)
+    """Where this rank's rows come from."""
+
+
+class Task(ABC):
+    """Creating one is cheap. Only the methods that take a `Runtime` or a state need a process group."""
+
+    def __init__(self, config: ConfigContainer) -> None:
+        self.config = config
+
+    @property
+    def steps(self) -> int:
+        train = self.config.train
+        return train.steps or max(math.ceil(round((train.epochs or 1) * self.rows_per_epoch / train.batch_size, 6)), 1)
+
+    @property
+    def reported(self) -> tuple[str, ...]:
+        """The names of further `[sum, count]` pairs, from loss functions or `GlobalState.report`."""
+        return ()
+
+    @property
+    @abstractmethod
+    def rows_per_epoch(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def parameter_count(self) -> int: ...
+
+    @abstractmethod
+    def prepare(self) -> list[str]:
+        """Opens the model's files and reads the data. Returns what the user should know about them."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """Plain values, by config key, that may not change between a checkpoint and its resumption."""
+
+    @abstractmethod
+    def layout_problem(self, parallel: ParallelConfig) -> str | None:
+        """Why the model cannot be divided this way, if it cannot."""
+
+    @abstractmethod
+    def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
+        """This rank's part of the model with its starting weights, and the parameters that checkpoints should hold."""
+
+    @abstractmethod
+    def batch(self, step: int, runtime: Runtime) -> Batch:
+        """The rows of `step`, counted from 1. Runs on another thread, ahead of the step."""
+
+    @abstractmethod
+    def validation_batches(self, runtime: Runtime) -> Iterator[Batch]: ...
+
+    def before_pass(self, state: GlobalState, batch: Batch) -> None:  # noqa: B027
+        """Runs on every rank before a batch goes through the model."""
+
+    @abstractmethod
+    def forward_step(
+        self, state: GlobalState, data_iterator: Iterator[Any], model: nn.Module
+    ) -> tuple[Tensor, LossFunction]:
+        """Takes one micro-batch, on every pipeline stage."""
+
+    @abstractmethod
+    def save_assets(self, folder: Path) -> None:
+        """Writes what an export needs beside weights, such as the tokenizer."""
+
+    @abstractmethod
+    def export(
+        self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
+    ) -> None: ...
+
+    @abstractmethod
+    def generate(self, model: Path | None, prompts: list[str], *, max_new_tokens: int, temperature: float) -> list[str]:
+        """Samples from an exported folder, or from the starting weights."""
+
+    @abstractmethod
+    def reference_loss(self, model: Path | None, step: int) -> float | None:
+        """The loss of `step`'s rows, one by one in the model's own library, for an export or the starting weights.
+
+        None when that library has nothing to compare with.
+        """
+
+    @abstractmethod
+    def describe_data(self, data_ranks: int, samples: int) -> DataReport: ...
+
+    @abstractmethod
+    def estimate_memory(self, ranks: int, pack_tokens: int) -> dict[str, int]:
+        """Bytes on the fullest device, by use."""
+
+
+def create_task(config: ConfigContainer) -> Task:
+    installed = entry_points(group=GROUP)
+    if config.task not in installed.names:
+        raise ConfigError(
+            f"task: no installed package offers {config.task!r}. {did_you_mean(config.task, installed.names)}"
+        )
+    task: Task = installed[config.task].load()(config)
+    return task

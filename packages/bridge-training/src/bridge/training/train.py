@@ -1,0 +1,79 @@
+"""`train`, the way into a run from Python and from the command line."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bridge.errors import ConfigError
+from bridge.training.checkpoint.folder import RunFolder
+from bridge.training.config import ConfigContainer
+from bridge.training.console import say
+from bridge.training.layouts import check_devices, check_layout, current_ranks
+from bridge.training.runtime import hardware
+from bridge.training.runtime.quiet import silence_libraries
+from bridge.training.task import Task, create_task
+
+if TYPE_CHECKING:
+    from bridge.training.callbacks import Callback
+
+PREVIEW_TOKENS = 48
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output: Path
+    step: int
+    total_steps: int
+    signal: int | None
+    """What stopped the run before its last step, if a signal did."""
+
+
+def preflight(task: Task, ranks: int) -> list[str]:
+    """Finds the mistakes that need no ranks to find, and settles `task.config`. Returns notices."""
+    if task.config.output is None:
+        raise ConfigError("output is not set. Add output=FOLDER.")
+    check_layout(task, ranks)
+    task.config, notices = hardware.resolve(task.config, task.parameter_count)
+    notices += task.prepare()
+    if task.config.optimizer.warmup_steps > task.steps:
+        notices.append(
+            f"optimizer.warmup_steps is more than the run's {task.steps} steps, so optimizer.lr is never reached"
+        )
+    return notices
+
+
+def train(config: ConfigContainer | Task, callbacks: Sequence[Callback] = ()) -> Outcome:
+    """Trains in this process, as one rank of its process group if it has one. Resumes if `output` has a checkpoint."""
+    silence_libraries()
+    task = config if isinstance(config, Task) else create_task(config)
+    check_devices(int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    for notice in preflight(task, current_ranks()):
+        say(f"Note: {notice}")
+
+    from bridge.training.setup import run_task  # megatron-core takes seconds to import, so mistakes come first
+
+    assert task.config.output is not None
+    folder = RunFolder(task.config.output)
+    step, signal = run_task(task, folder, callbacks)
+    if step < task.steps:
+        say(f"Stopped and saved at step {step} of {task.steps}. The same command resumes.")
+    else:
+        say(f"Saved {folder.checkpoint(step)}")
+        if task.config.train.preview and os.environ.get("RANK", "0") == "0":
+            _preview(task, folder)
+    return Outcome(folder.path, step, task.steps, signal if step < task.steps else None)
+
+
+def _preview(task: Task, folder: RunFolder) -> None:
+    from bridge.training.export import generate
+
+    prompts = task.config.train.preview
+    before = task.generate(None, prompts, max_new_tokens=PREVIEW_TOKENS, temperature=0)
+    after = generate(folder.path, prompts, max_new_tokens=PREVIEW_TOKENS)
+    for prompt, *replies in zip(prompts, before, after, strict=True):
+        first, second = (reply.strip().replace("\n", "\n        ") for reply in replies)
+        say(f"\nPrompt: {prompt}\nBefore: {first}\nAfter:  {second}")

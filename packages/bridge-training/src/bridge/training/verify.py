@@ -1,0 +1,150 @@
+"""Tests, on the user's own model and data, that the ways Bridge saves time do not change the run.
+
+Each check is a few real fp32 steps through the ordinary loop, so any task is covered.
+"""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bridge.errors import UserError
+from bridge.training.checkpoint.folder import RunFolder
+from bridge.training.config import ConfigContainer, ParallelConfig
+from bridge.training.console import say
+from bridge.training.export import export
+from bridge.training.layouts import check_devices, check_layout, describe, fewest_ranks
+from bridge.training.overrides import override
+from bridge.training.runtime.launch import launch
+from bridge.training.runtime.quiet import silence_libraries
+from bridge.training.task import create_task
+from bridge.training.train import train
+
+LOSS_TOLERANCE = 1e-4
+GRAD_NORM_TOLERANCE = 1e-3
+STEPS = 3
+ROWS = 4
+
+type Steps = list[dict[str, float]]
+type Launcher = Callable[[ConfigContainer, int], None]
+
+
+@dataclass(frozen=True)
+class Equality:
+    name: str
+    loss_difference: float | None = None
+    """The largest over the steps. None when the check could not be made; `detail` says why."""
+    grad_norm_difference: float | None = None
+    """Relative."""
+    detail: str = ""
+
+    @property
+    def holds(self) -> bool:
+        return (self.loss_difference or 0) <= LOSS_TOLERANCE and (self.grad_norm_difference or 0) <= GRAD_NORM_TOLERANCE
+
+
+def _compare(name: str, first: Steps, second: Steps, detail: str = "") -> Equality:
+    pairs = list(zip(first, second, strict=True))
+    loss = max(abs(a["loss"] - b["loss"]) for a, b in pairs)
+    norm = max(abs(a["grad_norm"] - b["grad_norm"]) / max(a["grad_norm"], b["grad_norm"], 1e-30) for a, b in pairs)
+    return Equality(name, loss, norm, detail)
+
+
+def _against_reference(name: str, step: dict[str, float], reference: float | None) -> Equality:
+    if reference is None:
+        return Equality(name, detail="this run has no such reference")
+    return Equality(name, abs(step["loss"] - reference))
+
+
+def _launch_quietly(config: ConfigContainer, ranks: int) -> None:
+    with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):
+        if ranks == 1:
+            train(config)
+        elif status := launch(config, ranks, nowhere):
+            raise UserError(f"The run on {ranks} ranks ended with status {status}.")
+
+
+def verify(
+    config: ConfigContainer, ranks: int | None = None, rows: int = ROWS, launcher: Launcher = _launch_quietly
+) -> Iterator[Equality]:
+    """Yields each result as it is measured. Nothing is written to `config.output`."""
+    silence_libraries()
+    gpus = torch.cuda.device_count()
+    ranks = ranks or max(fewest_ranks(config.parallel), 1 if gpus == 1 else 2)
+    check_layout(create_task(config), ranks)
+    check_devices(ranks)
+    one_pack_and_no_extras = {"micro_batch_tokens": 2**31, "validate_every": None, "preview": []}
+    shortened: dict[str, dict[str, Any]] = {
+        "model": {"precision": "fp32", "fp8": None, "dropout": False},
+        "data": {"pack": True},
+        "train": {"steps": STEPS, "epochs": None, "batch_size": min(config.train.batch_size, rows)},
+        "optimizer": {"warmup_steps": 0},
+        "parallel": ParallelConfig().model_dump(),
+        "lora": {"dropout": 0.0},
+        "checkpoint": {"every": None, "keep": None},
+        "logging": {"tensorboard": False, "wandb_project": None},
+    }
+    base = override(config, shortened | {"train": shortened["train"] | one_pack_and_no_extras})
+    task = create_task(base)
+    task.prepare()
+
+    with tempfile.TemporaryDirectory(prefix="bridge-verify-") as scratch:
+
+        def run(name: str, changes: dict[str, Any], ranks: int = 1) -> Steps:
+            folder = RunFolder(Path(scratch, name))
+            launcher(override(base, {"output": folder.path, **changes}), ranks)
+            steps = [json.loads(line) for line in folder.metrics.read_text().splitlines()]
+            if name != "plain":
+                shutil.rmtree(folder.path)
+            return steps
+
+        plain, kept = run("plain", {"checkpoint.every": STEPS - 1}), RunFolder(Path(scratch, "plain"))
+        yield _against_reference("imported equals source", plain[0], task.reference_loss(None, 1))
+
+        export(
+            kept.path,
+            exported := Path(scratch, "export"),
+            step=STEPS - 1,
+            trust_remote_code=config.model.trust_remote_code,
+        )
+        yield _against_reference("exported equals trained", plain[-1], task.reference_loss(exported, STEPS))
+        shutil.rmtree(exported)
+
+        shutil.rmtree(kept.checkpoint(STEPS))
+        yield _compare("resumed equals uninterrupted", plain, run("plain", {}))
+        shutil.rmtree(kept.path)
+
+        yield _compare("packed equals unpacked", plain, run("unpacked", {"data.pack": False}))
+        half = math.ceil(min(step["tokens"] for step in plain) / 2)
+        yield _compare("accumulated equals one batch", plain, run("accumulated", {"train.micro_batch_tokens": half}))
+        if ranks == 1:
+            yield Equality("sharded equals single", detail="needs two ranks")
+        else:
+            sharded = run(
+                "sharded", {"parallel": config.parallel.model_dump(), "train.micro_batch_tokens": half}, ranks
+            )
+            yield _compare(
+                "sharded equals single", plain, sharded, f"{ranks} ranks {describe(config.parallel)}".strip()
+            )
+
+
+def show(results: Iterable[Equality]) -> bool:
+    """Prints a table as the results come, and returns whether all hold."""
+    holds = True
+    for number, result in enumerate(results):
+        if number == 0:
+            say(f"{'':<30}{'loss':>10}{'grad norm':>11}")
+            say(f"{'allowed difference':<30}{LOSS_TOLERANCE:>10.1e}{GRAD_NORM_TOLERANCE:>11.1e}")
+        loss, norm = ("-" if d is None else f"{d:.1e}" for d in (result.loss_difference, result.grad_norm_difference))
+        verdict = "skipped" if result.loss_difference is None else "ok" if result.holds else "FAILED"
+        say(f"{result.name:<30}{loss:>10}{norm:>11}  {verdict}  {result.detail}".rstrip())
+        holds &= result.holds
+    return holds

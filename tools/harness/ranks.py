@@ -1,0 +1,82 @@
+"""Worker processes that outlive a test, since each takes ten seconds to import its libraries."""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from bridge.errors import UserError
+
+TIMEOUT_SECONDS = 240
+
+
+def _serve(rank: int, connection: Connection) -> None:
+    os.environ |= {"OMP_NUM_THREADS": "1", "RANK": str(rank), "LOCAL_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
+    import torch
+    import torch.distributed as dist
+
+    while True:
+        try:
+            store, ranks, function, arguments = connection.recv()
+        except EOFError:
+            return
+        backend = "nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
+        try:
+            outcome = function(*arguments)
+        except UserError as error:
+            outcome = error
+        except BaseException:
+            connection.send(RuntimeError(f"rank {rank}: {traceback.format_exc()}"))
+            return
+        dist.destroy_process_group()
+        connection.send(outcome)
+
+
+class Ranks:
+    def __init__(self) -> None:
+        self._workers: list[tuple[Any, Connection]] = []
+
+    def run(self, ranks: int, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Calls an importable function on every rank of a new process group. A user error must reach them all."""
+        context = multiprocessing.get_context("spawn")
+        while len(self._workers) < ranks:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(len(self._workers), theirs))
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+
+        connections = [connection for _, connection in self._workers[:ranks]]
+        with tempfile.TemporaryDirectory() as folder:
+            for connection in connections:
+                connection.send((f"{folder}/store", ranks, function, arguments))
+            try:
+                outcomes = _collect(connections)
+            except BaseException:
+                self.close()
+                raise
+        if errors := [outcome for outcome in outcomes if isinstance(outcome, UserError)]:
+            assert len(errors) == ranks, f"only {len(errors)} of {ranks} ranks raised {errors[0]}"
+            raise errors[0]
+        return outcomes
+
+    def close(self) -> None:
+        for process, _ in self._workers:
+            process.kill()
+            process.join()
+        self._workers.clear()
+
+
+def _collect(connections: list[Connection]) -> list[Any]:
+    outcomes: dict[Any, Any] = {}
+    while waiting := [connection for connection in connections if connection not in outcomes]:
+        if not (ready := wait(waiting, TIMEOUT_SECONDS)):
+            raise TimeoutError(f"{len(waiting)} ranks hang; the others gave {list(outcomes.values())}")
+        outcomes[ready[0]] = outcome = ready[0].recv()  # type: ignore[union-attr]
+        if isinstance(outcome, RuntimeError):
+            raise outcome
+    return [outcomes[connection] for connection in connections]
