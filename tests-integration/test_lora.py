@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from bridge.errors import CheckpointError, ConfigError
-from bridge.training.checkpoint.reader import Checkpoint
 from bridge.training.callbacks import Callback
 from bridge.training.checkpoint.folder import RunFolder
+from bridge.training.checkpoint.reader import Checkpoint
 from bridge.training.export import export
 from bridge.training.overrides import override
 from bridge.training.train import train

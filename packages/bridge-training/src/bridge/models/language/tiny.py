@@ -62,7 +62,7 @@ def write_model(folder: Path, model_type: str = "llama", seed: int = 0, **settin
 def exercises(count: int, seed: int = 0) -> list[tuple[str, str]]:
     """Questions and answers whose lengths vary widely."""
     generator = random.Random(seed)
-    ranges = [(generator.randrange(20), generator.choice([1, 2, 4, 12, 30])) for _ in range(count)]
+    ranges = [(generator.randrange(20), (1, 30, 2, 12, 4)[row % 5]) for row in range(count)]
     return [(f"Count {n} from {start}.", " ".join(map(str, range(start, start + n)))) for start, n in ranges]
 
 

@@ -1,0 +1,105 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from bridge.errors import ConfigError
+from bridge.training.config import ConfigContainer, OptimizerConfig
+from bridge.training.overrides import config_keys
+from bridge.training.recipes import load_config, summaries
+from bridge.training.schedule import learning_rate
+
+
+def test_overrides_take_the_type_of_their_key():
+    arguments = [
+        "output=007",
+        "optimizer.lr=2e-5",
+        "optimizer.betas=[0.8, 0.9]",
+        "model.compile=false",
+        "train.steps=3",
+    ]
+    arguments += ["data.columns.prompt=no", "checkpoint.keep=null", "data.template_options.enable_thinking=false"]
+    config = load_config("sft", [*arguments, "data.train=[{path: a, weight: 2}, {path: b, weight: 1}]"])
+    assert (config.output, config.data.columns.prompt) == ("007", "no")
+    assert (config.optimizer.lr, config.optimizer.betas, config.model.compile) == (2e-5, (0.8, 0.9), False)
+    assert (config.train.steps, config.train.epochs, config.checkpoint.keep) == (3, None, None)
+    assert config.data.template_options == {"enable_thinking": False}
+    assert config.data.train[0].weight == 2
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("train.stpes=3", r"Unknown key train\.stpes\. Did you mean train\.steps\?"),
+        ("lr=1", r"Did you mean optimizer\.lr\?"),
+        ("optimiser.clips=1", r"Did you mean optimizer\.clip\?"),
+        ("train.steps", "Expected key=value"),
+        ("train=3", "is a section"),
+        ("train.steps=0", r"train\.steps: should be greater than 0"),
+        ("optimizer.lr=nan", r"optimizer\.lr: should be a finite number"),
+        ("optimizer.schedule=cos", "'constant', 'linear', 'cosine' or 'wsd'"),
+        ("lora.alpha=4", "set lora.rank"),
+        ("model.fp8=mxfp8", "needs model.backend=te"),
+        ("data.train=[{path: a, wieght: 2}]", "not wieght"),
+        ("data.train=[a, {path: b, weight: 2}]", "every source a weight"),
+        ("data.train=[a", "not a YAML list"),
+    ],
+)
+def test_a_mistake_names_its_key(argument, message):
+    with pytest.raises(ConfigError, match=message):
+        load_config("sft", [argument])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train:\n  stpes: 3\n", r"run\.yaml: Unknown key train\.stpes\. Did you mean train\.steps"),
+        ("train:\n  steps: 3\n  steps: 4\n", "line 3: the key steps appears twice"),
+        ("train:\n\tsteps: 3\n", "line 2"),
+        ("train: {steps: 3, epochs: 1}", "not both"),
+        ("output: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
+        ("", "should hold sections"),
+    ],
+)
+def test_a_mistake_in_a_file_names_its_place(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        load_config(tmp_path / "run.yaml")
+
+
+@pytest.mark.parametrize("recipe", summaries())
+def test_a_printed_recipe_reads_back(tmp_path, recipe):
+    (tmp_path / "run.yaml").write_text(load_config(recipe).to_yaml())
+    assert load_config(tmp_path / "run.yaml") == load_config(recipe)
+
+
+def test_a_users_recipe_by_import_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = "from bridge.training.config import ConfigContainer\ndef mine(): return ConfigContainer(output='mine')"
+    (tmp_path / "my_recipes.py").write_text(source)
+    assert load_config("my_recipes:mine") == ConfigContainer(output="mine")
+    with pytest.raises(ConfigError, match="Did you mean sft-tiny"):
+        load_config("sft_tiny")
+
+
+@pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])
+def test_decay_matches_transformers(schedule):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    factor = transformers.get_scheduler(schedule, optimizer, 0, 10).lr_lambdas[0]
+    rates = [learning_rate(OptimizerConfig(lr=1, schedule=schedule), step, 10) for step in range(1, 11)]
+    assert rates == pytest.approx([factor(step) for step in range(10)])
+
+
+def test_warm_up_stay_and_decay():
+    config = OptimizerConfig(lr=8, min_lr=4, schedule="wsd", warmup_steps=2, decay_share=0.4)
+    assert [learning_rate(config, step, 10) for step in range(1, 11)] == [4, 8, 8, 8, 8, 8, 8, 7, 6, 5]
+
+
+def test_the_manual_describes_exactly_the_keys_that_exist():
+    manual = (Path(__file__).parents[3] / "docs/configuration.md").read_text()
+    keys = set(config_keys())
+    assert set(re.findall(r"(?m)^\| `([\w.]+)` \|", manual)) == {
+        k for k in keys if not any(o.startswith(f"{k}.") for o in keys)
+    }

@@ -1,0 +1,122 @@
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from bridge.nn import loss
+from bridge.nn.attention import attend, reference_attention, varlen_attention
+from bridge.nn.compiling import compiled_kernels
+from bridge.nn.functional import rms_norm
+from bridge.nn.pieces import Piece
+from bridge.nn.segments import Segments
+from bridge.nn.state_space import scan
+
+
+def with_gradients(output, inputs):
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+    return output, *torch.autograd.grad(output, inputs, upstream.to(output))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        *({"window": w} for w in (1, 2, 30, 64, 65, 500)),
+        {"causal": False},
+        {"causal": False, "key_segments": Segments.of([3, 9, 1, 70, 5])},
+    ],
+    ids=lambda options: str(options)[:36],
+)
+@pytest.mark.parametrize("key_heads", [1, 2, 6])
+def test_attention_matches_the_reference(options, key_heads):
+    torch.manual_seed(0)
+    segments = Segments.of([1, 64, 65, 200, 7])
+    keys = len(options.get("key_segments", segments).ids)
+    inputs = [
+        torch.randn(n, heads, 8, requires_grad=True) for n, heads in [(337, 6), (keys, key_heads), (keys, key_heads)]
+    ]
+    actual, expected = (with_gradients(f(*inputs, segments, **options), inputs) for f in (attend, reference_attention))
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-5)
+
+
+def test_no_attention_tensor_is_quadratic():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args, kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    x = torch.randn(2048, 1, 8, requires_grad=True)
+    with Largest() as largest:
+        attend(x, x, x, Segments.of([2048])).sum().backward()
+    assert 2048 * 8 <= largest.size <= 2048 * 64
+
+
+def test_torch_accepts_the_call_to_its_gpu_kernel():
+    segments = Segments.of([5, 11])
+    query, key = (torch.empty(16, heads, 64, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
+    assert varlen_attention(query, key, key, segments, segments, True, 4).shape == query.shape
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 37])
+@pytest.mark.parametrize("per_token", [False, True])
+def test_the_fused_loss_matches_cross_entropy(monkeypatch, tokens, per_token):
+    monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", 500)
+    torch.manual_seed(0)
+    inputs = hidden, weight = torch.randn(tokens, 16, requires_grad=True), torch.randn(52, 16, requires_grad=True)
+    labels = torch.randint(50, (tokens,))
+    actual = (loss.token_losses if per_token else loss.summed_loss)(hidden, weight, labels, loss.Vocabulary(50))
+    expected = F.cross_entropy(hidden @ weight[:50].T, labels, reduction="none" if per_token else "sum")
+    torch.testing.assert_close(with_gradients(actual, inputs), with_gradients(expected, inputs))
+
+
+@pytest.mark.parametrize("lengths", [[5], [64, 64], [63, 2, 200, 1, 30]])
+def test_the_scan_matches_the_recurrence(lengths):
+    torch.manual_seed(0)
+    segments, tokens = Segments.of(lengths), sum(lengths)
+    inputs = x, rate, b, c = [
+        torch.randn(tokens, *shape, requires_grad=True) for shape in [(4, 3), (4,), (2, 5), (2, 5)]
+    ]
+    log_decay, outputs, state = -0.05 * rate.exp(), [], 0
+    for t in range(tokens):
+        kept = log_decay[t].exp()[:, None, None] * (segments.positions[t] > 0)
+        state = kept * state + x[t, :, :, None] * b[t].repeat_interleave(2, 0)[:, None]
+        outputs.append((state * c[t].repeat_interleave(2, 0)[:, None]).sum(-1))
+    actual = with_gradients(scan(x, -0.05 * rate.exp(), b, c, segments.ids), inputs)
+    torch.testing.assert_close(actual, with_gradients(torch.stack(outputs), inputs), atol=2e-4, rtol=1e-4)
+
+
+def test_one_compilation_serves_every_length():
+    weight = torch.randn(24, requires_grad=True)
+    torch._dynamo.reset()
+    counters.clear()
+    for tokens in (24, 7, 300, 5000):
+        x = torch.randn(tokens, 1, 24, requires_grad=True)
+        with compiled_kernels(True):
+            actual = with_gradients(rms_norm(x, weight, 1e-5), (x, weight))
+        torch.testing.assert_close(
+            actual, with_gradients(F.rms_norm(x, (24,), weight, 1e-5), (x, weight)), atol=1e-3, rtol=1e-4
+        )
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_boxes_cover_any_range_of_a_piece_exactly(seed):
+    generator = random.Random(seed)
+    shape = tuple(generator.randint(1, 5) for _ in range(generator.randint(1, 3)))
+    full = torch.arange(8 ** len(shape)).view([8] * len(shape))
+    piece = Piece("w", full.shape, tuple(generator.randint(0, 3) for _ in shape), shape, start=3)
+    flat = torch.cat([torch.full((3,), -1), full[piece.box].flatten()])
+    for start in range(piece.stop + 1):
+        stop = generator.randint(start, piece.stop + 2)
+        boxes = list(piece.within(start, stop))
+        assert all(torch.equal(box.view(flat), full[box.box]) for box in boxes)
+        assert sorted(n for box in boxes for n in range(box.start, box.start + math.prod(box.shape))) == list(
+            range(max(start, 3), min(stop, piece.stop))
+        )

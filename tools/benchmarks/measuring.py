@@ -1,0 +1,67 @@
+"""Each measurement gets a fresh process, so that its peak memory and its allocator are its own."""
+
+import contextlib
+import multiprocessing
+import random
+import re
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _quietly[R](function: Callable[..., R], *arguments: Any) -> R:
+    with contextlib.redirect_stdout(sys.stderr):
+        return function(*arguments)
+
+
+def isolated[R](function: Callable[..., R], *arguments: Any) -> R:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_quietly, function, *arguments).result()
+
+
+def process_memory(field: str = "VmHWM") -> int:
+    """In bytes; by default the peak resident size."""
+    match = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert match is not None
+    return int(match[1]) << 10
+
+
+def peak_memory() -> int:
+    import torch
+
+    return torch.cuda.max_memory_reserved() if torch.cuda.is_available() else process_memory()
+
+
+def product_rate(precision: str) -> float:
+    """FLOP/s of the fastest of several square matrix products."""
+    import torch
+
+    from bridge.training.runtime import hardware
+
+    hardware.keep_freed_memory()
+    device, best = hardware.device_type(), 0.0
+    for size in (4096, 8192) if device == "cuda" else (512, 1024, 2048):
+        matrix = torch.randn(size, size, device=device, dtype=hardware.dtype_of(precision))  # type: ignore[arg-type]
+        for _ in range(10):
+            started = time.perf_counter()
+            (matrix @ matrix.T)[0, 0].item()
+            best = max(best, 2 * size**3 / (time.perf_counter() - started))
+    return best
+
+
+def word_problem(generator: random.Random) -> dict[str, str]:
+    """A row about as long as one of GSM8K's, for when no file is given."""
+    total, question, answer = 0, [], []
+    for day in range(1, generator.randint(3, 6) + 1):
+        sold = generator.randint(2, 99)
+        question.append(f"On day {day} the bakery sold {sold} loaves.")
+        answer.append(
+            f"After day {day} it had sold {total} + {sold} = <<{total}+{sold}={total + sold}>>{total + sold}."
+        )
+        total += sold
+    return {"question": " ".join([*question, "How many in all?"]), "answer": "\n".join([*answer, f"#### {total}"])}
