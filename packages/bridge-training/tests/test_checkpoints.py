@@ -76,6 +76,19 @@ def test_resuming_is_exact_with_dropout_bf16_and_background_saves(configure, run
     assert without_times(run(config)) == without_times(whole)
 
 
+def test_saving_writes_from_the_optimizers_own_memory(configure, monkeypatch):
+    written, save = [], torch.save
+
+    class Places(Callback):
+        def on_step_end(self, state):
+            held = state.optimizer.state_pieces()
+            self.addresses = {t.data_ptr() for h in held for t in (h.weight, h.exp_avg, h.exp_avg_sq)}
+
+    monkeypatch.setattr(torch, "save", lambda tensor, file: (written.append(tensor), save(tensor, file)))
+    train(configure(), [places := Places()])
+    assert {tensor.data_ptr() for tensor in written} == places.addresses
+
+
 def test_retention_and_a_finished_run(configure, run, capsys):
     config = configure({"train.steps": 7, "checkpoint": {"every": 2, "keep": 2}})
     steps = run(config)

@@ -35,13 +35,13 @@ class ColumnsConfig(Section):
 class DataConfig(Section):
     train: Sources | None = None
     validation: Sources | None = None
-    validation_share: float = Field(0.0, ge=0, lt=1)
+    validation_share: float = Field(default=0.0, ge=0, lt=1)
     columns: ColumnsConfig = Field(default_factory=ColumnsConfig)
     encoding: str | None = None
     chat_template: Location | None = None
     template_options: dict[str, Any] = Field(default_factory=dict)
     loss_on: Literal["assistant", "last", "all"] = "assistant"
-    max_length: int = Field(2048, ge=2)
+    max_length: int = Field(default=2048, ge=2)
     overlong: Literal["error", "truncate", "split"] = "error"
     max_bad_rows: NonNegativeInt = 0
     pack: bool = True

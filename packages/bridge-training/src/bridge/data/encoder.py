@@ -101,7 +101,7 @@ class Encoder:
             sides = (Chat(prompt.messages + side, prompt.tools) for side in (record.chosen, record.rejected))
             sequences = [self._chat(side, first_trained_turn=len(prompt.messages)) for side in sides]
         for sequence in sequences:
-            if (highest := sequence.tokens.max(initial=0)) >= self.vocab_size:
+            if (highest := int(sequence.tokens.max(initial=0))) >= self.vocab_size:
                 token = self._backend.id_to_token(highest)
                 raise BadRowError(
                     f"holds the token {token} ({highest}), beyond the model's {self.vocab_size} embeddings"
@@ -118,7 +118,8 @@ class Encoder:
 
     @property
     def stop_tokens(self) -> list[int]:
-        return [*self._document_frame[1], *map(self._backend.token_to_id, self._templates[0].end_of_turn)]
+        added = self._backend.get_added_tokens_decoder().items()
+        return [*self._document_frame[1], *(i for i, token in added if token.content in self._templates[0].end_of_turn)]
 
     def _check(self, text: str) -> None:
         if self.config.overlong == "error" and len(text) > max(MAX_CHARS_PER_TOKEN * self.config.max_length, 1 << 20):

@@ -53,7 +53,8 @@ class LiteralTokenizer:
             AddedToken(self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)
             for t in self._special.values()
         ])  # fmt: skip
-        return tokenizer, {tokenizer.token_to_id(self._aliases[t.content]): i for i, t in self._special.items()}
+        new_ids = {token.content: i for i, token in tokenizer.get_added_tokens_decoder().items()}
+        return tokenizer, {new_ids[self._aliases[t.content]]: i for i, t in self._special.items()}
 
     def encode(self, swapped: str) -> tuple[list[int], Any]:
         """Token ids, and the encoding that locates them in the text."""

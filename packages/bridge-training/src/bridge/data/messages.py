@@ -44,7 +44,7 @@ def as_text(value: Any, what: str) -> str:
         raise BadRowError(f"{what} is {value}, which usually marks a missing value")
     if isinstance(value, int | float | decimal.Decimal | datetime.date):
         return str(value)
-    kind = {dict: "an object", list: "a list"}.get(type(value), type(value).__name__)
+    kind = {"dict": "an object", "list": "a list"}.get(type(value).__name__, type(value).__name__)
     raise BadRowError(f"{what} should be text but is {kind}")
 
 

@@ -21,6 +21,9 @@ ROWS_PER_TASK = 32
 LISTED_BAD_ROWS = 100
 MAX_DEFAULT_WORKERS = 16
 
+type _Outcome[T] = tuple[int, T | BadRowError | DataError, list[str]]
+"""A row's number, what became of it, and its unused columns."""
+
 
 @dataclass
 class Findings:
@@ -74,12 +77,11 @@ def scan[T](
     named = frozenset(map(plain_name, config.columns.named().values()))
     options = ReadOptions(config.encoding, named, findings.notices.append)
     unused: dict[str, None] = {}
-    type Outcome = tuple[int, T | BadRowError | DataError, list[str]]
 
-    def work(rows: tuple[Row, ...] | DataError) -> list[Outcome]:
+    def work(rows: tuple[Row, ...] | DataError) -> list[_Outcome[T]]:
         if isinstance(rows, DataError):
             return [(0, rows, [])]
-        outcomes: list[Outcome] = []
+        outcomes: list[_Outcome[T]] = []
         for row in rows:
             try:
                 record, left = recognise(row.value, config.columns)
@@ -88,7 +90,7 @@ def scan[T](
                 outcomes.append((row.number, error, []))
         return outcomes
 
-    def collect(part: int, task: Future[list[Outcome]]) -> Iterator[tuple[int, int, T]]:
+    def collect(part: int, task: Future[list[_Outcome[T]]]) -> Iterator[tuple[int, int, T]]:
         for number, result, left in task.result():
             findings.rows += 1
             if isinstance(result, BadRowError | DataError):
@@ -107,7 +109,7 @@ def scan[T](
     progress = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
     with ThreadPoolExecutor(workers) as pool, progress:
         counter = progress.add_task("rows", total=None)
-        running: deque[tuple[int, Future[list[Outcome]]]] = deque()
+        running: deque[tuple[int, Future[list[_Outcome[T]]]]] = deque()
         for part, rows in _batches(parts, options):
             running.append((part, pool.submit(work, rows)))
             if len(running) > 2 * workers:

@@ -50,7 +50,7 @@ class ChatTemplate:
 
     def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
         try:
-            rendered, _ = render_jinja_template(
+            rendered = render_jinja_template(
                 [chat.messages],
                 tools=chat.tools,  # type: ignore[arg-type]
                 chat_template=self._source,
@@ -59,7 +59,7 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRowError(f"the chat template refuses it: {error}") from None
-        return str(rendered[0])
+        return str(rendered[0][0])
 
     def check_nothing_is_dropped(self, chat: Chat, text: str) -> None:
         if chat.tools and "tools" not in self._source:

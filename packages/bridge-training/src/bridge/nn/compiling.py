@@ -1,4 +1,4 @@
-"""`torch.compile` for small elementwise functions, once for all pack lengths."""
+"""`torch.compile` for small elementwise functions, with the pack's length left open."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-# The compiler tunes for this token count instead of the first it meets, so a resumed run gets the same kernels.
-_TYPICAL_TOKENS = 2048
+# Otherwise a short first pack gets single-threaded kernels, and a resumed run may add in another order.
+_OPTIONS: dict[str, Any] = {"cpp.min_chunk_size": 1}
 _enabled = False
 
 
@@ -26,7 +26,7 @@ def fused[**P, R](token_arguments: int) -> Callable[[Callable[P, R]], Callable[P
     """Compiles a function whose first `token_arguments` tensors have tokens as their first axis."""
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        compiled = functools.cache(lambda: torch.compile(function, dynamic=False))
+        compiled = functools.cache(lambda: torch.compile(function, dynamic=False, options=_OPTIONS))
 
         @functools.wraps(function)
         def run(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -35,7 +35,7 @@ def fused[**P, R](token_arguments: int) -> Callable[[Callable[P, R]], Callable[P
             if not _enabled or len(per_token[0]) < 2:
                 return function(*args, **kwargs)
             for tensor in per_token:
-                torch._dynamo.mark_dynamic(tensor, 0, hint_override=_TYPICAL_TOKENS)
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
             return compiled()(*args, **kwargs)
 
         return run

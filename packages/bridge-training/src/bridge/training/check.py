@@ -62,10 +62,12 @@ def show(report: Report) -> None:
         if source.rows_refused > _LISTED_REFUSALS:
             say(f"  and {source.rows_refused - _LISTED_REFUSALS:,} more")
         say(
-            f"  {source.samples:,} samples, {source.tokens:,} tokens, {source.label_tokens / source.tokens:.1%} with a label"
+            f"  {source.samples:,} samples, {source.tokens:,} tokens, "
+            f"{source.label_tokens / source.tokens:.1%} with a label"
         )
         say(
-            f"  {source.overlong_rows:,} rows are over data.max_length={report.max_length}, by {source.overlong_tokens:,} tokens"
+            f"  {source.overlong_rows:,} rows are over data.max_length={report.max_length}, "
+            f"by {source.overlong_tokens:,} tokens"
         )
     for notice in data.notices:
         say(f"Note: {notice}")
@@ -75,7 +77,8 @@ def show(report: Report) -> None:
     for limit, count in data.length_histogram.items():
         say(f"  up to {limit:>7,} {count:>11,} {'#' * -(-count * _BAR_WIDTH // tallest)}")
     say(
-        f"\n{data.steps_per_epoch:,} steps per epoch, {data.packs_per_step:.1f} packs per step, {data.packing_efficiency:.1%} full"
+        f"\n{data.steps_per_epoch:,} steps per epoch, {data.packs_per_step:.1f} packs per step, "
+        f"{data.packing_efficiency:.1%} full"
     )
 
     setting = f"{report.ranks} {report.device.upper()} rank{'s' * (report.ranks > 1)}, {report.precision}"

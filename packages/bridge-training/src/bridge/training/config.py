@@ -46,7 +46,7 @@ class TrainConfig(Section):
     steps: PositiveInt | None = None
     epochs: PositiveFloat | None = None
     seed: NonNegativeInt = 0
-    batch_size: int = Field(16, ge=1, le=MAX_BATCH_SIZE)
+    batch_size: int = Field(default=16, ge=1, le=MAX_BATCH_SIZE)
     micro_batch_tokens: PositiveInt | None = None
     validate_every: PositiveInt | None = 100
     preview: list[str] = Field(default_factory=list)
@@ -63,7 +63,7 @@ class OptimizerConfig(Section):
     min_lr: NonNegativeFloat = 0.0
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "constant"
     warmup_steps: NonNegativeInt = 0
-    decay_share: float = Field(0.2, gt=0, le=1)
+    decay_share: float = Field(default=0.2, gt=0, le=1)
     weight_decay: NonNegativeFloat = 0.0
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
@@ -98,8 +98,8 @@ class ParallelConfig(Section):
 class LoraConfig(Section):
     rank: PositiveInt | None = None
     alpha: PositiveFloat | None = None
-    targets: list[str] | None = Field(None, min_length=1)
-    dropout: float = Field(0.0, ge=0, lt=1)
+    targets: list[str] | None = Field(default=None, min_length=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     dora: bool = False
     adapter: Location | None = None
 

@@ -17,8 +17,8 @@ _SUGGESTIONS = 8
 def _problem(task: Task, parallel: ParallelConfig, ranks: int) -> str | None:
     if problem := task.layout_problem(parallel):
         return problem
-    if ranks % parallel.ranks_per_replica:
-        return f"tensor x pipeline x context is {parallel.ranks_per_replica}, so the ranks (--nproc) must be a multiple of that"
+    if ranks % (needed := parallel.ranks_per_replica):
+        return f"tensor x pipeline x context is {needed}, so the ranks (--nproc) must be a multiple of that"
     if ranks % (needed := parallel.expert * parallel.pipeline):
         return f"expert x pipeline is {needed}, so the ranks (--nproc) must be a multiple of that"
     return None

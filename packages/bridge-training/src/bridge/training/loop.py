@@ -53,7 +53,7 @@ def train_step(state: GlobalState, batch: Batch, callbacks: Sequence[Callback]) 
     if not (math.isfinite(means["loss"]) and math.isfinite(grad_norm)):
         raise NonFiniteError(
             f"Step {step} has loss {means['loss']} and gradient norm {grad_norm}, so its update was not applied. "
-            f"{state.folder.describe_latest()} Lower optimizer.lr, or look at the step's rows: {some_of(batch.origins)}."
+            f"{state.folder.describe_latest()} Lower optimizer.lr, or look at its rows: {some_of(batch.origins)}."
         )
     lr = learning_rate(state.cfg.optimizer, step, state.total_steps)
     state.optimizer.update(lr, grad_norm)

@@ -101,11 +101,9 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
 def _assign(values: dict[str, Any], key: str, value: Any, known: set[str]) -> None:
     if key not in known and key.rpartition(".")[0] != _FREE_FORM:
         raise ConfigError(_unknown(key))
-    if any(other.startswith(f"{key}.") for other in known):
+    if members := sorted(other for other in known if other.startswith(f"{key}.")):
         if not isinstance(value, Mapping | None):
-            raise ConfigError(
-                f"{key} is a section. Set one of its keys, as in {min(k for k in known if k.startswith(f'{key}.'))}=VALUE."
-            )
+            raise ConfigError(f"{key} is a section. Set one of its keys, as in {members[0]}=VALUE.")
         for name, member in (value or {}).items():
             _assign(values, f"{key}.{name}", member, known)
         return

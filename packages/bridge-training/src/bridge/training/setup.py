@@ -123,9 +123,7 @@ def _announce(state: GlobalState) -> None:
     )
     mode = f"{config.model.precision}, {'compiled' if config.model.compile else 'eager'}"
     say(f"Training {config.model.source} ({state.task.parameter_count:,} parameters, {mode}) on {hardware.strip()}")
-    say(
-        f"{state.total_steps:,} steps of {config.train.batch_size} rows; an epoch has {state.task.rows_per_epoch:,} rows"
-    )
+    say(f"{state.total_steps:,} steps of {config.train.batch_size} rows, from {state.task.rows_per_epoch:,} per epoch")
     if state.step:
         say(f"Resuming from step {state.step}")
         earlier = dict(_flattened(read_yaml(state.folder.config).model_dump())) if state.folder.config.exists() else {}

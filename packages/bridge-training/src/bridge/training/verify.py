@@ -81,7 +81,7 @@ def verify(
     ranks = ranks or max(fewest_ranks(config.parallel), 1 if gpus == 1 else 2)
     check_layout(create_task(config), ranks)
     check_devices(ranks)
-    one_pack_and_no_extras = {"micro_batch_tokens": 2**31, "validate_every": None, "preview": []}
+    one_pack_and_no_extras: dict[str, Any] = {"micro_batch_tokens": 2**31, "validate_every": None, "preview": []}
     shortened: dict[str, dict[str, Any]] = {
         "model": {"precision": "fp32", "fp8": None, "dropout": False},
         "data": {"pack": True},

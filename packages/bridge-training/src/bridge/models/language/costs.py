@@ -46,7 +46,7 @@ class Costs:
         body = {name: p for name, p in model.named_parameters() if all(p is not v for v in vocabulary)}
         experts = sum(p.numel() for name, p in body.items() if ".experts." in name)
         matrices = {name.removesuffix(".weight"): p for name, p in body.items() if p.ndim == 2}
-        adapters = plan and sum(plan.rank * sum(p.shape) for name, p in matrices.items() if plan.adapts(name))
+        adapters = plan.rank * sum(sum(p.shape) for name, p in matrices.items() if plan.adapts(name)) if plan else None
         shape = source.architecture or _as_if_llama(source.config.get_text_config(), len(vocabulary[1]))
         dense = sum(p.numel() for p in body.values()) - experts
         return cls(shape, source.architecture is not None, vocabulary[1].numel(), dense, experts, adapters)

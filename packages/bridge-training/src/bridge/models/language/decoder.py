@@ -58,7 +58,7 @@ def _checkpointing(blocks: Blocks) -> Callable[..., Tensor] | None:
     return checkpoint if blocks.recompute else None
 
 
-class Decoder(HybridModel):  # type: ignore[misc]
+class Decoder(HybridModel):
     def __init__(self, blocks: Blocks, stages: list[str], padding_token: int | None) -> None:
         shape, groups = blocks.architecture, blocks.groups
         layer = ModuleSpec(ResidualLayer, params={"blocks": blocks})

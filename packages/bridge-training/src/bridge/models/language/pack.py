@@ -1,7 +1,7 @@
 """One micro-batch: sequences laid end to end."""
 
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from bridge.nn.segments import Segments, send
 
 
 @dataclass(kw_only=True)
-class Pack(PackedSeqParams):  # type: ignore[misc]
+class Pack(PackedSeqParams):
     """Reaches every layer as Megatron's `packed_seq_params`.
 
     `segments` describes the whole pack. Tokens and labels are this context-parallel rank's share.
@@ -35,7 +35,7 @@ class Pack(PackedSeqParams):  # type: ignore[misc]
     reference_log_probs: Tensor | None = None
 
     def to(self, device: torch.device) -> Self:
-        tensors = {name: send(value, device) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        tensors: dict[str, Any] = {name: send(t, device) for name, t in vars(self).items() if isinstance(t, Tensor)}
         return replace(self, segments=self.segments.to(device), balance_losses={}, **tensors)
 
 

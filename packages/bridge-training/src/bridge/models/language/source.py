@@ -105,7 +105,7 @@ class ModelSource:
             return None
         if self.settings.dropout and (noisy := [key for key in _NOISE if getattr(self.config, key, 0)]):
             raise ModelError(
-                f"{self.name} has {noisy[0]}={getattr(self.config, noisy[0])}, which the Megatron model does not apply. "
+                f"{self.name} has {noisy[0]}={getattr(self.config, noisy[0])}, which Megatron layers lack. "
                 "Set model.dropout=false to train without it, or model.backend=transformers."
             )
         return self.family.architecture(self.config)
@@ -158,7 +158,7 @@ class ModelSource:
                 return self._new_model(dtype)
         _ = self.weights  # for its messages about missing and damaged files
         with self._loading("weights"):
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name,
                 config=self.config,
                 dtype=dtype,
@@ -166,6 +166,7 @@ class ModelSource:
                 output_loading_info=True,
                 **self._options,
             )
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise ModelError(f"{self.name} lacks weights that its config calls for: {some_of(missing)}.")
         if unexpected := sorted(name for name in report["unexpected_keys"] if not self.is_left_out(name)):

@@ -15,7 +15,8 @@ from torch import Tensor
 from bridge.errors import ModelError, some_of
 from bridge.nn.pieces import A, B, Piece, Shape, whole
 
-_FINGERPRINT_BYTES = 4096
+# Checkpoints record the fingerprint, so these are part of their format.
+_FULLY_HASHED_VALUES, _HASHED_END_BYTES = 1 << 28, 1 << 14
 
 
 class StoredWeights:
@@ -56,19 +57,18 @@ class StoredWeights:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """From each tensor's name, shape and both ends, since hashing a large model would take minutes."""
-        digests = []
-        for path in set(self._files.values()):
+        """Of every byte of a small model. A large one would take minutes, so only its tensors' ends are read."""
+        paths, digests = set(self._files.values()), []
+        is_small = sum(map(math.prod, self.shapes.values())) <= _FULLY_HASHED_VALUES
+        for path in paths:
             with path.open("rb") as file:
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
                 origin = file.tell()
                 for name in header.keys() & self.shapes.keys():
                     start, stop = header[name]["data_offsets"]
-                    digest, size = (
-                        hashlib.sha256(f"{name}{self.shapes[name]}".encode()),
-                        min(stop - start, _FINGERPRINT_BYTES),
-                    )
-                    for place in (start, stop - size):
+                    size = stop - start if is_small else min(stop - start, _HASHED_END_BYTES)
+                    digest = hashlib.sha256(f"{name}{self.shapes[name]}".encode())
+                    for place in sorted({start, stop - size}):
                         file.seek(origin + place)
                         digest.update(file.read(size))
                     digests.append(digest.digest())

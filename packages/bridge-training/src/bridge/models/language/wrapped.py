@@ -39,7 +39,7 @@ def _similar_lengths(lengths: tuple[int, ...], share: float) -> Iterator[list[in
     yield batch
 
 
-class WrappedModel(MegatronModule):  # type: ignore[misc]
+class WrappedModel(MegatronModule):
     model_type = ModelType.encoder_or_decoder
     pre_process = post_process = True
     share_embeddings_and_output_weights = False  # transformers ties them itself
@@ -76,7 +76,8 @@ class WrappedModel(MegatronModule):  # type: ignore[misc]
 
     def forward(self, pack: Pack, per_token: bool = False) -> Tensor:
         lengths = pack.segments.lengths
-        sequences, outputs = pack.tokens.split(lengths), {}
+        sequences = pack.tokens.split(lengths)
+        outputs: dict[int, Tensor] = {}
         for rows in _similar_lengths(lengths, self._length_share):
             tokens = nn.utils.rnn.pad_sequence([sequences[row] for row in rows], batch_first=True)
             body = self.model.base_model if self._has_plain_head else self.model

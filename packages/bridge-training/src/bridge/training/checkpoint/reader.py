@@ -40,7 +40,8 @@ class Checkpoint:
             self._reader = dcp.FileSystemReader(path)
             self._index = self._reader.read_metadata()
             entries = self._index.state_dict_metadata
-            self._shapes = {k: tuple(e.size) for k, e in entries.items() if isinstance(e, dcp.TensorStorageMetadata)}
+            self._tensors = {k: e for k, e in entries.items() if isinstance(e, dcp.TensorStorageMetadata)}
+            self._shapes = {key: tuple(entry.size) for key, entry in self._tensors.items()}
             if others := entries.keys() - self._shapes.keys():
                 raise ValueError(f"{some_of(others)} is not a tensor")
 
@@ -88,9 +89,7 @@ class Checkpoint:
             items = [
                 item
                 for key, parts in planner.state_dict.items()
-                for item in create_read_items_for_chunk_list(
-                    key, self._index.state_dict_metadata[key], parts.__create_chunk_list__()
-                )
+                for item in create_read_items_for_chunk_list(key, self._tensors[key], parts.__create_chunk_list__())
             ]
             self._reader.set_up_storage_reader(self._index, True)
             self._reader.read_data(dcp.LoadPlan(items), planner).wait()

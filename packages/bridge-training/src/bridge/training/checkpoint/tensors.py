@@ -5,6 +5,7 @@ These are views of the live state: saving and loading gather nothing and copy no
 
 from collections.abc import Iterable
 
+import torch
 from megatron.core.dist_checkpointing import ShardedTensor
 from torch import Tensor
 
@@ -18,7 +19,9 @@ KINDS = (WEIGHT, "exp_avg", "exp_avg_sq")
 def sharded(kind: str, piece: Piece, data: Tensor) -> ShardedTensor:
     return ShardedTensor(
         key=f"{kind}/{piece.name}",
-        data=data,
+        # torch clones a view of a larger storage and keeps every clone until the file is closed.
+        # DLPack gives the same memory a storage of its own.
+        data=torch.from_dlpack(data) if data.is_cpu else data,
         dtype=data.dtype,
         local_shape=piece.shape,
         global_shape=piece.full_shape,

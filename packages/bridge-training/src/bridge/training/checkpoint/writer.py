@@ -37,7 +37,7 @@ class _Request:
     finalize_fns: list[Callable[[], None]] = field(default_factory=list)
 
 
-class _ThreadedSave(TorchDistSaveShardedStrategy):  # type: ignore[misc]
+class _ThreadedSave(TorchDistSaveShardedStrategy):
     """Megatron's own background saving needs a CUDA-only package, and a copy of the state."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:

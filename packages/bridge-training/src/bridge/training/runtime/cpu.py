@@ -108,7 +108,7 @@ def adapted() -> Iterator[None]:
 
 @contextmanager
 def tensors_posing_as_cuda() -> Iterator[None]:
-    """For building a model and its optimizer, where Megatron calls `.cuda()` and compares `.type()` with CUDA's names."""
+    """While it builds a model or an optimizer, Megatron calls `.cuda()` and expects CUDA's names from `.type()`."""
     real_type = torch.Tensor.type
 
     def cuda_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -113,6 +114,6 @@ def start_runtime(config: ConfigContainer) -> Iterator[Runtime]:
             distributed_timeout_minutes=int(TIMEOUT.total_seconds() // 60),
         )
         model_parallel_cuda_manual_seed(config.train.seed % 2**32)
-        control, saving = (dist.new_group(backend="gloo", timeout=TIMEOUT) for _ in range(2))
+        control, saving = (cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=TIMEOUT)) for _ in range(2))
         dtype = hardware.dtype_of(hardware.precision(config))
         yield Runtime(device, dtype, ProcessGroupCollection.use_mpu_process_groups(), control, saving)
