@@ -177,4 +177,4 @@ def test_a_rank_that_raises_gives_the_others_its_cause(configure, two_nodes, tmp
     first, _ = two_nodes(config, tmp_path / "raises.py")
     assert first.wait(PATIENCE) != 0
     assert "Rank 0 is stopping. Rank 1 raised ZeroDivisionError" in first.log.read_text()
-    assert read_metrics(config.output)[-1]["step"] == 1
+    assert read_metrics(config.output)[-1]["step"] == 2

@@ -151,6 +151,18 @@ def test_folders_globs_lists_and_the_hub_loader(tmp_path, expected):
     assert tokens_and_labels(open_dataset(f"hf://{tmp_path}/hub")) == expected
 
 
+def test_spaces_after_delimiters(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt, completion\n"a, b", "c,d"\n')
+    clean = write_rows(tmp_path / "b.jsonl", [{"prompt": "a, b", "completion": "c,d"}])
+    assert tokens_and_labels(open_dataset(tmp_path / "a.csv")) == tokens_and_labels(open_dataset(clean))
+
+
+def test_an_empty_file_among_others_is_reported(tmp_path):
+    write_rows(tmp_path / "a.jsonl", FLAT)
+    (tmp_path / "b.csv").write_text("prompt,completion\n")
+    assert open_dataset(tmp_path).notices() == [f"{tmp_path}/b.csv has no rows"]
+
+
 def test_numbers_keep_their_spelling(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"question": 12, "answer": 1.50}\n{"question": 0, "answer": 1e3}\n')
     strings = write_rows(
@@ -178,6 +190,7 @@ GOOD = b'{"prompt": "caf\xc3\xa9", "completion": "b"}\n'
         ("a.jsonl", b'{"prompt": "a", "completion": NaN}', "marks a missing value"),
         ("a.jsonl", b'{"prompt": "a", "completion": null}', "'completion' is null"),
         ("a.jsonl", b'{"prompt": "a", "completion": " "}', "'completion' is empty"),
+        ("a.jsonl", b'{"instruction": null, "input": "a", "output": "b"}', "'instruction' is null"),
         ("a.jsonl", b'"text"', "should be an object"),
         ("a.jsonl", b'{"request": "a", "response": "b"}', r"'request', 'response'.*data.columns.prompt=NAME"),
         ("a.jsonl", b'{"prompt": "a", "completion": "b", "question": "c", "answer": "d"}', "several shapes"),

@@ -1,4 +1,4 @@
-"""A source, tokenised once into files that training maps into memory.
+"""A source, tokenised once into files that training reads by position.
 
 Every row is checked before the first step, any row can be fetched by number, and memory does not
 grow with the data. The price is one pass before the first run, and 5 bytes of disk per token.
@@ -6,7 +6,9 @@ grow with the data. The price is one pass before the first run, and 5 bytes of d
 
 import hashlib
 import json
+import os
 import shutil
+import weakref
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -136,7 +138,14 @@ class Index:
         findings = _read_findings(folder)
         self.was_cached = findings is not None
         self.findings = findings or self._build(folder, parts, encoder, bad_row_budget)
-        self.entries, self._tokens, self._trained = (_mapped(folder / name, kind) for name, kind in _FILES.items())
+        entries = folder / "entries"
+        self.entries = (
+            np.memmap(entries, _ENTRY, "r").view(np.ndarray) if entries.stat().st_size else np.empty(0, _ENTRY)
+        )
+        # Read rather than mapped: shuffled access would soon make the whole file count as resident memory.
+        self._descriptors = {name: os.open(folder / name, os.O_RDONLY) for name in ("tokens", "trained")}
+        for descriptor in self._descriptors.values():
+            weakref.finalize(self, os.close, descriptor)
 
     @staticmethod
     def _build(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None) -> IndexFindings:
@@ -162,10 +171,12 @@ class Index:
 
     def __getitem__(self, row: int) -> Sample:
         start, number, part, length, first, _ = self.entries[row].tolist()
-        spans = [slice(start, start + first), slice(start + first, start + length)][: 1 + (length > first)]
-        sequences = [Sequence(np.array(self._tokens[span]), np.array(self._trained[span])) for span in spans]
-        return Sample(sequences, f"{self._places[part]} {number}")
+        tokens, trained = (self._read(name, start, length) for name in ("tokens", "trained"))
+        spans = [slice(first), slice(first, None)] if length > first else [slice(None)]
+        return Sample([Sequence(tokens[span], trained[span]) for span in spans], f"{self._places[part]} {number}")
 
-
-def _mapped(path: Path, kind: np.dtype[Any]) -> NDArray[Any]:
-    return np.memmap(path, kind, "r").view(np.ndarray) if path.stat().st_size else np.empty(0, kind)
+    def _read(self, name: str, start: int, count: int) -> NDArray[Any]:
+        kind = _FILES[name]
+        return np.frombuffer(
+            os.pread(self._descriptors[name], count * kind.itemsize, start * kind.itemsize), kind
+        ).copy()

@@ -97,7 +97,7 @@ def _content(value: Any, what: str) -> str:
 def _message(item: dict[str, Any], what: str) -> Message:
     given = with_plain_names(item, _KEYS)
     if "role" not in given:
-        raise BadRowError(f"{what} has no role; its keys are {', '.join(item)}")
+        raise BadRowError(f"{what} has no role, only {', '.join(given) or 'nulls'}")
     role = plain_name(as_text(given["role"], f"the role of {what}"))
     if role == "function_call":  # ShareGPT gives a call a role of its own
         role, given = "assistant", {"tool_calls": given.get("content")}
@@ -105,7 +105,7 @@ def _message(item: dict[str, Any], what: str) -> Message:
         raise BadRowError(f"{what} has the unknown role {role!r}; use system, user, assistant or tool")
     calls = given.get("tool_calls") or given.get("function_call")
     if "content" not in given and not calls:
-        raise BadRowError(f"{what} has no content; its keys are {', '.join(item)}")
+        raise BadRowError(f"{what} has no content, only {', '.join(given)}")
 
     content = given.get("content", "")
     is_structured_result = ROLES[role] == "tool" and isinstance(content, dict)

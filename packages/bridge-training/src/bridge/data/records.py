@@ -144,7 +144,7 @@ def _recognised_record(columns: _Columns) -> Record:
     if name := columns.first(*CHAT_COLUMNS):
         return _from_messages(columns, name)
     pairs = [pair for pair in PAIR_COLUMNS if columns.left.keys() >= set(pair)]
-    if ("instruction", "output") in pairs and ("input", "output") in pairs:
+    if "instruction" in [*columns.left, *columns.null] and ("input", "output") in pairs:
         pairs.remove(("input", "output"))
     if len(pairs) == 1:
         return _from_pair(columns, *pairs[0])

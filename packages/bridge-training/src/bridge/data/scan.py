@@ -21,7 +21,7 @@ ROWS_PER_TASK = 32
 LISTED_BAD_ROWS = 100
 MAX_DEFAULT_WORKERS = 16
 
-type _Outcome[T] = tuple[int, T | BadRowError | DataError, list[str]]
+type _Outcome[T] = tuple[int, T | BadRowError, list[str]]
 """A row's number, what became of it, and its unused columns."""
 
 
@@ -51,20 +51,23 @@ def worker_count(config: DataConfig) -> int:
     return config.workers or min(len(os.sched_getaffinity(0)), MAX_DEFAULT_WORKERS)
 
 
-def _batches(parts: list[Part], options: ReadOptions) -> Iterator[tuple[int, tuple[Row, ...] | DataError]]:
+def _rows_until_damage(part: Part, options: ReadOptions) -> Iterator[Row]:
+    """Damage to the part as a whole ends it with a row numbered 0."""
+    count = 0
+    try:
+        for row in part.rows(options):
+            count += 1
+            yield row
+    except DataError as error:
+        yield Row(0, BadRowError(error))
+    else:
+        if not count:
+            options.notify(f"{part.place.rpartition(',')[0]} has no rows")
+
+
+def _batches(parts: list[Part], options: ReadOptions) -> Iterator[tuple[int, tuple[Row, ...]]]:
     for number, part in enumerate(parts):
-        failure: list[DataError] = []
-
-        def until_damage(part: Part = part, failure: list[DataError] = failure) -> Iterator[Row]:
-            try:
-                yield from part.rows(options)
-            except DataError as error:
-                failure.append(error)
-
-        for rows in batched(until_damage(), ROWS_PER_TASK):
-            yield number, rows
-        if failure:
-            yield number, failure[0]
+        yield from ((number, rows) for rows in batched(_rows_until_damage(part, options), ROWS_PER_TASK))
 
 
 def scan[T](
@@ -78,9 +81,7 @@ def scan[T](
     options = ReadOptions(config.encoding, named, findings.notices.append)
     unused: dict[str, None] = {}
 
-    def work(rows: tuple[Row, ...] | DataError) -> list[_Outcome[T]]:
-        if isinstance(rows, DataError):
-            return [(0, rows, [])]
+    def work(rows: tuple[Row, ...]) -> list[_Outcome[T]]:
         outcomes: list[_Outcome[T]] = []
         for row in rows:
             try:
@@ -93,7 +94,7 @@ def scan[T](
     def collect(part: int, task: Future[list[_Outcome[T]]]) -> Iterator[tuple[int, int, T]]:
         for number, result, left in task.result():
             findings.rows += 1
-            if isinstance(result, BadRowError | DataError):
+            if isinstance(result, BadRowError):
                 findings.refuse(f"{parts[part].place} {number}: {result}" if number else str(result))
                 if budget is not None and findings.bad_rows > budget:
                     raise bad_rows_error(findings.bad_examples, config.max_bad_rows)

@@ -1,5 +1,6 @@
 """The `bridge` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
+import io
 import os
 import signal
 import sys
@@ -156,6 +157,8 @@ def generate(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that is not UTF-8 is no reason to fail
     try:
         app(prog_name="bridge")
     except UserError as error:

@@ -54,7 +54,9 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterator[Row]:
     if any(line.strip() for line in top[:skipped]):
         options.notify(f"{path}: the header is on line {skipped + 1}; the text above it is not data")
 
-    padded = _all_padded(top, skipped, delimiter)
+    padded = top[skipped].count(f"{delimiter} ") == top[skipped].count(delimiter) > 0
+    if padded:
+        options.notify(f"{path}: spaces after delimiters were read as padding, as they are in the header")
     reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True)
     number = skipped + 1
     try:
@@ -72,10 +74,3 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterator[Row]:
             f"{path}, line {number}: {error}. A cell that starts with a quote must end with one, "
             "and double the quotes inside it."
         ) from None
-
-
-def _all_padded(top: list[str], header_line: int, delimiter: str) -> bool:
-    """A space after every delimiter, the header's included, is padding rather than text."""
-    rows = csv.reader(top[header_line:], delimiter=delimiter)
-    later_cells = [cell for cells in rows for cell in cells[1:] if cell]
-    return bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)

@@ -117,5 +117,5 @@ def read_documents(path: Path, options: ReadOptions) -> Iterator[Row]:
             first_line, size, lines = first_line + len(lines), 0, []
         lines.append(line.replace("\r\n", "\n").replace("\r", "\n"))
         size += len(line)
-    if lines:
-        yield Row(first_line, {"text": "".join(lines)})
+    if last := "".join(lines).rstrip():
+        yield Row(first_line, {"text": last})
