@@ -28,14 +28,18 @@ publish = RunFolder.publish
 RunFolder.publish = lambda self, step, keep: time.sleep(999) if step == 6 else publish(self, step, keep)
 main()
 """
+IMPATIENT = """
+from bridge.training.cli import main
+from bridge.training.runtime import watchdog
+watchdog.SILENCE_SECONDS = 8
+main()
+"""
 RAISES_ON_RANK_1 = """
 import os
 from bridge.training.callbacks.validation import Validation
 from bridge.training.cli import main
 if os.environ["RANK"] == "1":
     Validation.on_step_end = lambda self, state: 1 / (2 - state.step)
-else:
-    Validation.on_step_end = lambda self, state: None
 main()
 """
 
@@ -169,6 +173,17 @@ def test_losing_a_node_loses_only_the_steps_since_the_last_save(configure, run, 
     assert steps_done(config) - RunFolder(config.output).saved_steps()[-1] <= 3
     config = override(continued(config), {"parallel.pipeline": 1})
     assert_same_run(run(config), uninterrupted(config, run))
+
+
+def test_a_rank_that_falls_silent_is_given_up(configure, two_nodes, tmp_path):
+    (tmp_path / "impatient.py").write_text(IMPATIENT)
+    config = configure(ENDLESS)
+    first, second = two_nodes(config, tmp_path / "impatient.py")
+    wait_until(lambda: steps_done(config) >= 1, first)
+    for rank in second.children():
+        rank.suspend()  # its sockets stay open, as those of a node without power seem to
+    assert first.wait(PATIENCE) != 0
+    assert "Rank 1 has not answered" in first.log.read_text()
 
 
 def test_a_rank_that_raises_gives_the_others_its_cause(configure, two_nodes, tmp_path):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import batched
 
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from bridge.data.config import DataConfig
 from bridge.data.records import Record, recognise
@@ -106,16 +106,16 @@ def scan[T](
     # The threads below are the parallelism; a second pool inside the tokenizer would fight them.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     workers = worker_count(config)
-    columns = SpinnerColumn(), TextColumn("Reading data: {task.completed:,} rows"), TimeElapsedColumn()
+    columns = "Reading files", BarColumn(), MofNCompleteColumn(), "{task.fields[rows]:,} rows", TimeElapsedColumn()
     progress = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
     with ThreadPoolExecutor(workers) as pool, progress:
-        counter = progress.add_task("rows", total=None)
+        counter = progress.add_task("", total=len(parts), rows=0)
         running: deque[tuple[int, Future[list[_Outcome[T]]]]] = deque()
         for part, rows in _batches(parts, options):
             running.append((part, pool.submit(work, rows)))
             if len(running) > 2 * workers:
                 yield from collect(*running.popleft())
-                progress.update(counter, completed=findings.rows)
+                progress.update(counter, completed=part, rows=findings.rows)
         while running:
             yield from collect(*running.popleft())
     if unused:
