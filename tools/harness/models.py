@@ -30,6 +30,8 @@ MAPPED: dict[str, dict[str, Any]] = {
         "mamba_num_heads": 8,
         "mamba_head_dim": 8,
         "n_groups": 2,
+        "time_step_min": 1e-6,  # transformers 5.17 also clamps to this, which later versions do not
+        "time_step_floor": 0.01,
         "ssm_state_size": 8,
         "n_routed_experts": 8,
         "n_group": 2,

@@ -108,6 +108,15 @@ def test_a_split_document_has_every_token_predicted_once(tmp_path, length):
     assert byte_tokenizer().decode(np.concatenate([w.tokens[w.trained] for w in windows])) == text[1:] + "<|im_end|>"
 
 
+def test_a_pair_must_differ_in_its_replies_and_within_the_limit(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "chosen": "b" * 50, "rejected": "b" * 60}])
+    with pytest.raises(DataError, match="the same within"):
+        open_dataset(path, pairs=True, max_length=40, overlong="truncate")
+    sides = {k: [{"role": "user", "content": k}, {"role": "assistant", "content": "b"}] for k in ("chosen", "rejected")}
+    with pytest.raises(DataError, match="different prompts"):
+        open_dataset(write_rows(path, [{"prompt": "a", **sides}]), pairs=True)
+
+
 def test_unused_columns_are_reported(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [{"question": "a", "answer": "b", "context": "c"}])
     assert open_dataset(path).notices() == [f"{path}: columns not used: context"]

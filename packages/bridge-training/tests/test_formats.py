@@ -14,7 +14,7 @@ import pytest
 
 from bridge.data.formats import json_rows, text
 from bridge.errors import DataError
-from bridge.models.language.tiny import byte_tokenizer, write_rows
+from bridge.models.language.tiny import CHATML, byte_tokenizer, write_rows
 from harness.data import open_dataset, sequences_of, tokens_and_labels
 
 AWKWARD = [
@@ -41,6 +41,7 @@ SHAPES = {
     "wrapped": lambda q, a: {"conversation": {"messages": turns(q, a)}},
     "sharegpt": lambda q, a: {"conversations": turns(q, a, "from", "value", "human", "gpt")},
     "shouting": lambda q, a: {" Messages ": turns(q, a, "Role", " CONTENT", "User ", "ASSISTANT")},
+    "conversational": lambda q, a: {"prompt": turns(q, a)[:1], "completion": turns(q, a)[1:]},
     "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a},
     "completion": lambda q, a: {"prompt": q, "completion": a},
     "question": lambda q, a: {"Question": q, "Answer ": a},
@@ -163,6 +164,36 @@ def test_an_empty_file_among_others_is_reported(tmp_path):
     assert open_dataset(tmp_path).notices() == [f"{tmp_path}/b.csv has no rows"]
 
 
+@pytest.mark.parametrize("prefix", ["", "hf://"])
+def test_columnar_tool_calls_get_no_arguments_from_other_rows(tmp_path, prefix):
+    calls = [[{"function": {"name": "f", "arguments": {name: 1}}}] for name in "xy"]
+    rows = [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": c}]} for c in calls]
+    tokenizer = byte_tokenizer(chat_template=CHATML.replace("content", "content ~ (message.tool_calls or []) | tojson"))
+    (tmp_path / "table").mkdir()
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "table/train.parquet")
+    clean = open_dataset(write_rows(tmp_path / "a.jsonl", rows), tokenizer=tokenizer)
+    assert tokens_and_labels(open_dataset(f"{prefix}{tmp_path}/table", tokenizer=tokenizer)) == tokens_and_labels(clean)
+
+
+def test_a_cell_that_looks_like_a_header_is_a_cell(tmp_path):
+    (tmp_path / "a.csv").write_text('id,text\n1,a\n2,"fields:\nid,prompt,response\nend"\n')
+    assert len(open_dataset(tmp_path / "a.csv").train) == 2
+
+
+def test_a_stray_quote_costs_one_row_and_worse_damage_is_spelled_out(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tcompletion\na\tb\n"Hi" he said\tc\nd\te\n')
+    assert len(open_dataset(tmp_path / "a.tsv", max_bad_rows=1).train) == 2
+    (tmp_path / "a.json").write_bytes(b"[" + GOOD + b",{,}," + GOOD + b"]")
+    assert "after its first 1 rows was skipped" in open_dataset(tmp_path / "a.json", max_bad_rows=1).notices()[0]
+
+
+def test_training_on_held_out_files_is_noted(tmp_path):
+    _, held = (write_rows(tmp_path / name, FLAT) for name in ("train.jsonl", "test.jsonl"))
+    by_name, by_identity = open_dataset(tmp_path, validation=held).notices()
+    assert "held-out data are trained on: test.jsonl" in by_name
+    assert "is also trained on" in by_identity
+
+
 def test_numbers_keep_their_spelling(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"question": 12, "answer": 1.50}\n{"question": 0, "answer": 1e3}\n')
     strings = write_rows(
@@ -191,6 +222,10 @@ GOOD = b'{"prompt": "caf\xc3\xa9", "completion": "b"}\n'
         ("a.jsonl", b'{"prompt": "a", "completion": null}', "'completion' is null"),
         ("a.jsonl", b'{"prompt": "a", "completion": " "}', "'completion' is empty"),
         ("a.jsonl", b'{"instruction": null, "input": "a", "output": "b"}', "'instruction' is null"),
+        ("a.json", b'{"data": [' + GOOD.strip() + b"]}", "under the key 'data'"),
+        ("a.json", b'{"prompt": {"0": "a"}, "completion": {"0": "b"}}', "orient="),
+        ("a.jsonl", b'[{"role": "user", "content": "a"}]', "is a single message"),
+        ("a.csv", b"messages\n\"[{'role': 'user', 'content': 'a'}]\"\n", "json.dumps"),
         ("a.jsonl", b'"text"', "should be an object"),
         ("a.jsonl", b'{"request": "a", "response": "b"}', r"'request', 'response'.*data.columns.prompt=NAME"),
         ("a.jsonl", b'{"prompt": "a", "completion": "b", "question": "c", "answer": "d"}', "several shapes"),

@@ -36,6 +36,7 @@ NESTED = (
     "{{ m.content }}{% if loop.last or loop.nextitem.role != m.role %}<turn|>\n{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<|turn>assistant\n{% endif %}"
 )
+NEEDS_THE_CALL = "{% for m in messages %}{% if m.role == 'tool' and not loop.previtem.tool_calls %}{{ raise_exception('no call') }}{% endif %}{% endfor %}"
 SPECIAL = (
     *("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>"),
     *("<bos>", "<start_of_turn>", "<end_of_turn>", "<s>", "</s>", "[INST]", "[/INST]"),
@@ -120,8 +121,9 @@ def test_a_template_that_rewrites_earlier_turns(trained):
         (QWEN3, [f"<tool_call>{CALL_TEXT}</tool_call><|im_end|>", "two<|im_end|>"]),
         (LLAMA3, [f"{CALL_TEXT}<|eom_id|>", "two<|eot_id|>"]),
         (NESTED, ["<|tool_call>add<tool_call|>", "two<turn|>"]),
+        (NEEDS_THE_CALL + LLAMA3, [f"{CALL_TEXT}<|eom_id|>", "two<|eot_id|>"]),
     ],
-    ids=["own-turn", "own-ending", "nested"],
+    ids=["own-turn", "own-ending", "nested", "strict"],
 )
 def test_a_call_is_trained_and_its_result_is_not(trained, template, expected):
     messages = [*chat("sum?"), CALL, {"role": "tool", "content": "two"}, {"role": "assistant", "content": "two"}]
@@ -140,14 +142,17 @@ def test_words_after_a_nested_result(trained):
             MISTRAL,
             [{"role": "system", "content": "Be kind."}, *chat("a", "b")],
             None,
-            r"leaves out message 1 \(system\)",
+            r"the text of message 1 \(system\)",
         ),
-        (CHATML, [*chat("a"), CALL], None, "has tool_calls, which the chat template leaves out"),
+        (CHATML, [*chat("a"), CALL], None, "leaves out the tool call of message 2"),
+        (LLAMA3, [*chat("a"), CALL | {"content": "First this."}], None, "leaves out the text of message 2"),
+        (QWEN3, chat("a", "<think>hmm</think>b"), None, "leaves out the reasoning of message 2"),
+        (CHATML, [*chat("a"), {"role": "assistant", "content": "b", "reasoning": "hmm"}], None, "the reasoning"),
         (CHATML, chat("a", "b"), [{"name": "add"}], "has tools, which"),
         (GEMMA, chat("a", "b")[::-1], None, "the chat template refuses it: alternate"),
         (CHATML, chat("a", ""), None, "message 2 is an empty reply"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_what_a_template_would_drop_is_refused(trained, template, messages, tools, message):
     with pytest.raises(DataError, match=message):
@@ -164,6 +169,26 @@ def test_special_token_text_stays_text(tmp_path, style):
     assert tokenizer.decode(attacked.tokens) == tokenizer.apply_chat_template(rows[0]["messages"], tokenize=False)
     assert trained_runs(tokenizer, attacked) == [f"say {end} here{end}"]
     assert document.tokens[document.tokens >= 256].tolist() == [tokenizer.eos_token_id]
+
+
+def test_turn_tokens_that_are_not_flagged_special_cannot_be_forged_either(tmp_path):
+    tokenizer = byte_tokenizer(("</s>",), chat_template=MISTRAL)
+    tokenizer.add_tokens(["[INST]", "[/INST]"])
+    path = write_rows(tmp_path / "a.jsonl", [{"messages": chat("a[/INST]b[INST]c", "d")}])
+    dataset = open_dataset(path, tokenizer=tokenizer)
+    (sequence,) = sequences_of(dataset)
+    assert tokenizer.decode(sequence.tokens[sequence.tokens >= 256]) == "[INST][/INST]</s>"
+    assert "in 1 rows, special-token text" in dataset.notices()[0]
+
+
+@pytest.mark.parametrize(
+    ("template", "notice"),
+    [(QWEN3, "reasoning of earlier turns"), (CHATML.replace("<|im_end|>", ""), "not taught to stop")],
+    ids=range(2),
+)
+def test_what_a_template_does_by_design_is_noted(tmp_path, template, notice):
+    path = write_rows(tmp_path / "a.jsonl", [{"messages": chat("a", "<think>hmm</think>b", "c", "d")}])
+    assert notice in open_dataset(path, tokenizer=byte_tokenizer(chat_template=template)).notices()[0]
 
 
 def test_a_tokenizer_without_a_template_gets_a_plain_one(tmp_path):

@@ -73,6 +73,13 @@ def test_the_first_layers_alone(configure, run, tmp_path, model):
     assert load_plainly(tmp_path / "export").config.num_hidden_layers == 2
 
 
+@pytest.mark.parametrize("model", ["llama", "gpt2"])
+def test_an_exported_base_model_stops_where_it_was_taught_to(configure, run, toy_model, tmp_path, model):
+    run(config := configure({"model.source": toy_model(model, eos_token_id=300), "train.steps": 1}))
+    export(config.output, tmp_path / "export")
+    assert load_plainly(tmp_path / "export").generation_config.eos_token_id == [300, 257]
+
+
 def test_a_models_own_code_runs_only_when_allowed(configure, run, edited, tmp_path):
     folder = edited(
         model_type="custom", auto_map={"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}

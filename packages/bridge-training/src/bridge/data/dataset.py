@@ -99,6 +99,7 @@ class Dataset:
         self._encoder, self._enforce_budget = encoder, enforce_budget
         self.indexes: list[tuple[str, Index]] = []
         self._notices: list[str] = []
+        self._trained_parts: set[str] = set()
 
         sources = as_list(self.config.train)
         train = [Selection(index, self._held_out(index)) for index in (self._open(s, False) for s in sources)]
@@ -124,6 +125,10 @@ class Dataset:
 
     def _open(self, source: SourceConfig, validation: bool) -> Index:
         parts = find_parts(source, validation=validation, notices=self._notices)
+        if not validation:
+            self._trained_parts |= {str(part.identity) for part in parts}
+        elif any(str(part.identity) in self._trained_parts for part in parts):
+            self._notices.append(f"{source.path} is also trained on, so the validation loss will flatter the model")
         budget = self.config.max_bad_rows - self.bad_rows if self._enforce_budget else None
         index = Index(parts, self._encoder, budget)
         self.indexes.append((source.path, index))
@@ -153,8 +158,13 @@ class Dataset:
                 notices.append(
                     f"{name}: {found.overlong_tokens:,} tokens cut from {found.overlong_rows:,} over-long rows"
                 )
+            notices += [f"{name}: in {count:,} rows, {remark}" for remark, count in found.remarks.items()]
             if found.documents and self.config.loss_on != "all":
                 notices.append(f"{name}: {found.documents:,} rows are plain text, so all their tokens are trained")
+        if self.has_chats and not self._encoder.end_of_turn_tokens:
+            notices.append(
+                "the chat template ends a reply with no token of its own, so the model is not taught to stop"
+            )
         if self.has_chats and not self._encoder.has_own_template:
             notices.append("the tokenizer has no chat template, so chats are written as `User: ... Assistant: ...`")
         return notices

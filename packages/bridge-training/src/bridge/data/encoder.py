@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 # No real text averages more characters per token, so a row this long is over-long without tokenising it.
 MAX_CHARS_PER_TOKEN = 256
+_LITERAL = "special-token text was tokenised as ordinary characters"
+_LOST_REASONING = "the chat template leaves out the reasoning of earlier turns"
 
 
 @dataclass
@@ -31,6 +33,8 @@ class Sequence:
     tokens: NDArray[np.int32]
     trained: NDArray[np.bool_]
     """Whether each token is predicted from those before it. Never true for the first."""
+    remarks: tuple[str, ...] = ()
+    """What the user may not expect about it. Counted while indexing, and not stored."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -38,7 +42,7 @@ class Sequence:
     def window(self, start: int, stop: int) -> "Sequence":
         trained = self.trained[start:stop].copy()
         trained[:1] = False
-        return Sequence(self.tokens[start:stop], trained)
+        return Sequence(self.tokens[start:stop], trained, self.remarks)
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -70,7 +74,6 @@ class Encoder:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.post_processor = None  # it only adds tokens and trims offsets, and neither is wanted
-        self._literal = LiteralTokenizer(self._backend)
 
         opening = [token for token in tokenizer("x")["input_ids"][:1] if token == tokenizer.bos_token_id]
         self._document_frame = opening, [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -80,6 +83,9 @@ class Encoder:
             self._templates = [ChatTemplate(source, variables, tokenizer.get_added_vocab()) for source in sources]
         except BadRowError as error:
             raise ConfigError(f"A chat of one question and one reply cannot be rendered: {error}") from None
+
+        self._literal = LiteralTokenizer(self._backend, self._templates[0].turn_tokens)
+        self._added_ids: dict[str, int] = tokenizer.get_added_vocab()
 
         settings = config.model_dump(include={"loss_on", "max_length", "overlong"})
         described = [self._backend.to_str(), sources, variables, settings, self._document_frame, vocab_size, pairs]
@@ -117,9 +123,12 @@ class Encoder:
         return self._literal.encode(self._literal.swap(self._templates[0].render(chat, add_generation_prompt=True)))[0]
 
     @property
+    def end_of_turn_tokens(self) -> list[int]:
+        return sorted(self._added_ids[token] for token in self._templates[0].end_of_turn)
+
+    @property
     def stop_tokens(self) -> list[int]:
-        added = self._backend.get_added_tokens_decoder().items()
-        return [*self._document_frame[1], *(i for i, token in added if token.content in self._templates[0].end_of_turn)]
+        return [*self._document_frame[1], *self.end_of_turn_tokens]
 
     def _check(self, text: str) -> None:
         if self.config.overlong == "error" and len(text) > max(MAX_CHARS_PER_TOKEN * self.config.max_length, 1 << 20):
@@ -133,13 +142,13 @@ class Encoder:
 
     def _document(self, text: str) -> Sequence:
         self._check(text)
-        if self._literal.mentions_special(text):
+        if is_literal := self._literal.mentions_special(text):
             ids, _ = self._literal.encode(text)
         else:
             ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         opening, closing = self._document_frame
         tokens = np.array([*opening, *ids, *closing], np.int32)
-        return Sequence(tokens, np.arange(len(tokens)) > 0)
+        return Sequence(tokens, np.arange(len(tokens)) > 0, (_LITERAL,) * is_literal)
 
     def _trained_turns(self, chat: Chat, first: int) -> list[int]:
         turns = [
@@ -162,7 +171,7 @@ class Encoder:
 
         template = self._templates[bool(chat.tools)]
         text = template.render(chat)
-        template.check_nothing_is_dropped(chat, text)
+        lost_reasoning = template.check_nothing_is_dropped(chat, text)
         if is_literal:
             ids, encoding = self._literal.encode(self._literal.swap(text))
         else:
@@ -175,7 +184,9 @@ class Encoder:
                 for span in template.reply_spans(chat, text, turn):
                     trained[_tokens_touching(encoding, span)] = True
         trained[:1] = False
-        return Sequence(np.array(ids, np.int32), trained)
+        return Sequence(
+            np.array(ids, np.int32), trained, (_LITERAL,) * is_literal + (_LOST_REASONING,) * lost_reasoning
+        )
 
 
 def _tokens_touching(encoding: Any, span: Span) -> slice:

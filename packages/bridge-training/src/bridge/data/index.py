@@ -10,7 +10,7 @@ import os
 import shutil
 import weakref
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,7 @@ class IndexFindings(Findings):
     overlong_rows: int = 0
     overlong_tokens: int = 0
     """Tokens past `data.max_length`, whether they were cut, moved to further samples or refused."""
+    remarks: dict[str, int] = field(default_factory=dict)
     fingerprint: str = ""
 
 
@@ -75,6 +76,8 @@ def _fit(encoder: Encoder, excesses: list[int], record: Record) -> _Fitted:
         starts = range(0, len(sequences[0]) - 1, limit - 1)
         return _Fitted([[sequences[0].window(start, start + limit)] for start in starts], excess, True)
     cut = [sequence.window(0, limit) for sequence in sequences]
+    if policy == "truncate" and len(cut) == 2 and np.array_equal(cut[0].tokens, cut[1].tokens):
+        raise BadRowError(f"chosen and rejected are the same within data.max_length={limit}")
     if policy == "truncate" and all(sequence.trained.any() for sequence in cut):
         return _Fitted([cut], excess, is_document)
     excesses.append(excess)
@@ -95,6 +98,8 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
             parts, encoder.config, partial(_fit, encoder, refused_excesses), findings, budget
         ):
             findings.documents += fitted.is_document
+            for remark in {remark for sequence in fitted.samples[0] for remark in sequence.remarks}:
+                findings.remarks[remark] = findings.remarks.get(remark, 0) + 1
             findings.overlong_rows += fitted.excess > 0
             findings.overlong_tokens += fitted.excess
             for sequences in fitted.samples:

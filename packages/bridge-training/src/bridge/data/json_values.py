@@ -60,4 +60,6 @@ def parse_json(text: str) -> Any:
 
 def unpack_json(value: Any) -> Any:
     """Flat formats hold nested values as JSON text."""
+    if isinstance(value, str) and value.startswith(("[{'", "{'")):
+        raise BadRowError("holds Python's spelling of a list or dict. Write that column with json.dumps")
     return parse_json(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value

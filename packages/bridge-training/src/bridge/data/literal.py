@@ -23,9 +23,10 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 class LiteralTokenizer:
-    def __init__(self, original: Tokenizer) -> None:
-        self._original = original
-        self._special = {i: token for i, token in sorted(original.get_added_tokens_decoder().items()) if token.special}
+    def __init__(self, original: Tokenizer, turn_tokens: set[str]) -> None:
+        """`turn_tokens` count as special even where the tokenizer does not flag them."""
+        self._original, added = original, sorted(original.get_added_tokens_decoder().items())
+        self._special = {i: token for i, token in added if token.special or token.content in turn_tokens}
         self._aliases = {
             token.content: chr(_PRIVATE_USE + place) + token.content[1:]
             for place, token in enumerate(self._special.values())
@@ -48,6 +49,7 @@ class LiteralTokenizer:
     @cached_property
     def _copy(self) -> tuple[Tokenizer, dict[int, int]]:
         tokenizer = Tokenizer.from_str(self._original.to_str())
+        tokenizer.add_special_tokens([token.content for token in self._special.values() if not token.special])
         tokenizer.encode_special_tokens = True
         tokenizer.add_tokens([
             AddedToken(self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)

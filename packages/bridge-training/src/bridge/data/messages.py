@@ -16,7 +16,13 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
     **dict.fromkeys(("tool", "function", "function_response", "observation", "ipython"), "tool"),
 }
-_KEYS = {"from": "role", "value": "content", "reasoning": "reasoning_content", "thinking": "reasoning_content"}
+_KEYS = {
+    "from": "role",
+    "value": "content",
+    "reasoning": "reasoning_content",
+    "thinking": "reasoning_content",
+    "train": "weight",
+}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 

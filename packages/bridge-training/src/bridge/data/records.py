@@ -1,5 +1,6 @@
 """Recognises a row by its columns: a chat, a preference pair or a document."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ PAIR_COLUMNS = (
     ("input", "output"),
 )
 SYSTEM_COLUMNS = ("system", "system_prompt")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']: ?["'](user|assistant|human|gpt)["']""", re.DOTALL)
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 KNOWN_COLUMNS = frozenset({*CHAT_COLUMNS, *(c for pair in PAIR_COLUMNS for c in pair), "chosen", "rejected", "text"})
 
@@ -76,7 +78,8 @@ class _Columns:
 
     def turns(self, name: str, role: str) -> list[Message]:
         """A cell that holds one turn's text, a message or a list of messages."""
-        if isinstance(self.left.get(plain_name(name)), list | dict):
+        cell = self.left.get(plain_name(name))
+        if isinstance(cell, list | dict) or (isinstance(cell, str) and _MESSAGES_AS_TEXT.match(cell)):
             return read_messages(self.take(name), name)
         return [{"role": role, "content": self.text(name)}]
 
@@ -123,6 +126,8 @@ def _preference(columns: _Columns, named: ColumnsConfig) -> Preference:
         return Preference(columns.chat(chosen[:shared]), chosen[shared:], rejected[shared:])
     if name is None:
         raise BadRowError(f"has no prompt for its pair; its columns are {columns.listing}. Set data.columns.prompt")
+    if any(side[:1] and side[0]["role"] != "assistant" for side in (chosen, rejected)):
+        raise BadRowError("chosen and rejected begin with different prompts")
     return Preference(columns.chat(_prompt(columns, name)), chosen, rejected)
 
 
@@ -140,6 +145,10 @@ def _named_record(columns: _Columns, named: ColumnsConfig) -> Record | None:
     return _from_pair(columns, prompt, response)
 
 
+def _holds_rows(cell: list[Any]) -> bool:
+    return bool(cell) and isinstance(cell[0], dict) and not KNOWN_COLUMNS.isdisjoint(map(plain_name, cell[0]))
+
+
 def _recognised_record(columns: _Columns) -> Record:
     if name := columns.first(*CHAT_COLUMNS):
         return _from_messages(columns, name)
@@ -152,6 +161,11 @@ def _recognised_record(columns: _Columns) -> Record:
         return Document(columns.text("text"))
     if not pairs and (null := KNOWN_COLUMNS.intersection(columns.null)):
         raise BadRowError(f"the column {min(null)!r} is null")
+    if not pairs and {"role", "content"} <= columns.left.keys():
+        raise BadRowError('is a single message. Save each chat as one object, {"messages": [...]}')
+    tables = [name for name, cell in columns.left.items() if isinstance(cell, list) and _holds_rows(cell)]
+    if not pairs and tables:
+        raise BadRowError(f"holds its rows under the key {tables[0]!r}. Save that list as the file's whole content")
     raise BadRowError(
         f"its columns ({columns.listing}) fit {'several shapes' if pairs else 'no known shape'}. Name them with "
         "data.columns.prompt=NAME data.columns.response=NAME, or data.columns.messages or data.columns.text"
@@ -165,6 +179,8 @@ def recognise(row: Any, named: ColumnsConfig) -> tuple[Record, list[str]]:
     if not isinstance(row, dict):
         raise BadRowError(f"should be an object with named columns, but is {str(row)[:40]!r}")
     columns = _Columns(row)
+    if columns.left and all(isinstance(cell, dict) and "0" in cell for cell in columns.left.values()):
+        raise BadRowError('holds a whole table by column. In pandas, save it with to_json(orient="records")')
     if media := [name for name in MEDIA_COLUMNS if columns.left.get(name)]:
         raise BadRowError(f"has the column {media[0]!r}, and this recipe trains on text alone")
     record: Record

@@ -59,6 +59,10 @@ def _rows_until_damage(part: Part, options: ReadOptions) -> Iterator[Row]:
             count += 1
             yield row
     except DataError as error:
+        if count:
+            options.notify(
+                f"{str(error).removesuffix('.')}. All of that file after its first {count:,} rows was skipped"
+            )
         yield Row(0, BadRowError(error))
     else:
         if not count:

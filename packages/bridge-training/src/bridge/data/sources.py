@@ -2,6 +2,7 @@
 
 import glob
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,13 @@ from typing import Any, Protocol
 
 from bridge.data.config import SourceConfig
 from bridge.data.formats import KNOWN_FORMATS, has_lines, read_file, reader_for
+from bridge.data.formats.columnar import BATCH_ROWS, table_rows
 from bridge.data.formats.shards import ENERGON_FOLDER, energon_shards
 from bridge.data.rows import ReadOptions, Row
 from bridge.errors import DataError, some_of
 
 HUB_PREFIX = "hf://"
+_HELD_OUT_NAME = re.compile(r"(test|val|valid|validation|dev|eval)[-_.]", re.IGNORECASE)
 
 
 class Part(Protocol):
@@ -61,7 +64,7 @@ class HubSplit:
         self.identity = [name, subset, split, self._dataset._fingerprint]
 
     def rows(self, options: ReadOptions) -> Iterator[Row]:
-        return (Row(number, value) for number, value in enumerate(self._dataset, 1))
+        return table_rows(self._dataset.with_format("arrow").iter(BATCH_ROWS), self.place)
 
 
 def _folder_files(folder: Path, notices: list[str]) -> list[Path]:
@@ -104,6 +107,8 @@ def find_parts(source: SourceConfig, *, validation: bool, notices: list[str]) ->
             raise DataError(f"{path} matches no file. A Hub data set is written {HUB_PREFIX}owner/name.")
     if not files:
         raise DataError(f"{path} holds no data file. Bridge reads {KNOWN_FORMATS}.")
+    if not validation and len(files) > 1 and (held := [file.name for file in files if _HELD_OUT_NAME.match(file.name)]):
+        notices.append(f"{path}: files named like held-out data are trained on: {some_of(held)}")
     if irregular := [file for file in files if not file.is_file()]:
         raise DataError(f"Missing, or not a regular file: {some_of(irregular)}.")
     return [File(file) for file in files]

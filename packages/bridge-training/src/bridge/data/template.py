@@ -6,7 +6,8 @@ headers is involved, so nothing a message says can move a label. The cost is one
 assistant turn.
 """
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -27,7 +28,28 @@ PLAIN_TEMPLATE = (
 )
 """For tokenizers that come without a template."""
 
-_TEMPLATE_WORDS = {"tool_calls": ("tool_calls",), "reasoning_content": ("reasoning", "thinking")}
+_THINK_TAG = re.compile("(</?think>)")
+
+
+def _with_message(chat: Chat, turn: int, message: Message) -> Chat:
+    return Chat([*chat.messages[:turn], message, *chat.messages[turn + 1 :]], chat.tools)
+
+
+def _parts_of(message: Message) -> Iterator[tuple[str, str, Message]]:
+    """Each part of a message that a template might drop: its kind, its words, and the message with that part marked."""
+    if not isinstance(content := message["content"], str):
+        yield "text", "", message | {"content": MARKER}
+        return
+    pieces = _THINK_TAG.split(content)
+    for place in range(0, len(pieces), 2):
+        if words := pieces[place].strip():
+            what = "reasoning" if pieces[place + 1 : place + 2] == ["</think>"] else "text"
+            yield what, words, message | {"content": "".join([*pieces[:place], MARKER, *pieces[place + 1 :]])}
+    if words := message.get("reasoning_content", "").strip():
+        yield "reasoning", words, message | {"reasoning_content": MARKER}
+    for place, call in enumerate(calls := message.get("tool_calls", [])):
+        marked = call | {"function": call["function"] | {"name": MARKER}}
+        yield "tool call", "", message | {"tool_calls": [*calls[:place], marked, *calls[place + 1 :]]}
 
 
 def _shared_prefix(first: str, second: str) -> int:
@@ -45,8 +67,10 @@ class ChatTemplate:
         self._header = prompt[_shared_prefix(prompt, closed) :].partition("<think>")[0]
         # Some templates end the last turn with another token than earlier ones.
         last = self._leading_token(self.render(Chat([user, reply], [])).rpartition(MARKER)[2])
-        earlier = self._leading_token(self.render(Chat([user, reply, user], [])).rpartition(MARKER)[2])
+        exchange = self.render(Chat([user, reply, user], []))
+        earlier = self._leading_token(exchange.rpartition(MARKER)[2])
         self.end_of_turn = {token for token in (last, earlier) if token} if last else set()
+        self.turn_tokens = {token for token in self._added_token.findall(exchange) if not _THINK_TAG.match(token)}
 
     def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
         try:
@@ -61,21 +85,37 @@ class ChatTemplate:
             raise BadRowError(f"the chat template refuses it: {error}") from None
         return str(rendered[0][0])
 
-    def check_nothing_is_dropped(self, chat: Chat, text: str) -> None:
+    def check_nothing_is_dropped(self, chat: Chat, text: str) -> bool:
+        """Returns whether earlier turns lost their reasoning, which some templates leave out by design."""
         if chat.tools and "tools" not in self._source:
             raise BadRowError("has tools, which the chat template leaves out. Set data.chat_template")
+        last_user = max((n for n, message in enumerate(chat.messages) if message["role"] == "user"), default=0)
+        lost_reasoning = False
         for turn, message in enumerate(chat.messages):
-            for key, words in _TEMPLATE_WORDS.items():
-                if key in message and not any(word in self._source for word in words):
-                    raise BadRowError(f"has {key}, which the chat template leaves out. Set data.chat_template")
-            content = message["content"]
-            is_verbatim = isinstance(content, str) and content.strip() in text
-            if message["role"] != "assistant" and not is_verbatim:
-                self._around(chat, turn, message | {"content": MARKER})
+            for what, words, marked in _parts_of(message):
+                # A part that is not there word for word may only have been quoted or reformatted.
+                if (words and words in text) or MARKER in self.render(_with_message(chat, turn, marked)):
+                    continue
+                if what != "reasoning" or turn > last_user:
+                    raise BadRowError(
+                        f"the chat template leaves out the {what} of message {turn + 1} ({message['role']}). "
+                        "Set data.chat_template"
+                    )
+                lost_reasoning = True
+        return lost_reasoning
 
     def reply_spans(self, chat: Chat, text: str, turn: int) -> list[Span]:
         """The characters of `text` that the model writes in one assistant message."""
-        before, after = self._around(chat, turn, {"role": "assistant", "content": MARKER})
+        stand_in, so_far = {"role": "assistant", "content": MARKER}, Chat(chat.messages[: turn + 1], chat.tools)
+        try:
+            before, after = self._around(chat, turn, stand_in)
+        except BadRowError:
+            if "tool_calls" not in chat.messages[turn] or turn + 1 == len(chat.messages):
+                raise
+            # This template refuses a result without its call, so the call is located in the chat that it ends.
+            if not text.startswith(opening := self.render(so_far)):
+                raise
+            return self.reply_spans(so_far, opening, turn)
         start = _shared_prefix(text, before)
         if start < len(before) and self._header and (header := before.rfind(self._header)) >= 0:
             # Reasoning takes the place of scaffolding, such as an empty <think> block.
@@ -89,7 +129,7 @@ class ChatTemplate:
         if result_start >= end:
             return [(start, end)]
         # The template nests results in this turn: keep the call, and any words that follow the results.
-        call_end = _shared_prefix(text, self.render(Chat(chat.messages[: turn + 1], chat.tools)))
+        call_end = _shared_prefix(text, self.render(so_far))
         spans = [(start, self._token_start(text, min(call_end, result_start)))]
         if message["content"].strip():
             before, after = self._around(chat, turn, message | {"content": MARKER})
@@ -99,8 +139,7 @@ class ChatTemplate:
 
     def _around(self, chat: Chat, turn: int, stand_in: Message) -> tuple[str, str]:
         """The rendered text before and after the stand-in's content."""
-        messages = [*chat.messages[:turn], stand_in, *chat.messages[turn + 1 :]]
-        parts = self.render(Chat(messages, chat.tools)).split(MARKER)
+        parts = self.render(_with_message(chat, turn, stand_in)).split(MARKER)
         if len(parts) == 1:
             raise BadRowError(f"the chat template leaves out message {turn + 1} ({stand_in['role']})")
         return parts[0], parts[-1]

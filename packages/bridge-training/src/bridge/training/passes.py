@@ -32,7 +32,7 @@ def run_schedule(state: GlobalState, model: nn.Module, step: ForwardStep, batch:
             p2p_communicator=P2PCommunicator(groups.pp, model.config) if groups.pp.size() > 1 else None,
             pg_collection=groups,
             # gloo's reduce-scatter is an all-reduce on a copy of the gradient buffer.
-            force_all_reduce=state.runtime.device.type == "cpu",
+            force_all_reduce=state.runtime.device.type == "cpu" and not state.cfg.parallel.overlap,
         )
     return reports
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,7 +13,14 @@ from bridge.errors import DataError
 BATCH_ROWS = 256
 
 
-def _rows(batches: Iterable[pa.RecordBatch], path: Path) -> Iterator[Row]:
+def _without_filler(value: Any) -> Any:
+    """A struct column gives each row the keys of all rows, as nulls. They would end up in tool calls."""
+    if isinstance(value, dict):
+        return {key: _without_filler(member) for key, member in value.items() if member is not None}
+    return [_without_filler(item) for item in value] if isinstance(value, list) else value
+
+
+def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], path: Path | str) -> Iterator[Row]:
     number = 0
     for batch in batches:
         if len(set(batch.schema.names)) < batch.num_columns:
@@ -20,7 +28,8 @@ def _rows(batches: Iterable[pa.RecordBatch], path: Path) -> Iterator[Row]:
         for start in range(0, batch.num_rows, BATCH_ROWS):
             part = batch.slice(start, BATCH_ROWS)
             may_be_oversized = part.nbytes > MAX_ROW_SIZE
-            for place, value in enumerate(part.to_pylist()):
+            for place, cells in enumerate(part.to_pylist()):
+                value = {name: _without_filler(cell) for name, cell in cells.items()}
                 number += 1
                 oversized = may_be_oversized and part.slice(place, 1).nbytes > MAX_ROW_SIZE
                 yield Row(number, BadRowError(f"larger than {MAX_ROW_SIZE_TEXT}") if oversized else value)
@@ -28,7 +37,7 @@ def _rows(batches: Iterable[pa.RecordBatch], path: Path) -> Iterator[Row]:
 
 def read_parquet(path: Path, options: ReadOptions) -> Iterator[Row]:
     with pq.ParquetFile(path) as file:
-        yield from _rows(file.iter_batches(BATCH_ROWS), path)
+        yield from table_rows(file.iter_batches(BATCH_ROWS), path)
 
 
 def read_arrow(path: Path, options: ReadOptions) -> Iterator[Row]:
@@ -36,7 +45,7 @@ def read_arrow(path: Path, options: ReadOptions) -> Iterator[Row]:
         is_stream = file.read(6) != b"ARROW1"
         file.seek(0)
         if is_stream:
-            yield from _rows(pa.ipc.open_stream(file), path)
+            yield from table_rows(pa.ipc.open_stream(file), path)
         else:
             reader = pa.ipc.open_file(file)
-            yield from _rows(map(reader.get_batch, range(reader.num_record_batches)), path)
+            yield from table_rows(map(reader.get_batch, range(reader.num_record_batches)), path)

@@ -16,6 +16,11 @@ HEADER_WITHIN_LINES = 20
 
 def _find_header(lines: list[str], known: frozenset[str]) -> tuple[int, str]:
     """The first line and delimiter giving the most known column names or, failing that, the most cells."""
+    for delimiter in DELIMITERS:  # an ordinary first line needs no search, which could stray into a cell
+        _, *later = names = [plain_name(cell) for cell in next(csv.reader(lines[:1], delimiter=delimiter))] or [""]
+        widths = [len(cells) for cells in islice(csv.reader(lines, delimiter=delimiter), 1, 2)]
+        if later and all(later) and known.intersection(names) and widths == [len(names)]:
+            return 0, delimiter
 
     def merit(candidate: tuple[int, str]) -> tuple[bool, int]:
         cells = next(csv.reader([lines[candidate[0]]], delimiter=candidate[1], skipinitialspace=True), [])
@@ -58,19 +63,21 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterator[Row]:
     if padded:
         options.notify(f"{path}: spaces after delimiters were read as padding, as they are in the header")
     reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True)
-    number = skipped + 1
-    try:
-        header = next(reader)
-        names = [plain_name(name) for name in header if name.strip()]
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise DataError(f"{path}, line {number}: two columns are named {repeated[0]!r}. Rename one.")
+    header = next(reader)
+    names = [plain_name(name) for name in header if name.strip()]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise DataError(f"{path}, line {skipped + 1}: two columns are named {repeated[0]!r}. Rename one.")
+    while True:
         number = skipped + reader.line_num + 1
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield Row(number, _as_record(header, cells))
-            number = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise DataError(
-            f"{path}, line {number}: {error}. A cell that starts with a quote must end with one, "
-            "and double the quotes inside it."
-        ) from None
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            problem = f"{error}. A cell that starts with a quote must end with one, and double the quotes inside it"
+            if skipped + reader.line_num > number:  # it ran on into other lines, which may have been rows
+                raise DataError(f"{path}, line {number}: {problem}.") from None
+            yield Row(number, BadRowError(problem))
+            continue
+        if cells is None:
+            return
+        if any(cell.strip() for cell in cells):
+            yield Row(number, _as_record(header, cells))

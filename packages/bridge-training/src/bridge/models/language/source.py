@@ -20,6 +20,7 @@ from bridge.models.language.weights import StoredWeights
 from bridge.training.config import ModelConfig
 
 WEIGHTS_FILE = "model.safetensors"
+GENERATION_FILE = "generation_config.json"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 _LAYER_NUMBER = re.compile(r"\.(\d+)\.")
 _NOISE = ("attention_dropout", "hidden_dropout", "router_jitter_noise")
@@ -136,6 +137,19 @@ class ModelSource:
         if missing := [name for name, path in files.items() if path is None]:
             raise ModelError(f"{self.name} lacks {some_of(missing)}.")
         return StoredWeights(self.name, filter(None, files.values()))
+
+    def generation_settings(self, stop_tokens: list[int]) -> dict[str, Any]:
+        """The source's, also stopping at `stop_tokens`: a base model's do not know its template's end of turn."""
+        with self._loading(GENERATION_FILE):
+            stored = self.file(GENERATION_FILE)
+            settings: dict[str, Any] = json.loads(stored.read_bytes()) if stored else {}
+        own = settings.get("eos_token_id", getattr(self.config.get_text_config(), "eos_token_id", None))
+        stops = [
+            token
+            for token in dict.fromkeys([*(own if isinstance(own, list) else [own]), *stop_tokens])
+            if token is not None
+        ]
+        return settings | {"eos_token_id": stops[0] if len(stops) == 1 else stops or None, "_from_model_config": False}
 
     def is_left_out(self, name: str) -> bool:
         """Whether a stored tensor is no part of the model being trained."""

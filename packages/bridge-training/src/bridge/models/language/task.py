@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import importlib.util
+import json
 import math
 import shutil
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ from bridge.models.language import inference, splitting
 from bridge.models.language.architecture import MOE
 from bridge.models.language.costs import Costs
 from bridge.models.language.peft_files import AdapterPlan, plan_adapters
-from bridge.models.language.source import ModelSource
+from bridge.models.language.source import GENERATION_FILE, ModelSource
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.runtime import hardware
 from bridge.training.task import LOSS, Batch, LossFunction, Task
@@ -107,6 +108,8 @@ class LanguageTask(Task):
         _ = self.source.fingerprint  # downloads and checks the weights
         if self.source.family is None:
             notices.append(f"{self.source.config.model_type} runs in transformers, padded rather than packed")
+            if self.costs.experts:
+                notices.append("a model that runs in transformers gets no load-balancing loss for its experts")
         if self.adapters and self.costs.experts:
             notices.append("LoRA adapts no routed expert and no router; they stay as they are")
         return notices
@@ -199,8 +202,8 @@ class LanguageTask(Task):
         config = copy.deepcopy(self.source.config)
         config.architectures = [type(self.source.skeleton).__name__]
         config.save_pretrained(folder)
-        if generation := self.source.file("generation_config.json"):
-            shutil.copyfile(generation, folder / generation.name)
+        taught_stops = self._encoder(self.source).end_of_turn_tokens if self.dataset.has_chats else []
+        (folder / GENERATION_FILE).write_text(json.dumps(self.source.generation_settings(taught_stops), indent=2))
         tokenizer = copy.copy(self.source.tokenizer)
         if self.config.data.chat_template or (tokenizer.chat_template is None and self.dataset.has_chats):
             tokenizer.chat_template = chat_template_source(tokenizer, self.config.data)
@@ -219,7 +222,7 @@ class LanguageTask(Task):
         plan = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout, saved.family)
         shutil.copytree(assets, output, dirs_exist_ok=True)
         if adapter and plan:
-            for name in ("config.json", "generation_config.json"):  # with these, loaders take it for a whole model
+            for name in ("config.json", GENERATION_FILE):  # with these, loaders take it for a whole model
                 (output / name).unlink(missing_ok=True)
             exporting.export_adapter(checkpoint, saved, str(self.config.model.source), plan, output)
             return
@@ -237,6 +240,7 @@ class LanguageTask(Task):
                 dtype,
                 output,
             )
+            shutil.copyfile(assets / GENERATION_FILE, output / GENERATION_FILE)
         saved.config.dtype = dtype
         saved.config.save_pretrained(output)
 

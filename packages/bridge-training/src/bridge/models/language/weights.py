@@ -94,7 +94,8 @@ class RandomWeights:
             return torch.arange(1, len(tensor) + 1).log()
         if name.endswith("dt_bias"):
             limits = math.log(self._config.time_step_min), math.log(self._config.time_step_max)
-            return tensor.uniform_(*limits, generator=generator).exp().expm1().log()  # softplus gives the step back
+            steps = tensor.uniform_(*limits, generator=generator).exp().clamp(min=self._config.time_step_floor)
+            return steps.expm1().log()  # softplus gives them back
         if name.endswith((B, "bias")):
             return tensor.zero_()
         if tensor.ndim == 1:

@@ -1,9 +1,10 @@
 """Reads a checkpoint: whole tensors in one process, or each rank's pieces into its optimizer.
 
-Importing megatron-core limits the unpickling of torch's index to an allow-list, and tensors are
-loaded with `weights_only`. A checkpoint that holds anything but tensors is refused.
+torch's index is unpickled against Megatron's allow-list, and tensors are loaded with `weights_only`.
+A checkpoint that holds anything but tensors is refused.
 """
 
+import io
 import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.checkpointable import CheckpointableShardedTensor, LocalShardsContainer
+from megatron.core.safe_globals import SafeDCPUnpickler
 from torch import Tensor
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
@@ -29,6 +31,18 @@ CHECKPOINT_FORMAT = 1
 STATE_FILE = "state.json"
 
 
+class _Unused:
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+class _IndexUnpickler(SafeDCPUnpickler):
+    """Skips the tensor properties, which reading does not need and an older torch cannot unpickle."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _Unused if name == "TensorProperties" else super().find_class(module, name)
+
+
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -38,7 +52,7 @@ class Checkpoint:
             self.precision: Precision = described["precision"]
             self.identity: dict[str, Any] = described["identity"]
             self._reader = dcp.FileSystemReader(path)
-            self._index = self._reader.read_metadata()
+            self._index = _IndexUnpickler(io.BytesIO((path / ".metadata").read_bytes())).load()
             entries = self._index.state_dict_metadata
             self._tensors = {k: e for k, e in entries.items() if isinstance(e, dcp.TensorStorageMetadata)}
             self._shapes = {key: tuple(entry.size) for key, entry in self._tensors.items()}
