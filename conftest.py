@@ -85,12 +85,12 @@ def run(need_devices):
 
     workers = Ranks()
 
-    def train_on(config, ranks=1):
+    def train_on(config, ranks=1, callbacks=()):
         need_devices(ranks)
         if ranks == 1:
-            train(config)
+            train(config, callbacks)
         else:
-            workers.run(ranks, train, config)
+            workers.run(ranks, train, config, callbacks)
         return read_metrics(config.output)
 
     yield train_on

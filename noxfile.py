@@ -12,7 +12,7 @@ import nox
 
 ROOT = Path(__file__).parent.resolve()
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
-BENCHMARKS = ("sft", "data", "memory")
+BENCHMARKS = ("sft", "data", "memory", "inspection")
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "tests", "integration"]
@@ -59,7 +59,7 @@ def gpu_integration(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """`nox -s bench -- [sft|data|memory] [options]`. The default is sft, against TRL."""
+    """`nox -s bench -- [sft|data|memory|inspection] [options]`. The default is sft, against TRL."""
     is_named = bool(session.posargs) and session.posargs[0] in BENCHMARKS
     name, *options = session.posargs if is_named else ["sft", *session.posargs]
     path = os.pathsep.join(filter(None, [str(ROOT / "tools"), os.environ.get("PYTHONPATH")]))

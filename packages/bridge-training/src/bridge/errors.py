@@ -8,7 +8,7 @@ class UserError(Exception):
     """Names the cause, the place and the remedy."""
 
 
-class ConfigError(UserError):
+class ConfigError(UserError, ValueError):
     """A setting is unknown, out of range or at odds with another."""
 
 

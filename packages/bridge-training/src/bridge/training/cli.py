@@ -156,6 +156,17 @@ def generate(
     print(printable(generate(run_or_model, [prompt], **options)[0]))  # type: ignore[arg-type]
 
 
+@app.command()
+def inspect(
+    run: Annotated[Path, typer.Argument(help="A run trained with tensor_inspect.enabled=true.")],
+    out: Annotated[Path | None, typer.Option(help="Default: RUN/inspect/report.html.")] = None,
+) -> None:
+    """Write an HTML report of per-layer statistics."""
+    from bridge.training.addons import load_addon
+
+    say(f"Wrote {load_addon('inspect_report', 'bridge-inspect')(run, out)}")
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that is not UTF-8 is no reason to fail

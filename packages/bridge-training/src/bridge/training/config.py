@@ -1,5 +1,7 @@
 """A run's settings. `docs/configuration.md` describes every key."""
 
+import importlib.util
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
@@ -14,6 +16,7 @@ from pydantic import (
 )
 
 from bridge.data.config import DataConfig
+from bridge.errors import ConfigError
 from bridge.settings import Location, Section
 
 MAX_BATCH_SIZE = 1 << 20
@@ -141,6 +144,35 @@ class LoggingConfig(Section):
     peak_tflops: PositiveFloat | None = None
 
 
+def transformer_engine_features() -> str | None:
+    """The folder of Transformer Engine's inspection features, where that is installed."""
+    spec = importlib.util.find_spec("transformer_engine")
+    folder = Path(spec.origin).parent / "debug" / "features" if spec and spec.origin else None
+    return str(folder) if folder and folder.is_dir() else None
+
+
+class TensorInspectConfig(Section):
+    """Needs the package bridge-inspect."""
+
+    enabled: bool = False
+    features: dict[str, Any] | Location | None = None
+    feature_dirs: list[Location] | None = None
+    log_dir: Location | None = None
+    init_training_step: NonNegativeInt = 0
+    allow_custom_feature_dirs: bool = False
+
+    def finalize(self) -> None:
+        """Fills in Transformer Engine's features, and refuses other folders of code unless they are allowed."""
+        engine = transformer_engine_features() if self.enabled else None
+        if self.enabled and not self.allow_custom_feature_dirs and set(self.feature_dirs or ()) - {engine}:
+            raise ConfigError(
+                "tensor_inspect.feature_dirs runs every Python file in those folders. "
+                "If you trust them, set tensor_inspect.allow_custom_feature_dirs=true."
+            )
+        if engine and not self.feature_dirs:
+            self.feature_dirs = [engine]
+
+
 class ConfigContainer(Section):
     task: str = "language"
     output: Location | None = None
@@ -153,6 +185,7 @@ class ConfigContainer(Section):
     dpo: DpoConfig = Field(default_factory=DpoConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     logging: LoggingConfig = Field(default_factory=LoggingConfig)
+    tensor_inspect: TensorInspectConfig = Field(default_factory=TensorInspectConfig)
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

@@ -6,10 +6,12 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import chain
 
 import torch
 
 from bridge.errors import NonFiniteError, some_of
+from bridge.training.addons import find_addon
 from bridge.training.callbacks import Callback
 from bridge.training.passes import run_pass, take_means
 from bridge.training.schedule import learning_rate
@@ -41,19 +43,28 @@ def run_loop(state: GlobalState, callbacks: Sequence[Callback]) -> None:
             callback.on_train_end(state)
 
 
-def train_step(state: GlobalState, batch: Batch, callbacks: Sequence[Callback]) -> dict[str, float]:
-    step = state.step + 1
-    seed_generators(state.cfg.train.seed, step, state.runtime.rank)
+def compute_gradients(state: GlobalState, batch: Batch) -> None:
+    """Calling it again repeats the same step, random draws included."""
+    seed_generators(state.cfg.train.seed, state.step + 1, state.runtime.rank)
     state.optimizer.zero_grad()
     run_pass(state, batch, training=True)
+
+
+def train_step(state: GlobalState, batch: Batch, callbacks: Sequence[Callback]) -> dict[str, float]:
+    step = state.step + 1
+    compute_gradients(state, batch)
     grad_norm = state.optimizer.grad_norm().item()
     means = take_means(state)
     for callback in callbacks:
         callback.before_update(state)
     if not (math.isfinite(means["loss"]) and math.isfinite(grad_norm)):
+        trace = find_addon("trace_non_finite")
+        origin = (
+            trace(state) if trace else f"Its rows: {some_of(chain(*batch.origins))}. bridge-inspect finds the layer."
+        )
         raise NonFiniteError(
             f"Step {step} has loss {means['loss']} and gradient norm {grad_norm}, so its update was not applied. "
-            f"{state.folder.describe_latest()} Lower optimizer.lr, or look at its rows: {some_of(batch.origins)}."
+            f"{state.folder.describe_latest()} {origin} If the weights and rows are sound, lower optimizer.lr."
         )
     lr = learning_rate(state.cfg.optimizer, step, state.total_steps)
     state.optimizer.update(lr, grad_norm)

@@ -124,11 +124,14 @@ def override(config: ConfigContainer, changes: Mapping[str, Any]) -> ConfigConta
     return _validated(values)
 
 
-def read_yaml(path: Path) -> ConfigContainer:
+def read_mapping(path: Path) -> Any:
+    """The plain values of a YAML file."""
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise ConfigError(f"{path} is larger than the limit of 1 MiB for a config. Is it a data file?")
-        values = yaml.load(path.read_bytes(), _Loader)
+        return yaml.load(path.read_bytes(), _Loader)
+    except ConfigError:
+        raise
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{path}{line}: {error.problem}.") from None
@@ -136,6 +139,9 @@ def read_yaml(path: Path) -> ConfigContainer:
         raise ConfigError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path} cannot be read: {error}.") from None
-    if not isinstance(values, dict):
+
+
+def read_yaml(path: Path) -> ConfigContainer:
+    if not isinstance(values := read_mapping(path), dict):
         raise ConfigError(f"{path} should hold sections such as model and data. `bridge recipes sft` prints a start.")
     return _validated(values, f"{path}: ")

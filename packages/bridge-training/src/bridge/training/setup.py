@@ -9,6 +9,7 @@ from typing import Any
 
 from bridge.errors import CheckpointError, ConfigError
 from bridge.nn.compiling import compiled_kernels
+from bridge.training.addons import load_addon
 from bridge.training.callbacks import Callback
 from bridge.training.callbacks.metrics_file import MetricsFile
 from bridge.training.callbacks.progress import ProgressReport
@@ -45,6 +46,10 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
             say(f"{folder.path} has finished its {task.steps} steps. Raise train.steps to continue it.")
             return checkpoint.step, None
 
+        if config.tensor_inspect.enabled:
+            inspection = load_addon("tensor_inspect", "bridge-inspect")(config, runtime, folder)
+            held.callback(inspection.end)
+            callbacks = [inspection, *callbacks]
         state = _build(task, runtime, folder)
         if checkpoint:
             with runtime.together():

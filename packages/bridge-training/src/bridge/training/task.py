@@ -42,8 +42,8 @@ class Batch:
     tokens: int
     label_tokens: int
     flops: float
-    origins: list[str] = field(default_factory=list)
-    """Where this rank's rows come from."""
+    origins: list[list[str]] = field(default_factory=list)
+    """Where the rows of each micro-batch come from."""
 
 
 class Task(ABC):

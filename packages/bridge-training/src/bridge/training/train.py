@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bridge.errors import ConfigError
+from bridge.training.addons import require_addon
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer
 from bridge.training.console import say
@@ -36,6 +37,8 @@ def preflight(task: Task, ranks: int) -> list[str]:
     """Finds the mistakes that need no ranks to find, and settles `task.config`. Returns notices."""
     if task.config.output is None:
         raise ConfigError("output is not set. Add output=FOLDER.")
+    if task.config.tensor_inspect.enabled:
+        require_addon("tensor_inspect", "bridge-inspect")
     check_layout(task, ranks)
     task.config, notices = hardware.resolve(task.config, task.parameter_count)
     notices += task.prepare()
@@ -75,5 +78,5 @@ def _preview(task: Task, folder: RunFolder) -> None:
     before = task.generate(None, prompts, max_new_tokens=PREVIEW_TOKENS, temperature=0)
     after = generate(folder.path, prompts, max_new_tokens=PREVIEW_TOKENS)
     for prompt, *replies in zip(prompts, before, after, strict=True):
-        first, second = (reply.strip().replace("\n", "\n        ") for reply in replies)
+        first, second = (" ".join(reply.split()) for reply in replies)
         say(f"\nPrompt: {prompt}\nBefore: {first}\nAfter:  {second}")

@@ -89,6 +89,7 @@ def verify(
         "optimizer": {"warmup_steps": 0},
         "parallel": ParallelConfig().model_dump(),
         "lora": {"dropout": 0.0},
+        "tensor_inspect": {"enabled": False},
         "checkpoint": {"every": None, "keep": None},
         "logging": {"tensorboard": False, "wandb_project": None},
     }

@@ -83,12 +83,22 @@ class Decoder(HybridModel):
 
     def forward(self, pack: Pack, per_token: bool = False) -> Tensor:
         """The summed loss, or each label's; before the last pipeline stage, hidden states."""
+        self._lengths = pack.segments.lengths, pack.sequences
         if rope := self.architecture.attention.rope:
             angles = own_part(pack.segments.positions, self.cp_group)[:, None] * self.frequencies
             pack.rotation = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
         head = partial(self._loss, pack, token_losses if per_token else summed_loss)
         embedded = self._embed(pack.tokens) if self.pre_process else None
         return super().forward(None, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=head)
+
+    def real_values(self, like: Tensor) -> Callable[[Tensor], Tensor]:
+        """For inspection: how to cut the padding from one of the current pack's per-token tensors."""
+        lengths, sequences = self._lengths
+        per_context_rank, held = sum(lengths) // self.cp_group.size(), math.prod(like.shape[:-1])
+        first = self.cp_group.rank() * per_context_rank + (
+            self.tp_group.rank() * held if held < per_context_rank else 0
+        )
+        return lambda values: values.flatten(0, -2)[: max(sum(lengths[:sequences]) - first, 0)]
 
     def _embed(self, tokens: Tensor) -> Tensor:
         embedded = self.embedding(tokens[None], position_ids=None)

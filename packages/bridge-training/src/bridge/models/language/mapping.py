@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from torch import nn
 
+from bridge.models.language.blocks import mark
 from bridge.models.language.decoder import Decoder
 from bridge.models.language.families import Family
 from bridge.nn.pieces import Layout, Piece, in_sequence, share, whole
@@ -69,4 +70,5 @@ def map_decoder(decoder: Decoder, family: Family) -> Layout:
         is_copy = decoder.architecture.tied_embeddings and path == _VOCABULARY_WEIGHTS[1]
         (name,) = _source_names(decoder, family, _VOCABULARY_WEIGHTS[0] if is_copy else path)
         layout[parameter] = [replace(_vocabulary_piece(decoder, parameter, name), is_copy=is_copy)]
+        mark(parameter, unpadded_size=layout[parameter][0].stop)
     return layout

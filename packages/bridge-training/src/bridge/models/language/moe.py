@@ -17,7 +17,7 @@ from bridge.nn.experts import grouped_linear, run_experts
 class Router(nn.Module):
     def __init__(self, blocks: Blocks, shape: Moe) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.routed_experts = shape, shape.experts  # inspection counts the choices of such a module
         self.weight = replicated(blocks.config, shape.experts, blocks.architecture.hidden_size, dtype=torch.float32)
         if shape.scores == "biased_sigmoid":
             self.expert_bias = new_parameter(blocks.config, shape.experts, dtype=torch.float32).requires_grad_(False)

@@ -178,7 +178,7 @@ class LanguageTask(Task):
             packs.append(
                 collate(sequences, list(map(self.weight_of, sequences)), multiple, groups.cp.rank(), groups.cp.size())
             )
-            origins += [sample.origin for sample in samples]
+            origins.append([sample.origin for sample in samples])
         first = rows.column("first")
         flops = self.costs.flops(np.concatenate([first, lengths - first]), labels)
         return Batch(packs, int(lengths.sum()), labels, flops, origins)

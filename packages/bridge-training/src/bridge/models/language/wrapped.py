@@ -4,7 +4,7 @@ Nothing is known of how it mixes tokens, so sequences are never joined. Those of
 share a batch, padded on the right, which no causal model can see.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -47,6 +47,7 @@ class WrappedModel(MegatronModule):
     def __init__(self, config: TransformerConfig, model: Any) -> None:
         super().__init__(config)
         self.model = model
+        self._batch_lengths: list[int] = []
         self._has_plain_head = self._probe()
         # These rotations depend on the longest sequence in the batch, so only equal lengths may share one.
         rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
@@ -74,12 +75,20 @@ class WrappedModel(MegatronModule):
     def set_input_tensor(self, input_tensor: object) -> None:
         """There is no earlier pipeline stage."""
 
+    def real_values(self, like: Tensor) -> Callable[[Tensor], Tensor]:
+        """For inspection: how to cut the padding from one of the current batch's [rows, tokens, ...] tensors."""
+        lengths = self._batch_lengths
+        if like.ndim < 3 or len(like) != len(lengths) or max(lengths) not in (0, like.shape[1]):
+            return lambda values: values
+        return lambda values: torch.cat([row[:length] for row, length in zip(values, lengths, strict=True)])
+
     def forward(self, pack: Pack, per_token: bool = False) -> Tensor:
         lengths = pack.segments.lengths
         sequences = pack.tokens.split(lengths)
         outputs: dict[int, Tensor] = {}
         for rows in _similar_lengths(lengths, self._length_share):
             tokens = nn.utils.rnn.pad_sequence([sequences[row] for row in rows], batch_first=True)
+            self._batch_lengths = [lengths[row] if row < pack.sequences else 0 for row in rows]
             body = self.model.base_model if self._has_plain_head else self.model
             batch = body(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)[0]
             outputs |= {row: output[: lengths[row]] for row, output in zip(rows, batch.unbind(), strict=True)}

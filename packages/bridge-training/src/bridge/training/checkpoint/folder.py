@@ -8,13 +8,14 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from bridge.errors import CheckpointError
 
 RUN_FORMAT = 1
-_OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "tensorboard", "assets")
+_OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "tensorboard", "assets", "inspect")
 _COMPLETE = re.compile(r"step-(0|[1-9]\d*)")
 _UNFINISHED = ".unfinished-"
 
@@ -32,6 +33,20 @@ def write_atomically(path: Path, text: str) -> None:
     scratch.write_text(text, "utf-8")
     flush_to_disk(scratch)
     scratch.replace(path)
+
+
+def drop_steps_after(path: Path, step: int) -> None:
+    """From a file of JSON lines. Steps after a checkpoint will run again, and a kill can leave half a line."""
+
+    def is_kept(line: bytes) -> bool:
+        try:
+            return line.endswith(b"\n") and bool(json.loads(line)["step"] <= step)
+        except (ValueError, KeyError, TypeError):
+            return False
+
+    with path.open("a+b") as file:
+        file.seek(0)
+        file.truncate(sum(map(len, takewhile(is_kept, file))))
 
 
 def read_versioned(path: Path, supported: int) -> dict[str, Any]:
@@ -53,6 +68,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.assets = self.path / "assets"
+        self.inspection = self.path / "inspect"
         self.checkpoints = self.path / "checkpoints"
 
     @property

@@ -1,0 +1,60 @@
+"""Attaches tensor inspection to Bridge's loop."""
+
+from bridge.errors import ConfigError
+from bridge.training import tensor_inspect
+from bridge.training.callbacks import Callback
+from bridge.training.checkpoint.folder import RunFolder
+from bridge.training.config import ConfigContainer
+from bridge.training.runtime.distributed import Runtime
+from bridge.training.state import GlobalState
+
+
+class _RunLoggers:
+    """The run's TensorBoard and W&B, which open after this callback starts and commit each step after it ends."""
+
+    def __init__(self, state: GlobalState) -> None:
+        self._state = state
+
+    def add_scalar(self, name: str, value: float, step: int) -> None:
+        if self._state.tensorboard_logger is not None:
+            self._state.tensorboard_logger.add_scalar(name, value, step)
+
+    def log(self, values: dict[str, float], step: int) -> None:
+        if self._state.wandb_logger is not None:
+            self._state.wandb_logger.log(values, commit=False)
+
+
+class TensorInspection(Callback):
+    """Created before the model, which Transformer Engine's layers require."""
+
+    def __init__(self, config: ConfigContainer, runtime: Runtime, folder: RunFolder) -> None:
+        settings = config.tensor_inspect
+        if settings.init_training_step:
+            raise ConfigError("tensor_inspect.init_training_step is for your own loop; a run knows its step. Unset it.")
+        self._config = settings.model_copy(update={"log_dir": settings.log_dir or str(folder.inspection)})
+        try:
+            with runtime.together():
+                try:
+                    tensor_inspect.initialize_tensor_inspect_pre_model_initialization(self._config)
+                except ImportError as error:
+                    raise ConfigError(str(error)) from None
+        except BaseException:
+            self.end()
+            raise
+
+    def on_train_start(self, state: GlobalState) -> None:
+        loggers = _RunLoggers(state)
+        with state.runtime.together(), state.folder.writing():
+            tensor_inspect.finalize_tensor_inspect_post_model_initialization(
+                self._config, state.model, loggers, loggers, state.step
+            )
+
+    def before_update(self, state: GlobalState) -> None:
+        tensor_inspect.current_session().before_update()
+
+    def on_step_end(self, state: GlobalState) -> None:
+        with state.runtime.together(), state.folder.writing():
+            tensor_inspect.tensor_inspect_step_if_enabled(self._config)
+
+    def end(self) -> None:
+        tensor_inspect.tensor_inspect_end_if_enabled(self._config)

@@ -1,0 +1,138 @@
+"""Collects one step's statistics on this rank, and reduces them over all."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from bridge.inspect.features import EXPERT_LOAD, UPDATE_RATIO, Request
+from bridge.inspect.hooks import Observer, is_recomputing, watch
+from bridge.inspect.moments import NEUTRAL, STATISTICS, SUMMED, Moments, accumulate
+from bridge.inspect.shares import Shares
+
+type Results = dict[str, dict[str, dict[str, Any]]]
+"""By layer, role and statistic."""
+
+_UPDATE = "update"
+_PER_TOKEN_ROLES = {"activation", "output", "gradient", "dgrad"}
+
+
+@dataclass
+class Layer:
+    """Every rank knows every selected layer, so that they all reduce the same table."""
+
+    name: str
+    requests: list[Request]
+    experts: int = 0
+    module: nn.Module | None = None
+    """None if it is on another pipeline stage."""
+    real_values: Callable[[Tensor], Callable[[Tensor], Tensor]] | None = None
+    """From the model: given one of this layer's tensors, how to leave out its padding."""
+    plug_ins: list[Callable[..., Any]] = field(default_factory=list)
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        own = dict(self.module.named_parameters(recurse=False)) if self.module is not None else {}
+        return [own["weight"]] if "weight" in own else list(own.values())
+
+
+class Collector:
+    """Exists only during a step that has something due, so that other steps run without hooks."""
+
+    def __init__(self, layers: list[Layer], step: int, shares: Shares, device: torch.device) -> None:
+        self._layers, self._step, self._shares = layers, step, shares
+        self._due: dict[tuple[str, str], list[str]] = {}
+        for layer in layers:
+            for request in filter(lambda request: request.is_due(step), layer.requests):
+                self._due.setdefault((layer.name, request.tensor), []).extend(request.stats)
+                if UPDATE_RATIO in request.stats:
+                    self._due[layer.name, _UPDATE] = ["l2_norm"]
+        self._table = torch.tensor([NEUTRAL] * len(self._due), dtype=torch.float64, device=device).view(
+            -1, len(NEUTRAL)
+        )
+        self._rows = dict(zip(self._due, self._table, strict=True))
+        routers = [
+            layer for layer in layers if layer.experts and EXPERT_LOAD in self._due.get((layer.name, "output"), ())
+        ]
+        self._loads = {layer.name: torch.zeros(layer.experts, dtype=torch.int64, device=device) for layer in routers}
+        self._weights_before: dict[nn.Parameter, Tensor] | None = None
+        self._hooks = [hook for layer in layers if layer.module is not None for hook in self._hook(layer, layer.module)]
+
+    def _hook(self, layer: Layer, module: nn.Module) -> list[Any]:
+        roles = {role for role in _PER_TOKEN_ROLES if layer.plug_ins or (layer.name, role) in self._due}
+        hooks: list[Any] = list(watch(module, partial(self._observer, layer), "dgrad" in roles)) if roles else []
+        if layer.name in self._loads:
+            hooks.append(module.register_forward_hook(partial(self._count_choices, layer)))
+        return hooks
+
+    def _observer(self, layer: Layer, tensor: Tensor) -> Observer | None:
+        if not (torch.is_grad_enabled() and layer.module is not None and layer.module.training):
+            return None  # validation, or DPO's reference
+        real = layer.real_values(tensor) if layer.real_values else lambda values: values
+        return lambda role, values: self._add(layer, role, real(values))
+
+    def _add(self, layer: Layer, role: str, values: Tensor) -> None:
+        if (statistics := self._due.get((layer.name, role))) is not None:
+            needed = ["l2_norm" if name == UPDATE_RATIO else name for name in statistics]
+            accumulate(self._rows[layer.name, role], values, needed)
+        for plug_in in layer.plug_ins if role != _UPDATE else ():
+            plug_in(layer.name, tensor=values, tensor_name=role, iteration=self._step)
+
+    def _count_choices(self, layer: Layer, module: nn.Module, inputs: Any, output: tuple[Tensor, ...]) -> None:
+        if torch.is_grad_enabled() and module.training and not is_recomputing():
+            chosen = (layer.real_values(output[1])(output[1]) if layer.real_values else output[1]).flatten()
+            self._loads[layer.name].scatter_add_(0, chosen, torch.ones_like(chosen))
+
+    def before_update(self) -> None:
+        """Reads the weights, and the gradients as reduced and not yet clipped."""
+        self.unhook()
+        self._weights_before = {}
+        for layer in self._layers:
+            for parameter in layer.parameters:
+                self._add(layer, "weight", weight := self._shares.weight(parameter))
+                if (gradient := self._shares.gradient(parameter)) is not None:
+                    self._add(layer, "wgrad", gradient)
+                if parameter.requires_grad and (layer.name, _UPDATE) in self._due:
+                    self._weights_before[parameter] = weight.clone()
+
+    def unhook(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def finish(self) -> Results:
+        """After the update. Every rank gets the results."""
+        if self._weights_before is None:  # a loop that never told us: the weights have moved, and by how much is lost
+            self.before_update()
+        else:
+            for layer in self._layers:
+                for parameter in filter(self._weights_before.__contains__, layer.parameters):
+                    self._add(layer, _UPDATE, self._shares.weight(parameter) - self._weights_before[parameter])
+        moments = self._reduced()
+        results: Results = {}
+        for (name, role), statistics in self._due.items():
+            if role == _UPDATE or not (found := moments[name, role]).size:
+                continue
+            values: dict[str, Any] = {key: STATISTICS[key][1](found) for key in statistics if key in STATISTICS}
+            if UPDATE_RATIO in statistics and moments[name, _UPDATE].size and found.squares:
+                values[UPDATE_RATIO] = math.sqrt(moments[name, _UPDATE].squares / found.squares)
+            if EXPERT_LOAD in statistics and name in self._loads:
+                values[EXPERT_LOAD] = (self._loads[name].double() / self._loads[name].sum()).tolist()
+            if values:
+                results.setdefault(name, {})[role] = values
+        return results
+
+    def _reduced(self) -> dict[tuple[str, str], Moments]:
+        sums, extremes = self._table[:, :SUMMED].contiguous(), self._table[:, SUMMED:].contiguous()
+        if dist.is_initialized() and self._due:
+            # Backends differ on the maximum of a NaN, so whether there was one is summed.
+            nans = extremes.isnan().double()
+            for totals in (sums, nans, *self._loads.values()):
+                dist.all_reduce(totals)
+            dist.all_reduce(extremes, dist.ReduceOp.MAX)
+            extremes.masked_fill_(nans > 0, math.nan)
+        return {key: Moments(*row) for key, row in zip(self._due, torch.cat([sums, extremes], 1).tolist(), strict=True)}

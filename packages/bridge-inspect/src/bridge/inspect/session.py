@@ -1,0 +1,141 @@
+"""One run's inspection, from the parsed features to the logged numbers."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import nvdlfw_inspect.api as api
+import torch.distributed as dist
+from megatron.core import parallel_state
+from nvdlfw_inspect.logging import MetricLogger
+from torch import nn
+
+from bridge.errors import ConfigError, did_you_mean, some_of
+from bridge.inspect import history, library
+from bridge.inspect.collector import Collector, Layer, Results
+from bridge.inspect.features import FeatureSection, read_features
+from bridge.inspect.shares import Shares
+from bridge.training.checkpoint.folder import drop_steps_after
+from bridge.training.config import TensorInspectConfig
+
+
+def _from_all_ranks[T](value: T) -> list[T]:
+    if not dist.is_initialized():
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _is_main() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+def _is_engine_layer(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("transformer_engine") for kind in type(module).__mro__)
+
+
+def _local_layers(model: list[nn.Module]) -> Iterator[Layer]:
+    """The modules that have parameters of their own."""
+    for chunk in model:
+        real_values = getattr(getattr(chunk, "module", chunk), "real_values", None)
+        for module in chunk.modules():
+            own = list(module.parameters(recurse=False))
+            if own and hasattr(module, "name"):
+                # An expert's rows are in no token order, so padding cannot be told apart there.
+                per_token = real_values if getattr(own[0], "allreduce", True) else None
+                yield Layer(str(module.name), [], getattr(module, "routed_experts", 0), module, per_token)
+
+
+def _check_selects(section: FeatureSection, names: list[str]) -> None:
+    place = f"tensor_inspect.features: the layers of {section.name}"
+    for name in section.layers.exact_layer_names or ():
+        if name not in names:
+            raise ConfigError(
+                f"{place} include {name}, which is no layer with parameters. {did_you_mean(name, names[:200])}"
+            )
+    if not any(map(section.layers.matches, names)):
+        raise ConfigError(
+            f"{place} match nothing. Layers count from 1 and have names like {some_of(names[1:] or names)}."
+        )
+
+
+class Session:
+    def __init__(self, config: TensorInspectConfig) -> None:
+        config.finalize()
+        self._sections = read_features(config.features)
+        self._folder = Path(config.log_dir or ".").expanduser()
+        self._steps_done = config.init_training_step
+        self._layers: list[Layer] = []
+        self._collector: Collector | None = None
+        library.start(config, self._sections, self._folder)
+
+    def attach(self, model: list[nn.Module], steps_done: int | None) -> None:
+        if steps_done is not None:
+            self._steps_done = steps_done
+        api.initialize_training_step(self._steps_done + 1)  # steps count from 1, as in `metrics.jsonl`
+        api.infer_and_assign_layer_names(model)
+        if parallel_state.is_initialized():
+            api.set_tensor_reduction_group(parallel_state.get_tensor_and_data_parallel_group())
+
+        local = {layer.name: layer for layer in _local_layers(model)}
+        described = _from_all_ranks(
+            {n: (x.experts, _is_engine_layer(x.module or nn.Module())) for n, x in local.items()}
+        )
+        everywhere = {name: facts for of_rank in described for name, facts in of_rank.items()}
+        for section in self._sections:
+            _check_selects(section, list(everywhere))
+            engine_only = [feature for namespace, feature in section.others if namespace == library.ENGINE]
+            if engine_only and not any(
+                is_engine and section.layers.matches(n) for n, (_, is_engine) in everywhere.items()
+            ):
+                raise ConfigError(f"tensor_inspect.features: {engine_only[0]} needs layers of model.backend=te.")
+        for name, (experts, is_engine) in everywhere.items():
+            layer = local.get(name) or Layer(name, [], experts)
+            for section in filter(lambda section: section.layers.matches(name), self._sections):
+                if not (is_engine and library.ENGINE in section.for_library):  # those layers log for themselves
+                    layer.requests += section.requests
+                layer.plug_ins += library.plug_ins(section)
+            if layer.requests or layer.plug_ins:
+                self._layers.append(layer)
+
+        self._shares, self._device = Shares(model), next(model[0].parameters()).device
+        if _is_main():
+            drop_steps_after(self._folder / history.FILE, self._steps_done)
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        step = self._steps_done + 1
+        is_due = any(layer.plug_ins or any(r.is_due(step) for r in layer.requests) for layer in self._layers)
+        self._collector = Collector(self._layers, step, self._shares, self._device) if is_due else None
+
+    def before_update(self) -> None:
+        if self._collector:
+            self._collector.before_update()
+
+    def step(self) -> None:
+        self._steps_done += 1
+        results = self._collector.finish() if self._collector else {}
+        api.step()
+        self._begin_step()
+        if results and _is_main():
+            history.append(self._folder, self._steps_done, results)
+            for name, value in _scalars(results):
+                MetricLogger.log_scalar(name, value, self._steps_done)
+
+    def close(self) -> None:
+        if self._collector:
+            self._collector.unhook()
+        library.stop()
+
+
+def _scalars(results: Results) -> Iterator[tuple[str, Any]]:
+    for layer, roles in results.items():
+        for role, values in roles.items():
+            for statistic, value in values.items():
+                name = f"{layer}_{role}_{statistic}"
+                yield from (
+                    [(f"{name}_min", min(value)), (f"{name}_max", max(value))]
+                    if isinstance(value, list)
+                    else [(name, value)]
+                )

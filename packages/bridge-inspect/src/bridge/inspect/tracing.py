@@ -1,0 +1,123 @@
+"""Replays a step that went non-finite with every module watched, to find where it began.
+
+Nothing here is even imported until a step has failed.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from bridge.errors import some_of
+from bridge.inspect.hooks import Observer, watch
+from bridge.training.loop import compute_gradients
+from bridge.training.state import GlobalState
+
+_HEAD = "the output layer or the loss"
+_LISTED_ROWS = 20
+
+
+@dataclass
+class _Sighting:
+    micro_batch: int
+    is_backward: bool
+    path: str
+    module: nn.Module
+    is_finite: Tensor
+
+
+def _paths(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules`, with each layer at its index in the whole model rather than in its pipeline stage."""
+    yield path, module
+    for name, child in module.named_children():
+        number = getattr(child, "layer_number", None) if isinstance(module, nn.ModuleList) else None
+        yield from _paths(child, f"{path}.{name if number is None else number - 1}".lstrip("."))
+
+
+class _Witness:
+    def __init__(self, root: nn.Module, hooks: ExitStack) -> None:
+        self.sightings: list[_Sighting] = []
+        self._micro_batch = self._backward_micro_batch = -1
+        self._modules = dict(_paths(root))
+        hooks.enter_context(root.register_forward_pre_hook(self._next_micro_batch))
+        for path, module in self._modules.items():
+            for hook in watch(module, partial(self._observer, path), dgrad=True):
+                hooks.enter_context(hook)
+            for parameter in module.parameters(recurse=False):
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_hook(partial(self._weight_gradient, path)))
+
+    def _next_micro_batch(self, *_: object) -> None:
+        self._micro_batch += 1
+
+    def _observer(self, path: str, _: Tensor) -> Observer:
+        micro_batch = self._micro_batch
+
+        def observe(role: str, tensor: Tensor) -> None:
+            is_backward = role in ("gradient", "dgrad")
+            if is_backward:
+                self._backward_micro_batch = micro_batch
+            # If what reaches a module is the first bad value, it came from the code around that module.
+            self._record(micro_batch, is_backward, path if role in ("output", "dgrad") else self._parent(path), tensor)
+
+        return observe
+
+    def _weight_gradient(self, path: str, gradient: Tensor) -> None:
+        self._record(self._backward_micro_batch, True, path, gradient)
+
+    def _parent(self, path: str) -> str:
+        parent = path.rpartition(".")[0]
+        return self._parent(parent) if isinstance(self._modules[parent], nn.ModuleList) else parent
+
+    def _record(self, micro_batch: int, is_backward: bool, path: str, tensor: Tensor) -> None:
+        self.sightings.append(_Sighting(micro_batch, is_backward, path, self._modules[path], tensor.isfinite().all()))
+
+
+def _bad_weights(state: GlobalState, module: nn.Module) -> list[str]:
+    """By their names in the source where those are known. Children count, as some are fused into their parent."""
+    names = []
+    for name, parameter in module.named_parameters():
+        flat = parameter.detach().view(-1)
+        pieces = [(piece.name, piece.view(flat)) for piece in state.layout.get(parameter, ())] or [(name, flat)]
+        names += [source for source, values in pieces if not values.isfinite().all()]
+    return list(dict.fromkeys(names))
+
+
+def _first_finding(state: GlobalState, sightings: list[_Sighting]) -> tuple[tuple[int, ...], str] | None:
+    """This rank's first bad value: a key that is least on the rank where it began, and what to tell the user."""
+    flags = torch.stack([sighting.is_finite for sighting in sightings]).tolist()
+    if all(flags):
+        return None
+    first = sightings[flags.index(False)]
+    same_pass = [
+        (sighting.path, is_finite)
+        for sighting, is_finite in zip(sightings, flags, strict=True)
+        if (sighting.micro_batch, sighting.is_backward) == (first.micro_batch, first.is_backward)
+    ]
+    weights, stage = _bad_weights(state, first.module), state.runtime.groups.pp.rank()
+    # Other ranks catch it on a later stage or later in the pass. A collective inside the module shows it to
+    # several at once; then it began where the module's weights, or more of its tensors, are bad.
+    moment = -stage if first.is_backward else stage, same_pass.index((first.path, False))
+    order = first.micro_batch, first.is_backward, *moment, not weights, -same_pass.count((first.path, False))
+
+    assert state.batch is not None
+    rows = state.batch.origins[first.micro_batch % len(state.batch.origins)]
+    where = f"{first.path or _HEAD}, in the {'backward' if first.is_backward else 'forward'} pass"
+    sentences = [f"The first non-finite value arose in {where} on rank {state.runtime.rank}."]
+    sentences += [f"These weights are not finite: {some_of(weights)}."] if weights else []
+    return order, " ".join([*sentences, f"The rows of that micro-batch: {some_of(rows, _LISTED_ROWS) or 'none'}."])
+
+
+def trace_non_finite(state: GlobalState) -> str:
+    """Every rank calls this, and gets the same sentences."""
+    assert state.batch is not None
+    with ExitStack() as hooks:
+        witness = _Witness(state.model[0].module, hooks)
+        compute_gradients(state, state.batch)
+        state.reports.clear()
+
+    findings = [found for found in state.runtime.gather(_first_finding(state, witness.sightings)) if found]
+    return min(findings)[1] if findings else "In a replay every module was finite, so a sum of gradients overflowed."
