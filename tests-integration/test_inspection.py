@@ -79,6 +79,7 @@ def statistics(configure, run):
         ("nemotron_h", {"tensor": 2}),
         ("mixtral", {"expert": 2}),
         ("phi", {}),
+        ("gemma3_text", {}),
     ],
     ids=str,
 )

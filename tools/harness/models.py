@@ -44,5 +44,6 @@ MAPPED: dict[str, dict[str, Any]] = {
 WRAPPED: dict[str, dict[str, Any]] = {
     "gpt2": {"intermediate_size": None, "num_key_value_heads": None},
     "gemma2": {"head_dim": 16, "sliding_window": 20, "final_logit_softcapping": 3.0},
+    "gemma3_text": {"head_dim": 16},
     "phi": {},
 }

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from bridge.inspect.moments import NEUTRAL, STATISTICS, Moments, accumulate
 from bridge.training import tensor_inspect as api
@@ -22,7 +23,8 @@ CALLS = [
 
 
 @pytest.mark.parametrize(("first", "current", "step"), [(0, None, 1), (7, None, 8), (7, 0, 1)])
-def test_a_plain_loop(tmp_path, first, current, step):
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_plain_loop(tmp_path, first, current, step, reentrant):
     config = TensorInspectConfig(enabled=True, features=features(), log_dir=tmp_path, init_training_step=first)
     board, wandb = {}, {}
     sinks = (
@@ -34,7 +36,7 @@ def test_a_plain_loop(tmp_path, first, current, step):
         model, x = nn.Sequential(nn.Linear(3, 2)), torch.tensor([[0.0, -8.0, 0.5], [1.0, 2.0, 4.0]])
         api.finalize_tensor_inspect_post_model_initialization(config, [model], *sinks, current)
         for row in x:
-            model(row).sum().backward()
+            checkpoint(model.eval(), row.clone().requires_grad_(), use_reentrant=reentrant).sum().backward()
         api.tensor_inspect_step_if_enabled(config)
         with pytest.raises(ValueError, match="already running"):
             api.initialize_tensor_inspect_pre_model_initialization(config)
@@ -70,6 +72,11 @@ def statistics_of(*tensors):
 def test_a_small_spread_around_a_large_mean_is_kept():
     x = 1 + 1e-4 * torch.randn(5000, generator=torch.Generator().manual_seed(0))
     assert statistics_of(*x.split(999), x[:0])["std"] == pytest.approx(x.double().std().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_values_too_extreme_to_square_in_fp32(scale):
+    assert statistics_of(torch.tensor([3.0, 4.0]) * scale)["l2_norm"] / scale == pytest.approx(5)
 
 
 def test_non_finite_values_are_counted_and_not_hidden():

@@ -136,6 +136,19 @@ def test_a_users_feature_runs_only_when_allowed(configure, run, tmp_path, capsys
     assert "seen 2 output 192" in capsys.readouterr().out
 
 
+def test_two_runs_cannot_share_a_log_dir(configure, run, tmp_path):
+    settings = inspected() | {"tensor_inspect.log_dir": tmp_path / "logs", "train.steps": 1}
+    run(configure(settings))
+    with pytest.raises(ConfigError, match="another run's statistics"):
+        run(configure(settings))
+    assert list(read_statistics(tmp_path)) == [1]
+
+
+def test_a_role_that_the_layers_never_have_is_noted_once(configure, run, capsys):
+    run(configure(inspected(features({"layer_types": "q_layernorm"}, tensors=["output"], end_step=None)), "qwen3"))
+    assert capsys.readouterr().out.count("nothing to log for the output") == 1
+
+
 def test_without_the_package_the_install_command_is_given(configure, run, monkeypatch):
     monkeypatch.setattr(addons, "GROUP", "nothing.installed")
     with pytest.raises(ConfigError, match="pip install packages/bridge-inspect"):

@@ -1,5 +1,7 @@
 """Attaches tensor inspection to Bridge's loop."""
 
+from pathlib import Path
+
 from bridge.errors import ConfigError
 from bridge.training import tensor_inspect
 from bridge.training.callbacks import Callback
@@ -24,6 +26,16 @@ class _RunLoggers:
             self._state.wandb_logger.log(values, commit=False)
 
 
+def _claim(log_dir: Path, folder: RunFolder) -> None:
+    """A second run would replace the first one's statistics."""
+    with folder.writing():
+        log_dir.mkdir(parents=True, exist_ok=True)
+        if not (owner := log_dir / "run-id").exists():
+            owner.write_text(folder.run_id)
+        if owner.read_text() != folder.run_id:
+            raise ConfigError(f"tensor_inspect.log_dir: {log_dir} holds another run's statistics. Choose a new folder.")
+
+
 class TensorInspection(Callback):
     """Created before the model, which Transformer Engine's layers require."""
 
@@ -34,6 +46,8 @@ class TensorInspection(Callback):
         self._config = settings.model_copy(update={"log_dir": settings.log_dir or str(folder.inspection)})
         try:
             with runtime.together():
+                if settings.log_dir and runtime.is_main:
+                    _claim(Path(settings.log_dir).expanduser(), folder)
                 try:
                     tensor_inspect.initialize_tensor_inspect_pre_model_initialization(self._config)
                 except ImportError as error:

@@ -44,11 +44,15 @@ class Layer:
 class Collector:
     """Exists only during a step that has something due, so that other steps run without hooks."""
 
-    def __init__(self, layers: list[Layer], step: int, shares: Shares, device: torch.device) -> None:
+    def __init__(
+        self, layers: list[Layer], step: int, shares: Shares, device: torch.device, everything: bool = False
+    ) -> None:
+        """`everything` ignores the frequencies and windows."""
+        self._seen_forward: set[str] = set()
         self._layers, self._step, self._shares = layers, step, shares
         self._due: dict[tuple[str, str], list[str]] = {}
         for layer in layers:
-            for request in filter(lambda request: request.is_due(step), layer.requests):
+            for request in filter(lambda request: everything or request.is_due(step), layer.requests):
                 self._due.setdefault((layer.name, request.tensor), []).extend(request.stats)
                 if UPDATE_RATIO in request.stats:
                     self._due[layer.name, _UPDATE] = ["l2_norm"]
@@ -70,9 +74,21 @@ class Collector:
             hooks.append(module.register_forward_hook(partial(self._count_choices, layer)))
         return hooks
 
+    def _counts_this_pass(self, layer: Layer) -> bool:
+        if not torch.is_grad_enabled():  # validation, DPO's reference, or the first pass of a reentrant checkpoint
+            return False
+        if is_recomputing():
+            return layer.name not in self._seen_forward
+        self._seen_forward.add(layer.name)
+        return True
+
+    @property
+    def roles(self) -> set[str]:
+        return {role for _, role in self._due} - {_UPDATE}
+
     def _observer(self, layer: Layer, tensor: Tensor) -> Observer | None:
-        if not (torch.is_grad_enabled() and layer.module is not None and layer.module.training):
-            return None  # validation, or DPO's reference
+        if not self._counts_this_pass(layer):
+            return None
         real = layer.real_values(tensor) if layer.real_values else lambda values: values
         return lambda role, values: self._add(layer, role, real(values))
 
@@ -84,7 +100,7 @@ class Collector:
             plug_in(layer.name, tensor=values, tensor_name=role, iteration=self._step)
 
     def _count_choices(self, layer: Layer, module: nn.Module, inputs: Any, output: tuple[Tensor, ...]) -> None:
-        if torch.is_grad_enabled() and module.training and not is_recomputing():
+        if self._counts_this_pass(layer):
             chosen = (layer.real_values(output[1])(output[1]) if layer.real_values else output[1]).flatten()
             self._loads[layer.name].scatter_add_(0, chosen, torch.ones_like(chosen))
 

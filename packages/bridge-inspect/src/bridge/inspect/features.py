@@ -50,8 +50,8 @@ class Request(Section):
     tensor: Role
     stats: list[str] = Field(min_length=1)
     freq: PositiveInt = 1
-    start_step: int = 0
-    end_step: int = -1
+    start_step: int | None = 0
+    end_step: int | None = -1
     start_end_list: list[tuple[int, int]] | None = None
     first_step: bool = False
 
@@ -74,7 +74,7 @@ class Request(Section):
         return self
 
     def is_due(self, step: int) -> bool:
-        window = self.start_step, self.end_step, self.start_end_list
+        window = self.start_step or 0, -1 if self.end_step is None else self.end_step, self.start_end_list
         return (self.first_step and step == 1) or bool(enable_logging_at_current_step(step, self.freq, *window))
 
 

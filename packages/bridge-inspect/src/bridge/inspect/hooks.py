@@ -72,7 +72,7 @@ def watch(
 
     def before(_: nn.Module, inputs: tuple[Any, ...]) -> None:
         x = _first_float(inputs)
-        if x is not None and not is_recomputing() and (observer := observer_for(x)):
+        if x is not None and (observer := observer_for(x)):
             observer("activation", x.detach())
             if dgrad and x.requires_grad and torch.is_grad_enabled():
                 entered.append((get_gradient_edge(x), torch.autograd._get_sequence_nr(), observer))
@@ -82,7 +82,7 @@ def watch(
             source, first_node, input_observer = entered.pop()
             _observe_dgrad(list(_uses(source, outputs, first_node)), input_observer)
         y = _first_float(outputs)
-        if y is not None and not is_recomputing() and (observer := observer_for(y)):
+        if y is not None and (observer := observer_for(y)):
             observer("output", y.detach())
             if y.requires_grad:
                 y.register_hook(lambda grad: None if grad is None else observer("gradient", grad))

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_CHUNK = 1 << 22  # bounds the temporaries
+# Values are widened to fp64 a chunk at a time: in fp32, vanishing and exploding ones cannot be squared.
+_CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24}
 
 
 class Moments(NamedTuple):
@@ -61,17 +62,9 @@ STATISTICS: dict[str, tuple[tuple[str, ...], Callable[[Moments], float]]] = {
 def _measure_chunk(x: Tensor, needed: Collection[str]) -> dict[str, Tensor]:
     found = {}
     if "total" in needed:
-        found["total"] = x.sum().double()
-    if "squares" in needed and "total" in needed:
-        # Squared about the mean, or a norm's weights near 1 would lose their spread to rounding.
-        mean = (found["total"] / len(x)).float()
-        centred = x - mean
-        found["total"] = centred.sum().double() + len(x) * mean.double()
-        found["squares"] = centred.square_().sum().double() + mean.double() * (
-            2 * found["total"] - len(x) * mean.double()
-        )
-    elif "squares" in needed:
-        found["squares"] = x.square().sum()
+        found["total"] = x.sum()
+    if "squares" in needed:
+        found["squares"] = x.dot(x)
     if "magnitudes" in needed:
         found["magnitudes"] = x.abs().sum()
     if "zeros" in needed:
@@ -91,7 +84,7 @@ def accumulate(row: Tensor, tensor: Tensor, statistics: Collection[str]) -> None
     if not tensor.numel():
         return
     row[0] += tensor.numel()
-    for chunk in tensor.detach().reshape(-1).split(_CHUNK):
-        for name, value in _measure_chunk(chunk.float(), needed).items():
+    for chunk in tensor.detach().reshape(-1).split(_CHUNK[tensor.device.type]):
+        for name, value in _measure_chunk(chunk.double(), needed).items():
             place = Moments._fields.index(name)
             row[place] = row[place] + value if place < SUMMED else torch.maximum(row[place], value)

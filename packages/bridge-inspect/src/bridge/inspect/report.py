@@ -60,7 +60,10 @@ def write_report(run: str | Path, output: str | Path | None = None) -> Path:
     config = read_yaml(folder.config)
     statistics = Path(config.tensor_inspect.log_dir or folder.inspection).expanduser() / history.FILE
     if not (series := _read_series(statistics) if statistics.is_file() else {}):
-        raise CheckpointError(f"{statistics} is missing or empty. Train with tensor_inspect.enabled=true.")
+        remedy = (
+            "No step has logged any yet" if config.tensor_inspect.enabled else "Train with tensor_inspect.enabled=true"
+        )
+        raise CheckpointError(f"{statistics} has no statistics. {remedy}.")
 
     metrics = list(history.read_lines(folder.metrics))
     logged = {title: {step["step"]: step[name] for step in metrics if name in step} for name, title in _CURVES.items()}

@@ -1,6 +1,7 @@
 """One run's inspection, from the parsed features to the logged numbers."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from bridge.inspect.features import FeatureSection, read_features
 from bridge.inspect.shares import Shares
 from bridge.training.checkpoint.folder import drop_steps_after
 from bridge.training.config import TensorInspectConfig
+from bridge.training.console import say
 
 
 def _from_all_ranks[T](value: T) -> list[T]:
@@ -68,6 +70,7 @@ class Session:
         self._steps_done = config.init_training_step
         self._layers: list[Layer] = []
         self._collector: Collector | None = None
+        self._reported_empty: set[str] = set()
         library.start(config, self._sections, self._folder)
 
     def attach(self, model: list[nn.Module], steps_done: int | None) -> None:
@@ -114,14 +117,30 @@ class Session:
             self._collector.before_update()
 
     def step(self) -> None:
+        if self._collector:
+            self._log(self._collector)
         self._steps_done += 1
-        results = self._collector.finish() if self._collector else {}
         api.step()
         self._begin_step()
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Logs the failed step that is repeated inside, whether or not it was due."""
+        if self._collector:
+            self._collector.unhook()
+        self._collector = Collector(self._layers, self._steps_done + 1, self._shares, self._device, everything=True)
+        yield
+        self._log(self._collector)
+
+    def _log(self, collector: Collector) -> None:
+        results, step = collector.finish(), self._steps_done + 1
+        for role in sorted(collector.roles.difference(self._reported_empty, *results.values())):
+            self._reported_empty.add(role)
+            say(f"Note: tensor_inspect has nothing to log for the {role} of the selected layers")
         if results and _is_main():
-            history.append(self._folder, self._steps_done, results)
+            history.append(self._folder, step, results)
             for name, value in _scalars(results):
-                MetricLogger.log_scalar(name, value, self._steps_done)
+                MetricLogger.log_scalar(name, value, step)
 
     def close(self) -> None:
         if self._collector:

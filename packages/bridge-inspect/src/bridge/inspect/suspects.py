@@ -56,10 +56,10 @@ def _judge(role: str, statistic: str, values: dict[int, Any], typical: float) ->
                 "vanishing",
                 f"the {statistic} of {what} ends at {last:.1e}, against {typical:.1e} in layers like it",
             )
-        elif "gradient" in what and 0 < last < first / SHRINKAGE:
+        elif "gradient" in what and last < first / SHRINKAGE:
             yield (
                 "vanishing",
-                f"the {statistic} of {what} fell {first / last:,.0f}-fold from step {first_step} to {last_step}",
+                f"the {statistic} of {what} fell from {first:.1e} to {last:.1e} after step {first_step}",
             )
 
 
@@ -70,7 +70,8 @@ def find_suspects(series: Series) -> list[Suspect]:
         if statistic in SIZES:
             latest[_kind(layer), role, statistic].append(values[max(values)])
     found: dict[tuple[str, str], Suspect] = {}
-    for (layer, role, statistic), values in series.items():
+    # One bad output spoils the gradients of every layer, so what the forward pass shows is listed first.
+    for (layer, role, statistic), values in sorted(series.items(), key=lambda item: "grad" in item[0][1]):
         for verdict, reason in _judge(
             role, statistic, values, median(latest.get((_kind(layer), role, statistic), [0]))
         ):

@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from bridge.errors import some_of
-from bridge.inspect.hooks import Observer, watch
+from bridge.inspect.hooks import Observer, is_recomputing, watch
 from bridge.training.loop import compute_gradients
 from bridge.training.state import GlobalState
+from bridge.training.tensor_inspect import current_session
 
 _HEAD = "the output layer or the loss"
 _LISTED_ROWS = 20
@@ -41,9 +43,12 @@ class _Witness:
     def __init__(self, root: nn.Module, hooks: ExitStack) -> None:
         self.sightings: list[_Sighting] = []
         self._micro_batch = self._backward_micro_batch = -1
+        self._last_output: tuple[Tensor, list[str]] | None = None
         self._modules = dict(_paths(root))
         hooks.enter_context(root.register_forward_pre_hook(self._next_micro_batch))
         for path, module in self._modules.items():
+            if hasattr(module, "adapters"):  # they run in a hook of their own, on what the layer computed
+                hooks.enter_context(module.register_forward_hook(partial(self._own_output, path), prepend=True))
             for hook in watch(module, partial(self._observer, path), dgrad=True):
                 hooks.enter_context(hook)
             for parameter in module.parameters(recurse=False):
@@ -53,17 +58,30 @@ class _Witness:
     def _next_micro_batch(self, *_: object) -> None:
         self._micro_batch += 1
 
-    def _observer(self, path: str, _: Tensor) -> Observer:
-        micro_batch = self._micro_batch
+    def _observer(self, path: str, _: Tensor) -> Observer | None:
+        # If what reaches a module is the first bad value, it came from the code around that module.
+        micro_batch, around = self._micro_batch, [self._parent(path)]
 
         def observe(role: str, tensor: Tensor) -> None:
+            nonlocal around
             is_backward = role in ("gradient", "dgrad")
             if is_backward:
                 self._backward_micro_batch = micro_batch
-            # If what reaches a module is the first bad value, it came from the code around that module.
-            self._record(micro_batch, is_backward, path if role in ("output", "dgrad") else self._parent(path), tensor)
+            elif role == "output":
+                if self._last_output is not None and self._last_output[0].is_set_to(tensor):
+                    # A module returned its child's output, so that gradient comes from outside both.
+                    self._last_output[1][:] = around
+                    around = self._last_output[1]
+                self._last_output = tensor, around
+            else:
+                self._last_output = None
+            self._record(micro_batch, is_backward, path if role in ("output", "dgrad") else around[0], tensor)
 
-        return observe
+        return None if is_recomputing() else observe
+
+    def _own_output(self, path: str, module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+        if not is_recomputing():
+            self._record(self._micro_batch, False, path, (output[0] if isinstance(output, tuple) else output).detach())
 
     def _weight_gradient(self, path: str, gradient: Tensor) -> None:
         self._record(self._backward_micro_batch, True, path, gradient)
@@ -108,6 +126,8 @@ def _first_finding(state: GlobalState, sightings: list[_Sighting]) -> tuple[tupl
     where = f"{first.path or _HEAD}, in the {'backward' if first.is_backward else 'forward'} pass"
     sentences = [f"The first non-finite value arose in {where} on rank {state.runtime.rank}."]
     sentences += [f"These weights are not finite: {some_of(weights)}."] if weights else []
+    if ".experts" in first.path and state.runtime.groups.ep.size() > 1:
+        sentences.append("These experts also get tokens from the rows of other ranks.")
     return order, " ".join([*sentences, f"The rows of that micro-batch: {some_of(rows, _LISTED_ROWS) or 'none'}."])
 
 
@@ -115,9 +135,27 @@ def trace_non_finite(state: GlobalState) -> str:
     """Every rank calls this, and gets the same sentences."""
     assert state.batch is not None
     with ExitStack() as hooks:
+        if state.cfg.tensor_inspect.enabled:
+            hooks.enter_context(current_session().replaying())
         witness = _Witness(state.model[0].module, hooks)
         compute_gradients(state, state.batch)
         state.reports.clear()
 
     findings = [found for found in state.runtime.gather(_first_finding(state, witness.sightings)) if found]
-    return min(findings)[1] if findings else "In a replay every module was finite, so a sum of gradients overflowed."
+    return min(findings)[1] if findings else max(state.runtime.gather(_largest_gradient(state)))[1]
+
+
+def _largest_gradient(state: GlobalState) -> tuple[float, str]:
+    """For when every tensor is finite, and only their sum or norm is not."""
+    assert state.batch is not None
+    sizes = [
+        (float(parameter.main_grad.abs().max().nan_to_num(torch.inf, torch.inf)), path)  # type: ignore[attr-defined]
+        for path, module in _paths(state.model[0].module)
+        for parameter in module.parameters(recurse=False)
+        if parameter.requires_grad
+    ]
+    size, path = max(sizes, default=(0.0, ""))
+    return size, (
+        f"In a replay every module was finite. The largest gradient, {size:.1e}, is in {path} on rank "
+        f"{state.runtime.rank}, whose rows are: {some_of(chain(*state.batch.origins), _LISTED_ROWS)}."
+    )

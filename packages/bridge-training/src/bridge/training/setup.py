@@ -138,8 +138,12 @@ def _announce(state: GlobalState) -> None:
 
 
 def _portable(config: ConfigContainer) -> ConfigContainer:
-    """With absolute paths for what an export reads, so that it works from any directory."""
-    paths = {"model.source": config.model.source, "lora.adapter": config.lora.adapter}
+    """With absolute paths for what exports and reports read, so that they work from any directory."""
+    paths = {
+        "model.source": config.model.source,
+        "lora.adapter": config.lora.adapter,
+        "tensor_inspect.log_dir": config.tensor_inspect.log_dir,
+    }
     return override(config, {key: Path(p).resolve() for key, p in paths.items() if p and Path(p).exists()})
 
 

@@ -14,8 +14,8 @@ from bridge.nn.state_space import CHUNK
 from bridge.training.config import ConfigContainer
 from bridge.training.runtime import hardware
 
-# Python, torch and Megatron on a CPU, as measured; on a GPU, a typical context with its workspaces.
-_RUNTIME_BYTES = {"cpu": 900 << 20, "cuda": 1500 << 20}
+# On a CPU: the libraries and the heap's slack, fitted to the memory benchmark. On a GPU: a typical context.
+_RUNTIME_BYTES = {"cpu": 1300 << 20, "cuda": 1500 << 20}
 # Freed blocks that the allocator cannot reuse, as a share of the activations.
 _FRAGMENTATION = 0.15
 

@@ -48,6 +48,7 @@ class WrappedModel(MegatronModule):
         super().__init__(config)
         self.model = model
         self._batch_lengths: list[int] = []
+        self._batch_shape = 0, 0
         self._has_plain_head = self._probe()
         # These rotations depend on the longest sequence in the batch, so only equal lengths may share one.
         rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
@@ -76,11 +77,19 @@ class WrappedModel(MegatronModule):
         """There is no earlier pipeline stage."""
 
     def real_values(self, like: Tensor) -> Callable[[Tensor], Tensor]:
-        """For inspection: how to cut the padding from one of the current batch's [rows, tokens, ...] tensors."""
-        lengths = self._batch_lengths
-        if like.ndim < 3 or len(like) != len(lengths) or max(lengths) not in (0, like.shape[1]):
-            return lambda values: values
-        return lambda values: torch.cat([row[:length] for row, length in zip(values, lengths, strict=True)])
+        """For inspection: how to cut the padding from one of the current batch's tensors, in the usual shapes."""
+        lengths, (rows, tokens) = self._batch_lengths, self._batch_shape
+
+        def cut(values: Tensor) -> Tensor:
+            if values.ndim == 2 and len(values) == rows * tokens:
+                values = values.unflatten(0, (rows, tokens))
+            elif values.ndim == 4 and values.shape[1] != tokens:
+                values = values.transpose(1, 2)  # heads came first
+            if values.ndim < 3 or values.shape[:2] != (rows, tokens):
+                return values
+            return torch.cat([row[:length] for row, length in zip(values, lengths, strict=True)])
+
+        return cut
 
     def forward(self, pack: Pack, per_token: bool = False) -> Tensor:
         lengths = pack.segments.lengths
@@ -89,6 +98,7 @@ class WrappedModel(MegatronModule):
         for rows in _similar_lengths(lengths, self._length_share):
             tokens = nn.utils.rnn.pad_sequence([sequences[row] for row in rows], batch_first=True)
             self._batch_lengths = [lengths[row] if row < pack.sequences else 0 for row in rows]
+            self._batch_shape = len(rows), tokens.shape[1]
             body = self.model.base_model if self._has_plain_head else self.model
             batch = body(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)[0]
             outputs |= {row: output[: lengths[row]] for row, output in zip(rows, batch.unbind(), strict=True)}
