@@ -87,10 +87,11 @@ def test_statistics_do_not_depend_on_the_layout(statistics, model, parallel):
     sharded, single = statistics(model, 2, **parallel), statistics(model)
     assert sharded.keys() == single.keys()
     for name, value in single.items():
+        # Routed experts also see the padding that tensor parallelism needs.
         is_padded = "tensor" in parallel and ".experts." in name and "_weight_" not in name
         if "zeros%" in name and "_weight_" not in name:  # a sum that cancels in one order may not in another
             assert is_padded or sharded[name] == pytest.approx(value, abs=0.5), name
-        elif not is_padded and "k_proj" not in name:
+        elif not is_padded:
             assert sharded[name] == pytest.approx(value, rel=1e-3, abs=1e-6), name
 
 

@@ -12,7 +12,7 @@ def silence_libraries() -> None:
     if os.environ.get("BRIDGE_VERBOSE"):
         return
     warnings.filterwarnings("ignore", module=rf"({'|'.join(_LIBRARIES)})(\.|$)")
-    # Deprecations name their caller, which is Bridge. The tests turn these back on.
+    # Deprecations name their caller, which is Bridge.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"bridge\.")
     for name in ("megatron", "torch.utils.cpp_extension", "torch.utils.flop_counter"):
         logging.getLogger(name).setLevel(logging.ERROR)
