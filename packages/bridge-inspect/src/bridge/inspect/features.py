@@ -41,7 +41,12 @@ DEFAULT_FEATURES = {
     }
 }
 
-type _Several[T] = Annotated[list[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+type _Several[T] = Annotated[list[T], BeforeValidator(_listed)]
 
 
 class Request(Section):
@@ -58,10 +63,7 @@ class Request(Section):
     @field_validator("stats", mode="before")
     @classmethod
     def _known(cls, stats: Any) -> list[str]:
-        names, known = (
-            [str(name).lower() for name in (stats if isinstance(stats, list) else [stats])],
-            [*STATISTICS, *_ONLY_FOR],
-        )
+        names, known = [str(name).lower() for name in _listed(stats)], [*STATISTICS, *_ONLY_FOR]
         if unknown := [name for name in names if name not in known]:
             raise ValueError(f"{unknown[0]} is no statistic. {did_you_mean(unknown[0], known)}")
         return names
@@ -140,7 +142,7 @@ def _requests(feature: dict[str, Any], place: str) -> Iterator[Request]:
     if ("tensors" in feature) == ("tensors_struct" in feature):
         raise ConfigError(f"{place} needs either `tensors` or `tensors_struct`.")
     entries = feature.get("tensors") or feature.get("tensors_struct")
-    for entry in entries if isinstance(entries, list) else [entries]:
+    for entry in _listed(entries):
         yield _checked(Request, shared | (entry if isinstance(entry, dict) else {"tensor": entry}), place)
 
 

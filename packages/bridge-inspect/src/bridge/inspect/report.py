@@ -7,20 +7,12 @@ import jinja2
 
 from bridge.errors import CheckpointError
 from bridge.inspect import charts, history
-from bridge.inspect.suspects import SIZES, Series, find_suspects
+from bridge.inspect.suspects import ROLE_NAMES, SIZES, Series, find_suspects
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.overrides import read_yaml
 
 LISTED_SUSPECTS = 12
 _CURVES = {"loss": "Loss", "grad_norm": "Gradient norm", "val_loss": "Validation loss"}
-_ROLES = {
-    "output": "Output",
-    "wgrad": "Weight gradient",
-    "weight": "Weight",
-    "gradient": "Output gradient",
-    "activation": "Input",
-    "dgrad": "Input gradient",
-}
 
 
 def _short(layer: str) -> str:
@@ -44,11 +36,11 @@ def _read_series(path: Path) -> Series:
 def _heat_maps(series: Series) -> list[charts.HeatMap]:
     """For each role, the most telling statistic that was logged."""
     maps = []
-    for role, title in _ROLES.items():
+    for role, name in ROLE_NAMES.items():
         logged = [statistic for _, of, statistic in series if of == role and statistic != "expert_load"]
         if chosen := next((s for s in ("update_ratio", *SIZES, *logged) if s in logged), None):
             layers = {layer: values for (layer, *key), values in series.items() if key == [role, chosen]}
-            maps.append(charts.heat_map(f"{title}: {chosen}", layers))
+            maps.append(charts.heat_map(f"{name.capitalize()}: {chosen}", layers))
     return maps
 
 

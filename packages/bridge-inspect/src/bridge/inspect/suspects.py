@@ -12,13 +12,14 @@ type Series = dict[tuple[str, str, str], dict[int, Any]]
 
 GROWTH, SHRINKAGE, DEAD_PERCENT = 30, 1000, 99.0
 SIZES = ("std", "l2_norm", "cur_amax", "l1_norm")
-_ROLES = {
-    "activation": "input",
+# In the order in which the report shows them.
+ROLE_NAMES = {
     "output": "output",
+    "wgrad": "weight gradient",
     "weight": "weight",
     "gradient": "output gradient",
+    "activation": "input",
     "dgrad": "input gradient",
-    "wgrad": "weight gradient",
 }
 
 
@@ -34,7 +35,7 @@ def _kind(layer: str) -> str:
 
 
 def _judge(role: str, statistic: str, values: dict[int, Any], typical: float) -> Iterator[tuple[str, str]]:
-    what, (last_step, last) = f"its {_ROLES.get(role, role)}", max(values.items())
+    what, (last_step, last) = f"its {ROLE_NAMES.get(role, role)}", max(values.items())
     if isinstance(last, list):
         if idle := sum(share == 0 for share in last):
             yield "dead", f"{idle} of its {len(last)} experts got no token at step {last_step}"
@@ -69,11 +70,10 @@ def find_suspects(series: Series) -> list[Suspect]:
     for (layer, role, statistic), values in series.items():
         if statistic in SIZES:
             latest[_kind(layer), role, statistic].append(values[max(values)])
+    typical = {key: median(sizes) for key, sizes in latest.items()}
     found: dict[tuple[str, str], Suspect] = {}
     # One bad output spoils the gradients of every layer, so what the forward pass shows is listed first.
     for (layer, role, statistic), values in sorted(series.items(), key=lambda item: "grad" in item[0][1]):
-        for verdict, reason in _judge(
-            role, statistic, values, median(latest.get((_kind(layer), role, statistic), [0]))
-        ):
+        for verdict, reason in _judge(role, statistic, values, typical.get((_kind(layer), role, statistic), 0)):
             found.setdefault((layer, verdict), Suspect(layer, verdict, reason))
     return sorted(found.values(), key=lambda suspect: ("exploding", "dead", "vanishing").index(suspect.verdict))

@@ -96,7 +96,7 @@ class Dataset:
         self.config: DataConfig = encoder.config
         if self.config.train is None:
             raise ConfigError("data.train is not set. Add data.train=PATH.")
-        self._encoder, self._enforce_budget = encoder, enforce_budget
+        self.encoder, self._enforce_budget = encoder, enforce_budget
         self.indexes: list[tuple[str, Index]] = []
         self._notices: list[str] = []
         self._trained_parts: set[str] = set()
@@ -130,7 +130,7 @@ class Dataset:
         elif any(str(part.identity) in self._trained_parts for part in parts):
             self._notices.append(f"{source.path} is also trained on, so the validation loss will flatter the model")
         budget = self.config.max_bad_rows - self.bad_rows if self._enforce_budget else None
-        index = Index(parts, self._encoder, budget)
+        index = Index(parts, self.encoder, budget)
         self.indexes.append((source.path, index))
         if self._enforce_budget and (error := self.budget_error()):
             raise error
@@ -161,10 +161,10 @@ class Dataset:
             notices += [f"{name}: in {count:,} rows, {remark}" for remark, count in found.remarks.items()]
             if found.documents and self.config.loss_on != "all":
                 notices.append(f"{name}: {found.documents:,} rows are plain text, so all their tokens are trained")
-        if self.has_chats and not self._encoder.end_of_turn_tokens:
+        if self.has_chats and not self.encoder.end_of_turn_tokens:
             notices.append(
                 "the chat template ends a reply with no token of its own, so the model is not taught to stop"
             )
-        if self.has_chats and not self._encoder.has_own_template:
+        if self.has_chats and not self.encoder.has_own_template:
             notices.append("the tokenizer has no chat template, so chats are written as `User: ... Assistant: ...`")
         return notices

@@ -202,7 +202,7 @@ class LanguageTask(Task):
         config = copy.deepcopy(self.source.config)
         config.architectures = [type(self.source.skeleton).__name__]
         config.save_pretrained(folder)
-        taught_stops = self._encoder(self.source).end_of_turn_tokens if self.dataset.has_chats else []
+        taught_stops = self.dataset.encoder.end_of_turn_tokens if self.dataset.has_chats else []
         (folder / GENERATION_FILE).write_text(json.dumps(self.source.generation_settings(taught_stops), indent=2))
         tokenizer = copy.copy(self.source.tokenizer)
         if self.config.data.chat_template or (tokenizer.chat_template is None and self.dataset.has_chats):
