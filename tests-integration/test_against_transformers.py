@@ -5,7 +5,6 @@ import torch
 from transformers import AutoConfig
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from bridge.models.language import exporting
 from bridge.training.export import export
 from bridge.training.overrides import override
 from harness.models import MAPPED, WRAPPED
@@ -72,7 +71,7 @@ def test_import_then_export_is_the_identity(configure, run, toy_model, tmp_path,
 
 
 def test_a_large_export_is_sharded_and_imports_again(configure, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr("bridge.nn.weights.SHARD_BYTES", 100_000)
     config = configure()
     longer = run(override(config, {"train.steps": 4, "checkpoint.every": 3}))
     export(config.output, tmp_path / "export", step=3)

@@ -5,6 +5,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from bridge.errors import ConfigError
+from bridge.training.plugins import how_to_install
 
 GROUP = "bridge.addons"
 
@@ -16,7 +17,7 @@ def find_addon(name: str) -> Callable[..., Any] | None:
 
 def require_addon(name: str, package: str) -> None:
     if name not in entry_points(group=GROUP).names:
-        raise ConfigError(f"{name} needs the package {package}. In a clone of Bridge: pip install packages/{package}")
+        raise ConfigError(f"{name} {how_to_install(package)}")
 
 
 def load_addon(name: str, package: str) -> Callable[..., Any]:

@@ -7,11 +7,11 @@ import sys
 import traceback
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from bridge.errors import ConfigError, DataError, UserError
+from bridge.errors import DataError, UserError
 from bridge.training.console import printable, say, say_error
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ app = typer.Typer(
 Recipe = Annotated[str, typer.Argument(metavar="RECIPE_OR_YAML", help="A recipe, a YAML file, or module:function.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Allow the model's own Python code to run.")]
+Ema = Annotated[bool, typer.Option("--ema/--no-ema", help="Use the moving average, where the run kept one.")]
 
 
 class Precision(StrEnum):
@@ -105,20 +106,28 @@ def verify(
 def prepare(
     source: Annotated[str, typer.Argument(help="A file, folder, glob or hf://owner/name.")],
     out: Annotated[Path, typer.Argument(help="A new folder.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[data.KEY=VALUE]...")] = None,
-    rows_per_shard: Annotated[int, typer.Option(min=1)] = 10_000,
+    overrides: Overrides = None,
+    recipe: Annotated[
+        str | None, typer.Option(help="Prepare for this recipe or YAML file. Default: as model.source needs, or text.")
+    ] = None,
+    rows_per_shard: Annotated[int | None, typer.Option(min=1, help="Default: 10,000 rows of text.")] = None,
 ) -> None:
-    """Turn files into Energon shards."""
-    from bridge.data.prepare import prepare
+    """Turn files into Energon shards: text as it is, clips and images as latents."""
     from bridge.training.config import ConfigContainer
+    from bridge.training.export import recognise_model
     from bridge.training.overrides import override, parse_overrides
+    from bridge.training.recipes import load_config
     from bridge.training.runtime.quiet import silence_libraries
+    from bridge.training.task import create_task
 
     changes = parse_overrides([f"data.train={source}", *(overrides or ())])
-    if others := [key for key in changes if not key.startswith("data.")]:
-        raise ConfigError(f"{others[0]} has no effect on shards; only data keys do.")
     silence_libraries()
-    findings = prepare(override(ConfigContainer(), changes).data, out, rows_per_shard)
+    if recipe:
+        config = load_config(recipe, changes)
+    else:
+        model = changes.get("model.source")
+        config = override(recognise_model(model) if isinstance(model, str) else ConfigContainer(), changes)
+    findings = create_task(config).write_shards(out, rows_per_shard, changes.keys())
     for notice in [*findings.notices, *(f"skipped {example}" for example in findings.bad_examples)]:
         say(f"Note: {notice}")
     say(f"Wrote {findings.rows - findings.bad_rows:,} rows to {out}; skipped {findings.bad_rows:,}")
@@ -128,32 +137,44 @@ def prepare(
 def export(
     run: Annotated[Path, typer.Argument(help="A run's output folder.")],
     out: Annotated[Path, typer.Argument(help="A new folder.")],
-    adapter: Annotated[bool, typer.Option("--adapter", help="Write a PEFT adapter, not merged weights.")] = False,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter, not merged weights.")] = False,
     step: Annotated[int | None, typer.Option(help="The checkpoint to use. Default: the latest.")] = None,
     precision: Annotated[Precision | None, typer.Option(help="Default: as trained.")] = None,
+    ema: Ema = True,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Write a folder that transformers or PEFT loads."""
+    """Write a folder that transformers, PEFT or diffusers loads."""
     from bridge.training.export import export
 
-    name = precision and precision.value
-    exported = export(run, out, adapter=adapter, step=step, precision=name, trust_remote_code=trust_remote_code)  # type: ignore[arg-type]
+    options: dict[str, Any] = {"adapter": adapter, "step": step, "precision": precision and precision.value, "ema": ema}
+    exported = export(run, out, trust_remote_code=trust_remote_code, **options)
     say(f"Exported step {exported} to {out}")
 
 
 @app.command()
 def generate(
     run_or_model: Annotated[str, typer.Argument(help="A run's output folder, a model folder or a Hub name.")],
-    prompt: Annotated[str, typer.Option(help="The user's message, or the text to continue.")],
+    prompt: Annotated[str, typer.Option(help="The user's message, the text to continue, or what to draw.")],
+    options: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as steps=20.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="Shown to the model. May be repeated.")] = None,
+    audio: Annotated[list[Path] | None, typer.Option(help="Played to the model. May be repeated.")] = None,
+    video: Annotated[list[Path] | None, typer.Option(help="Shown to the model. May be repeated.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The image or video to write.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1)] = None,
+    ema: Ema = True,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Print a model's reply to a prompt."""
+    """Print a model's reply to a prompt, or write the image or video that it makes."""
     from bridge.training.export import generate
+    from bridge.training.overrides import parse_overrides
+    from bridge.training.sampling import Request
 
-    options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "trust_remote_code": trust_remote_code}
-    print(printable(generate(run_or_model, [prompt], **options)[0]))  # type: ignore[arg-type]
+    images, clips, videos = (tuple(files or ()) for files in (image, audio, video))
+    settings = parse_overrides(options or ())
+    request = Request(prompt, images, clips, videos, out, max_new_tokens, temperature, seed, settings)
+    print(printable(generate(run_or_model, [request], ema=ema, trust_remote_code=trust_remote_code)[0]))
 
 
 @app.command()

@@ -2,7 +2,7 @@
 
 import importlib.util
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
 from pydantic import (
@@ -131,6 +131,11 @@ class DpoConfig(Section):
     beta: PositiveFloat = 0.1
 
 
+class EmaConfig(Section):
+    decay: float | None = Field(default=None, gt=0, lt=1)
+    warmup: bool = False
+
+
 class CheckpointConfig(Section):
     every: PositiveInt | None = 100
     keep: PositiveInt | None = 2
@@ -174,6 +179,11 @@ class TensorInspectConfig(Section):
 
 
 class ConfigContainer(Section):
+    """A task with settings of its own offers a subclass, under its name in the entry point group `bridge.configs`."""
+
+    path_keys: ClassVar[tuple[str, ...]] = ("model.source", "lora.adapter", "tensor_inspect.log_dir")
+    """What exports and reports read. A run folder records these as absolute paths."""
+
     task: str = "language"
     output: Location | None = None
     model: ModelConfig = Field(default_factory=ModelConfig)
@@ -183,6 +193,7 @@ class ConfigContainer(Section):
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     lora: LoraConfig = Field(default_factory=LoraConfig)
     dpo: DpoConfig = Field(default_factory=DpoConfig)
+    ema: EmaConfig = Field(default_factory=EmaConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     logging: LoggingConfig = Field(default_factory=LoggingConfig)
     tensor_inspect: TensorInspectConfig = Field(default_factory=TensorInspectConfig)

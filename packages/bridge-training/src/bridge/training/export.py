@@ -2,13 +2,18 @@
 
 import shutil
 import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from bridge.errors import CheckpointError, ConfigError
 from bridge.training.checkpoint.folder import RUN_FORMAT, RunFolder, read_versioned
 from bridge.training.config import ConfigContainer, ModelConfig, Precision
-from bridge.training.overrides import override, read_yaml
+from bridge.training.overrides import override, read_yaml, validated
+from bridge.training.plugins import offered
 from bridge.training.runtime.quiet import silence_libraries
+from bridge.training.sampling import FILE_FLAGS, Request
 from bridge.training.task import Task, create_task
 
 
@@ -30,9 +35,13 @@ def export(
     adapter: bool = False,
     step: int | None = None,
     precision: Precision | None = None,
+    ema: bool = True,
     trust_remote_code: bool = False,
 ) -> int:
-    """Exports `step`, or the latest, in the precision it was trained in. `output` appears only once complete."""
+    """Exports `step`, or the latest, in the precision it was trained in. `output` appears only once complete.
+
+    A run that kept a moving average exports that, unless `ema` is off.
+    """
     silence_libraries()
     folder, task = _open_run(run, trust_remote_code)
     steps, target = folder.saved_steps(), Path(output).expanduser().absolute()
@@ -47,7 +56,7 @@ def export(
 
     from bridge.training.checkpoint.reader import Checkpoint
 
-    checkpoint = Checkpoint(folder.checkpoint(steps[-1] if step is None else step))
+    checkpoint = Checkpoint(folder.checkpoint(steps[-1] if step is None else step), ema)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
@@ -61,21 +70,49 @@ def export(
     return checkpoint.step
 
 
+def recognise_model(source: str, trust_remote_code: bool = False) -> ConfigContainer:
+    """A config whose task can sample from a model folder or a Hub model.
+
+    Each function in the entry point group `bridge.recognisers` takes a `ModelConfig`, and returns a
+    config if the model is of its kind. What none claims is taken for a language model.
+    """
+    model = ModelConfig(source=source, trust_remote_code=trust_remote_code)
+    claims = (recognise(model) for recognise in offered("bridge.recognisers"))
+    return next(filter(None, claims), None) or ConfigContainer(model=model)
+
+
+def _checked(task: Task, request: Request) -> Request:
+    for name, flag in FILE_FLAGS.items():
+        if getattr(request, name) and name not in task.accepts:
+            raise ConfigError(f"{flag} is of no use to a {task.config.task} model.")
+    if request.options and not task.sampling_options.model_fields:
+        raise ConfigError(f"A {task.config.task} model takes no option {min(request.options)}.")
+    return replace(request, options=dict(validated(task.sampling_options, request.options)))
+
+
 def generate(
     run_or_model: str | Path,
-    prompts: list[str],
+    prompts: Sequence[str | Request],
     *,
     max_new_tokens: int = 256,
     temperature: float = 0.0,
+    ema: bool = True,
     trust_remote_code: bool = False,
 ) -> list[str]:
-    """A reply to each prompt from a run's latest checkpoint, a model folder or a Hub model."""
+    """A reply to each prompt, or the file it wrote, from a run's latest checkpoint, a model folder or a Hub model.
+
+    `max_new_tokens` and `temperature` apply to plain strings; a `Request` has its own.
+    """
     silence_libraries()
-    if not RunFolder(run_or_model).marker.is_file():
-        model = ModelConfig(source=str(run_or_model), trust_remote_code=trust_remote_code)
-        task = create_task(ConfigContainer(model=model))
-        return task.generate(None, prompts, max_new_tokens=max_new_tokens, temperature=temperature)
-    _, task = _open_run(run_or_model, trust_remote_code)
+    is_run = RunFolder(run_or_model).marker.is_file()
+    if is_run:
+        _, task = _open_run(run_or_model, trust_remote_code)
+    else:
+        task = create_task(recognise_model(str(run_or_model), trust_remote_code))
+    plain = partial(Request, max_new_tokens=max_new_tokens, temperature=temperature)
+    requests = [_checked(task, plain(prompt) if isinstance(prompt, str) else prompt) for prompt in prompts]
+    if not is_run:
+        return task.generate(None, requests)
     with tempfile.TemporaryDirectory(prefix="bridge-") as scratch:
-        export(run_or_model, scratch, trust_remote_code=trust_remote_code)
-        return task.generate(Path(scratch), prompts, max_new_tokens=max_new_tokens, temperature=temperature)
+        export(run_or_model, scratch, ema=ema, trust_remote_code=trust_remote_code)
+        return task.generate(Path(scratch), requests)

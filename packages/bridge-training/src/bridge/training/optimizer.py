@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron.core import optimizer as megatron_optimizer
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 from torch import Tensor, nn
 
 from bridge.nn.pieces import Layout, Piece
@@ -28,6 +29,7 @@ class StatePiece:
     weight: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
+    ema: Tensor | None = None
 
 
 def distribute(module: nn.Module, runtime: Runtime, overlap: bool) -> DistributedDataParallel:
@@ -48,15 +50,27 @@ def distribute(module: nn.Module, runtime: Runtime, overlap: bool) -> Distribute
     return model
 
 
+def _group_settings(settings: megatron_optimizer.OptimizerConfig, model: nn.Module) -> dict[ParamKey, Any]:
+    """Megatron's own rules for weight decay, and a group for each scale of the learning rate."""
+    overrides: dict[ParamKey, Any] = megatron_optimizer.get_standard_config_overrides(settings)
+    for scale in sorted({getattr(parameter, "lr_scale", 1.0) for parameter in model.parameters()} - {1.0}):
+        has_scale = ParamPredicate(f"lr_scale={scale}", lambda p, scale=scale: getattr(p, "lr_scale", 1.0) == scale)
+        overrides[ParamKey(predicate=has_scale)] = {"max_lr": scale}
+    return overrides
+
+
 class Optimizer:
-    """Each data-parallel rank holds the fp32 weights and moments of its share of the parameters."""
+    """Each data-parallel rank holds the fp32 weights and moments of its share of the parameters.
+
+    A parameter with an `lr_scale` attribute learns at that multiple of the learning rate.
+    """
 
     def __init__(
-        self, model: DistributedDataParallel, layout: Layout, config: OptimizerConfig, runtime: Runtime
+        self, model: DistributedDataParallel, layout: Layout, config: OptimizerConfig, runtime: Runtime, ema: bool
     ) -> None:
         self._model, self._layout, self._config, self._device = model, layout, config, runtime.device
         settings = megatron_optimizer.OptimizerConfig(
-            lr=config.lr,
+            lr=1.0,  # so that each group's `max_lr` is its scale
             weight_decay=config.weight_decay,
             adam_beta1=config.betas[0],
             adam_beta2=config.betas[1],
@@ -66,18 +80,21 @@ class Optimizer:
             params_dtype=runtime.dtype,
             use_distributed_optimizer=True,
         )
-        self.megatron = megatron_optimizer.get_megatron_optimizer(settings, [model], pg_collection=runtime.groups)
+        self.megatron = megatron_optimizer.get_megatron_optimizer(
+            settings, [model], _group_settings(settings, model), pg_collection=runtime.groups
+        )
         self._parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
         for part in self._parts:
             # Whichever Adam Megatron found installed, every host gets the same arithmetic and the same state.
             groups = [
-                {"params": group["params"], "weight_decay": config.weight_decay * group["wd_mult"]}
-                for group in part.optimizer.param_groups
+                {"params": g["params"], "weight_decay": config.weight_decay * g["wd_mult"], "lr_scale": g["max_lr"]}
+                for g in part.optimizer.param_groups
             ]
             part.optimizer = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
             for weight in part.get_parameters():
                 moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-                part.optimizer.state[weight] = {"step": weight.new_zeros(()), **moments}
+                average = {"ema": weight.detach().clone()} if ema else {}
+                part.optimizer.state[weight] = {"step": weight.new_zeros(()), **moments, **average}
 
     def zero_grad(self) -> None:
         self._model.zero_grad_buffer()
@@ -98,17 +115,22 @@ class Optimizer:
         scale = min(self._config.clip / (grad_norm + 1e-6), 1.0) if self._config.clip else 1.0
         for part in self._parts:
             for group in part.optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = lr * group["lr_scale"]
             if scale < 1 and (grads := [weight.grad for weight in part.get_parameters()]):
                 torch._foreach_mul_(grads, scale)
         self.megatron.step_with_ready_grads()
+
+    def averages(self) -> tuple[list[Tensor], list[Tensor]]:
+        """This rank's moving averages, and the weights that they follow."""
+        states = [item for part in self._parts for item in part.optimizer.state.items()]
+        return [state["ema"] for _, state in states], [weight for weight, _ in states]
 
     def state_pieces(self) -> Iterator[StatePiece]:
         for part in self._parts:
             for parameter, (group, place) in part.model_param_group_index_map.items():
                 weight = part.optimizer.param_groups[group]["params"][place]
                 state, owned = part.optimizer.state[weight], part._get_model_param_range_map(parameter)["param"]
-                flats = weight.detach(), state["exp_avg"], state["exp_avg_sq"]
+                flats = [weight.detach(), *(state[name] for name in ("exp_avg", "exp_avg_sq", "ema") if name in state)]
                 for piece in self._layout[parameter]:
                     for box in piece.within(owned.start, owned.end):
                         yield StatePiece(box, *(box.view(flat, owned.start) for flat in flats))

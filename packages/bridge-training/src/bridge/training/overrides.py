@@ -1,6 +1,7 @@
 """Reads configs from YAML and applies `key=value` overrides, with errors that name the key."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from pydantic_core import ErrorDetails
 
 from bridge.errors import ConfigError, did_you_mean
 from bridge.training.config import ConfigContainer
+from bridge.training.plugins import PACKAGES, how_to_install
 
+GROUP = "bridge.configs"
 MAX_CONFIG_BYTES = 1 << 20
 _ALTERNATIVES = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 _FREE_FORM = "data.template_options"
@@ -36,8 +39,17 @@ def config_keys(section: type[BaseModel] = ConfigContainer, prefix: str = "") ->
             yield from config_keys(field.annotation, f"{prefix}{name}.")
 
 
-def _unknown(key: str) -> str:
-    known = list(config_keys())
+def config_class(task: object) -> type[ConfigContainer]:
+    installed = entry_points(group=GROUP)
+    if isinstance(task, str) and task in installed.names:
+        kind: type[ConfigContainer] = installed[task].load()
+        return kind
+    if isinstance(task, str) and task in PACKAGES and task not in entry_points(group="bridge.tasks").names:
+        raise ConfigError(f"task={task} {how_to_install(PACKAGES[task])}")
+    return ConfigContainer
+
+
+def _unknown(key: str, known: list[str]) -> str:
     same_name = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
     if same_name:
         return f"Unknown key {key}. Did you mean {' or '.join(same_name)}?"
@@ -46,9 +58,7 @@ def _unknown(key: str) -> str:
     return f"Unknown key {key}. {did_you_mean(key, siblings if section and siblings else known)}"
 
 
-def _explain(errors: list[ErrorDetails]) -> str:
-    known = set(config_keys())
-
+def _explain(errors: list[ErrorDetails], known: list[str]) -> str:
     def key_of(error: ErrorDetails) -> str:
         prefixes = (".".join(map(str, error["loc"][:n])) for n in range(len(error["loc"]), 0, -1))
         return next((prefix for prefix in prefixes if prefix in known), "")
@@ -56,8 +66,8 @@ def _explain(errors: list[ErrorDetails]) -> str:
     for error in errors:
         if error["type"] == "extra_forbidden":
             key = ".".join(map(str, error["loc"]))
-            if key.rpartition(".")[0] in known | {""}:
-                return _unknown(key)
+            if key.rpartition(".")[0] in [*known, ""]:
+                return _unknown(key, known)
             return f"{key_of(error)}: a source takes path, weight, split and subset, not {error['loc'][-1]}."
     # A value that fits no member of a union fails once for each; the deepest failures say the most.
     key = key_of(errors[0])
@@ -66,14 +76,14 @@ def _explain(errors: list[ErrorDetails]) -> str:
     failures = [error for error in failures if len(error["loc"]) == depth]
     reasons = dict.fromkeys(e["msg"].removeprefix("Value error, ").removeprefix("Input ") for e in failures)
     given = "" if isinstance(failures[0]["input"], dict) else f" (got {str(failures[0]['input'])[:80]!r})"
-    return f"{key}: {', or '.join(reasons)}{given}."
+    return f"{key}{': ' * bool(key)}{', or '.join(reasons)}{given}."
 
 
-def _validated(values: Any, place: str = "") -> ConfigContainer:
+def validated[S: BaseModel](kind: type[S], values: Any, place: str = "") -> S:
     try:
-        return ConfigContainer.model_validate(values)
+        return kind.model_validate(values)
     except ValidationError as error:
-        raise ConfigError(place + _explain(error.errors())) from None
+        raise ConfigError(place + _explain(error.errors(), list(config_keys(kind)))) from None
 
 
 def _parse_value(key: str, text: str) -> Any:
@@ -98,9 +108,9 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def _assign(values: dict[str, Any], key: str, value: Any, known: set[str]) -> None:
+def _assign(values: dict[str, Any], key: str, value: Any, known: list[str]) -> None:
     if key not in known and key.rpartition(".")[0] != _FREE_FORM:
-        raise ConfigError(_unknown(key))
+        raise ConfigError(_unknown(key, known))
     if members := sorted(other for other in known if other.startswith(f"{key}.")):
         if not isinstance(value, Mapping | None):
             raise ConfigError(f"{key} is a section. Set one of its keys, as in {members[0]}=VALUE.")
@@ -113,15 +123,15 @@ def _assign(values: dict[str, Any], key: str, value: Any, known: set[str]) -> No
     values[name] = value
 
 
-def override(config: ConfigContainer, changes: Mapping[str, Any]) -> ConfigContainer:
+def override[C: ConfigContainer](config: C, changes: Mapping[str, Any]) -> C:
     """A copy of `config` with dotted keys replaced. Setting steps unsets epochs, and the reverse."""
-    values, known = config.model_dump(), set(config_keys())
+    values, known = config.model_dump(), list(config_keys(type(config)))
     for key, other in _ALTERNATIVES.items():
         if changes.get(key) is not None:
             _assign(values, other, None, known)
     for key, value in changes.items():
         _assign(values, key, value, known)
-    return _validated(values)
+    return validated(type(config), values)
 
 
 def read_mapping(path: Path) -> Any:
@@ -144,4 +154,4 @@ def read_mapping(path: Path) -> Any:
 def read_yaml(path: Path) -> ConfigContainer:
     if not isinstance(values := read_mapping(path), dict):
         raise ConfigError(f"{path} should hold sections such as model and data. `bridge recipes sft` prints a start.")
-    return _validated(values, f"{path}: ")
+    return validated(config_class(values.get("task")), values, f"{path}: ")

@@ -14,6 +14,7 @@ from typing import Any
 from bridge.errors import ConfigError, did_you_mean
 from bridge.training.config import ConfigContainer
 from bridge.training.overrides import override, parse_overrides, read_yaml
+from bridge.training.plugins import PACKAGES, how_to_install
 
 GROUP = "bridge.recipes"
 
@@ -44,6 +45,8 @@ def _base_config(name: str) -> ConfigContainer:
         recipe = installed[name].load()
     elif path.is_file() or path.suffix in (".yaml", ".yml"):
         return read_yaml(path)
+    elif package := PACKAGES.get(name.removesuffix("-tiny")):
+        raise ConfigError(f"The recipe {name} {how_to_install(package)}")
     elif "=" not in name and (":" in name or "." in name):
         recipe = _imported(name)
     else:

@@ -11,6 +11,7 @@ from bridge.errors import CheckpointError, ConfigError
 from bridge.nn.compiling import compiled_kernels
 from bridge.training.addons import load_addon
 from bridge.training.callbacks import Callback
+from bridge.training.callbacks.ema import Ema
 from bridge.training.callbacks.metrics_file import MetricsFile
 from bridge.training.callbacks.progress import ProgressReport
 from bridge.training.callbacks.saving import Saving
@@ -40,7 +41,7 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
                 held.enter_context(folder.claimed())
         with runtime.together():
             identity = _identity(task)
-            checkpoint = _checkpoint_to_resume(folder, identity, task.steps)
+            checkpoint = _checkpoint_to_resume(folder, identity, task)
         _check_ranks_agree(runtime, identity, checkpoint)
         if checkpoint and checkpoint.step == task.steps:
             say(f"{folder.path} has finished its {task.steps} steps. Raise train.steps to continue it.")
@@ -62,7 +63,7 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
                 _record(task, folder, is_new=checkpoint is None)
 
         held.enter_context(compiled_kernels(config.model.compile is True))
-        run_loop(state, _callbacks(config, identity, callbacks))
+        run_loop(state, _callbacks(config, identity, [*task.callbacks(), *callbacks]))
         outcome = state.step, next(filter(None, runtime.gather(state.stop_signal)), None)
     del state
     gc.collect()  # the model's hooks form cycles, and the caller may need its memory
@@ -74,7 +75,7 @@ def _build(task: Task, runtime: Runtime, folder: RunFolder) -> GlobalState:
     with runtime.building():
         module, layout = task.build_model(runtime)
         model = distribute(module, runtime, overlap=config.parallel.overlap is True)
-        optimizer = Optimizer(model, layout, config.optimizer, runtime)
+        optimizer = Optimizer(model, layout, config.optimizer, runtime, ema=config.ema.decay is not None)
     return GlobalState(config, task, runtime, folder, [model], layout, optimizer, task.steps)
 
 
@@ -83,7 +84,8 @@ def _callbacks(config: ConfigContainer, identity: dict[str, Any], extra: Sequenc
     loggers = [MetricsFile(), ProgressReport()]
     loggers += [TensorBoard()] if config.logging.tensorboard else []
     loggers += [WeightsAndBiases()] if config.logging.wandb_project else []
-    return [StopOnSignal(), Validation(), *extra, *loggers, Saving(identity)]
+    averaging = [Ema()] if config.ema.decay else []
+    return [StopOnSignal(), *averaging, Validation(), *extra, *loggers, Saving(identity)]
 
 
 def _identity(task: Task) -> dict[str, Any]:
@@ -96,13 +98,16 @@ def _identity(task: Task) -> dict[str, Any]:
     }
 
 
-def _checkpoint_to_resume(folder: RunFolder, identity: dict[str, Any], total_steps: int) -> Checkpoint | None:
+def _checkpoint_to_resume(folder: RunFolder, identity: dict[str, Any], task: Task) -> Checkpoint | None:
     if not (steps := folder.saved_steps()):
         return None
     checkpoint = Checkpoint(folder.checkpoint(steps[-1]))
     checkpoint.require_same(identity, f"Restore it to resume {folder.path}, or choose another output to start afresh.")
-    if checkpoint.step > total_steps:
-        raise ConfigError(f"train.steps is {total_steps}, but {folder.path} is already at step {checkpoint.step}.")
+    if checkpoint.has_ema != (task.config.ema.decay is not None):
+        remedy = "Set it again" if checkpoint.has_ema else "Unset it, or export the run and start a new one from that"
+        raise CheckpointError(f"ema.decay cannot be turned on or off after step {checkpoint.step}. {remedy}.")
+    if checkpoint.step > task.steps:
+        raise ConfigError(f"train.steps is {task.steps}, but {folder.path} is already at step {checkpoint.step}.")
     return checkpoint
 
 
@@ -139,12 +144,9 @@ def _announce(state: GlobalState) -> None:
 
 def _portable(config: ConfigContainer) -> ConfigContainer:
     """With absolute paths for what exports and reports read, so that they work from any directory."""
-    paths = {
-        "model.source": config.model.source,
-        "lora.adapter": config.lora.adapter,
-        "tensor_inspect.log_dir": config.tensor_inspect.log_dir,
-    }
-    return override(config, {key: Path(p).resolve() for key, p in paths.items() if p and Path(p).exists()})
+    values = dict(_flattened(config.model_dump()))
+    paths = {key: Path(values[key]).expanduser() for key in config.path_keys if values[key]}
+    return override(config, {key: path.resolve() for key, path in paths.items() if path.exists()})
 
 
 def _record(task: Task, folder: RunFolder, is_new: bool) -> None:

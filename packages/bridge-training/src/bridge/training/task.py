@@ -8,20 +8,26 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from bridge.errors import ConfigError, did_you_mean
+from bridge.settings import Section
 from bridge.training.config import ConfigContainer, ParallelConfig, Precision
+from bridge.training.overrides import config_class
+from bridge.training.plugins import PACKAGES, how_to_install
+from bridge.training.sampling import NoOptions, Request
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from bridge.data.report import DataReport
+    from bridge.data.scan import Findings
     from bridge.nn.pieces import Layout
+    from bridge.training.callbacks import Callback
     from bridge.training.checkpoint.reader import Checkpoint
     from bridge.training.runtime.distributed import Runtime
     from bridge.training.state import GlobalState
@@ -48,6 +54,11 @@ class Batch:
 
 class Task(ABC):
     """Creating one is cheap. Only the methods that take a `Runtime` or a state need a process group."""
+
+    accepts: ClassVar[frozenset[str]] = frozenset()
+    """Which of a request's `images`, `audio`, `videos` and `out` `generate` can use."""
+    sampling_options: ClassVar[type[Section]] = NoOptions
+    """The further `key=value` arguments of `bridge generate`."""
 
     def __init__(self, config: ConfigContainer) -> None:
         self.config = config
@@ -93,6 +104,10 @@ class Task(ABC):
     @abstractmethod
     def validation_batches(self, runtime: Runtime) -> Iterator[Batch]: ...
 
+    def callbacks(self) -> list[Callback]:
+        """The task's own, such as previews. They run before the loggers."""
+        return []
+
     def before_pass(self, state: GlobalState, batch: Batch) -> None:  # noqa: B027
         """Runs on every rank before a batch goes through the model."""
 
@@ -112,8 +127,17 @@ class Task(ABC):
     ) -> None: ...
 
     @abstractmethod
-    def generate(self, model: Path | None, prompts: list[str], *, max_new_tokens: int, temperature: float) -> list[str]:
-        """Samples from an exported folder, or from the starting weights."""
+    def generate(self, model: Path | None, requests: list[Request]) -> list[str]:
+        """Samples from an exported folder, or from the starting weights. Gives each reply, or the file written."""
+
+    def write_shards(self, output: Path, rows_per_shard: int | None, changed: Collection[str]) -> Findings:
+        """`bridge prepare`: `data.train` as Energon shards. `changed` are the keys that the user set."""
+        from bridge.data.prepare import ROWS_PER_SHARD, prepare
+
+        if others := [key for key in changed if not key.startswith("data.")]:
+            raise ConfigError(f"{others[0]} has no effect on shards; only data keys do.")
+        data = self.config.data.model_dump(include={key.split(".")[1] for key in changed})
+        return prepare(type(self.config.data).model_validate(data), output, rows_per_shard or ROWS_PER_SHARD)
 
     @abstractmethod
     def reference_loss(self, model: Path | None, step: int) -> float | None:
@@ -133,8 +157,12 @@ class Task(ABC):
 def create_task(config: ConfigContainer) -> Task:
     installed = entry_points(group=GROUP)
     if config.task not in installed.names:
+        if config.task in PACKAGES:
+            raise ConfigError(f"task={config.task} {how_to_install(PACKAGES[config.task])}")
         raise ConfigError(
             f"task: no installed package offers {config.task!r}. {did_you_mean(config.task, installed.names)}"
         )
+    if not isinstance(config, config_class(config.task)):
+        raise ConfigError(f"task={config.task} has settings of its own. Start from one of its recipes.")
     task: Task = installed[config.task].load()(config)
     return task

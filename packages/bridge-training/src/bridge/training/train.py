@@ -16,6 +16,7 @@ from bridge.training.console import say
 from bridge.training.layouts import check_devices, check_layout, current_ranks
 from bridge.training.runtime import hardware
 from bridge.training.runtime.quiet import silence_libraries
+from bridge.training.sampling import Request
 from bridge.training.task import Task, create_task
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def _preview(task: Task, folder: RunFolder) -> None:
     from bridge.training.export import generate
 
     prompts = task.config.train.preview
-    before = task.generate(None, prompts, max_new_tokens=PREVIEW_TOKENS, temperature=0)
+    before = task.generate(None, [Request(prompt, max_new_tokens=PREVIEW_TOKENS) for prompt in prompts])
     after = generate(folder.path, prompts, max_new_tokens=PREVIEW_TOKENS)
     for prompt, *replies in zip(prompts, before, after, strict=True):
         first, second = (" ".join(reply.split()) for reply in replies)

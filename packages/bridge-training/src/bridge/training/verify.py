@@ -114,6 +114,7 @@ def verify(
             kept.path,
             exported := Path(scratch, "export"),
             step=STEPS - 1,
+            ema=False,
             trust_remote_code=config.model.trust_remote_code,
         )
         yield _against_reference("exported equals trained", plain[-1], task.reference_loss(exported, STEPS))

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from bridge.models.language.architecture import ATTENTION, MAMBA, MLP, MOE
-from bridge.models.language.blocks import Blocks, RMSNorm
+from bridge.models.language.blocks import Blocks
 from bridge.models.language.dense import FeedForward, SelfAttention
 from bridge.models.language.mamba import MambaMixer
 from bridge.models.language.moe import MixtureOfExperts
 from bridge.models.language.pack import Pack
 from bridge.nn.context import own_part
+from bridge.nn.layers import RMSNorm
 from bridge.nn.loss import Vocabulary, summed_loss, token_losses
 
 # For each kind of layer: Megatron's names for its norm and its mixer, and how to build the mixer.

@@ -1,7 +1,7 @@
 """Writes a checkpoint as a transformers model or a PEFT adapter, a tensor at a time."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,44 +12,13 @@ from transformers.pytorch_utils import Conv1D
 
 from bridge.models.language import peft_files
 from bridge.models.language.peft_files import AdapterPlan, peft_name
-from bridge.models.language.source import WEIGHTS_FILE, WEIGHTS_INDEX, ModelSource
+from bridge.models.language.source import ModelSource
 from bridge.nn.pieces import MAGNITUDE, A, B
+from bridge.nn.weights import METADATA, write_shards
 from bridge.training.checkpoint.reader import Checkpoint
 
-SHARD_BYTES = 2 << 30
-_METADATA = {"format": "pt"}
 
-
-def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    """Holds one shard in memory."""
-    written: list[list[str]] = []
-    shard: dict[str, Tensor] = {}
-    total = held = 0
-
-    def flush() -> None:
-        save_file(shard, folder / f"{len(written)}.part", _METADATA)
-        written.append(list(shard))
-        shard.clear()
-
-    for name, tensor in tensors:
-        if shard and held + tensor.nbytes > SHARD_BYTES:
-            flush()
-            held = 0
-        shard[name] = tensor.contiguous()
-        total, held = total + tensor.nbytes, held + tensor.nbytes
-    flush()
-
-    files = [f"model-{n:05d}-of-{len(written):05d}.safetensors" for n in range(1, len(written) + 1)]
-    for number, file in enumerate(files if len(files) > 1 else [WEIGHTS_FILE]):
-        (folder / f"{number}.part").rename(folder / file)
-    if len(files) > 1:
-        places = {name: file for file, names in zip(files, written, strict=True) for name in names}
-        (folder / WEIGHTS_INDEX).write_text(
-            json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
-        )
-
-
-def _merger(checkpoint: Checkpoint, scale: float) -> Callable[[str, Tensor], Tensor]:
+def merger(checkpoint: Checkpoint, scale: float) -> Callable[[str, Tensor], Tensor]:
     """Folds a layer's adapter, if it has one, into its [out, in] weight."""
     trained = checkpoint.weights
 
@@ -78,16 +47,16 @@ def export_mapped(
     if base is None:
         tensors = ((name, checkpoint.weight(name)) for name in sorted(checkpoint.weights))
     else:
-        merge, names = _merger(checkpoint, scale), sorted(base.weights.shapes)
+        merge, names = merger(checkpoint, scale), sorted(base.weights.shapes)
         tensors = ((name, merge(name, base.weights.tensor(name))) for name in names if not base.is_left_out(name))
     kept_wide = assets.family.fp32_suffixes
-    _write_shards(((name, t.to(torch.float32 if name.endswith(kept_wide) else dtype)) for name, t in tensors), folder)
+    write_shards(((name, t.to(torch.float32 if name.endswith(kept_wide) else dtype)) for name, t in tensors), folder)
 
 
 @torch.no_grad()
 def export_wrapped(checkpoint: Checkpoint, model: Any, scale: float, dtype: torch.dtype, folder: Path) -> None:
     """Through transformers, which alone knows how this model's names are stored."""
-    merge, trained = _merger(checkpoint, scale), checkpoint.weights
+    merge, trained = merger(checkpoint, scale), checkpoint.weights
     for name, parameter in model.named_parameters():
         weight = parameter.t() if isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D) else parameter
         if name in trained:
@@ -101,7 +70,7 @@ def export_adapter(
     checkpoint: Checkpoint, assets: ModelSource, base_name: str, plan: AdapterPlan, folder: Path
 ) -> None:
     tensors = {peft_name(name, assets.family): checkpoint.weight(name) for name in checkpoint.weights}
-    save_file(tensors, folder / peft_files.WEIGHTS_FILE, _METADATA)
+    save_file(tensors, folder / peft_files.WEIGHTS_FILE, METADATA)
     modules = sorted(
         name.removeprefix(peft_name("", None)).removesuffix(f".{A}") for name in tensors if name.endswith(A)
     )

@@ -9,6 +9,7 @@ from torch import Tensor
 from bridge.data.encoder import Encoder, Sequence
 from bridge.data.rows import BadRowError
 from bridge.errors import ConfigError
+from bridge.training.sampling import Request
 
 
 @torch.no_grad()
@@ -20,9 +21,10 @@ def sequence_loss(model: Any, sequence: Sequence) -> Tensor:
 
 
 @torch.no_grad()
-def reply(model: Any, tokenizer: Any, encoder: Encoder, prompt: str, max_new_tokens: int, temperature: float) -> str:
+def reply(model: Any, tokenizer: Any, encoder: Encoder, request: Request) -> str:
+    max_new_tokens, temperature = request.max_new_tokens, request.temperature
     try:
-        ids = encoder.prompt(prompt)
+        ids = encoder.prompt(request.prompt)
     except BadRowError as error:
         raise ConfigError(f"The prompt {error}.") from None
     room = getattr(model.config.get_text_config(), "max_position_embeddings", None) or len(ids) + max_new_tokens
@@ -31,6 +33,8 @@ def reply(model: Any, tokenizer: Any, encoder: Encoder, prompt: str, max_new_tok
     own_stops = model.generation_config.eos_token_id
     stops = sorted({*encoder.stop_tokens, *(own_stops if isinstance(own_stops, list) else [own_stops])} - {None})
     tokens = torch.tensor([ids], device=model.device)
+    if request.seed is not None:
+        torch.manual_seed(request.seed)
     output = model.eval().generate(
         tokens,
         attention_mask=torch.ones_like(tokens),

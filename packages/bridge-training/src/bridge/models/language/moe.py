@@ -7,11 +7,12 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor, nn
 
 from bridge.models.language.architecture import MOE, Moe
-from bridge.models.language.blocks import Blocks, mark, new_parameter, replicated
+from bridge.models.language.blocks import Blocks
 from bridge.models.language.dense import ACTIVATIONS, FeedForward
 from bridge.models.language.pack import Pack
 from bridge.nn.context import own_part
 from bridge.nn.experts import grouped_linear, run_experts
+from bridge.nn.layers import mark, new_parameter, replicated
 
 
 class Router(nn.Module):

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from bridge.errors import ConfigError, ModelError
 from bridge.models.language.families import Family
-from bridge.models.language.weights import StoredWeights
 from bridge.nn.pieces import A, Piece
+from bridge.nn.weights import StoredWeights
 from bridge.training.config import LoraConfig
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"

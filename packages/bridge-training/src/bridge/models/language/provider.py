@@ -4,61 +4,26 @@ from collections.abc import Iterator
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import TransformerConfig
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from bridge.errors import ConfigError, ModelError, did_you_mean
-from bridge.models.language.architecture import MOE, Architecture
+from bridge.models.language.architecture import MOE
 from bridge.models.language.blocks import Blocks
 from bridge.models.language.decoder import Decoder
 from bridge.models.language.families import Family
 from bridge.models.language.mapping import map_decoder
 from bridge.models.language.peft_files import AdapterPlan, peft_name
 from bridge.models.language.source import ModelSource
-from bridge.models.language.weights import RandomWeights
 from bridge.models.language.wrapped import WrappedModel, disable_dropout
 from bridge.nn.lora import Host, LoraSettings, add_adapters
-from bridge.nn.pieces import MAGNITUDE, Layout, Piece, Shape, fill, whole
+from bridge.nn.pieces import MAGNITUDE, Layout, Piece, fill, whole
+from bridge.nn.weights import RandomWeights
+from bridge.training.building import all_shapes, megatron_config
 from bridge.training.config import ConfigContainer
 from bridge.training.runtime.distributed import Runtime
 
 _TIE_CHECK_ROWS = 64
-
-
-def _megatron_config(config: ConfigContainer, runtime: Runtime, shape: Architecture | None) -> TransformerConfig:
-    """What Megatron's schedules, buffers and linear layers read. The layers' own shapes come from `Architecture`."""
-    parallel = config.parallel
-    return TransformerConfig(
-        num_layers=len(shape.pattern) if shape else 1,
-        hidden_size=shape.hidden_size if shape else 1,
-        num_attention_heads=parallel.tensor,
-        num_moe_experts=shape.moe.experts if shape and shape.moe and MOE in shape.pattern else None,
-        moe_token_dispatcher_type="alltoall",
-        add_bias_linear=False,
-        hidden_dropout=0.0,
-        layernorm_epsilon=shape.norm_eps if shape else 1e-5,
-        perform_initialization=False,
-        bf16=runtime.dtype == torch.bfloat16,
-        params_dtype=runtime.dtype,
-        pipeline_dtype=runtime.dtype,
-        tensor_model_parallel_size=parallel.tensor,
-        sequence_parallel=parallel.tensor > 1,
-        pipeline_model_parallel_size=parallel.pipeline,
-        context_parallel_size=parallel.context,
-        expert_model_parallel_size=parallel.expert,
-        expert_tensor_parallel_size=1,
-        variable_seq_lengths=True,
-        batch_p2p_sync=False,
-        calculate_per_token_loss=True,
-        **({"fp8": "hybrid", "fp8_recipe": config.model.fp8} if config.model.fp8 else {}),
-    )
-
-
-def _all_shapes(layout: Layout, runtime: Runtime) -> dict[str, Shape]:
-    """Of the whole model, over every stage and expert."""
-    own = {piece.name: piece.full_shape for pieces in layout.values() for piece in pieces}
-    return {name: shape for shapes in runtime.gather(own) for name, shape in shapes.items()}
 
 
 def _stored_copy_of_tied_head(source: ModelSource, family: Family) -> list[str]:
@@ -80,15 +45,23 @@ def _decoder(source: ModelSource, config: ConfigContainer, runtime: Runtime) -> 
     shape, family = source.architecture, source.family
     assert shape is not None
     assert family is not None
-    settings = _megatron_config(config, runtime, shape)
-    blocks = Blocks(shape, settings, runtime.groups, config.model.backend == "te", config.model.recompute)
+    settings = megatron_config(
+        config,
+        runtime,
+        num_layers=len(shape.pattern),
+        hidden_size=shape.hidden_size,
+        num_moe_experts=shape.moe.experts if shape.moe and MOE in shape.pattern else None,
+        layernorm_epsilon=shape.norm_eps,
+    )
+    uses_engine, recompute = config.model.backend == "te", config.model.recompute
+    blocks = Blocks(settings, runtime.groups, uses_engine, architecture=shape, recompute=recompute)
     stages = shape.stages(config.parallel.pipeline, config.parallel.stage_layers)
     decoder = Decoder(blocks, stages, source.skeleton.get_input_embeddings().padding_idx)
     layout = map_decoder(decoder, family)
     if config.model.init == "random":
         fill(layout, RandomWeights(config.train.seed, source.config))
         return decoder, layout
-    expected = _all_shapes(layout, runtime)
+    expected = all_shapes(layout, runtime)
     with runtime.together():
         ignored = [*filter(source.is_left_out, source.weights.shapes), *_stored_copy_of_tied_head(source, family)]
         source.weights.require_exactly(expected, ignored)
@@ -105,7 +78,7 @@ def _wrapped(source: ModelSource, config: ConfigContainer, runtime: Runtime) -> 
             if not model.supports_gradient_checkpointing:
                 raise ConfigError(f"model.recompute: transformers cannot recompute a {source.config.model_type} model.")
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        wrapped = WrappedModel(_megatron_config(config, runtime, None), model)
+        wrapped = WrappedModel(megatron_config(config, runtime), model)
     return wrapped, {parameter: [whole(name, parameter.shape)] for name, parameter in model.named_parameters()}
 
 
@@ -145,7 +118,7 @@ def add_lora(model: nn.Module, base: Layout, plan: AdapterPlan, seed: int, runti
     layout: Layout = {}
     for host, pieces in hosts:
         layout |= add_adapters(host, pieces, plan.adapts, settings)
-    expected = {peft_name(name, plan.family): shape for name, shape in _all_shapes(layout, runtime).items()}
+    expected = {peft_name(name, plan.family): shape for name, shape in all_shapes(layout, runtime).items()}
     if plan.stored is not None:
         plan.stored.require_exactly(expected)
         fill(layout, plan)

@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 from bridge.errors import ConfigError, ModelError, UserError, some_of
 from bridge.models.language.architecture import Architecture
 from bridge.models.language.families import Family, find_family
-from bridge.models.language.weights import StoredWeights
+from bridge.nn.weights import StoredWeights
 from bridge.training.config import ModelConfig
 
 WEIGHTS_FILE = "model.safetensors"

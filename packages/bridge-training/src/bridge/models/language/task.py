@@ -32,6 +32,7 @@ from bridge.models.language.peft_files import AdapterPlan, plan_adapters
 from bridge.models.language.source import GENERATION_FILE, ModelSource
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.runtime import hardware
+from bridge.training.sampling import Request
 from bridge.training.task import LOSS, Batch, LossFunction, Task
 
 if TYPE_CHECKING:
@@ -248,13 +249,13 @@ class LanguageTask(Task):
         source = self.source if folder is None else self._local_source(folder)
         return source, source.load_in_transformers(dtype, self.config.train.seed).to(hardware.device_type())
 
-    def generate(self, model: Path | None, prompts: list[str], *, max_new_tokens: int, temperature: float) -> list[str]:
+    def generate(self, model: Path | None, requests: list[Request]) -> list[str]:
         dtype = torch.bfloat16 if torch.cuda.is_available() and hardware.is_fast_at_bf16() else torch.float32
         source, loaded = self._in_transformers(model, dtype)
         # An export carries the template that it was trained with.
         data = self.config.data.model_copy(update={"chat_template": None} if model else {})
         encoder = Encoder(source.tokenizer, data, source.config.get_text_config().vocab_size, pairs=False)
-        return [inference.reply(loaded, source.tokenizer, encoder, p, max_new_tokens, temperature) for p in prompts]
+        return [inference.reply(loaded, source.tokenizer, encoder, request) for request in requests]
 
     def reference_loss(self, model: Path | None, step: int) -> float | None:
         if model is None and (self.config.model.init == "random" or self.config.lora.adapter):

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from bridge.errors import CheckpointError, some_of
 from bridge.nn.pieces import Shape, whole
 from bridge.training.checkpoint.folder import read_versioned
-from bridge.training.checkpoint.tensors import WEIGHT, sharded, sharded_state
+from bridge.training.checkpoint.tensors import EMA, WEIGHT, sharded, sharded_state
 from bridge.training.config import Precision
 from bridge.training.optimizer import Optimizer
 
@@ -44,8 +44,9 @@ class _IndexUnpickler(SafeDCPUnpickler):
 
 
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, ema: bool = False) -> None:
+        """With `ema`, `weight` gives a tensor's moving average where the run kept one."""
+        self.path, self._ema = path, ema
         described = read_versioned(path / STATE_FILE, CHECKPOINT_FORMAT)
         with self._reading():
             self.step = int(described["step"])
@@ -75,6 +76,10 @@ class Checkpoint:
         prefix = f"{WEIGHT}/"
         return {key.removeprefix(prefix): shape for key, shape in self._shapes.items() if key.startswith(prefix)}
 
+    @property
+    def has_ema(self) -> bool:
+        return any(key.startswith(f"{EMA}/") for key in self._shapes)
+
     def require_same(self, identity: dict[str, Any], remedy: str) -> None:
         for key, value in identity.items():
             if (saved := self.identity.get(key, value)) != value:
@@ -83,8 +88,9 @@ class Checkpoint:
                 raise CheckpointError(f"{key} has changed since step {self.step} was saved: {change}. {remedy}")
 
     def weight(self, name: str) -> Tensor:
-        tensor = torch.empty(self._shapes[f"{WEIGHT}/{name}"])
-        self._load([sharded(WEIGHT, whole(name, tensor.shape), tensor)])
+        kind = EMA if self._ema and f"{EMA}/{name}" in self._shapes else WEIGHT
+        tensor = torch.empty(self._shapes[f"{kind}/{name}"])
+        self._load([sharded(kind, whole(name, tensor.shape), tensor)])
         return tensor
 
     def restore(self, optimizer: Optimizer) -> None:

@@ -12,8 +12,8 @@ from torch import Tensor
 from bridge.nn.pieces import Layout, Piece
 from bridge.training.optimizer import StatePiece
 
-WEIGHT = "weight"
-KINDS = (WEIGHT, "exp_avg", "exp_avg_sq")
+WEIGHT, EMA = "weight", "ema"
+KINDS = (WEIGHT, "exp_avg", "exp_avg_sq", EMA)
 
 
 def sharded(kind: str, piece: Piece, data: Tensor) -> ShardedTensor:
@@ -43,4 +43,5 @@ def sharded_frozen(layout: Layout) -> list[ShardedTensor]:
 
 
 def sharded_state(pieces: Iterable[StatePiece]) -> list[ShardedTensor]:
-    return [sharded(kind, state.piece, getattr(state, kind)) for state in pieces for kind in KINDS]
+    held = ((kind, state.piece, getattr(state, kind)) for state in pieces for kind in KINDS)
+    return [sharded(kind, piece, data) for kind, piece, data in held if data is not None]

@@ -1,4 +1,4 @@
-"""Where starting weights come from: safetensors files, or a seed."""
+"""Weights in safetensors files, or from a seed."""
 
 import functools
 import hashlib
@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from bridge.errors import ModelError, some_of
 from bridge.nn.pieces import A, B, Piece, Shape, whole
 
+SHARD_BYTES = 2 << 30
+METADATA = {"format": "pt"}
 # Checkpoints record the fingerprint, so these are part of their format.
 _FULLY_HASHED_VALUES, _HASHED_END_BYTES = 1 << 28, 1 << 14
 
@@ -101,3 +104,32 @@ class RandomWeights:
         if tensor.ndim == 1:
             return tensor.fill_(1)
         return tensor.normal_(0, self._config.initializer_range, generator=generator)
+
+
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str = "model") -> None:
+    """Holds one shard in memory."""
+    written: list[list[str]] = []
+    shard: dict[str, Tensor] = {}
+    total = held = 0
+
+    def flush() -> None:
+        save_file(shard, folder / f"{len(written)}.part", METADATA)
+        written.append(list(shard))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and held + tensor.nbytes > SHARD_BYTES:
+            flush()
+            held = 0
+        shard[name] = tensor.contiguous()
+        total, held = total + tensor.nbytes, held + tensor.nbytes
+    flush()
+
+    files = [f"{stem}-{n:05d}-of-{len(written):05d}.safetensors" for n in range(1, len(written) + 1)]
+    for number, file in enumerate(files if len(files) > 1 else [f"{stem}.safetensors"]):
+        (folder / f"{number}.part").rename(folder / file)
+    if len(files) > 1:
+        places = {name: file for file, names in zip(files, written, strict=True) for name in names}
+        (folder / f"{stem}.safetensors.index.json").write_text(
+            json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
+        )

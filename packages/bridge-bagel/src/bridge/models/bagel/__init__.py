@@ -1,0 +1,1 @@
+"""BAGEL: one model that understands and draws images."""

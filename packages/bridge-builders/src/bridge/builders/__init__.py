@@ -1,0 +1,1 @@
+"""Oumi's builder functions."""

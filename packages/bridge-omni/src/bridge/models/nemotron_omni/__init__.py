@@ -1,0 +1,1 @@
+"""Models that read images, video and sound."""
