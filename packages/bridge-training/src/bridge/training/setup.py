@@ -55,6 +55,8 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
         if checkpoint:
             with runtime.together():
                 checkpoint.restore(state.optimizer)
+                if checkpoint.data_state is not None:
+                    task.resume_data(checkpoint.step, checkpoint.data_state)
             state.optimizer.continue_from(checkpoint.step)
             state.step = checkpoint.step
         with runtime.together(), folder.writing():

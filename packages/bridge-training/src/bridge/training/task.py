@@ -101,6 +101,17 @@ class Task(ABC):
     def batch(self, step: int, runtime: Runtime) -> Batch:
         """The rows of `step`, counted from 1. Runs on another thread, ahead of the step."""
 
+    def data_state(self, step: int) -> dict[str, Any] | None:
+        """JSON values that `resume_data` needs, if the rows after `step` do not follow from its number alone.
+
+        Rank 0's go into the checkpoint. The next step's batch may already have been made.
+        """
+        return None
+
+    def resume_data(self, step: int, state: dict[str, Any]) -> None:
+        """Runs on every rank before the first `batch`, for a checkpoint that holds a `data_state`."""
+        raise NotImplementedError
+
     @abstractmethod
     def validation_batches(self, runtime: Runtime) -> Iterator[Batch]: ...
 

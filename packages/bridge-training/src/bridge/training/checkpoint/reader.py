@@ -52,6 +52,7 @@ class Checkpoint:
             self.step = int(described["step"])
             self.precision: Precision = described["precision"]
             self.identity: dict[str, Any] = described["identity"]
+            self.data_state: dict[str, Any] | None = described.get("data")
             self._reader = dcp.FileSystemReader(path)
             self._index = _IndexUnpickler(io.BytesIO((path / ".metadata").read_bytes())).load()
             entries = self._index.state_dict_metadata

@@ -87,7 +87,10 @@ class PendingCheckpoint:
         with runtime.together(), folder.writing():
             if runtime.is_main:
                 folder.unfinished(self.step).mkdir()
-        described = {"format": CHECKPOINT_FORMAT, "step": self.step, "precision": state.cfg.model.precision}
+        described: dict[str, Any] = {"format": CHECKPOINT_FORMAT, "step": self.step}
+        described["precision"] = state.cfg.model.precision
+        if (data := state.task.data_state(self.step)) is not None:
+            described["data"] = data
         self._description = json.dumps(described | {"identity": identity}, indent=2)
         self._request: _Request = dist_checkpointing.save(
             {

@@ -1,0 +1,153 @@
+import io
+import struct
+import zlib
+
+import av
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+from bridge.data import media
+from bridge.data.rows import BadRowError
+
+
+def encoded(image, kind, **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def recording(kind, rate=22050, channels=1, seconds=0.5, **options):
+    tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(round(rate * seconds)) / rate)
+    soundfile.write(file := io.BytesIO(), np.tile(tone[:, None], channels), rate, format=kind, **options)
+    return file.getvalue()
+
+
+def clip(kind="mp4", codec="libx264", frames=12, rotation=0, **options):
+    """Frame n is grey 20 n, with a white band on the left."""
+    with av.open(file := io.BytesIO(), "w", format=kind, options=options) as video:
+        stream = video.add_stream(codec, rate=8, width=48, height=32, pix_fmt="yuv420p")
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number in range(frames):
+            pixels = np.full((32, 48, 3), 20 * number, np.uint8)
+            pixels[:, :8] = 255
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        video.mux(stream.encode())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("image", "kind", "colour"),
+    [
+        (Image.new("RGB", (8, 6), (200, 40, 10)), "WEBP", (200, 40, 10)),
+        (Image.new("L", (8, 6), 90), "JPEG", (90, 90, 90)),
+        (Image.new("CMYK", (8, 6), (0, 255, 255, 0)), "JPEG", (255, 0, 0)),
+        (Image.new("RGBA", (8, 6), (0, 0, 200, 0)), "PNG", (255, 255, 255)),
+        (Image.new("LA", (8, 6), (0, 128)), "PNG", (127, 127, 127)),
+        (Image.new("I;16", (8, 6), 257 * 100), "PNG", (100, 100, 100)),
+    ],
+)
+def test_every_mode_becomes_its_colour_in_rgb(image, kind, colour):
+    pixels = np.asarray(media.read_image(encoded(image, kind)))
+    assert pixels.shape == (6, 8, 3)
+    assert np.abs(pixels - np.array(colour)).max() <= 3
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_a_photo_taken_sideways_is_upright(kind):
+    image, exif = Image.new("RGB", (32, 16)), Image.Exif()
+    image.paste("white", (0, 0, 16, 16))
+    exif[0x0112] = 6  # to be turned clockwise
+    stored = encoded(image, kind, exif=exif)
+    upright = media.read_image(stored)
+    assert media.image_size(stored) == upright.size == (16, 32)
+    assert upright.getpixel((8, 4))[0] > 240 > 15 > upright.getpixel((8, 28))[0]
+
+
+@pytest.mark.parametrize("side", [12_000, 60_000])
+def test_a_huge_image_is_refused_by_its_header(side):
+    png = encoded(Image.new("L", (1, 1)), "PNG")
+    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
+    with pytest.raises(BadRowError, match="limit"):
+        media.read_image(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
+
+
+@pytest.mark.parametrize(
+    ("kind", "rate", "channels"), [("WAV", 8000, 1), ("FLAC", 44100, 6), ("MP3", 48000, 2), ("OGG", 22050, 2)]
+)
+def test_sound_keeps_its_pitch_length_and_level(kind, rate, channels):
+    stored = recording(kind, rate, channels)
+    wave = media.read_audio(stored, 16000)
+    assert len(wave) == media.probe_audio(stored).samples_at(16000) == 8000
+    assert np.abs(np.fft.rfft(wave)).argmax() * 2 == 440
+    assert wave.std() == pytest.approx(0.5 / 2**0.5, rel=0.05)
+
+
+@pytest.mark.parametrize("loud_first", [True, False])
+def test_an_mp3_that_does_not_state_its_length_is_read_whole(loud_first):
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, 44100).astype(np.float32)
+    parts = [noise, 0 * noise, 0 * noise]
+    with av.open(file := io.BytesIO(), "w", format="mp3", options={"write_xing": "0"}) as sound:
+        stream = sound.add_stream("libmp3lame", rate=44100, layout="mono", options={"abr": "1"})
+        frame = av.AudioFrame.from_ndarray(np.concatenate(parts[:: 1 if loud_first else -1])[None], "fltp", "mono")
+        frame.sample_rate = 44100
+        sound.mux([*stream.encode(frame), *stream.encode()])
+    wave = media.read_audio(file.getvalue(), 16000)
+    assert len(wave) == media.probe_audio(file.getvalue()).samples_at(16000) == pytest.approx(48000, abs=1500)
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("mp4", "libx264"), ("webm", "libvpx-vp9")])
+def test_frames_come_by_number(kind, codec):
+    stored = clip(kind, codec)
+    info = media.probe_video(stored)
+    assert (info.width, info.height, info.frames, info.fps, info.seconds) == (48, 32, 12, 8, 1.5)
+    frames = media.read_frames(stored, [7, 0, 7, 11], (24, 16))
+    assert frames.shape == (4, 16, 24, 3)
+    assert frames[:, 8, 16, 0] == pytest.approx([140, 0, 140, 220], abs=5)
+    with pytest.raises(BadRowError, match="ends before frame 12"):
+        media.read_frames(stored, [12])
+
+
+def test_a_video_filmed_sideways_is_upright():
+    stored = clip(rotation=-90)
+    (frame,), info = media.read_frames(stored, [0]), media.probe_video(stored)
+    assert frame.shape[:2] == (info.height, info.width) == (48, 32)
+    assert frame[2, 16, 0] > 240 > 15 > frame[40, 16, 0]
+
+
+@pytest.mark.parametrize(
+    ("read", "whole"),
+    [
+        (media.read_image, lambda: encoded(Image.effect_noise((64, 64), 50), "JPEG")),
+        (media.read_image, lambda: encoded(Image.effect_noise((64, 64), 50), "PNG")),
+        *((lambda s: media.read_audio(s, 16000), lambda k=k: recording(k, seconds=4)) for k in ("WAV", "FLAC", "MP3")),
+        (media.probe_video, clip),
+        (media.probe_video, lambda: clip("webm", "libvpx-vp9")),
+    ],
+)
+def test_missing_empty_and_cut_files_are_named(read, whole, tmp_path):
+    path, content = tmp_path / "file", whole()
+    with pytest.raises(BadRowError, match=r"file\) that does not exist"):
+        read(path)
+    for damaged in (b"", b"not media at all", content[: len(content) * 3 // 4]):
+        path.write_bytes(damaged)
+        with pytest.raises(BadRowError, match=r"file\) that"):
+            read(path)
+
+
+def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.mp4").write_bytes(clip())
+    with pytest.raises(BadRowError, match="cannot be decoded"):
+        media.probe_video(b"ffconcat version 1.0\nfile other.mp4\n")
+
+
+def test_limits_on_length_and_decoded_size(monkeypatch):
+    with pytest.raises(BadRowError, match="limits are 7,200 s"):
+        media.probe_audio(recording("WAV", rate=1, seconds=8000))
+    with pytest.raises(BadRowError, match="would decode to"):
+        media.read_frames(clip(), [0] * 1_000_000)
+    monkeypatch.setattr(media, "MAX_VIDEO_FRAMES", 11)
+    with pytest.raises(BadRowError, match="limit of 11 frames"):
+        media.probe_video(clip())
