@@ -1,0 +1,117 @@
+"""Frozen diffusers autoencoders, between pixels in [-1, 1] and the standardised latents that models see."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bridge.diffusion.components import Component
+from bridge.errors import ModelError
+
+_PIXELS_PER_PASS = 1 << 20
+
+
+class Autoencoder(ABC):
+    """Its shapes come from its config alone; the weights load on first use, in fp32.
+
+    It is no `nn.Module`, so a model that holds one neither trains nor saves it.
+    """
+
+    class_name: str
+    channels: int
+    stride: int
+    """Pixels per latent, along a side."""
+    frame_stride: int
+    """Frames per latent frame. The first frame has a latent to itself."""
+    mean: Tensor
+    std: Tensor
+    """Of raw latents: one value, or one for each channel."""
+
+    def __init__(self, component: Component, device: torch.device | str = "cpu") -> None:
+        self.component, self.device = component, torch.device(device)
+        with component.loading("the config"):
+            self._read_config(component.config)
+
+    @abstractmethod
+    def _read_config(self, config: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def encode_clip(self, pixels: Tensor) -> Tensor:
+        """[3, frames, height, width] to the posterior's mode, [channels, latent frames, rows, columns]."""
+
+    @abstractmethod
+    def decode_clip(self, latents: Tensor) -> Tensor: ...
+
+    @cached_property
+    def model(self) -> Any:
+        import diffusers
+
+        return self.component.load(getattr(diffusers, self.class_name), torch_dtype=torch.float32).to(self.device)
+
+    def standardise(self, raw: Tensor) -> Tensor:
+        """Of [channels, ...]."""
+        return ((raw.float().movedim(0, -1) - self.mean.to(raw.device)) / self.std.to(raw.device)).movedim(-1, 0)
+
+    def restore(self, latents: Tensor) -> Tensor:
+        mean, std = self.mean.to(self.device), self.std.to(self.device)
+        return (latents.to(self.device, torch.float32).movedim(0, -1) * std + mean).movedim(-1, 0)
+
+
+class ImageAutoencoder(Autoencoder):
+    """Any `AutoencoderKL`, with its scaling and shift applied. A clip goes through it frame by frame."""
+
+    class_name, frame_stride = "AutoencoderKL", 1
+
+    def _read_config(self, config: dict[str, Any]) -> None:
+        self.channels, self.stride = config.get("latent_channels", 4), 2 ** (len(config["block_out_channels"]) - 1)
+        self.mean = torch.tensor(config.get("latents_mean") or config.get("shift_factor") or 0.0)
+        self.std = torch.tensor(config.get("latents_std") or 1.0) / config.get("scaling_factor", 0.18215)
+
+    @torch.no_grad()
+    def encode(self, images: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """[n, 3, height, width] to [n, channels, rows, columns]: the posterior's mode, or a sample by `generator`."""
+        parts = images.split(max(_PIXELS_PER_PASS // images[0, 0].numel(), 1))
+        posteriors = (self.model.encode(part.to(self.device, torch.float32)).latent_dist for part in parts)
+        raw = torch.cat([p.mode() if generator is None else p.sample(generator) for p in posteriors])
+        return self.standardise(raw.transpose(0, 1)).transpose(0, 1)
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        raw = self.restore(latents.transpose(0, 1)).transpose(0, 1)
+        parts = raw.split(max(_PIXELS_PER_PASS // (raw[0, 0].numel() * self.stride**2), 1))
+        return torch.cat([self.model.decode(part.contiguous()).sample for part in parts])
+
+    def encode_clip(self, pixels: Tensor) -> Tensor:
+        return self.encode(pixels.transpose(0, 1)).transpose(0, 1)
+
+    def decode_clip(self, latents: Tensor) -> Tensor:
+        return self.decode(latents.transpose(0, 1)).transpose(0, 1)
+
+
+class VideoAutoencoder(Autoencoder):
+    """Wan's own."""
+
+    class_name = "AutoencoderKLWan"
+
+    def _read_config(self, config: dict[str, Any]) -> None:
+        self.channels = config["z_dim"]
+        self.stride = 2 ** (len(config["dim_mult"]) - 1) * (config.get("patch_size") or 1)
+        self.frame_stride = 2 ** sum(config["temperal_downsample"])  # diffusers' spelling
+        self.mean, self.std = torch.tensor(config["latents_mean"]), torch.tensor(config["latents_std"])
+
+    @torch.no_grad()
+    def encode_clip(self, pixels: Tensor) -> Tensor:
+        return self.standardise(self.model.encode(pixels[None].to(self.device, torch.float32)).latent_dist.mode()[0])
+
+    @torch.no_grad()
+    def decode_clip(self, latents: Tensor) -> Tensor:
+        return self.model.decode(self.restore(latents)[None]).sample[0]
+
+
+def open_autoencoder(component: Component, device: torch.device | str = "cpu") -> Autoencoder:
+    kinds = {kind.class_name: kind for kind in (ImageAutoencoder, VideoAutoencoder)}
+    if (name := str(component.config.get("_class_name"))) not in kinds:
+        raise ModelError(f"{component.key}: {component} holds {name}, not {' or '.join(kinds)}.")
+    return kinds[name](component, device)

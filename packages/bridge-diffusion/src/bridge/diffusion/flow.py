@@ -1,0 +1,82 @@
+"""Flow matching. A level of 0 is data and 1 is noise; models learn the velocity from the first to the second.
+
+Levels stay in fp32: bf16 cannot tell timestep 999 from 1000.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from bridge.diffusion.seeding import chance
+
+TIMESTEPS = 1000
+"""What Wan and FLUX multiply a level by before they embed it."""
+_LOWEST_DRAW = 1e-5
+_MODE_SCALE = 1.29
+
+type Sampler = Literal["uniform", "logit_normal", "lognorm", "mix", "mode"]
+
+
+def shifted(level: Tensor, shift: float) -> Tensor:
+    """A shift above 1 moves levels towards noise, and leaves 0 and 1 where they are."""
+    return shift * level / (1 + (shift - 1) * level)
+
+
+def noised(clean: Tensor, noise: Tensor, level: Tensor) -> Tensor:
+    """In fp32. `level` broadcasts against the other two."""
+    return torch.lerp(clean.float(), noise.float(), level.float())
+
+
+def velocity(clean: Tensor, noise: Tensor) -> Tensor:
+    return noise.float() - clean.float()
+
+
+def sinusoids(values: Tensor, size: int = 256) -> Tensor:
+    """[n] to fp32 [n, size]: cosines, then sines, at frequencies falling from 1 towards 1/10000."""
+    exponents = torch.arange(size // 2, dtype=torch.float32, device=values.device) * -math.log(10_000) / (size // 2)
+    angles = values.float()[:, None] * exponents.exp()
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+@dataclass(frozen=True)
+class Flow:
+    """How a sample's noise level is drawn, and how much its loss counts."""
+
+    sampler: Sampler = "logit_normal"
+    logit_mean: float = 0.0
+    logit_std: float = 1.0
+    shift: float = 1.0
+    mix_uniform_ratio: float = 0.0
+    sigma_min: float = 0.0
+    sigma_max: float = 1.0
+    weighted: bool = False
+
+    def draw(self, generator: torch.Generator) -> Tensor:
+        """One sample's level, as an fp32 scalar."""
+        is_uniform = chance(self.mix_uniform_ratio, generator)
+        uniform, normal = torch.rand((), generator=generator), torch.randn((), generator=generator)
+        match "uniform" if is_uniform else self.sampler:
+            case "uniform":
+                drawn = uniform
+            case "logit_normal":
+                drawn = (self.logit_mean + self.logit_std * normal).sigmoid()
+            case "lognorm" | "mix":
+                drawn = normal.sigmoid()
+            case "mode":
+                drawn = 1 - uniform - _MODE_SCALE * ((math.pi / 2 * uniform).cos().square() - 1 + uniform)
+            case unknown:
+                raise ValueError(f"{unknown!r} is not a sampler of noise levels")
+        return shifted(drawn.clamp(min=_LOWEST_DRAW), self.shift).clamp(self.sigma_min, self.sigma_max)
+
+    def weight(self, level: Tensor) -> Tensor:
+        return 1 + self.shift * level if self.weighted else torch.ones_like(level)
+
+
+PRESETS = {
+    "pretrain": Flow("logit_normal", logit_std=1.5, shift=2.5, mix_uniform_ratio=0.2, weighted=True),
+    "finetune": Flow("uniform", shift=3.0, weighted=True),
+    "flux": Flow("logit_normal", mix_uniform_ratio=0.1),
+}
