@@ -5,6 +5,7 @@ Packages offer recipes under the entry point group `bridge.recipes`; each loads 
 
 import importlib
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import entry_points
@@ -12,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from bridge.errors import ConfigError, did_you_mean
+from bridge.training.addons import find_addon
 from bridge.training.config import ConfigContainer
-from bridge.training.overrides import override, parse_overrides, read_yaml
+from bridge.training.overrides import override, parse_overrides, read_mapping, read_yaml
 from bridge.training.plugins import PACKAGES, how_to_install
 
 GROUP = "bridge.recipes"
+_OUMI_SECTIONS = frozenset({"training", "peft", "fsdp", "deepspeed"})
 
 type Recipe = Callable[[], ConfigContainer]
 
@@ -45,7 +48,7 @@ def _base_config(name: str) -> ConfigContainer:
         recipe = installed[name].load()
     elif path.is_file() or path.suffix in (".yaml", ".yml"):
         return read_yaml(path)
-    elif package := PACKAGES.get(name.removesuffix("-tiny")):
+    elif (package := PACKAGES.get(name.removesuffix("-tiny"))) and not name.startswith("oumi"):
         raise ConfigError(f"The recipe {name} {how_to_install(package)}")
     elif "=" not in name and (":" in name or "." in name):
         recipe = _imported(name)
@@ -57,7 +60,28 @@ def _base_config(name: str) -> ConfigContainer:
     return config
 
 
-def load_config(recipe_or_yaml: str | Path, overrides: Iterable[str] | Mapping[str, Any] = ()) -> ConfigContainer:
-    """`overrides` are `key=value` strings, or a mapping from dotted keys to values."""
-    changes = overrides if isinstance(overrides, Mapping) else parse_overrides(overrides)
-    return override(_base_config(str(recipe_or_yaml)), changes)
+def _is_oumi_file(name: str) -> bool:
+    path = Path(name).expanduser()
+    if name in entry_points(group=GROUP).names or not path.is_file():
+        return False
+    if not isinstance(values := read_mapping(path), dict) or "task" in values:
+        return False
+    model = values.get("model") if isinstance(values.get("model"), dict) else {}
+    # A Bridge config that misspells `train` as `training` is still told so.
+    return "model_name" in model or ("source" not in model and not _OUMI_SECTIONS.isdisjoint(values))
+
+
+def load_config(
+    recipe_or_yaml: str | Path, overrides: Iterable[str] | Mapping[str, Any] = (), ranks: int | None = None
+) -> ConfigContainer:
+    """`overrides` are `key=value` strings, or a mapping from dotted keys to values.
+
+    `ranks` is the size of the job, by default torchrun's. Only an Oumi file needs it: its batch size is per device.
+    """
+    name, changes = str(recipe_or_yaml), overrides if isinstance(overrides, Mapping) else parse_overrides(overrides)
+    if not _is_oumi_file(name):
+        return override(_base_config(name), changes)
+    if (translate := find_addon("oumi_config")) is None:
+        raise ConfigError(f"{name} is an Oumi config, which {how_to_install('bridge-builders')}")
+    config: ConfigContainer = translate(Path(name).expanduser(), changes, ranks or int(os.environ.get("WORLD_SIZE", 1)))
+    return config
