@@ -6,8 +6,9 @@ import random
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,9 @@ def isolated[R](function: Callable[..., R], *arguments: Any) -> R:
         return process.submit(_quietly, function, *arguments).result()
 
 
-def process_memory(field: str = "VmHWM") -> int:
+def process_memory(kind: str = "VmHWM") -> int:
     """In bytes; by default the peak resident size."""
-    match = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    match = re.search(rf"{kind}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert match is not None
     return int(match[1]) << 10
 
@@ -65,3 +66,49 @@ def word_problem(generator: random.Random) -> dict[str, str]:
         )
         total += sold
     return {"question": " ".join([*question, "How many in all?"]), "answer": "\n".join([*answer, f"#### {total}"])}
+
+
+@dataclass
+class Timing:
+    """One trainer's steps."""
+
+    seconds: list[float]
+    tokens: list[int]
+    losses: list[float]
+    peak_bytes: int
+    flops: list[float] = field(default_factory=list)
+    """Of the products that each step needs: no padding, no recomputation. Only Bridge counts them."""
+
+    def rate(self, amounts: Sequence[float], untimed: int = 1) -> float:
+        """Per second, without the first steps, in which kernels are compiled and memory is first touched."""
+        return sum(amounts[untimed:]) / sum(self.seconds[untimed:])
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.rate(self.tokens)
+
+
+class _FinishedError(Exception):
+    pass
+
+
+def time_bridge(config: Any) -> Timing:
+    """Trains a config or a task through the ordinary loop, and leaves before the final checkpoint."""
+    from bridge.training.callbacks import Callback
+    from bridge.training.train import train
+
+    timing = Timing([], [], [], 0)
+
+    class Recorder(Callback):
+        def on_step_end(self, state: Any) -> None:
+            timing.seconds.append(state.metrics["seconds"])
+            timing.tokens.append(state.batch.tokens)
+            timing.losses.append(state.metrics["loss"])
+            timing.flops.append(state.batch.flops)
+            if state.is_last_step:
+                timing.peak_bytes = peak_memory()
+                raise _FinishedError
+
+    with contextlib.suppress(_FinishedError):
+        train(config, [Recorder()])
+    return timing

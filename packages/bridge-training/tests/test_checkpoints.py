@@ -29,7 +29,7 @@ class RowsSeen(Callback):
 
 
 def without_times(steps):
-    return [{name: value for name, value in step.items() if name != "seconds"} for step in steps]
+    return [{name: value for name, value in step.items() if not name.endswith("seconds")} for step in steps]
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["files", "shards"])

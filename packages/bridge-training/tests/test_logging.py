@@ -1,3 +1,4 @@
+import gzip
 import json
 import re
 import sys
@@ -9,7 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from bridge.training.overrides import override
 from harness.runs import column, load_plainly, plain_loop
 
-KEYS = {"step", "loss", "grad_norm", "lr", "tokens", "label_tokens", "seconds"}
+PARTS = {f"{phase}_seconds" for phase in ("data", "compute", "communication", "optimizer")}
+KEYS = {"step", "loss", "grad_norm", "lr", "tokens", "label_tokens", "seconds", *PARTS}
 
 
 def test_metrics_reach_the_file_the_terminal_and_tensorboard(configure, run, capsys):
@@ -44,3 +46,20 @@ def test_metrics_reach_an_offline_wandb_run(configure, run):
     steps = run(config)
     (log,) = Path(config.output).glob("wandb/offline-run-*/*.wandb")
     assert all(json.dumps(loss).encode() in log.read_bytes() for loss in column(steps))
+
+
+def test_the_parts_of_a_step_do_not_overlap(configure, run, capsys):
+    for step in run(configure()):
+        assert all(step[part] > 0 for part in PARTS)
+        assert sum(step[part] for part in PARTS) <= step["seconds"]
+    assert re.search(r"data \d+%, compute \d+%, communication \d+%, optimizer \d+%", capsys.readouterr().out)
+
+
+def test_chosen_steps_are_traced_and_unchanged(configure, run, capsys):
+    config = configure({"logging.trace_steps": [2, 7]})
+    assert column(run(config)) == column(run(configure()))
+    assert "names step 7" in capsys.readouterr().out
+    (trace,) = Path(config.output, "traces").iterdir()
+    assert trace.name == "step-2-rank-0.json.gz"
+    names = {event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
+    assert names >= {"aten::mm", *(f"bridge.{part.removesuffix('_seconds')}" for part in PARTS)}

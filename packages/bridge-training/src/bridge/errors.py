@@ -24,7 +24,7 @@ class CheckpointError(UserError):
     """A run folder cannot be written, read or continued."""
 
 
-class NonFiniteError(UserError):
+class NonFiniteError(UserError, RuntimeError):
     """The loss or the gradient is NaN or infinite. The update was not applied."""
 
 

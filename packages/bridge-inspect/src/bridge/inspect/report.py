@@ -46,9 +46,9 @@ def _heat_maps(series: Series) -> list[charts.HeatMap]:
 
 def write_report(run: str | Path, output: str | Path | None = None) -> Path:
     """Returns the page's path, by default `inspect/report.html` in the run."""
-    folder = RunFolder(run)
+    folder = RunFolder.existing(run)
     if not (folder.config.is_file() and folder.metrics.is_file()):
-        raise CheckpointError(f"{run} is not a run folder. Give the folder that was `output` in training.")
+        raise CheckpointError(f"{run} has not taken a step yet.")
     config = read_yaml(folder.config)
     statistics = Path(config.tensor_inspect.log_dir or folder.inspection).expanduser() / history.FILE
     if not (series := _read_series(statistics) if statistics.is_file() else {}):

@@ -36,10 +36,10 @@ class Precision(StrEnum):
     BF16 = "bf16"
 
 
-def _config(recipe: str, overrides: list[str] | None) -> "ConfigContainer":
+def _config(recipe: str, overrides: list[str] | None, ranks: int | None = None) -> "ConfigContainer":
     from bridge.training.recipes import load_config
 
-    return load_config(recipe, overrides or ())
+    return load_config(recipe, overrides or (), ranks)
 
 
 @app.command()
@@ -51,16 +51,22 @@ def train(
     """Train, or resume if `output` holds a checkpoint."""
     from bridge.training.runtime.process import train_as_process
 
-    raise typer.Exit(train_as_process(_config(recipe, overrides), nproc))
+    raise typer.Exit(train_as_process(_config(recipe, overrides, nproc if nproc > 1 else None), nproc))
 
 
 @app.command()
-def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None) -> None:
+def recipes(
+    name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None,
+    overrides: Overrides = None,
+    source: Annotated[Path | None, typer.Option("--from", help="Print the config that this Oumi YAML becomes.")] = None,
+) -> None:
     """List the recipes, or print one as YAML to edit."""
     from bridge.training.recipes import summaries
 
+    if source is not None:
+        name, overrides = str(source.absolute()), [*filter(None, [name]), *(overrides or ())]
     if name is not None:
-        print(_config(name, None).to_yaml(), end="")
+        print(_config(name, overrides).to_yaml(), end="")
         return
     for recipe, summary in summaries().items():
         say(f"{recipe:<16}{summary}")
@@ -75,7 +81,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Report on data, loss masks and memory, without training."""
-    config = _config(recipe, overrides)
+    config = _config(recipe, overrides, nproc)
     from bridge.training import check as checking
 
     report = checking.check(config, nproc, samples)

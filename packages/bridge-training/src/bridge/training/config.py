@@ -64,8 +64,11 @@ class TrainConfig(Section):
 class OptimizerConfig(Section):
     lr: NonNegativeFloat = 5e-5
     min_lr: NonNegativeFloat = 0.0
-    schedule: Literal["constant", "linear", "cosine", "wsd"] = "constant"
+    schedule: Literal["constant", "linear", "cosine", "cosine_restarts", "wsd"] = "constant"
     warmup_steps: NonNegativeInt = 0
+    warmup_share: float = Field(default=0.0, ge=0, le=1)
+    warmup_from_zero: bool = False
+    cycles: PositiveFloat | None = None
     decay_share: float = Field(default=0.2, gt=0, le=1)
     weight_decay: NonNegativeFloat = 0.0
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
@@ -73,9 +76,13 @@ class OptimizerConfig(Section):
     clip: NonNegativeFloat | None = 1.0
 
     @model_validator(mode="after")
-    def _decays_downwards(self) -> Self:
+    def _consistent(self) -> Self:
         if self.min_lr > self.lr:
             raise ValueError("optimizer.min_lr is above optimizer.lr")
+        if self.warmup_steps and self.warmup_share:
+            raise ValueError("set optimizer.warmup_steps or optimizer.warmup_share, not both")
+        if self.cycles and not self.schedule.startswith("cosine"):
+            raise ValueError("optimizer.cycles needs the schedule cosine or cosine_restarts")
         return self
 
 
@@ -147,6 +154,7 @@ class LoggingConfig(Section):
     wandb_project: str | None = None
     wandb_name: str | None = None
     peak_tflops: PositiveFloat | None = None
+    trace_steps: list[PositiveInt] = Field(default_factory=list)
 
 
 def transformer_engine_features() -> str | None:

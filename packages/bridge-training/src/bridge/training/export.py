@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from bridge.errors import CheckpointError, ConfigError
-from bridge.training.checkpoint.folder import RUN_FORMAT, RunFolder, read_versioned
+from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer, ModelConfig, Precision
 from bridge.training.overrides import override, read_yaml, validated
 from bridge.training.plugins import offered
@@ -18,10 +19,7 @@ from bridge.training.task import Task, create_task
 
 
 def _open_run(run: str | Path, trust_remote_code: bool) -> tuple[RunFolder, Task]:
-    folder = RunFolder(run)
-    if not folder.marker.is_file():
-        raise CheckpointError(f"{run} is not a run folder. Give the folder that was `output` in training.")
-    read_versioned(folder.marker, RUN_FORMAT)
+    folder = RunFolder.existing(run)
     if not folder.saved_steps():
         raise CheckpointError(f"{run} has no checkpoint yet.")
     # Whoever opens a run decides whether to trust its model's code, not whoever wrote its config.
@@ -61,9 +59,8 @@ def export(
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
             (written := Path(scratch, "model")).mkdir()
-            task.export(
-                checkpoint, folder.assets, written, adapter=adapter, precision=precision or checkpoint.precision
-            )
+            chosen: Any = precision or (None if task.keeps_source_dtypes else checkpoint.precision)
+            task.export(checkpoint, folder.assets, written, adapter=adapter, precision=chosen)
             written.rename(target)
     except (OSError, SafetensorError, shutil.Error) as error:
         raise CheckpointError(f"Cannot write {output}: {error}.") from None

@@ -17,9 +17,11 @@ from bridge.training.passes import run_pass, take_means
 from bridge.training.schedule import learning_rate
 from bridge.training.state import GlobalState
 from bridge.training.task import Batch
+from bridge.training.timing import COMMUNICATION, COMPUTE, DATA, OPTIMIZER
 
 
 def run_loop(state: GlobalState, callbacks: Sequence[Callback]) -> None:
+    timer = state.runtime.timer
     with ExitStack() as cleanup:
         loader = cleanup.enter_context(ThreadPoolExecutor(1, "bridge-data"))
         upcoming = loader.submit(state.task.batch, state.step + 1, state.runtime)
@@ -28,14 +30,19 @@ def run_loop(state: GlobalState, callbacks: Sequence[Callback]) -> None:
             callback.on_train_start(state)
 
         while not state.is_last_step:
+            for callback in callbacks:
+                callback.on_step_start(state)
             started, state.paused_seconds = time.perf_counter(), 0.0
-            state.batch = upcoming.result()
+            timer.reset()
+            with timer.phase(DATA):
+                state.batch = upcoming.result()
             upcoming = loader.submit(state.task.batch, state.step + 2, state.runtime)
             state.metrics = train_step(state, state.batch, callbacks)
             state.step += 1
             state.stopping = state.runtime.any(state.stop_requested)
             state.runtime.synchronize()
             state.metrics["seconds"] = time.perf_counter() - started - state.paused_seconds
+            state.metrics |= {f"{phase}_seconds": seconds for phase, seconds in timer.seconds().items()}
             for callback in callbacks:
                 callback.on_step_end(state)
 
@@ -46,15 +53,19 @@ def run_loop(state: GlobalState, callbacks: Sequence[Callback]) -> None:
 def compute_gradients(state: GlobalState, batch: Batch) -> None:
     """Calling it again repeats the same step, random draws included."""
     seed_generators(state.cfg.train.seed, state.step + 1, state.runtime.rank)
-    state.optimizer.zero_grad()
-    run_pass(state, batch, training=True)
+    with state.runtime.timer.phase(OPTIMIZER):
+        state.optimizer.zero_grad()
+    with state.runtime.timer.phase(COMPUTE):
+        run_pass(state, batch, training=True)
 
 
 def train_step(state: GlobalState, batch: Batch, callbacks: Sequence[Callback]) -> dict[str, float]:
-    step = state.step + 1
+    step, timer = state.step + 1, state.runtime.timer
     compute_gradients(state, batch)
-    grad_norm = state.optimizer.grad_norm().item()
-    means = take_means(state)
+    with timer.phase(COMMUNICATION):  # also where a rank waits for slower ones
+        means = take_means(state)
+    with timer.phase(OPTIMIZER):
+        grad_norm = state.optimizer.grad_norm().item()
     for callback in callbacks:
         callback.before_update(state)
     if not (math.isfinite(means["loss"]) and math.isfinite(grad_norm)):
@@ -67,7 +78,8 @@ def train_step(state: GlobalState, batch: Batch, callbacks: Sequence[Callback]) 
             f"{state.folder.describe_latest()} {origin} If the weights and rows are sound, lower optimizer.lr."
         )
     lr = learning_rate(state.cfg.optimizer, step, state.total_steps)
-    state.optimizer.update(lr, grad_norm)
+    with timer.phase(OPTIMIZER):
+        state.optimizer.update(lr, grad_norm)
     counts = {"tokens": batch.tokens, "label_tokens": batch.label_tokens}
     return {"step": step, **means, "grad_norm": grad_norm, "lr": lr, **counts}
 

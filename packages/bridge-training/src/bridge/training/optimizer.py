@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from bridge.nn.pieces import Layout, Piece
 from bridge.training.config import OptimizerConfig
 from bridge.training.runtime.distributed import Runtime
+from bridge.training.timing import COMMUNICATION
 
 _BUCKET_SIZE = 40_000_000
 # torch's CPU norm adds naively, and is off in the third digit for an embedding's worth of values.
@@ -45,7 +46,7 @@ def distribute(module: nn.Module, runtime: Runtime, overlap: bool) -> Distribute
     )
     config: Any = module.config
     model = DistributedDataParallel(config, settings, module, pg_collection=groups, full_param_layout=buffers)
-    config.finalize_model_grads_func = finalize_model_grads
+    config.finalize_model_grads_func = runtime.timer.phase(COMMUNICATION)(finalize_model_grads)
     config.no_sync_func = model.no_sync
     return model
 
@@ -85,6 +86,8 @@ class Optimizer:
         )
         self._parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
         for part in self._parts:
+            gather_weights = part.start_param_sync_for_bucket_group_subset
+            part.start_param_sync_for_bucket_group_subset = runtime.timer.phase(COMMUNICATION)(gather_weights)
             # Whichever Adam Megatron found installed, every host gets the same arithmetic and the same state.
             groups = [
                 {"params": g["params"], "weight_decay": config.weight_decay * g["wd_mult"], "lr_scale": g["max_lr"]}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -58,7 +58,16 @@ def _unknown(key: str, known: list[str]) -> str:
     return f"Unknown key {key}. {did_you_mean(key, siblings if section and siblings else known)}"
 
 
-def _explain(errors: list[ErrorDetails], known: list[str]) -> str:
+def _entry_keys(annotation: Any) -> Iterator[str]:
+    """Those of the sections that a list or a union can hold."""
+    yield from getattr(annotation, "model_fields", ())
+    for member in get_args(getattr(annotation, "__value__", annotation)):
+        yield from _entry_keys(member)
+
+
+def _explain(errors: list[ErrorDetails], kind: type[BaseModel]) -> str:
+    known = list(config_keys(kind))
+
     def key_of(error: ErrorDetails) -> str:
         prefixes = (".".join(map(str, error["loc"][:n])) for n in range(len(error["loc"]), 0, -1))
         return next((prefix for prefix in prefixes if prefix in known), "")
@@ -68,7 +77,10 @@ def _explain(errors: list[ErrorDetails], known: list[str]) -> str:
             key = ".".join(map(str, error["loc"]))
             if key.rpartition(".")[0] in [*known, ""]:
                 return _unknown(key, known)
-            return f"{key_of(error)}: a source takes path, weight, split and subset, not {error['loc'][-1]}."
+            annotation: Any = kind
+            for name in key_of(error).split("."):
+                annotation = annotation.model_fields[name].annotation
+            return f"{key_of(error)}: an entry takes {', '.join(_entry_keys(annotation))}, not {error['loc'][-1]}."
     # A value that fits no member of a union fails once for each; the deepest failures say the most.
     key = key_of(errors[0])
     failures = [error for error in errors if key_of(error) == key]
@@ -83,7 +95,7 @@ def validated[S: BaseModel](kind: type[S], values: Any, place: str = "") -> S:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        raise ConfigError(place + _explain(error.errors(), list(config_keys(kind)))) from None
+        raise ConfigError(place + _explain(error.errors(), kind)) from None
 
 
 def _parse_value(key: str, text: str) -> Any:

@@ -9,6 +9,7 @@ PACKAGES = {
     **dict.fromkeys(("omni", "vlm"), "bridge-omni"),
     **dict.fromkeys(("wan", "flux"), "bridge-diffusion"),
     "bagel": "bridge-bagel",
+    **dict.fromkeys(("oumi", "oumi-dpo", "oumi-vlm", "oumi-custom"), "bridge-builders"),
 }
 
 

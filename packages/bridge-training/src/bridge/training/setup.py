@@ -13,6 +13,7 @@ from bridge.training.addons import load_addon
 from bridge.training.callbacks import Callback
 from bridge.training.callbacks.ema import Ema
 from bridge.training.callbacks.metrics_file import MetricsFile
+from bridge.training.callbacks.profiling import Profiling
 from bridge.training.callbacks.progress import ProgressReport
 from bridge.training.callbacks.saving import Saving
 from bridge.training.callbacks.stopping import StopOnSignal
@@ -87,7 +88,8 @@ def _callbacks(config: ConfigContainer, identity: dict[str, Any], extra: Sequenc
     loggers += [TensorBoard()] if config.logging.tensorboard else []
     loggers += [WeightsAndBiases()] if config.logging.wandb_project else []
     averaging = [Ema()] if config.ema.decay else []
-    return [StopOnSignal(), *averaging, Validation(), *extra, *loggers, Saving(identity)]
+    profiling = [Profiling()] if config.logging.trace_steps else []
+    return [StopOnSignal(), *profiling, *averaging, Validation(), *extra, *loggers, Saving(identity)]
 
 
 def _identity(task: Task) -> dict[str, Any]:

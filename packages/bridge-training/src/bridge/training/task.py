@@ -57,6 +57,8 @@ class Task(ABC):
 
     accepts: ClassVar[frozenset[str]] = frozenset()
     """Which of a request's `images`, `audio`, `videos` and `out` `generate` can use."""
+    keeps_source_dtypes: ClassVar[bool] = False
+    """`export` then gets no `precision` unless the user chose one."""
     sampling_options: ClassVar[type[Section]] = NoOptions
     """The further `key=value` arguments of `bridge generate`."""
 

@@ -86,7 +86,7 @@ def verify(
         "model": {"precision": "fp32", "fp8": None, "dropout": False},
         "data": {"pack": True},
         "train": {"steps": STEPS, "epochs": None, "batch_size": min(config.train.batch_size, rows)},
-        "optimizer": {"warmup_steps": 0},
+        "optimizer": {"warmup_steps": 0, "warmup_share": 0},
         "parallel": ParallelConfig().model_dump(),
         "lora": {"dropout": 0.0},
         "tensor_inspect": {"enabled": False},
@@ -114,6 +114,7 @@ def verify(
             kept.path,
             exported := Path(scratch, "export"),
             step=STEPS - 1,
+            precision="fp32",
             ema=False,
             trust_remote_code=config.model.trust_remote_code,
         )

@@ -1,11 +1,19 @@
 """Hooks into the loop. Each runs on every rank, in the order the callbacks are listed."""
 
-from bridge.training.state import GlobalState
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bridge.training.state import GlobalState
 
 
 class Callback:
     def on_train_start(self, state: GlobalState) -> None:
         """The model is built, and `state.step` is the step resumed from, or 0."""
+
+    def on_step_start(self, state: GlobalState) -> None:
+        """Step `state.step + 1` is about to wait for its batch."""
 
     def before_update(self, state: GlobalState) -> None:
         """Gradients are reduced and not yet clipped. They may be non-finite, in which case no update follows."""

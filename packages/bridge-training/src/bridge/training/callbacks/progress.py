@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -11,6 +11,7 @@ from bridge.training.callbacks import Callback
 from bridge.training.console import say
 from bridge.training.runtime.hardware import peak_flops
 from bridge.training.state import GlobalState
+from bridge.training.timing import PHASES
 
 _RECENT_STEPS = 20
 _SECONDS_BETWEEN_LINES = 1.0
@@ -21,6 +22,7 @@ class ProgressReport(Callback):
         self._bar: Progress | None = None
         self._recent: deque[tuple[float, float, float]] = deque(maxlen=_RECENT_STEPS)
         self._last_line = float("-inf")
+        self._spent: Counter[str] = Counter()
 
     def on_train_start(self, state: GlobalState) -> None:
         self._first_step, self._peak = state.step + 1, peak_flops(state.cfg)
@@ -33,6 +35,8 @@ class ProgressReport(Callback):
         assert state.batch is not None
         if state.step == self._first_step + 1:
             self._recent.clear()  # the first step compiles
+            self._spent.clear()
+        self._spent.update({name: state.metrics[name] for name in ("seconds", *(f"{p}_seconds" for p in PHASES))})
         self._recent.append((state.metrics["seconds"], state.batch.tokens, state.batch.flops))
         seconds, tokens, flops = map(sum, zip(*self._recent, strict=True))
         parts = [f"loss {state.metrics['loss']:.4f}", f"{tokens / seconds:,.0f} tokens/s"]
@@ -47,6 +51,10 @@ class ProgressReport(Callback):
             say(f"step {state.step}/{state.total_steps}  {'  '.join(parts)}")
         if "val_loss" in state.metrics:
             say(f"step {state.step}: validation loss {state.metrics['val_loss']:.4f}")
+
+    def on_train_end(self, state: GlobalState) -> None:
+        shares = (f"{phase} {self._spent[f'{phase}_seconds'] / self._spent['seconds']:.0%}" for phase in PHASES)
+        say(f"Time in a step: {', '.join(shares)}")
 
     def close(self, state: GlobalState) -> None:
         if self._bar:

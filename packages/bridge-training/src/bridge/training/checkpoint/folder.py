@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from bridge.errors import CheckpointError
 
@@ -67,9 +67,19 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
+        self.traces = self.path / "traces"
         self.assets = self.path / "assets"
         self.inspection = self.path / "inspect"
         self.checkpoints = self.path / "checkpoints"
+
+    @classmethod
+    def existing(cls, path: str | Path) -> Self:
+        """A run that this version can read."""
+        folder = cls(path)
+        if not folder.marker.is_file():
+            raise CheckpointError(f"{path} is not a run folder. Give the folder that was `output` in training.")
+        read_versioned(folder.marker, RUN_FORMAT)
+        return folder
 
     @property
     def run_id(self) -> str:

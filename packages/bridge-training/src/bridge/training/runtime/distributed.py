@@ -16,6 +16,7 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from bridge.errors import UserError
 from bridge.training.config import ConfigContainer
 from bridge.training.runtime import cpu, hardware
+from bridge.training.timing import StepTimer
 
 # Long, because rank 0 may download or generate while the others wait. A dead rank is noticed by the watchdog.
 TIMEOUT = timedelta(hours=2)
@@ -30,6 +31,7 @@ class Runtime:
     """All ranks over gloo, for messages between hosts."""
     saving: dist.ProcessGroup
     """The same again, for the thread that writes checkpoints."""
+    timer: StepTimer
 
     @property
     def rank(self) -> int:
@@ -116,4 +118,6 @@ def start_runtime(config: ConfigContainer) -> Iterator[Runtime]:
         model_parallel_cuda_manual_seed(config.train.seed % 2**32)
         control, saving = (cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=TIMEOUT)) for _ in range(2))
         dtype = hardware.dtype_of(hardware.precision(config))
-        yield Runtime(device, dtype, ProcessGroupCollection.use_mpu_process_groups(), control, saving)
+        yield Runtime(
+            device, dtype, ProcessGroupCollection.use_mpu_process_groups(), control, saving, StepTimer(device)
+        )
