@@ -146,21 +146,28 @@ def override[C: ConfigContainer](config: C, changes: Mapping[str, Any]) -> C:
     return validated(type(config), values)
 
 
-def read_mapping(path: Path) -> Any:
-    """The plain values of a YAML file."""
+def parse_mapping(text: str | bytes, name: object) -> Any:
+    """The plain values of some YAML, which messages call `name`."""
+    if len(text) > MAX_CONFIG_BYTES:
+        raise ConfigError(f"{name} is larger than the limit of 1 MiB for a config. Is it a data file?")
     try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise ConfigError(f"{path} is larger than the limit of 1 MiB for a config. Is it a data file?")
-        return yaml.load(path.read_bytes(), _Loader)
-    except ConfigError:
-        raise
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: {error.problem}.") from None
+        raise ConfigError(f"{name}{line}: {error.problem}.") from None
     except yaml.reader.ReaderError:
-        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{name} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{name} cannot be read: {error}.") from None
+
+
+def read_mapping(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_CONFIG_BYTES + 1)
+    except (OSError, ValueError) as error:
         raise ConfigError(f"{path} cannot be read: {error}.") from None
+    return parse_mapping(text, path)
 
 
 def read_yaml(path: Path) -> ConfigContainer:
