@@ -2,7 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,7 @@ def export(
     precision: Precision | None = None,
     ema: bool = True,
     trust_remote_code: bool = False,
+    _temporary: bool = False,
 ) -> int:
     """Exports `step`, or the latest, in the precision it was trained in. `output` appears only once complete.
 
@@ -42,6 +44,7 @@ def export(
     """
     silence_libraries()
     folder, task = _open_run(run, trust_remote_code)
+    task.export_is_temporary = _temporary
     steps, target = folder.saved_steps(), Path(output).expanduser().absolute()
     if step is not None and step not in steps:
         raise CheckpointError(f"{run} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
@@ -65,6 +68,13 @@ def export(
     except (OSError, SafetensorError, shutil.Error) as error:
         raise CheckpointError(f"Cannot write {output}: {error}.") from None
     return checkpoint.step
+
+
+@contextmanager
+def temporary_export(run: str | Path, **options: Any) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="bridge-") as scratch:
+        export(run, scratch, _temporary=True, **options)
+        yield Path(scratch)
 
 
 def recognise_model(source: str, trust_remote_code: bool = False) -> ConfigContainer:
@@ -110,6 +120,5 @@ def generate(
     requests = [_checked(task, plain(prompt) if isinstance(prompt, str) else prompt) for prompt in prompts]
     if not is_run:
         return task.generate(None, requests)
-    with tempfile.TemporaryDirectory(prefix="bridge-") as scratch:
-        export(run_or_model, scratch, ema=ema, trust_remote_code=trust_remote_code)
-        return task.generate(Path(scratch), requests)
+    with temporary_export(run_or_model, ema=ema, trust_remote_code=trust_remote_code) as exported:
+        return task.generate(exported, requests)

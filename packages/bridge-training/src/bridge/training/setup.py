@@ -136,7 +136,8 @@ def _announce(state: GlobalState) -> None:
         f"{runtime.size} {runtime.device.type.upper()} rank{'s' * (runtime.size > 1)} {describe(config.parallel)}"
     )
     mode = f"{config.model.precision}, {'compiled' if config.model.compile else 'eager'}"
-    say(f"Training {config.model.source} ({state.task.parameter_count:,} parameters, {mode}) on {hardware.strip()}")
+    name = config.model.source or "a new model"
+    say(f"Training {name} ({state.task.parameter_count:,} parameters, {mode}) on {hardware.strip()}")
     say(f"{state.total_steps:,} steps of {config.train.batch_size} rows, from {state.task.rows_per_epoch:,} per epoch")
     if state.step:
         say(f"Resuming from step {state.step}")

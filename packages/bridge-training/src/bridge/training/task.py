@@ -64,6 +64,8 @@ class Task(ABC):
 
     def __init__(self, config: ConfigContainer) -> None:
         self.config = config
+        self.export_is_temporary = False
+        """The export is read here and then deleted, so it may link to frozen parts rather than copy them."""
 
     @property
     def steps(self) -> int:

@@ -67,7 +67,7 @@ def train(config: ConfigContainer | Task, callbacks: Sequence[Callback] = ()) ->
         say(f"Stopped and saved at step {step} of {task.steps}. The same command resumes.")
     else:
         say(f"Saved {folder.checkpoint(step)}")
-        if task.config.train.preview and os.environ.get("RANK", "0") == "0":
+        if task.config.train.preview and "out" not in task.accepts and os.environ.get("RANK", "0") == "0":
             _preview(task, folder)
     return Outcome(folder.path, step, task.steps, signal if step < task.steps else None)
 

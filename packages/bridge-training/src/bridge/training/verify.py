@@ -20,7 +20,7 @@ from bridge.errors import UserError
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer, ParallelConfig
 from bridge.training.console import say
-from bridge.training.export import export
+from bridge.training.export import temporary_export
 from bridge.training.layouts import check_devices, check_layout, describe, fewest_ranks
 from bridge.training.overrides import override
 from bridge.training.runtime.launch import launch
@@ -110,16 +110,10 @@ def verify(
         plain, kept = run("plain", {"checkpoint.every": STEPS - 1}), RunFolder(Path(scratch, "plain"))
         yield _against_reference("imported equals source", plain[0], task.reference_loss(None, 1))
 
-        export(
-            kept.path,
-            exported := Path(scratch, "export"),
-            step=STEPS - 1,
-            precision="fp32",
-            ema=False,
-            trust_remote_code=config.model.trust_remote_code,
-        )
-        yield _against_reference("exported equals trained", plain[-1], task.reference_loss(exported, STEPS))
-        shutil.rmtree(exported)
+        trust = config.model.trust_remote_code
+        with temporary_export(kept.path, step=STEPS - 1, precision="fp32", ema=False, trust_remote_code=trust) as model:
+            reference = task.reference_loss(model, STEPS)
+        yield _against_reference("exported equals trained", plain[-1], reference)
 
         shutil.rmtree(kept.checkpoint(STEPS))
         yield _compare("resumed equals uninterrupted", plain, run("plain", {}))

@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 
-_LIBRARIES = ("megatron", "torch", "transformers", "huggingface_hub", "datasets", "tensorboard", "wandb")
+_LIBRARIES = ("megatron", "torch", "transformers", "huggingface_hub", "datasets", "diffusers", "tensorboard", "wandb")
 
 
 def silence_libraries() -> None:
@@ -19,6 +19,7 @@ def silence_libraries() -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("WANDB_SILENT", "true")
     os.environ.setdefault("DATASETS_VERBOSITY", "error")
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 
     import huggingface_hub.utils
