@@ -2,8 +2,10 @@
 
 import contextlib
 import multiprocessing
+import os
 import random
 import re
+import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -20,9 +22,14 @@ def _quietly[R](function: Callable[..., R], *arguments: Any) -> R:
         return function(*arguments)
 
 
-def isolated[R](function: Callable[..., R], *arguments: Any) -> R:
+def isolated[R](function: Callable[..., R], *arguments: Any, timeout: float | None = None) -> R:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_quietly, function, *arguments).result()
+        pid = process.submit(os.getpid).result()
+        try:
+            return process.submit(_quietly, function, *arguments).result(timeout)
+        except TimeoutError:
+            os.kill(pid, signal.SIGKILL)
+            raise
 
 
 def process_memory(kind: str = "VmHWM") -> int:
@@ -92,7 +99,7 @@ class _FinishedError(Exception):
     pass
 
 
-def time_bridge(config: Any) -> Timing:
+def time_bridge(config: Any, callbacks: Sequence[Any] = ()) -> Timing:
     """Trains a config or a task through the ordinary loop, and leaves before the final checkpoint."""
     from bridge.training.callbacks import Callback
     from bridge.training.train import train
@@ -110,5 +117,5 @@ def time_bridge(config: Any) -> Timing:
                 raise _FinishedError
 
     with contextlib.suppress(_FinishedError):
-        train(config, [Recorder()])
+        train(config, [*callbacks, Recorder()])
     return timing

@@ -1,0 +1,1 @@
+"""Models of the real shapes with random weights, on one GPU, each beside its peers."""
