@@ -45,7 +45,7 @@ def test_an_interrupted_prepare_leaves_nothing(tmp_path, monkeypatch):
         assert not (tmp_path / "shards").exists()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(preparing, "_write_metadata", interrupt)
+    monkeypatch.setattr(preparing, "write_metadata", interrupt)
     with pytest.raises(KeyboardInterrupt):
         prepare(DataConfig(train=write_rows(tmp_path / "a.jsonl", CHATS)), tmp_path / "shards")
     assert [path.name for path in tmp_path.iterdir()] == ["a.jsonl"]

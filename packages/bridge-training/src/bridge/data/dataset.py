@@ -2,25 +2,40 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bridge.data.config import DataConfig, SourceConfig, as_list
 from bridge.data.encoder import Encoder
-from bridge.data.index import Index, Sample
+from bridge.data.index import Index, IndexFindings, Sample
 from bridge.data.order import Integers, Mixture, cycle, permute
 from bridge.data.scan import bad_rows_error
-from bridge.data.sources import find_parts
+from bridge.data.sources import Part, find_parts
 from bridge.errors import ConfigError, DataError
 
 
-class Selection:
+class RowIndex[S](Protocol):
+    """A source's usable rows, by number."""
+
+    @property
+    def findings(self) -> IndexFindings: ...
+
+    def column(self, name: str) -> NDArray[Any]:
+        """A number for each row. Every index has `length` and `labels`."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, row: int) -> S: ...
+
+
+class Selection[S]:
     """All of an index, or one side of a validation split, in file order."""
 
-    def __init__(self, index: Index, held_out: int = 0, is_validation: bool = False) -> None:
+    def __init__(self, index: RowIndex[S], held_out: int = 0, is_validation: bool = False) -> None:
         self.index, self.held_out, self._is_validation = index, held_out, is_validation
         # The split ignores `train.seed`, so that runs with different seeds validate on the same rows.
         self._held = np.sort(permute(np.arange(held_out), len(index), "validation"))
@@ -36,31 +51,31 @@ class Selection:
 
 
 @dataclass
-class Rows:
+class Rows[S]:
     """Some rows of a stream. Their sizes are known at once; their tokens are read on demand."""
 
-    indexes: list[Index]
+    indexes: list[RowIndex[S]]
     sources: Integers
     rows: Integers
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, place: int) -> Sample:
+    def __getitem__(self, place: int) -> S:
         return self.indexes[self.sources[place]][self.rows[place]]
 
     def column(self, name: str) -> NDArray[Any]:
-        """Each row's `length`, `labels`, or the length of its `first` sequence."""
+        """Each row's value in one of `Index.column`."""
         values = np.zeros(len(self), np.int64)
         for source, index in enumerate(self.indexes):
-            values[self.sources == source] = index.entries[name][self.rows[self.sources == source]]
+            values[self.sources == source] = index.column(name)[self.rows[self.sources == source]]
         return values
 
 
-class Stream:
+class Stream[S]:
     """Rows without end: sources mixed by weight, or else joined and shuffled as one."""
 
-    def __init__(self, selections: list[Selection], weights: list[float] | None, seed: int | None) -> None:
+    def __init__(self, selections: list[Selection[S]], weights: list[float] | None, seed: int | None) -> None:
         self._selections, self._seed = selections, seed
         self._mixture = Mixture(weights) if weights else None
         self._starts = np.cumsum([0, *map(len, selections)])
@@ -74,7 +89,7 @@ class Stream:
     def _key(self, name: object) -> str | None:
         return None if self._seed is None else f"{self._seed}/{name}"
 
-    def take(self, start: int, count: int) -> Rows:
+    def take(self, start: int, count: int) -> Rows[S]:
         positions = np.arange(start, start + count)
         if self._mixture:
             sources, places = self._mixture.locate(positions)
@@ -89,15 +104,24 @@ class Stream:
         return Rows([selection.index for selection in self._selections], sources, places)
 
 
-class Dataset:
-    """Indexes every source. With `enforce_budget` off, bad rows are only counted."""
+class Splits[S]:
+    """Indexes every source. With `enforce_budget` off, bad rows are only counted.
 
-    def __init__(self, encoder: Encoder, seed: int, enforce_budget: bool = True) -> None:
-        self.config: DataConfig = encoder.config
+    `open_index` takes a source's parts and the bad rows that it may still skip.
+    """
+
+    def __init__(
+        self,
+        config: DataConfig,
+        seed: int,
+        open_index: Callable[[list[Part], int | None], RowIndex[S]],
+        enforce_budget: bool = True,
+    ) -> None:
+        self.config = config
         if self.config.train is None:
             raise ConfigError("data.train is not set. Add data.train=PATH.")
-        self.encoder, self._enforce_budget = encoder, enforce_budget
-        self.indexes: list[tuple[str, Index]] = []
+        self._open_index, self._enforce_budget = open_index, enforce_budget
+        self.indexes: list[tuple[str, RowIndex[S]]] = []
         self._notices: list[str] = []
         self._trained_parts: set[str] = set()
 
@@ -115,22 +139,18 @@ class Dataset:
     def bad_rows(self) -> int:
         return sum(index.findings.bad_rows for _, index in self.indexes)
 
-    @property
-    def has_chats(self) -> bool:
-        return any(i.findings.rows > i.findings.bad_rows + i.findings.documents for _, i in self.indexes)
-
     def budget_error(self) -> DataError | None:
         examples = [example for _, index in self.indexes for example in index.findings.bad_examples]
         return bad_rows_error(examples, self.config.max_bad_rows) if self.bad_rows > self.config.max_bad_rows else None
 
-    def _open(self, source: SourceConfig, validation: bool) -> Index:
+    def _open(self, source: SourceConfig, validation: bool) -> RowIndex[S]:
         parts = find_parts(source, validation=validation, notices=self._notices)
         if not validation:
             self._trained_parts |= {str(part.identity) for part in parts}
         elif any(str(part.identity) in self._trained_parts for part in parts):
             self._notices.append(f"{source.path} is also trained on, so the validation loss will flatter the model")
         budget = self.config.max_bad_rows - self.bad_rows if self._enforce_budget else None
-        index = Index(parts, self.encoder, budget)
+        index = self._open_index(parts, budget)
         self.indexes.append((source.path, index))
         if self._enforce_budget and (error := self.budget_error()):
             raise error
@@ -140,7 +160,7 @@ class Dataset:
             raise DataError(f"{source.path} has nothing to train on: {cause}.")
         return index
 
-    def _held_out(self, index: Index) -> int:
+    def _held_out(self, index: RowIndex[S]) -> int:
         share = self.config.validation_share
         return min(max(round(len(index) * share), 1), len(index) - 1) if share else 0
 
@@ -161,6 +181,22 @@ class Dataset:
             notices += [f"{name}: in {count:,} rows, {remark}" for remark, count in found.remarks.items()]
             if found.documents and self.config.loss_on != "all":
                 notices.append(f"{name}: {found.documents:,} rows are plain text, so all their tokens are trained")
+        return notices
+
+
+class Dataset(Splits[Sample]):
+    """Chats, pairs or documents, as tokens."""
+
+    def __init__(self, encoder: Encoder, seed: int, enforce_budget: bool = True) -> None:
+        self.encoder = encoder
+        super().__init__(encoder.config, seed, lambda parts, budget: Index(parts, encoder, budget), enforce_budget)
+
+    @property
+    def has_chats(self) -> bool:
+        return any(i.findings.rows > i.findings.bad_rows + i.findings.documents for _, i in self.indexes)
+
+    def notices(self) -> list[str]:
+        notices = super().notices()
         if self.has_chats and not self.encoder.end_of_turn_tokens:
             notices.append(
                 "the chat template ends a reply with no token of its own, so the model is not taught to stop"

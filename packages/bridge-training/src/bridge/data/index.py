@@ -9,9 +9,9 @@ import json
 import os
 import shutil
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from bridge.data import media_index
+from bridge.data.attachments import KINDS
 from bridge.data.encoder import Encoder, Sequence
 from bridge.data.records import Chat, Document, Record
 from bridge.data.rows import BadRowError
@@ -59,6 +61,7 @@ class _Fitted:
     samples: list[list[Sequence]]
     excess: int
     is_document: bool
+    media_digest: bytes = b""
 
 
 def _fit(encoder: Encoder, excesses: list[int], record: Record) -> _Fitted:
@@ -78,25 +81,36 @@ def _fit(encoder: Encoder, excesses: list[int], record: Record) -> _Fitted:
     cut = [sequence.window(0, limit) for sequence in sequences]
     if policy == "truncate" and len(cut) == 2 and np.array_equal(cut[0].tokens, cut[1].tokens):
         raise BadRowError(f"chosen and rejected are the same within data.max_length={limit}")
-    if policy == "truncate" and all(sequence.trained.any() for sequence in cut):
+    cuts_media = any(span.stop > limit for span in sequences[0].media)
+    if policy == "truncate" and not cuts_media and all(sequence.trained.any() for sequence in cut):
         return _Fitted([cut], excess, is_document)
     excesses.append(excess)
-    remedy = (
-        ", and nothing before the limit is trained"
-        if policy == "truncate"
-        else " (raise it, or set data.overlong=truncate)"
-    )
+    if cuts_media:
+        remedy = ", and media are never cut (raise it)"
+    elif policy == "truncate":
+        remedy = ", and nothing before the limit is trained"
+    else:
+        remedy = " (raise it, or set data.overlong=truncate)"
     raise BadRowError(f"has {max(map(len, sequences)):,} tokens, more than data.max_length={limit}{remedy}")
 
 
-def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None) -> None:
+def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None) -> IndexFindings:
     findings, digest, start = IndexFindings(), hashlib.sha256(), 0
     refused_excesses: list[int] = []
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
-        for part, number, fitted in scan(
-            parts, encoder.config, partial(_fit, encoder, refused_excesses), findings, budget
-        ):
+        media = media_index.MediaWriter(folder, stack) if encoder.media else None
+
+        def convert(record: Record) -> _Fitted:
+            items = record.media if isinstance(record, Chat) else []
+            if media:
+                media.watch(items)
+            fitted = _fit(encoder, refused_excesses, record)
+            fitted.media_digest = media_index.content_digest(items)
+            return fitted
+
+        for part, number, fitted in scan(parts, encoder.config, convert, findings, budget, media is not None):
+            digest.update(fitted.media_digest)
             findings.documents += fitted.is_document
             for remark in {remark for sequence in fitted.samples[0] for remark in sequence.remarks}:
                 findings.remarks[remark] = findings.remarks.get(remark, 0) + 1
@@ -106,6 +120,8 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
                 length, labels = sum(map(len, sequences)), sum(np.count_nonzero(s.trained) for s in sequences)
                 files["entries"].write(np.array((start, number, part, length, len(sequences[0]), labels), _ENTRY).data)
                 start += length
+                if media:
+                    media.add(sequences[0].media)
                 for sequence in sequences:
                     tokens, trained = sequence.tokens.astype("<i4").tobytes(), sequence.trained.tobytes()
                     files["tokens"].write(tokens)
@@ -114,18 +130,39 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
     findings.overlong_rows += len(refused_excesses)
     findings.overlong_tokens += sum(refused_excesses)
     findings.fingerprint = digest.hexdigest()
-    sizes = {name: (folder / name).stat().st_size for name in _FILES}
-    (folder / "summary.json").write_text(json.dumps({"sizes": sizes, "findings": asdict(findings)}))
+    return findings
 
 
 def _read_findings(folder: Path) -> IndexFindings | None:
-    """None unless the folder holds a whole index."""
+    """None unless the folder holds a whole index, whose media have not changed."""
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
         is_whole = all((folder / name).stat().st_size == size for name, size in summary["sizes"].items())
-        return IndexFindings(**summary["findings"]) if is_whole else None
+        is_current = is_whole and ("watched" not in summary["sizes"] or media_index.is_current(folder))
+        return IndexFindings(**summary["findings"]) if is_current else None
     except (OSError, ValueError, KeyError):
         return None
+
+
+def cached_index(folder: Path, write: Callable[[Path], IndexFindings]) -> IndexFindings:
+    """The findings of the index in `folder`, which `write` fills first unless it is whole."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):  # ranks start together; one builds and the rest wait
+            if findings := _read_findings(folder):
+                return findings
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            try:
+                findings = write(folder)
+                sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+                (folder / "summary.json").write_text(json.dumps({"sizes": sizes, "findings": asdict(findings)}))
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+    except OSError as error:
+        raise DataError(f"Cannot write the data index {folder}: {error}. BRIDGE_CACHE moves the cache.") from None
+    return findings
 
 
 def _cache_key(parts: list[Part], encoder: Encoder) -> str:
@@ -139,37 +176,19 @@ class Index:
 
     def __init__(self, parts: list[Part], encoder: Encoder, bad_row_budget: int | None) -> None:
         self._places = [part.place for part in parts]
-        folder = cache_folder() / "index" / _cache_key(parts, encoder)
+        self.folder = folder = cache_folder() / "index" / _cache_key(parts, encoder)
         findings = _read_findings(folder)
         self.was_cached = findings is not None
-        self.findings = findings or self._build(folder, parts, encoder, bad_row_budget)
+        self.findings = findings or cached_index(folder, lambda new: _write(new, parts, encoder, bad_row_budget))
         entries = folder / "entries"
         self.entries = (
             np.memmap(entries, _ENTRY, "r").view(np.ndarray) if entries.stat().st_size else np.empty(0, _ENTRY)
         )
+        self._media = media_index.MediaReader(folder) if encoder.media else None
         # Read rather than mapped: shuffled access would soon make the whole file count as resident memory.
         self._descriptors = {name: os.open(folder / name, os.O_RDONLY) for name in ("tokens", "trained")}
         for descriptor in self._descriptors.values():
             weakref.finalize(self, os.close, descriptor)
-
-    @staticmethod
-    def _build(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None) -> IndexFindings:
-        try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder.with_suffix(".lock")):  # ranks start together; one builds and the rest wait
-                if _read_findings(folder) is None:
-                    shutil.rmtree(folder, ignore_errors=True)
-                    folder.mkdir()
-                    try:
-                        _write(folder, parts, encoder, budget)
-                    except BaseException:
-                        shutil.rmtree(folder, ignore_errors=True)
-                        raise
-        except OSError as error:
-            raise DataError(f"Cannot write the data index {folder}: {error}. BRIDGE_CACHE moves the cache.") from None
-        findings = _read_findings(folder)
-        assert findings is not None
-        return findings
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -178,7 +197,15 @@ class Index:
         start, number, part, length, first, _ = self.entries[row].tolist()
         tokens, trained = (self._read(name, start, length) for name in ("tokens", "trained"))
         spans = [slice(first), slice(first, None)] if length > first else [slice(None)]
-        return Sample([Sequence(tokens[span], trained[span]) for span in spans], f"{self._places[part]} {number}")
+        media = self._media[row] if self._media else ()
+        sequences = [Sequence(tokens[span], trained[span], media=media) for span in spans]
+        return Sample(sequences, f"{self._places[part]} {number}")
+
+    def column(self, name: str) -> NDArray[Any]:
+        """Each sample's `length`, `labels` or the length of its `first` sequence, or its tokens of a kind of media."""
+        if name not in KINDS:
+            return self.entries[name]
+        return self._media.entries[name] if self._media else np.zeros(len(self), np.int32)
 
     def _read(self, name: str, start: int, count: int) -> NDArray[Any]:
         kind = _FILES[name]

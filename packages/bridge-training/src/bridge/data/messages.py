@@ -86,21 +86,25 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
     return {**identifier, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _content(value: Any, what: str) -> str:
+def _content(value: Any, what: str, media: bool) -> str | list[Any]:
+    """With `media`, a list stays one, of words and of the parts that `Attachments` reads."""
     if not isinstance(value, list):
         return as_text(value, what)
-    texts = []
+    texts: list[Any] = []
     for item in value:
         part = with_plain_names(item) if isinstance(item, dict) else {"text": item}
         if (kind := part.get("type", "text")) not in _TEXT_PARTS:
-            raise BadRowError(f"{what} has a part of type {kind!r}, and this recipe trains on text alone")
+            if not media:
+                raise BadRowError(f"{what} has a part of type {kind!r}, and this recipe trains on text alone")
+            texts.append(part)
+            continue
         if (text := part.get("text", part.get("content"))) is None:
             raise BadRowError(f"{what} has a part without text")
         texts.append(as_text(text, what))
-    return "".join(texts)
+    return texts if media else "".join(texts)
 
 
-def _message(item: dict[str, Any], what: str) -> Message:
+def _message(item: dict[str, Any], what: str, media: bool) -> Message:
     given = with_plain_names(item, _KEYS)
     if "role" not in given:
         raise BadRowError(f"{what} has no role, only {', '.join(given) or 'nulls'}")
@@ -117,7 +121,7 @@ def _message(item: dict[str, Any], what: str) -> Message:
     is_structured_result = ROLES[role] == "tool" and isinstance(content, dict)
     message = {
         "role": ROLES[role],
-        "content": _plain_values(content) if is_structured_result else _content(content, what),
+        "content": _plain_values(content) if is_structured_result else _content(content, what, media),
     }
     if calls:
         message["tool_calls"] = [_tool_call(call) for call in list_of_objects(calls, "tool_calls")]
@@ -133,6 +137,6 @@ def _message(item: dict[str, Any], what: str) -> Message:
     return message
 
 
-def read_messages(value: Any, column: str) -> list[Message]:
+def read_messages(value: Any, column: str, media: bool = False) -> list[Message]:
     items = list_of_objects(value, f"the column {column!r}")
-    return [_message(item, f"message {number}") for number, item in enumerate(items, 1)]
+    return [_message(item, f"message {number}", media) for number, item in enumerate(items, 1)]

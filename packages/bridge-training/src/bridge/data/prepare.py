@@ -1,4 +1,4 @@
-"""Writes a source as an Energon dataset: tar files of one JSON record per sample."""
+"""Writes a source as an Energon dataset: tar files of one JSON record per sample, and its media as they are."""
 
 import contextlib
 import io
@@ -9,10 +9,20 @@ import tempfile
 from collections.abc import Iterator
 from itertools import chain, count, islice
 from pathlib import Path
+from typing import Any
 
+from bridge.data import media
+from bridge.data.attachments import Media, as_parts
 from bridge.data.config import DataConfig, as_list
-from bridge.data.formats.shards import ENERGON_FOLDER, MANIFEST, SHARD_FORMAT
-from bridge.data.records import Record, as_row
+from bridge.data.formats.shards import (
+    ENERGON_FOLDER,
+    MANIFEST,
+    MAX_MEDIA_SIZE,
+    MAX_MEDIA_SIZE_TEXT,
+    SHARD_FORMAT,
+    SUFFIXES,
+)
+from bridge.data.records import Chat, Record, as_row
 from bridge.data.rows import BadRowError
 from bridge.data.scan import Findings, scan, worker_count
 from bridge.data.sources import find_parts
@@ -21,28 +31,66 @@ from bridge.errors import ConfigError, DataError
 ROWS_PER_SHARD = 10_000
 _USED_SETTINGS = {"train", "validation", "columns", "encoding", "max_bad_rows", "workers"}
 
+type _Members = dict[str, bytes | Media]
+"""One sample's files, by the end of their names."""
 
-def _as_json(record: Record) -> bytes:
+
+def _as_json(row: dict[str, Any]) -> bytes:
     try:
-        return json.dumps(as_row(record), ensure_ascii=False).encode()
+        return json.dumps(row, ensure_ascii=False).encode()
     except UnicodeEncodeError:
         raise BadRowError("holds invalid Unicode: stray bytes or half a surrogate pair") from None
 
 
-def _write_shards(folder: Path, split: str, samples: Iterator[bytes], rows_per_shard: int) -> list[str]:
+def _text_members(record: Record) -> _Members:
+    return {"json": _as_json(as_row(record))}
+
+
+def _member_name(number: int, item: Media) -> str:
+    """Also checks the item. Decoders go by content, so a suffix need only tell the kind."""
+    source = item.source()
+    {"image": media.read_image, "video": media.probe_video, "audio": media.probe_audio}[item.kind](source)
+    if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MAX_MEDIA_SIZE:
+        raise BadRowError(f"has {media.describe(source)}, larger than {MAX_MEDIA_SIZE_TEXT}")
+    own = "" if isinstance(source, bytes) else source.suffix.lower()
+    return f"{number}{own if own in SUFFIXES[item.kind] else SUFFIXES[item.kind][0]}"
+
+
+def _media_members(record: Record) -> _Members:
+    if not isinstance(record, Chat):
+        return _text_members(record)
+    files = {_member_name(number, item): item for number, item in enumerate(record.media)}
+    names, messages = iter(files), []
+    for message in record.messages:
+        if isinstance(content := message["content"], str):  # as typed parts, in which no text is a marker
+            content = [part if "text" in part else part | {"path": next(names)} for part in as_parts(content)]
+        messages.append(message | {"content": content})
+    return {"json": _as_json(as_row(Chat(messages, record.tools))), **files}
+
+
+def _add(archive: tarfile.TarFile, name: str, content: bytes | Media) -> None:
+    source = content.source() if isinstance(content, Media) else content
+    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+        member = tarfile.TarInfo(name)
+        member.size = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        archive.addfile(member, file)
+
+
+def _write_shards(folder: Path, split: str, samples: Iterator[_Members], rows_per_shard: int) -> list[str]:
     names: list[str] = []
     keys = count()
     for first in samples:
         names.append(f"{split}-{len(names):06d}.tar")
         with tarfile.open(folder / names[-1], "w") as archive:
             for sample in chain([first], islice(samples, rows_per_shard - 1)):
-                member = tarfile.TarInfo(f"{split}-{next(keys):012d}.json")
-                member.size = len(sample)
-                archive.addfile(member, io.BytesIO(sample))
+                key = f"{split}-{next(keys):012d}"
+                for ending, content in sample.items():
+                    _add(archive, f"{key}.{ending}", content)
     return names
 
 
-def _write_metadata(folder: Path, shards: list[str], workers: int) -> None:
+def write_metadata(folder: Path, shards: list[str], workers: int) -> None:
     from megatron.energon.flavors import BaseWebdatasetFactory
 
     splits = [("train", r"train-.*"), ("val", r"val-.*")]
@@ -53,7 +101,9 @@ def _write_metadata(folder: Path, shards: list[str], workers: int) -> None:
     (folder / ENERGON_FOLDER / MANIFEST).write_text(json.dumps({"format": SHARD_FORMAT}))
 
 
-def prepare(config: DataConfig, output: Path, rows_per_shard: int = ROWS_PER_SHARD) -> Findings:
+def prepare(
+    config: DataConfig, output: Path, rows_per_shard: int = ROWS_PER_SHARD, with_media: bool = False
+) -> Findings:
     """Shards `config.train` and `config.validation`. `output` appears only once it is complete."""
     if unused := config.model_dump(exclude_defaults=True).keys() - _USED_SETTINGS:
         raise ConfigError(f"data.{min(unused)} applies when training: shards hold text, not tokens.")
@@ -72,12 +122,13 @@ def prepare(config: DataConfig, output: Path, rows_per_shard: int = ROWS_PER_SHA
             if any(source.weight for source in sources):
                 raise ConfigError("Weights apply when training. Prepare each source on its own, then mix them.")
             parts = [p for s in sources for p in find_parts(s, validation=split == "val", notices=findings.notices)]
-            samples = (sample for *_, sample in scan(parts, config, _as_json, findings, config.max_bad_rows))
+            convert = _media_members if with_media else _text_members
+            samples = (sample for *_, sample in scan(parts, config, convert, findings, config.max_bad_rows, with_media))
             written = _write_shards(folder, split, samples, rows_per_shard)
             if sources and not written:
                 raise DataError(f"{sources[0].path} has no usable row.")
             shards += written
-        _write_metadata(folder, shards, min(worker_count(config), len(shards)))
+        write_metadata(folder, shards, min(worker_count(config), len(shards)))
         folder.rename(output)
     except OSError as error:
         raise DataError(f"Cannot write {output}: {error}.") from None

@@ -1,9 +1,11 @@
 """Recognises a row by its columns: a chat, a preference pair or a document."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from bridge.data.attachments import KINDS, MEMBERS, Attachments, Kind, Media
 from bridge.data.config import ColumnsConfig
 from bridge.data.json_values import unpack_json
 from bridge.data.messages import Message, as_text, read_messages, read_tools, with_plain_names
@@ -30,6 +32,8 @@ KNOWN_COLUMNS = frozenset({*CHAT_COLUMNS, *(c for pair in PAIR_COLUMNS for c in 
 class Chat:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
+    media: list[Media] = field(default_factory=list)
+    """One for each of `attachments.MARKS` in the messages, in order."""
 
 
 @dataclass
@@ -50,10 +54,10 @@ type Record = Chat | Preference | Document
 class _Columns:
     """A row's cells. Those left once the record is built were not used."""
 
-    def __init__(self, row: dict[str, Any]) -> None:
-        self.left = with_plain_names(row)
+    def __init__(self, row: dict[str, Any], takes_media: bool) -> None:
+        self.left, self.takes_media = with_plain_names(row), takes_media
         self.null = [plain_name(name) for name, value in row.items() if value is None]
-        self.listing = some_of(map(repr, row), shown=20) or "none"
+        self.listing = some_of((repr(name) for name in row if name != MEMBERS), shown=20) or "none"
 
     def first(self, *names: str) -> str | None:
         return next((name for name in names if name in self.left), None)
@@ -80,7 +84,7 @@ class _Columns:
         """A cell that holds one turn's text, a message or a list of messages."""
         cell = self.left.get(plain_name(name))
         if isinstance(cell, list | dict) or (isinstance(cell, str) and _MESSAGES_AS_TEXT.match(cell)):
-            return read_messages(self.take(name), name)
+            return read_messages(self.take(name), name, self.takes_media)
         return [{"role": role, "content": self.text(name)}]
 
     def chat(self, messages: list[Message]) -> Chat:
@@ -100,13 +104,14 @@ def _from_messages(columns: _Columns, name: str) -> Chat:
     if isinstance(value, dict) and "messages" in (inner := with_plain_names(value)):
         value = inner.pop("messages")
         columns.left |= inner
-    return columns.chat(read_messages(value, name))
+    return columns.chat(read_messages(value, name, columns.takes_media))
 
 
 def _prompt(columns: _Columns, name: str) -> list[Message]:
     messages = columns.turns(name, "user")
     if name == "instruction" and (extra := columns.optional_text("input", "context")).strip() and messages:
-        messages[-1]["content"] = f"{messages[-1]['content']}\n\n{extra}"
+        said = messages[-1]["content"]
+        messages[-1]["content"] = [*said, f"\n\n{extra}"] if isinstance(said, list) else f"{said}\n\n{extra}"
     return messages
 
 
@@ -172,22 +177,52 @@ def _recognised_record(columns: _Columns) -> Record:
     )
 
 
-def recognise(row: Any, named: ColumnsConfig) -> tuple[Record, list[str]]:
-    """The record that a row holds, and the columns it leaves unused."""
+def _media_cell(columns: _Columns, kind: Kind, named: ColumnsConfig) -> Any:
+    if name := named.named().get(kind):
+        return None if plain_name(name) in columns.null else columns.take(name)
+    cells = {name: columns.left.pop(name) for name in (kind, f"{kind}s", f"{kind}_path") if name in columns.left}
+    if len(filled := [name for name, cell in cells.items() if cell]) > 1:
+        raise BadRowError(f"has both the columns {filled[0]!r} and {filled[1]!r}. Set data.columns.{kind}")
+    return cells[filled[0]] if filled else None
+
+
+def _with_media(record: Record, columns: _Columns, named: ColumnsConfig, folder: Path) -> Record:
+    cells, members = {kind: _media_cell(columns, kind, named) for kind in KINDS}, columns.left.pop(MEMBERS, {})
+    if not (isinstance(members, dict) and all(isinstance(member, Media) for member in members.values())):
+        raise BadRowError(f"has the column {MEMBERS!r}, which Bridge reserves for shards")
+    if isinstance(record, Preference):
+        raise BadRowError("is a preference pair, and only the dpo recipe, which takes text alone, trains on those")
+    if isinstance(record, Document):
+        if not (members or any(cells.values())):
+            return record
+        record = Chat([{"role": "user", "content": ""}, {"role": "assistant", "content": record.text}])  # a caption
+    messages, media = Attachments(cells, members, folder).attach(record.messages)
+    return Chat(messages, record.tools, media)
+
+
+def recognise(row: Any, named: ColumnsConfig, media_folder: Path | None = None) -> tuple[Record, list[str]]:
+    """The record that a row holds, and the columns it leaves unused.
+
+    Media are refused unless there is a `media_folder`, from which their paths start.
+    """
     if isinstance(row, BadRowError):
         raise row
+    if isinstance(row, Chat | Preference | Document):  # a part may yield finished records
+        return row, []
     if not isinstance(row, dict):
         raise BadRowError(f"should be an object with named columns, but is {str(row)[:40]!r}")
-    columns = _Columns(row)
+    columns = _Columns(row, media_folder is not None)
     if columns.left and all(isinstance(cell, dict) and "0" in cell for cell in columns.left.values()):
         raise BadRowError('holds a whole table by column. In pandas, save it with to_json(orient="records")')
-    if media := [name for name in MEDIA_COLUMNS if columns.left.get(name)]:
+    if not media_folder and (media := [name for name in MEDIA_COLUMNS if columns.left.get(name)]):
         raise BadRowError(f"has the column {media[0]!r}, and this recipe trains on text alone")
     record: Record
     if "chosen" in columns.left and "rejected" in columns.left and not (named.response or named.messages or named.text):
         record = _preference(columns, named)
     else:
         record = _named_record(columns, named) or _recognised_record(columns)
+    if media_folder:
+        record = _with_media(record, columns, named, media_folder)
     return record, list(columns.left)
 
 

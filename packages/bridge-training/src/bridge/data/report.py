@@ -1,16 +1,20 @@
 """What a run would train on, in numbers and in examples."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
-from bridge.data.dataset import Dataset
+from bridge.data.attachments import KINDS
+from bridge.data.dataset import Dataset, Splits
 from bridge.data.encoder import Sequence
 from bridge.data.packing import plan_packs
 
 _PLANNED_STEPS = 200
+_REPEATED_TOKEN = re.compile(r"(<[^<>]{1,40}>)\1{3,}")
 
 
 @dataclass
@@ -24,6 +28,8 @@ class SourceReport:
     label_tokens: int
     overlong_rows: int
     overlong_tokens: int
+    modality_tokens: dict[str, int] = field(default_factory=dict)
+    """`tokens` by text, image, video and audio, for a model that takes media."""
 
 
 @dataclass
@@ -56,12 +62,15 @@ def _example(origin: str, sequence: Sequence, decode: Callable[[list[int]], str]
         # Decoding from the start keeps the spaces that some tokenizers drop at the beginning of a text.
         count += len(list(run))
         text = decode(sequence.tokens[:count].tolist())
-        parts.append((text[len(shown) :], trained))
+        part = text[len(shown) :]
+        if sequence.media:
+            part = _REPEATED_TOKEN.sub(lambda same: f"{same[1]}(x{len(same[0]) // len(same[1])})", part)
+        parts.append((part, trained))
         shown = text
     return Example(origin, parts)
 
 
-def pack_sizes(dataset: Dataset, batch_size: int, capacity: int, ranks: int) -> list[list[int]]:
+def pack_sizes(dataset: Splits[Any], batch_size: int, capacity: int, ranks: int) -> list[list[int]]:
     """The tokens in each pack of the first steps."""
     steps = min(-(-len(dataset.train) // batch_size), _PLANNED_STEPS)
     sizes = []
@@ -72,20 +81,17 @@ def pack_sizes(dataset: Dataset, batch_size: int, capacity: int, ranks: int) -> 
     return sizes
 
 
-def describe(
-    dataset: Dataset, batch_size: int, capacity: int, ranks: int, examples: int, decode: Callable[[list[int]], str]
-) -> DataReport:
+def summarise(dataset: Splits[Any], batch_size: int, capacity: int, ranks: int, examples: list[Example]) -> DataReport:
     sources, histogram = [], np.zeros(33, np.int64)
     for path, index in dataset.indexes:
-        found, lengths = index.findings, index.entries["length"]
-        counts = len(index), int(lengths.sum(dtype=np.int64)), int(index.entries["labels"].sum(dtype=np.int64))
+        found, lengths = index.findings, index.column("length")
+        counts = len(index), int(lengths.sum(dtype=np.int64)), int(index.column("labels").sum(dtype=np.int64))
         refused = found.bad_rows, found.bad_examples
         sources.append(SourceReport(path, found.rows, *refused, *counts, found.overlong_rows, found.overlong_tokens))
         histogram += np.bincount(np.frexp(lengths - 1)[1], minlength=len(histogram))
     filled = np.flatnonzero(histogram)
     steps = pack_sizes(dataset, batch_size, capacity, ranks)
     packs = [size for step in steps for size in step]
-    first = dataset.train.take(0, min(examples, len(dataset.train)))
     error = dataset.budget_error()
     return DataReport(
         sources=sources,
@@ -96,6 +102,19 @@ def describe(
         packs_per_step=len(packs) / len(steps),
         largest_pack=max(packs),
         steps_per_epoch=-(-len(dataset.train) // batch_size),
-        examples=[_example(first[n].origin, s, decode) for n in range(len(first)) for s in first[n].sequences],
+        examples=examples,
         error=str(error) if error else None,
     )
+
+
+def describe(
+    dataset: Dataset, batch_size: int, capacity: int, ranks: int, examples: int, decode: Callable[[list[int]], str]
+) -> DataReport:
+    first = dataset.train.take(0, min(examples, len(dataset.train)))
+    shown = [_example(first[n].origin, s, decode) for n in range(len(first)) for s in first[n].sequences]
+    report = summarise(dataset, batch_size, capacity, ranks, shown)
+    if dataset.encoder.media:
+        for source, (_, index) in zip(report.sources, dataset.indexes, strict=True):
+            media = {str(kind): int(index.column(kind).sum(dtype=np.int64)) for kind in KINDS}
+            source.modality_tokens = {"text": source.tokens - sum(media.values()), **media}
+    return report

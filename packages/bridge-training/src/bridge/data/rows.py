@@ -25,6 +25,8 @@ class ReadOptions:
     named_columns: frozenset[str] = frozenset()
     notify: Callable[[str], None] = field(default=lambda notice: None)
     """Told of each guess a reader makes, so that none is silent."""
+    media: bool = False
+    """Whether a shard's images, videos and recordings are wanted."""
 
 
 def plain_name(name: str) -> str:

@@ -75,21 +75,27 @@ def _batches(parts: list[Part], options: ReadOptions) -> Iterator[tuple[int, tup
 
 
 def scan[T](
-    parts: list[Part], config: DataConfig, convert: Callable[[Record], T], findings: Findings, budget: int | None
+    parts: list[Part],
+    config: DataConfig,
+    convert: Callable[[Record], T],
+    findings: Findings,
+    budget: int | None,
+    media: bool = False,
 ) -> Iterator[tuple[int, int, T]]:
     """Yields (part, row number, converted record) for each good row, and stops past `budget` bad ones.
 
-    An unreadable file counts as one bad row, and the rows before the damage are kept.
+    An unreadable file counts as one bad row, and the rows before the damage are kept. With `media`, chats may
+    hold images, videos and recordings.
     """
     named = frozenset(map(plain_name, config.columns.named().values()))
-    options = ReadOptions(config.encoding, named, findings.notices.append)
+    options = ReadOptions(config.encoding, named, findings.notices.append, media)
     unused: dict[str, None] = {}
 
-    def work(rows: tuple[Row, ...]) -> list[_Outcome[T]]:
+    def work(part: Part, rows: tuple[Row, ...]) -> list[_Outcome[T]]:
         outcomes: list[_Outcome[T]] = []
         for row in rows:
             try:
-                record, left = recognise(row.value, config.columns)
+                record, left = recognise(row.value, config.columns, part.folder if media else None)
                 outcomes.append((row.number, convert(record), left))
             except BadRowError as error:
                 outcomes.append((row.number, error, []))
@@ -116,7 +122,7 @@ def scan[T](
         counter = progress.add_task("", total=len(parts), rows=0)
         running: deque[tuple[int, Future[list[_Outcome[T]]]]] = deque()
         for part, rows in _batches(parts, options):
-            running.append((part, pool.submit(work, rows)))
+            running.append((part, pool.submit(work, parts[part], rows)))
             if len(running) > 2 * workers:
                 yield from collect(*running.popleft())
                 progress.update(counter, completed=part, rows=findings.rows)

@@ -30,6 +30,10 @@ class Part(Protocol):
     def identity(self) -> Any:
         """Plain values that change whenever the rows may have."""
 
+    @property
+    def folder(self) -> Path:
+        """Where the paths in its rows start."""
+
     def rows(self, options: ReadOptions) -> Iterator[Row]: ...
 
 
@@ -45,6 +49,10 @@ class File:
     def identity(self) -> Any:
         stat = self.path.stat()
         return [str(self.path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
 
     def rows(self, options: ReadOptions) -> Iterator[Row]:
         return read_file(self.path, options)
@@ -62,6 +70,7 @@ class HubSplit:
             raise DataError(f"{HUB_PREFIX}{name} cannot be loaded: {error.__cause__ or error}") from None
         self.place = f"{HUB_PREFIX}{name} ({split}), row"
         self.identity = [name, subset, split, self._dataset._fingerprint]
+        self.folder = Path()
 
     def rows(self, options: ReadOptions) -> Iterator[Row]:
         return table_rows(self._dataset.with_format("arrow").iter(BATCH_ROWS), self.place)

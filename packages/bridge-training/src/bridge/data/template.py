@@ -7,11 +7,13 @@ assistant turn.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from bridge.data.attachments import ANY_MARK, MARKS, Kind, as_parts
 from bridge.data.literal import any_of
 from bridge.data.messages import Message
 from bridge.data.records import Chat
@@ -32,7 +34,7 @@ _THINK_TAG = re.compile("(</?think>)")
 
 
 def _with_message(chat: Chat, turn: int, message: Message) -> Chat:
-    return Chat([*chat.messages[:turn], message, *chat.messages[turn + 1 :]], chat.tools)
+    return replace(chat, messages=[*chat.messages[:turn], message, *chat.messages[turn + 1 :]])
 
 
 def _parts_of(message: Message) -> Iterator[tuple[str, str, Message]]:
@@ -64,7 +66,7 @@ class ChatTemplate:
         self._added_token = any_of(token for token in added_tokens if token.strip())
         user, reply = {"role": "user", "content": "x"}, {"role": "assistant", "content": MARKER}
         closed, prompt = self.render(Chat([user], [])), self.render(Chat([user], []), add_generation_prompt=True)
-        self._header = prompt[_shared_prefix(prompt, closed) :].partition("<think>")[0]
+        self.reply_header = prompt[_shared_prefix(prompt, closed) :].partition("<think>")[0]
         # Some templates end the last turn with another token than earlier ones.
         last = self._leading_token(self.render(Chat([user, reply], [])).rpartition(MARKER)[2])
         exchange = self.render(Chat([user, reply, user], []))
@@ -106,7 +108,7 @@ class ChatTemplate:
 
     def reply_spans(self, chat: Chat, text: str, turn: int) -> list[Span]:
         """The characters of `text` that the model writes in one assistant message."""
-        stand_in, so_far = {"role": "assistant", "content": MARKER}, Chat(chat.messages[: turn + 1], chat.tools)
+        stand_in, so_far = {"role": "assistant", "content": MARKER}, replace(chat, messages=chat.messages[: turn + 1])
         try:
             before, after = self._around(chat, turn, stand_in)
         except BadRowError:
@@ -117,9 +119,9 @@ class ChatTemplate:
                 raise
             return self.reply_spans(so_far, opening, turn)
         start = _shared_prefix(text, before)
-        if start < len(before) and self._header and (header := before.rfind(self._header)) >= 0:
+        if start < len(before) and self.reply_header and (header := before.rfind(self.reply_header)) >= 0:
             # Reasoning takes the place of scaffolding, such as an empty <think> block.
-            start = min(start, header + len(self._header))
+            start = min(start, header + len(self.reply_header))
         end = self._end(text, start, after)
 
         message, following = chat.messages[turn], chat.messages[turn + 1 : turn + 2]
@@ -158,3 +160,40 @@ class ChatTemplate:
         """Two different tokens can begin alike; this backs out of one that `position` cuts."""
         cut = (m.start() for m in self._added_token.finditer(text) if m.start() < position < m.end())
         return next(cut, position)
+
+
+class PartsTemplate(ChatTemplate):
+    """For a model with media. A template that knows typed parts gets them, and its placeholders become marks again."""
+
+    _GUARD = "\U0010fff9"  # goes into words that spell a placeholder
+
+    def __init__(
+        self, source: str, variables: dict[str, Any], added_tokens: Iterable[str], placeholders: Mapping[Kind, str]
+    ) -> None:
+        self._source, self._variables, self._placeholders = source, variables, placeholders
+        self._takes_text = self._writes(MARKER, MARKER)
+        self._takes_parts = any(self._writes(as_parts(MARKS[kind] + "x"), text) for kind, text in placeholders.items())
+        super().__init__(source, variables, added_tokens)
+
+    def _writes(self, content: Any, expected: str) -> bool:
+        try:
+            return expected in super().render(Chat([{"role": "user", "content": content}]))
+        except BadRowError:
+            return False
+
+    def _for_template(self, message: Message) -> Message:
+        if not isinstance(content := message["content"], str):
+            return message
+        for text in self._placeholders.values():
+            content = content.replace(text, text[0] + self._GUARD + text[1:])
+        is_typed = not self._takes_text or ANY_MARK.search(content)
+        return message | {"content": as_parts(content) if is_typed else content}
+
+    def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
+        if not self._takes_parts:
+            return super().render(chat, add_generation_prompt)
+        text = super().render(Chat(list(map(self._for_template, chat.messages)), chat.tools), add_generation_prompt)
+        for kind, placeholder in self._placeholders.items():
+            text = text.replace(placeholder, MARKS[kind])
+            text = text.replace(placeholder[0] + self._GUARD + placeholder[1:], placeholder)
+        return text

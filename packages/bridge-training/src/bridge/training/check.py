@@ -65,6 +65,8 @@ def show(report: Report) -> None:
             f"  {source.samples:,} samples, {source.tokens:,} tokens, "
             f"{source.label_tokens / source.tokens:.1%} with a label"
         )
+        if source.modality_tokens:
+            say(f"  tokens by modality: {', '.join(f'{n:,} {kind}' for kind, n in source.modality_tokens.items())}")
         say(
             f"  {source.overlong_rows:,} rows are over data.max_length={report.max_length}, "
             f"by {source.overlong_tokens:,} tokens"

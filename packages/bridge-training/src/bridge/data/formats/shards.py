@@ -1,6 +1,6 @@
 """WebDataset tar files and Energon datasets.
 
-Only JSON and text members are decoded, and Energon's YAML files are read as plain values,
+Only JSON, text and media members are read, and Energon's YAML files are read as plain values,
 so neither a shard nor `dataset.yaml` can run code.
 """
 
@@ -14,13 +14,18 @@ from typing import Any
 import yaml
 from braceexpand import braceexpand
 
+from bridge.data.attachments import MEMBERS, Extent, Kind, Media
 from bridge.data.json_values import parse_json
+from bridge.data.media import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, BadRowError, ReadOptions, Row
 from bridge.errors import DataError, some_of
 
 ENERGON_FOLDER = ".nv-meta"
 MANIFEST = "bridge.json"
 SHARD_FORMAT = 1
+MAX_MEDIA_SIZE = 2 << 30
+MAX_MEDIA_SIZE_TEXT = "the limit of 2 GiB for one member of a shard"
+SUFFIXES: dict[Kind, tuple[str, ...]] = {"image": IMAGE_SUFFIXES, "video": VIDEO_SUFFIXES, "audio": AUDIO_SUFFIXES}
 
 
 def _key_and_field(member: tarfile.TarInfo) -> tuple[str, str]:
@@ -47,6 +52,13 @@ def _decode(archive: tarfile.TarFile, member: tarfile.TarInfo) -> dict[str, Any]
     return value if isinstance(value, dict) and not column else {column or "messages": value}
 
 
+def _media(path: Path, member: tarfile.TarInfo) -> Media | None:
+    kind = next((kind for kind, suffixes in SUFFIXES.items() if member.name.lower().endswith(suffixes)), None)
+    if kind and member.size > MAX_MEDIA_SIZE:
+        raise BadRowError(f"{member.name} is larger than {MAX_MEDIA_SIZE_TEXT}")
+    return Media(kind, Extent(path, member.offset_data, member.size)) if kind else None
+
+
 def _files(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     while (member := archive.next()) is not None:
         archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
@@ -54,13 +66,26 @@ def _files(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
             yield member
 
 
+def tar_samples(archive: tarfile.TarFile) -> Iterator[Iterator[tuple[str, tarfile.TarInfo]]]:
+    """Each sample's members, with what follows the first dot in their names."""
+    for _, members in groupby(_files(archive), key=lambda member: _key_and_field(member)[0]):
+        yield ((_key_and_field(member)[1], member) for member in members)
+    # tarfile takes a cut or damaged header for the end of the archive.
+    archive.fileobj.seek(archive.offset)
+    if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise DataError(f"{archive.name!s} is cut short or damaged at byte {archive.offset:,}.")
+
+
 def read_tar(path: Path, options: ReadOptions) -> Iterator[Row]:
     with tarfile.open(path, "r:") as archive:
-        samples = groupby(_files(archive), key=lambda member: _key_and_field(member)[0])
-        for number, (_, members) in enumerate(samples, 1):
-            record: dict[str, Any] = {}
+        for number, members in enumerate(tar_samples(archive), 1):
+            record: dict[str, Any] = {MEMBERS: {}} if options.media else {}
             try:
-                for member in members:
+                for field, member in members:
+                    if options.media and (media := _media(path, member)):
+                        if record[MEMBERS].setdefault(field, media) is not media:
+                            raise BadRowError(f"{member.name} appears twice")
+                        continue
                     columns = _decode(archive, member)
                     if repeated := record.keys() & columns.keys():
                         raise BadRowError(f"{member.name} repeats the column {min(repeated)!r}")
@@ -69,10 +94,6 @@ def read_tar(path: Path, options: ReadOptions) -> Iterator[Row]:
                 yield Row(number, error)
             else:
                 yield Row(number, record)
-        # tarfile takes a cut or damaged header for the end of the archive.
-        archive.fileobj.seek(archive.offset)
-        if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise DataError(f"{path} is cut short or damaged at byte {archive.offset:,}.")
 
 
 def energon_shards(folder: Path, split: str) -> list[Path]:

@@ -82,14 +82,30 @@ class Decoder(HybridModel):
         if rope := shape.attention.rope:
             self.frequencies = rope.frequencies.to(next(self.parameters()).device)
 
-    def forward(self, pack: Pack, per_token: bool = False) -> Tensor:
-        """The summed loss, or each label's; before the last pipeline stage, hidden states."""
+    def forward(self, pack: Pack, per_token: bool = False, embedded: Tensor | None = None) -> Tensor:
+        """The summed loss, or each label's; before the last pipeline stage, hidden states.
+
+        `embedded` takes the place of `embed(pack.tokens)`.
+        """
+        return self._run(pack, embedded, token_losses if per_token else summed_loss)
+
+    def logits(self, pack: Pack, embedded: Tensor | None = None) -> Tensor:
+        """[labels, vocabulary]. Training never forms these."""
+
+        def product(hidden: Tensor, weight: Tensor, *_: Any) -> Tensor:
+            logits = tensor_parallel.gather_from_tensor_model_parallel_region(hidden @ weight.T, self.tp_group)
+            return logits[:, : self.architecture.vocab_size]
+
+        return self._run(pack, embedded, product)
+
+    def _run(self, pack: Pack, embedded: Tensor | None, loss: Callable[..., Tensor]) -> Tensor:
         self._lengths = pack.segments.lengths, pack.sequences
         if rope := self.architecture.attention.rope:
             angles = own_part(pack.segments.positions, self.cp_group)[:, None] * self.frequencies
             pack.rotation = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
-        head = partial(self._loss, pack, token_losses if per_token else summed_loss)
-        embedded = self._embed(pack.tokens) if self.pre_process else None
+        head = partial(self._loss, pack, loss)
+        if self.pre_process and embedded is None:
+            embedded = self.embed(pack.tokens)
         return super().forward(None, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=head)
 
     def real_values(self, like: Tensor) -> Callable[[Tensor], Tensor]:
@@ -101,7 +117,8 @@ class Decoder(HybridModel):
         )
         return lambda values: values.flatten(0, -2)[: max(sum(lengths[:sequences]) - first, 0)]
 
-    def _embed(self, tokens: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor) -> Tensor:
+        """[this tensor-parallel rank's tokens, 1, hidden size]."""
         embedded = self.embedding(tokens[None], position_ids=None)
         if self.padding_token is None:
             return embedded

@@ -9,24 +9,36 @@ from torch import Tensor
 from bridge.data.encoder import Encoder, Sequence
 from bridge.data.rows import BadRowError
 from bridge.errors import ConfigError
+from bridge.training.runtime import hardware
 from bridge.training.sampling import Request
 
 
+def sampling_dtype() -> torch.dtype:
+    return torch.bfloat16 if torch.cuda.is_available() and hardware.is_fast_at_bf16() else torch.float32
+
+
 @torch.no_grad()
-def sequence_loss(model: Any, sequence: Sequence) -> Tensor:
+def sequence_loss(model: Any, sequence: Sequence, **inputs: Any) -> Tensor:
     """The summed loss of one sequence on its own."""
     tokens, trained = (torch.from_numpy(values).to(model.device) for values in (sequence.tokens, sequence.trained))
-    logits = model.eval()(input_ids=tokens[None].long(), use_cache=False).logits[0, :-1]
+    given = inputs if "inputs_embeds" in inputs else {"input_ids": tokens[None].long(), **inputs}
+    logits = model.eval()(**given, use_cache=False).logits[0, :-1]
     return F.cross_entropy(logits[trained[1:]].double(), tokens[trained].long(), reduction="sum")
 
 
 @torch.no_grad()
 def reply(model: Any, tokenizer: Any, encoder: Encoder, request: Request) -> str:
-    max_new_tokens, temperature = request.max_new_tokens, request.temperature
     try:
         ids = encoder.prompt(request.prompt)
     except BadRowError as error:
         raise ConfigError(f"The prompt {error}.") from None
+    return continuation(model, tokenizer, encoder, request, ids)
+
+
+@torch.no_grad()
+def continuation(model: Any, tokenizer: Any, encoder: Encoder, request: Request, ids: list[int], **inputs: Any) -> str:
+    """`inputs` are the model's further arguments, such as pixels."""
+    max_new_tokens, temperature = request.max_new_tokens, request.temperature
     room = getattr(model.config.get_text_config(), "max_position_embeddings", None) or len(ids) + max_new_tokens
     if len(ids) >= room:
         raise ConfigError(f"The prompt has {len(ids):,} tokens, and the model has room for {room:,}.")
@@ -38,6 +50,7 @@ def reply(model: Any, tokenizer: Any, encoder: Encoder, request: Request) -> str
     output = model.eval().generate(
         tokens,
         attention_mask=torch.ones_like(tokens),
+        **inputs,
         max_new_tokens=min(max_new_tokens, room - len(ids)),
         eos_token_id=stops or None,
         pad_token_id=stops[0] if stops else 0,

@@ -42,6 +42,8 @@ class AdapterPlan:
     """None means every linear layer but the head, or else those that `stored` adapts."""
     family: Family | None
     stored: StoredWeights | None = None
+    whole_modules: tuple[str, ...] = ()
+    """Trained in full beside the adapters: PEFT's `modules_to_save`."""
 
     @classmethod
     def from_identity(cls, identity: dict[str, Any], dropout: float, family: Family | None) -> "AdapterPlan | None":
@@ -61,6 +63,9 @@ class AdapterPlan:
     def matches(self, target: str, module: str) -> bool:
         return any(f".{name}".endswith(f".{target}") for name in (module, peft_name(module, self.family)))
 
+    def holds_whole(self, stored_name: str) -> bool:
+        return stored_name.startswith(tuple(f"{_PREFIX}{module}." for module in self.whole_modules))
+
     def read(self, piece: Piece) -> Tensor:
         assert self.stored is not None
         return self.stored.read(replace(piece, name=peft_name(piece.name, self.family)))
@@ -77,7 +82,8 @@ class AdapterPlan:
         }
 
 
-def plan_adapters(config: LoraConfig, family: Family | None) -> AdapterPlan | None:
+def plan_adapters(config: LoraConfig, family: Family | None, whole_modules: tuple[str, ...] = ()) -> AdapterPlan | None:
+    """`whole_modules` are those that a stored adapter may hold in full."""
     if config.rank is not None:
         targets = None if config.targets == ["all-linear"] else config.targets
         return AdapterPlan(config.rank, config.alpha or 2.0 * config.rank, config.dropout, config.dora, targets, family)
@@ -90,6 +96,8 @@ def plan_adapters(config: LoraConfig, family: Family | None) -> AdapterPlan | No
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ConfigError(f"lora.adapter: {folder / CONFIG_FILE} does not describe a LoRA adapter ({error}).") from None
     starts_from_changed_base = re.match("pissa|olora|corda|loftq", str(stored.get("init_lora_weights")))
+    if all(module in whole_modules for module in stored.get("modules_to_save") or ()):
+        whole_modules = tuple(stored.pop("modules_to_save", None) or ())
     unsupported = [key for key in _UNSUPPORTED if stored.get(key)] + ["init_lora_weights"] * bool(
         starts_from_changed_base
     )
@@ -101,4 +109,4 @@ def plan_adapters(config: LoraConfig, family: Family | None) -> AdapterPlan | No
         raise ConfigError(f"lora.dropout is not supported with DoRA, which {folder} uses.")
     alpha *= math.sqrt(rank) if stored.get("use_rslora") else 1
     weights = StoredWeights(str(folder), [folder / WEIGHTS_FILE])
-    return AdapterPlan(rank, alpha, config.dropout, bool(stored.get("use_dora")), None, family, weights)
+    return AdapterPlan(rank, alpha, config.dropout, bool(stored.get("use_dora")), None, family, weights, whole_modules)

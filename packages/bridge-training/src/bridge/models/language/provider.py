@@ -1,6 +1,6 @@
 """Builds one rank's model: construct, map to the source's tensors, load, adapt."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -69,7 +69,9 @@ def _decoder(source: ModelSource, config: ConfigContainer, runtime: Runtime) -> 
     return decoder, layout
 
 
-def _wrapped(source: ModelSource, config: ConfigContainer, runtime: Runtime) -> tuple[nn.Module, Layout]:
+def build_wrapped(
+    source: ModelSource, config: ConfigContainer, runtime: Runtime, wrapper: type[WrappedModel] = WrappedModel
+) -> tuple[nn.Module, Layout]:
     with runtime.together():
         model = source.load_in_transformers(runtime.dtype, config.train.seed).to(runtime.device)
         if not config.model.dropout:
@@ -78,22 +80,24 @@ def _wrapped(source: ModelSource, config: ConfigContainer, runtime: Runtime) -> 
             if not model.supports_gradient_checkpointing:
                 raise ConfigError(f"model.recompute: transformers cannot recompute a {source.config.model_type} model.")
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        wrapped = WrappedModel(megatron_config(config, runtime), model)
+        wrapped = wrapper(megatron_config(config, runtime), model)
     return wrapped, {parameter: [whole(name, parameter.shape)] for name, parameter in model.named_parameters()}
 
 
 def build_base(source: ModelSource, config: ConfigContainer, runtime: Runtime) -> tuple[nn.Module, Layout]:
-    return (_decoder if source.family else _wrapped)(source, config, runtime)
+    return _decoder(source, config, runtime) if source.family else build_wrapped(source, config, runtime)
 
 
 def _hosts(model: nn.Module, groups: ProcessGroupCollection) -> Iterator[Host]:
     """The linear layers that can take an adapter: all but the head, routers and routed experts."""
-    head = (
-        model.model.get_output_embeddings() if isinstance(model, WrappedModel) else getattr(model, "output_layer", None)
-    )
+    heads = [
+        part.model.get_output_embeddings() if isinstance(part, WrappedModel) else getattr(part, "output_layer", None)
+        for part in model.modules()
+    ]
+    heads = [head for head in heads if head is not None]
     for module in list(model.modules()):
         kind = type(module).__name__
-        if module is head:
+        if module in heads:
             continue
         if kind.endswith(("ColumnParallelLinear", "RowParallelLinear")):
             yield Host(module, "output" if "Column" in kind else "input", groups.tp)
@@ -101,10 +105,14 @@ def _hosts(model: nn.Module, groups: ProcessGroupCollection) -> Iterator[Host]:
             yield Host(module, transposed=isinstance(module, Conv1D))
 
 
-def add_lora(model: nn.Module, base: Layout, plan: AdapterPlan, seed: int, runtime: Runtime) -> Layout:
-    """Freezes the model and adapts it. Returns the adapters' layout, which is all that a checkpoint then holds."""
+def add_lora(
+    model: nn.Module, base: Layout, plan: AdapterPlan, seed: int, runtime: Runtime, without: Iterable[nn.Module] = ()
+) -> Layout:
+    """Freezes the model and adapts it, but for the parts `without`. Returns the adapters' layout."""
     model.requires_grad_(False)
-    hosts = [(host, base[host.module.get_parameter("weight")]) for host in _hosts(model, runtime.groups)]
+    skipped = {module for part in without for module in part.modules()}
+    adaptable = (host for host in _hosts(model, runtime.groups) if host.module not in skipped)
+    hosts = [(host, base[host.module.get_parameter("weight")]) for host in adaptable]
     own_modules = {piece.name.removesuffix(".weight") for _, pieces in hosts for piece in pieces}
     modules = set().union(*runtime.gather(own_modules))
     for target in plan.targets or ():
@@ -120,7 +128,7 @@ def add_lora(model: nn.Module, base: Layout, plan: AdapterPlan, seed: int, runti
         layout |= add_adapters(host, pieces, plan.adapts, settings)
     expected = {peft_name(name, plan.family): shape for name, shape in all_shapes(layout, runtime).items()}
     if plan.stored is not None:
-        plan.stored.require_exactly(expected)
+        plan.stored.require_exactly(expected, filter(plan.holds_whole, plan.stored.shapes))
         fill(layout, plan)
     else:
         matrices = {parameter: pieces for parameter, pieces in layout.items() if not pieces[0].name.endswith(MAGNITUDE)}

@@ -28,6 +28,10 @@ _NOT_THE_MODEL = ("transformers_version", "dtype", "torch_dtype", "_name_or_path
 
 
 class ModelSource:
+    auto_class = "AutoModelForCausalLM"
+    key = "model.source"
+    """The setting that messages name."""
+
     def __init__(self, settings: ModelConfig) -> None:
         if settings.source is None:
             raise ConfigError("model.source is not set. Add model.source=NAME_OR_FOLDER.")
@@ -35,9 +39,9 @@ class ModelSource:
         if path.is_dir() and not (path / "config.json").is_file():
             hint = " To start from a run, export it first." if (path / "run.json").exists() else ""
             hint = " For an adapter, use lora.adapter." if (path / "adapter_config.json").exists() else hint
-            raise ModelError(f"model.source: {path} has no config.json.{hint}")
+            raise ModelError(f"{self.key}: {path} has no config.json.{hint}")
         if not path.is_dir() and (path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", settings.source)):
-            raise ModelError(f"model.source: {path} is neither a folder nor a Hub name.")
+            raise ModelError(f"{self.key}: {path} is neither a folder nor a Hub name.")
         self.name = str(path)
         self._options: dict[str, Any] = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
 
@@ -54,7 +58,7 @@ class ModelSource:
                     "(--trust-remote-code for export and generate)."
                 ) from None
             reason = " ".join(str(error).split())[:400]
-            raise ModelError(f"model.source: cannot load the {what} of {self.name}. {reason}") from None
+            raise ModelError(f"{self.key}: cannot load the {what} of {self.name}. {reason}") from None
 
     def file(self, name: str) -> Path | None:
         with self._loading(name):
@@ -114,7 +118,7 @@ class ModelSource:
     def _new_model(self, dtype: torch.dtype) -> Any:
         with self._loading("model class"):
             trust = self.settings.trust_remote_code
-            return transformers.AutoModelForCausalLM.from_config(self.config, dtype=dtype, trust_remote_code=trust)
+            return getattr(transformers, self.auto_class).from_config(self.config, dtype=dtype, trust_remote_code=trust)
 
     @cached_property
     def skeleton(self) -> Any:
@@ -172,7 +176,7 @@ class ModelSource:
                 return self._new_model(dtype)
         _ = self.weights  # for its messages about missing and damaged files
         with self._loading("weights"):
-            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            loaded: Any = getattr(transformers, self.auto_class).from_pretrained(
                 self.name,
                 config=self.config,
                 dtype=dtype,

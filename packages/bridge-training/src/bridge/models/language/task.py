@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from bridge.data import report
 from bridge.data.dataset import Dataset, Rows
 from bridge.data.encoder import Encoder, Sequence, chat_template_source
+from bridge.data.index import Sample
 from bridge.data.packing import plan_packs
 from bridge.errors import ConfigError
 from bridge.models.language import inference, splitting
@@ -53,10 +54,11 @@ def summed_loss_function(count: Tensor, loss: Tensor) -> tuple[Tensor, Tensor, d
 
 class LanguageTask(Task):
     trains_on_pairs = False
+    source_class = ModelSource
 
     @cached_property
     def source(self) -> ModelSource:
-        return ModelSource(self.config.model)
+        return self.source_class(self.config.model)
 
     @cached_property
     def adapters(self) -> AdapterPlan | None:
@@ -119,8 +121,7 @@ class LanguageTask(Task):
         config = self.source.config.get_text_config()
         limit = getattr(config, "max_position_embeddings", None) or math.inf
         longest = max(
-            int(np.maximum(i.entries["first"], i.entries["length"] - i.entries["first"]).max())
-            for _, i in dataset.indexes
+            int(np.maximum(i.column("first"), i.column("length") - i.column("first")).max()) for _, i in dataset.indexes
         )
         if longest <= limit:
             return []
@@ -149,7 +150,7 @@ class LanguageTask(Task):
             layout = add_lora(model, layout, self.adapters, self.config.train.seed, runtime)
         return model, layout
 
-    def rows(self, step: int) -> Rows:
+    def rows(self, step: int) -> Rows[Sample]:
         size = self.config.train.batch_size
         return self.dataset.train.take((step - 1) * size, size)
 
@@ -166,23 +167,33 @@ class LanguageTask(Task):
         """What a sequence adds to the count that the loss is divided by."""
         return float(sequence.trained.sum())
 
-    def _batch(self, rows: Rows, runtime: Runtime) -> Batch:
-        from bridge.models.language.pack import collate
-
+    def _batch(self, rows: Rows[Sample], runtime: Runtime) -> Batch:
         groups, lengths, labels = runtime.groups, rows.column("length"), int(rows.column("labels").sum())
         capacity = hardware.micro_batch_tokens(self.config) if self.config.data.pack else 0
-        multiple = groups.tp.size() * groups.cp.size() * (_FP8_TOKEN_MULTIPLE if self.config.model.fp8 else 1)
         packs, origins = [], []
         for places in plan_packs(lengths.tolist(), capacity, groups.dp.size())[groups.dp.rank()]:
             samples = [rows[place] for place in places]
-            sequences = [sequence for sample in samples for sequence in sample.sequences]
-            packs.append(
-                collate(sequences, list(map(self.weight_of, sequences)), multiple, groups.cp.rank(), groups.cp.size())
-            )
+            packs.append(self.micro_batch(samples, runtime))
             origins.append([sample.origin for sample in samples])
+        return Batch(packs, int(lengths.sum()), labels, self.flops(rows), origins)
+
+    @property
+    def token_multiple(self) -> int:
+        """What a pack's length must divide by."""
+        parallel = self.config.parallel
+        return parallel.tensor * parallel.context * (_FP8_TOKEN_MULTIPLE if self.config.model.fp8 else 1)
+
+    def micro_batch(self, samples: list[Sample], runtime: Runtime) -> Any:
+        from bridge.models.language.pack import collate
+
+        sequences, context = [sequence for sample in samples for sequence in sample.sequences], runtime.groups.cp
+        weights = list(map(self.weight_of, sequences))
+        return collate(sequences, weights, self.token_multiple, context.rank(), context.size())
+
+    def flops(self, rows: Rows[Sample]) -> float:
         first = rows.column("first")
-        flops = self.costs.flops(np.concatenate([first, lengths - first]), labels)
-        return Batch(packs, int(lengths.sum()), labels, flops, origins)
+        sequences = np.concatenate([first, rows.column("length") - first])
+        return self.costs.flops(sequences, int(rows.column("labels").sum()))
 
     def forward_step(
         self, state: GlobalState, data_iterator: Iterator[Pack], model: nn.Module
@@ -212,7 +223,7 @@ class LanguageTask(Task):
 
     def _local_source(self, folder: Path, init: str = "source") -> ModelSource:
         changes = {"source": str(folder), "revision": None, "layers": None, "init": init}
-        return ModelSource(self.config.model.model_copy(update=changes))
+        return self.source_class(self.config.model.model_copy(update=changes))
 
     def export(
         self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
@@ -250,8 +261,7 @@ class LanguageTask(Task):
         return source, source.load_in_transformers(dtype, self.config.train.seed).to(hardware.device_type())
 
     def generate(self, model: Path | None, requests: list[Request]) -> list[str]:
-        dtype = torch.bfloat16 if torch.cuda.is_available() and hardware.is_fast_at_bf16() else torch.float32
-        source, loaded = self._in_transformers(model, dtype)
+        source, loaded = self._in_transformers(model, inference.sampling_dtype())
         # An export carries the template that it was trained with.
         data = self.config.data.model_copy(update={"chat_template": None} if model else {})
         encoder = Encoder(source.tokenizer, data, source.config.get_text_config().vocab_size, pairs=False)
@@ -263,7 +273,7 @@ class LanguageTask(Task):
         rows = self.rows(step)
         return float(self.sequence_losses(model, rows).sum() / rows.column("labels").sum())
 
-    def sequence_losses(self, model: Path | None, rows: Rows) -> Tensor:
+    def sequence_losses(self, model: Path | None, rows: Rows[Sample]) -> Tensor:
         _, loaded = self._in_transformers(model, torch.float32)
         return torch.stack([inference.sequence_loss(loaded, s) for n in range(len(rows)) for s in rows[n].sequences])
 

@@ -3,6 +3,7 @@
 import json
 import random
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,21 @@ def byte_tokenizer(special_tokens: tuple[str, ...] = ("<|im_start|>", "<|im_end|
     return PreTrainedTokenizerFast(tokenizer_object=backend, **defaults | settings)
 
 
-def write_model(folder: Path, model_type: str = "llama", seed: int = 0, **settings: Any) -> Path:
-    """A model of any transformers type in which no weight, norm or bias has its neutral value. None omits a setting."""
+def roughened(build: Callable[[], Any], seed: int = 0) -> Any:
+    """The model that `build` makes, with no weight, norm or bias left at its neutral value."""
     import torch
+
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        model = build()
+        for name, tensor in model.state_dict().items():
+            if tensor.is_floating_point() and not name.endswith("dt_bias"):
+                tensor.add_(torch.randn_like(tensor) * _WEIGHT_SPREAD)
+    return model
+
+
+def write_model(folder: Path, model_type: str = "llama", seed: int = 0, **settings: Any) -> Path:
+    """A roughened model of any transformers type. None omits a setting."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     tokenizer = byte_tokenizer()
@@ -48,13 +61,8 @@ def write_model(folder: Path, model_type: str = "llama", seed: int = 0, **settin
         "pad_token_id": tokenizer.pad_token_id,
     }
     shape = {key: value for key, value in (_SHAPE | settings).items() if value is not None}
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **ids | shape))
-        for name, tensor in model.state_dict().items():
-            if tensor.is_floating_point() and not name.endswith("dt_bias"):
-                tensor.add_(torch.randn_like(tensor) * _WEIGHT_SPREAD)
-    model.save_pretrained(folder)
+    config = AutoConfig.for_model(model_type, **ids | shape)
+    roughened(lambda: AutoModelForCausalLM.from_config(config), seed).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -71,9 +79,9 @@ def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
     return path
 
 
-def tiny_files() -> Path:
-    """A folder in the cache with `model`, `chats.jsonl`, `documents.jsonl` and `pairs.jsonl`."""
-    folder = cache_folder() / "tiny-1"
+def cached_folder(name: str, write: Callable[[Path], object]) -> Path:
+    """A folder in the cache, which `write` fills the first time. It appears only once complete."""
+    folder = cache_folder() / name
     if folder.exists():
         return folder
     from bridge.training.runtime.quiet import silence_libraries
@@ -82,15 +90,23 @@ def tiny_files() -> Path:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            made, pairs = Path(scratch, "tiny"), exercises(128)
-            write_model(made / "model", tie_word_embeddings=True)
-            write_rows(made / "chats.jsonl", [{"prompt": q, "completion": a} for q, a in pairs])
-            write_rows(made / "documents.jsonl", [{"text": f"{q} {a}"} for q, a in pairs])
-            write_rows(
-                made / "pairs.jsonl", [{"prompt": q, "chosen": a, "rejected": "I would rather not."} for q, a in pairs]
-            )
+            (made := Path(scratch, "tiny")).mkdir()
+            write(made)
             made.rename(folder)
     except OSError as error:
         if not folder.exists():  # otherwise another rank got there first
             raise ConfigError(f"Cannot write {folder}: {error}. BRIDGE_CACHE moves the cache.") from None
     return folder
+
+
+def tiny_files() -> Path:
+    """A folder in the cache with `model`, `chats.jsonl`, `documents.jsonl` and `pairs.jsonl`."""
+
+    def write(folder: Path) -> None:
+        pairs, refusal = exercises(128), "I would rather not."
+        write_model(folder / "model", tie_word_embeddings=True)
+        write_rows(folder / "chats.jsonl", [{"prompt": q, "completion": a} for q, a in pairs])
+        write_rows(folder / "documents.jsonl", [{"text": f"{q} {a}"} for q, a in pairs])
+        write_rows(folder / "pairs.jsonl", [{"prompt": q, "chosen": a, "rejected": refusal} for q, a in pairs])
+
+    return cached_folder("tiny-1", write)

@@ -4,7 +4,7 @@ Nothing is known of how it mixes tokens, so sequences are never joined. Those of
 share a batch, padded on the right, which no causal model can see.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ def disable_dropout(model: nn.Module) -> None:
                 setattr(module, name, 0.0)
 
 
-def _similar_lengths(lengths: tuple[int, ...], share: float) -> Iterator[list[int]]:
+def similar_lengths(lengths: Sequence[int], share: float = _SHORTEST_SHARE_OF_BATCH) -> Iterator[list[int]]:
     batch: list[int] = []
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         if batch and lengths[row] < share * lengths[batch[0]]:
@@ -37,6 +37,12 @@ def _similar_lengths(lengths: tuple[int, ...], share: float) -> Iterator[list[in
             batch = []
         batch.append(row)
     yield batch
+
+
+def length_share(config: Any) -> float:
+    """Some rotations depend on the longest sequence in the batch, so only equal lengths may share one."""
+    rope = str(getattr(config.get_text_config(), "rope_parameters", ""))
+    return 1.0 if "dynamic" in rope or "longrope" in rope else _SHORTEST_SHARE_OF_BATCH
 
 
 class WrappedModel(MegatronModule):
@@ -50,9 +56,7 @@ class WrappedModel(MegatronModule):
         self._batch_lengths: list[int] = []
         self._batch_shape = 0, 0
         self._has_plain_head = self._probe()
-        # These rotations depend on the longest sequence in the batch, so only equal lengths may share one.
-        rope = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
-        self._length_share = 1.0 if "dynamic" in rope or "longrope" in rope else _SHORTEST_SHARE_OF_BATCH
+        self._length_share = length_share(model.config)
 
     @torch.no_grad()
     def _probe(self) -> bool:
@@ -91,16 +95,25 @@ class WrappedModel(MegatronModule):
 
         return cut
 
-    def forward(self, pack: Pack, per_token: bool = False) -> Tensor:
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.model.get_input_embeddings()(tokens)[:, None]
+
+    def batches(self, pack: Pack) -> Iterator[tuple[list[int], dict[str, Any]]]:
+        """The segments that go through the model together, and its further arguments for them."""
+        return ((rows, {}) for rows in similar_lengths(pack.segments.lengths, self._length_share))
+
+    def forward(self, pack: Pack, per_token: bool = False, embedded: Tensor | None = None) -> Tensor:
         lengths = pack.segments.lengths
-        sequences = pack.tokens.split(lengths)
+        argument, values = ("input_ids", pack.tokens) if embedded is None else ("inputs_embeds", embedded[:, 0])
+        sequences = values.split(lengths)
         outputs: dict[int, Tensor] = {}
-        for rows in _similar_lengths(lengths, self._length_share):
+        for rows, further in self.batches(pack):
             tokens = nn.utils.rnn.pad_sequence([sequences[row] for row in rows], batch_first=True)
             self._batch_lengths = [lengths[row] if row < pack.sequences else 0 for row in rows]
             self._batch_shape = len(rows), tokens.shape[1]
             body = self.model.base_model if self._has_plain_head else self.model
-            batch = body(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)[0]
+            mask = pack.tokens.new_ones(self._batch_shape)
+            batch = body(**{argument: tokens}, attention_mask=mask, use_cache=False, **further)[0]
             outputs |= {row: output[: lengths[row]] for row, output in zip(rows, batch.unbind(), strict=True)}
         at_labels = torch.cat([outputs[row] for row in range(len(lengths))]).index_select(0, pack.label_places)
         if not self._has_plain_head:

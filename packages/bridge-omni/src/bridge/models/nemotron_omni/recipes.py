@@ -1,0 +1,40 @@
+"""The recipes with media. Each first line is what `bridge recipes` shows."""
+
+from bridge.models.nemotron_omni.config import MediaConfig, OmniConfig, VlmConfig
+from bridge.training.overrides import override
+
+_DEFAULTS = {"train.epochs": 1, "data.max_length": 8192}
+
+
+def omni() -> OmniConfig:
+    """Train on text, images, video and sound: Nemotron Omni, or a decoder joined to Hub towers."""
+    return override(OmniConfig(), _DEFAULTS)
+
+
+def vlm() -> VlmConfig:
+    """Fine-tune a transformers image-text model with its own processor, with the loss on replies."""
+    return override(VlmConfig(), _DEFAULTS)
+
+
+def _tiny[C: MediaConfig](config: C, model: str, rows: str, freeze: list[str]) -> C:
+    from bridge.models.nemotron_omni.tiny import tiny_files
+
+    folder = tiny_files()
+    changes = {
+        "output": f"runs/{config.task}-tiny",
+        "model": {"source": folder / model, "freeze": freeze},
+        "data.train": folder / rows,
+        "train": {"steps": 10, "epochs": None, "batch_size": 8},
+        "optimizer.lr": 1e-3,
+    }
+    return override(config, changes)
+
+
+def omni_tiny() -> OmniConfig:
+    """omni on a toy Nemotron Omni and generated media: offline, in seconds."""
+    return _tiny(omni(), "nemotron", "mixed.jsonl", freeze=[])
+
+
+def vlm_tiny() -> VlmConfig:
+    """vlm on a toy LLaVA and generated pictures: offline, in seconds."""
+    return _tiny(vlm(), "llava", "pictures.jsonl", freeze=["vision"])

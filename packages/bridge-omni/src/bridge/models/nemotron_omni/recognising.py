@@ -1,0 +1,63 @@
+"""Tells which model folders are this package's, and keeps an export's video settings."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bridge.errors import ModelError
+from bridge.models.nemotron_omni.config import VIDEO_SETTINGS, MediaConfig, MediaDataConfig, OmniConfig, VlmConfig
+from bridge.training.config import ModelConfig
+from bridge.training.overrides import override
+
+FORMAT = 1
+COMPOSITION_FILE, MEDIA_FILE = "omni.json", "bridge_media.json"
+NEMOTRON_OMNI = "nemotron_h_omni"
+
+
+def write_versioned(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps({"format": FORMAT, **values}, indent=2))
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        values: dict[str, Any] = json.loads(path.read_bytes())
+        version = values.pop("format")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ModelError(f"{path} is damaged ({error}). Export the run again.") from None
+    if version != FORMAT:
+        raise ModelError(f"{path} has format {version}; this Bridge reads {FORMAT}. Upgrade Bridge.")
+    return values
+
+
+def save_video_settings(data: MediaDataConfig, folder: Path) -> None:
+    write_versioned(folder / MEDIA_FILE, data.model_dump(include=VIDEO_SETTINGS))
+
+
+def _stored(model: ModelConfig, name: str) -> dict[str, Any]:
+    from transformers.utils import cached_file
+
+    with suppress(Exception):  # whoever loads the model says what is wrong with it
+        found = cached_file(str(Path(str(model.source)).expanduser()), name, revision=model.revision)
+        return dict(json.loads(Path(str(found)).read_bytes()))
+    return {}
+
+
+def _kind(model: ModelConfig) -> type[MediaConfig] | None:
+    if Path(str(model.source), COMPOSITION_FILE).expanduser().is_file():
+        return OmniConfig
+    if "vision_config" not in (config := _stored(model, "config.json")):
+        return None
+    if config.get("model_type") == NEMOTRON_OMNI:
+        return OmniConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as KNOWN
+
+    has_processor = _stored(model, "processor_config.json") or _stored(model, "preprocessor_config.json")
+    return VlmConfig if has_processor and config.get("model_type") in KNOWN else None
+
+
+def recognise(model: ModelConfig) -> MediaConfig | None:
+    if (kind := _kind(model)) is None:
+        return None
+    file = Path(str(model.source), MEDIA_FILE).expanduser()
+    return override(kind(), {"model": model.model_dump(), "data": read_versioned(file) if file.is_file() else {}})

@@ -1,0 +1,166 @@
+"""Toy models and media, made on the spot, for the tiny recipes and for tests."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from bridge.models.language.tiny import byte_tokenizer, cached_folder, roughened, write_rows
+
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else {'image': '<image>', 'video': '<video>', 'audio': '<so_embedding>'}"
+    "[part.type] }}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TOWER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+PARAKEET = TOWER | {"intermediate_size": 48, "subsampling_conv_channels": 8, "num_mel_bins": 128}
+_NEMOTRON_H = {
+    "hybrid_override_pattern": "ME*-",
+    "vocab_size": 320,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 8,
+    "n_groups": 2,
+    "ssm_state_size": 8,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "moe_shared_expert_intermediate_size": 32,
+}
+_MEDIA_TOKENS = ("<img>", "</img>", "<image>", "<so_start>", "<so_end>", "<so_embedding>")
+_COLOURS = {"red": (220, 40, 40), "green": (40, 180, 60), "blue": (50, 70, 220), "yellow": (230, 220, 50)}
+_PITCHES = {"low": 220, "middle": 660, "high": 1980}
+
+
+def _tokenizer() -> tuple[Any, dict[str, Any]]:
+    tokenizer = byte_tokenizer((*_MEDIA_TOKENS, "<|im_start|>", "<|im_end|>"), chat_template=TEMPLATE)
+    return tokenizer, {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
+
+
+def save_toy(folder: Path, build: Callable[[], Any], processor: Any) -> Path:
+    roughened(build).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def write_nemotron(folder: Path, patches: tuple[int, int] = (8, 32), **changes: Any) -> Path:
+    """`patches` are the fewest and the most of an image. `changes` update the config and the configs within it."""
+    from transformers import ParakeetFeatureExtractor
+    from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+    from transformers.models import nemotron_h_omni as omni
+
+    tokenizer, ids = _tokenizer()
+    sound = {"convolution_bias": False, "projection_hidden_size": 48, "projection_bias": False}
+    parts = {
+        "text_config": {"model_type": "nemotron_h", **_NEMOTRON_H, **ids},
+        "vision_config": {"model_type": "radio", **TOWER, "max_img_size": 128, "video_temporal_patch_size": 2},
+        "audio_config": PARAKEET | sound,
+    }
+    parts = {name: part | changes.pop(name, {}) for name, part in parts.items()}
+    settings: dict[str, Any] = {
+        "vision_hidden_size": parts["vision_config"]["hidden_size"],
+        "projector_hidden_size": 48,
+        "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
+        "audio_token_id": tokenizer.convert_tokens_to_ids("<so_embedding>"),
+    }
+    config = omni.NemotronH_Omni_Reasoning_V3_Config(**parts | settings | changes)
+    processor = omni.NemotronH_Omni_Reasoning_V3Processor(
+        omni.NemotronH_Omni_Reasoning_V3ImageProcessor(min_num_patches=patches[0], max_num_patches=patches[1]),
+        omni.NemotronH_Omni_Reasoning_V3VideoProcessor(
+            norm_mean=OPENAI_CLIP_MEAN, norm_std=OPENAI_CLIP_STD, video_target_num_patches=2 * patches[0]
+        ),
+        tokenizer,
+        ParakeetFeatureExtractor(feature_size=128),
+        chat_template=TEMPLATE,
+    )
+    return save_toy(folder, lambda: omni.NemotronH_Omni_Reasoning_V3(config), processor)
+
+
+def write_llava(folder: Path) -> Path:
+    import transformers
+
+    tokenizer, ids = _tokenizer()
+    text = {"model_type": "llama", **TOWER, "intermediate_size": 48, "vocab_size": 320, **ids}
+    vision = {"model_type": "clip_vision_model", **TOWER, "intermediate_size": 48, "image_size": 32, "patch_size": 8}
+    image_token = tokenizer.convert_tokens_to_ids("<image>")
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=image_token)
+    processor = transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32}),
+        tokenizer,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=TEMPLATE,
+    )
+    return save_toy(folder, lambda: transformers.LlavaForConditionalGeneration(config), processor)
+
+
+def picture(colour: str, width: int, height: int, shift: int = 0) -> Image.Image:
+    """One colour, shaded so that no two patches are alike."""
+    rows, columns = np.mgrid[:height, :width]
+    shade = 0.75 + 0.25 * np.sin((columns + 4 * shift) / 7 + rows / 11)
+    return Image.fromarray((shade[..., None] * _COLOURS[colour]).astype(np.uint8))
+
+
+def write_video(path: Path, colour: str, frames: int, size: tuple[int, int] = (64, 48), fps: int = 4) -> None:
+    import av
+
+    with av.open(str(path), "w") as video:
+        stream: Any = video.add_stream("libvpx" if path.suffix == ".webm" else "mpeg4", rate=fps)
+        stream.width, stream.height = size
+        for frame in range(frames):
+            video.mux(stream.encode(av.VideoFrame.from_image(picture(colour, *size, frame))))
+        video.mux(stream.encode())
+
+
+def write_tone(path: Path, pitch: str, seconds: float, rate: int = 16_000) -> None:
+    import soundfile
+
+    time = np.arange(round(seconds * rate)) / rate
+    hiss = 0.02 * np.random.default_rng(len(time)).standard_normal(len(time))
+    soundfile.write(path, 0.4 * np.sin(2 * np.pi * _PITCHES[pitch] * time) * np.sin(7 * time) + hiss, rate)
+
+
+def write_media_rows(folder: Path, count: int = 24) -> None:
+    """`mixed.jsonl` has every mixture of media in turn; `pictures.jsonl` has its rows without video or sound."""
+    mixtures = ["", "image audio", "image video audio", "video", "image image", "audio"]
+    (folder / "media").mkdir(parents=True)
+    rows: list[tuple[str, dict[str, Any]]] = []
+    for row in range(count):
+        content, names = [], []
+        for place, kind in enumerate(mixtures[row % 6].split()):
+            colour, pitch = list(_COLOURS)[(row + place) % 4], list(_PITCHES)[row // 2 % 3]
+            file = f"media/{row}-{place}." + {"image": "png", "video": "mp4", "audio": "wav"}[kind]
+            if kind == "image":
+                picture(colour, 40 + 24 * (row % 4), 90 - 16 * ((row + place) % 5)).save(folder / file)
+            elif kind == "video":
+                write_video(folder / file, colour, frames=2 + row % 7)
+            else:
+                write_tone(folder / file, pitch, seconds=0.2 + 0.1 * (row % 7))
+            content.append({"type": kind, "path": file})
+            names.append(pitch if kind == "audio" else colour)
+        question = {"role": "user", "content": [*content, {"type": "text", "text": "What is there?"}]}
+        answer = {"role": "assistant", "content": ", ".join(names) or "Nothing."}
+        rows.append((mixtures[row % 6], {"messages": [question, answer]}))
+    write_rows(folder / "mixed.jsonl", [row for _, row in rows])
+    seen = [row for kinds, row in rows if "video" not in kinds and "audio" not in kinds]
+    write_rows(folder / "pictures.jsonl", seen)
+
+
+def tiny_files() -> Path:
+    """A folder in the cache with `nemotron`, `llava`, `mixed.jsonl` and `pictures.jsonl`."""
+
+    def write(folder: Path) -> None:
+        write_nemotron(folder / "nemotron")
+        write_llava(folder / "llava")
+        write_media_rows(folder)
+
+    return cached_folder("tiny-omni-1", write)

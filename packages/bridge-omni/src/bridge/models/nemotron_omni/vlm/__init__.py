@@ -1,0 +1,1 @@
+"""Fine-tunes a transformers image-text model as it is, with its own processor."""

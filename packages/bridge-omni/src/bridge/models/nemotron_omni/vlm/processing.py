@@ -1,0 +1,73 @@
+"""Asks a model's own processor what media become, while Bridge keeps the words and their labels.
+
+The processor sees only placeholders with a separator between them. So it cannot mistake a user's text
+for a token, and the same way of finding replies serves every model.
+"""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bridge.data.attachments import Kind, Media
+from bridge.data.media import read_image
+from bridge.errors import ModelError
+from bridge.models.nemotron_omni.config import VIDEO_SETTINGS, MediaDataConfig
+from bridge.models.nemotron_omni.processors import refusing_failures, sample_video, settings_of
+
+_TEXT_INPUTS = ("input_ids", "attention_mask")
+
+
+class ProcessorFrontend:
+    adds_bos = True
+
+    def __init__(self, processor: Any, data: MediaDataConfig) -> None:
+        self._processor, self._tokenizer, self._data = processor, processor.tokenizer, data
+        if not getattr(processor, "image_token", None) or self._tokenizer.eos_token is None:
+            raise ModelError(f"{type(processor).__name__} names no image_token or no EOS token, so vlm cannot use it.")
+        self.placeholders: dict[Kind, str] = {"image": str(processor.image_token)}
+        if getattr(processor, "video_processor", None) and getattr(processor, "video_token", None):
+            self.placeholders["video"] = str(processor.video_token)
+        self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
+
+    @property
+    def identity(self) -> Any:
+        parts = (getattr(self._processor, name, None) for name in ("image_processor", "video_processor"))
+        return settings_of(self._processor, *parts), self._data.model_dump(include=VIDEO_SETTINGS)
+
+    def _process(self, rows: list[list[Media]]) -> Mapping[str, Any]:
+        separator, arguments = self._tokenizer.eos_token, dict[str, Any]()
+        texts = [separator.join(["", *(self.placeholders[item.kind] for item in row), ""]) for row in rows]
+        if any(images := [[read_image(item.source()) for item in row if item.kind == "image"] for row in rows]):
+            arguments["images"] = images
+        if videos := [sample_video(item.source(), self._data) for row in rows for item in row if item.kind == "video"]:
+            frames, metadata = zip(*videos, strict=True)
+            arguments |= {"videos": list(frames), "video_metadata": list(metadata), "do_sample_frames": False}
+        with refusing_failures():
+            # Always padded: the tokenizer keeps this setting, and threads that disagreed would race over it.
+            return self._processor(text=texts, **arguments, add_special_tokens=False, padding=True, return_tensors="pt")
+
+    def expand(self, media: list[Media]) -> list[str]:
+        ids = self._process([media])["input_ids"][0].numpy()
+        separators = np.flatnonzero(ids == self._tokenizer.eos_token_id)
+        if len(separators) != len(media) + 1:
+            raise ModelError(f"{type(self._processor).__name__} rewrites the text around media, so vlm cannot use it.")
+        decode = self._tokenizer.backend_tokenizer.decode
+        return [decode(ids[a + 1 : b].tolist(), skip_special_tokens=False) for a, b in pairwise(separators)]
+
+    def model_inputs(self, rows: list[list[Media]], tokens: Tensor) -> dict[str, Tensor]:
+        """The model's arguments beside `tokens`, [rows, length], which hold the expansions of `rows`."""
+        outputs = self._process(rows)
+        ids, inputs = outputs["input_ids"], {}
+        for name, value in outputs.items():
+            if name.endswith("token_type_ids"):  # they tell features from words, so each follows from its token
+                types = value.new_zeros(max(int(ids.max()), int(tokens.max())) + 1)
+                inputs[name] = types.index_put((ids,), value)[tokens]
+            elif name == "cross_attention_mask":
+                raise ModelError("This model reaches its images by cross attention, which vlm does not support.")
+            elif name not in _TEXT_INPUTS:
+                inputs[name] = torch.as_tensor(value)
+        return inputs

@@ -1,0 +1,71 @@
+"""An image-text model and its processor."""
+
+from functools import cached_property
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from bridge.errors import ConfigError, ModelError, did_you_mean
+from bridge.models.language.source import ModelSource
+from bridge.models.nemotron_omni.config import VlmModelConfig
+from bridge.models.nemotron_omni.processors import option_names, require_known_options
+from bridge.models.nemotron_omni.recognising import NEMOTRON_OMNI
+
+
+class ImageTextSource(ModelSource):
+    auto_class = "AutoModelForImageTextToText"
+    settings: VlmModelConfig
+
+    @cached_property
+    def family(self) -> None:
+        kind, is_stock = self.config.model_type, type(self.config).__module__.startswith("transformers.")
+        if kind == NEMOTRON_OMNI:
+            raise ModelError(f"{self.name} is a Nemotron Omni model. Use the omni recipe.")
+        if (is_stock and kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES) or self.config.is_encoder_decoder:
+            raise ModelError(
+                f"{self.name} ({kind}) is no image-text chat model. The omni recipe can give a language model eyes."
+            )
+        if self.settings.backend not in (None, "transformers"):
+            raise ConfigError(
+                f"model.backend={self.settings.backend}: vlm runs the transformers model. Leave it unset."
+            )
+
+    @cached_property
+    def processor(self) -> Any:
+        options = self.settings.processor_options
+        with self._loading("processor"):
+            processor = transformers.AutoProcessor.from_pretrained(self.name, **self._options, **options)
+        if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
+            raise ModelError(f"{self.name} has no processor for images. Save the model's processor beside it.")
+        known = option_names(processor.image_processor) | option_names(getattr(processor, "video_processor", None))
+        require_known_options(options, known | processor.to_dict().keys())
+        return processor
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = self.processor.tokenizer
+        tokenizer.chat_template = self.processor.chat_template or tokenizer.chat_template
+        return tokenizer
+
+
+def _roles(model: Any) -> dict[str, list[nn.Module]]:
+    vision, language = model.get_encoder(modality="image"), model.get_decoder()
+    roles = {
+        "vision": [vision],
+        "language": [language, model.get_output_embeddings()],
+        "projector": [part for part in model.base_model.children() if part not in (vision, language)],
+    }
+    # transformers answers with the whole model when it does not know a part.
+    return {role: parts for role, parts in roles.items() if parts and parts[0] not in (model, model.base_model)}
+
+
+def find_modules(model: Any, names: list[str]) -> list[nn.Module]:
+    """By role, or by path from the model or from its base."""
+    known = {name: [module] for root in (model.base_model, model) for name, module in root.named_modules() if name}
+    known |= _roles(model)
+    if unknown := [name for name in names if name not in known]:
+        nearby = [name for name in known if "." not in name]
+        raise ConfigError(f"model.freeze: the model has no part {unknown[0]}. {did_you_mean(unknown[0], nearby)}")
+    return [module for name in names for module in known[name]]

@@ -1,0 +1,165 @@
+"""The images, videos and recordings of a chat: where each is, and where it stands among the words.
+
+A message's content stays one string, in which a reserved character marks each item. Nothing is opened here.
+"""
+
+import base64
+import binascii
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from bridge.data.json_values import unpack_json
+from bridge.data.media import Source
+from bridge.data.messages import Message, with_plain_names
+from bridge.data.rows import BadRowError
+
+type Kind = Literal["image", "video", "audio"]
+
+KINDS: tuple[Kind, ...] = ("image", "video", "audio")
+MARKS: dict[Kind, str] = {"image": "\U0010fffa", "video": "\U0010fffb", "audio": "\U0010fffc"}
+ANY_MARK = re.compile(f"[{''.join(MARKS.values())}]")
+MEMBERS = "__members__"
+"""The column in which a shard's reader puts a sample's media, by the end of their names."""
+
+_MARKER = re.compile(f"<({'|'.join(KINDS)})>")
+_PART_TYPE = re.compile(f"(?:input_)?({'|'.join(KINDS)})(?:_url|_path|_binary)?")
+_DATA_URI = re.compile(r"data:[^,]{0,200};base64,")
+_MAX_PATH = 4096
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A file stored inside another: a shard's member, or bytes that an index keeps."""
+
+    path: Path
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Media:
+    kind: Kind
+    location: Path | bytes | Extent
+
+    def source(self) -> Source:
+        """What the decoders of `bridge.data.media` take."""
+        if not isinstance(extent := self.location, Extent):
+            return extent
+        try:
+            with extent.path.open("rb") as file:
+                file.seek(extent.start)
+                return file.read(extent.size)
+        except OSError as error:
+            raise BadRowError(f"has its {self.kind} in {extent.path}, which cannot be read: {error.strerror}") from None
+
+
+def split_at_marks(content: str) -> Iterator[tuple[str, Kind | None]]:
+    """Each run of words, and the kind of the item that follows it."""
+    kinds = {mark: kind for kind, mark in MARKS.items()}
+    return zip(ANY_MARK.split(content), [*(kinds[mark] for mark in ANY_MARK.findall(content)), None], strict=True)
+
+
+def as_parts(content: str) -> list[dict[str, Any]]:
+    """Marked content as typed parts, whose items have no source."""
+    parts: list[dict[str, Any]] = []
+    for words, kind in split_at_marks(content):
+        parts += [{"type": "text", "text": words}] if words else []
+        parts += [{"type": kind}] if kind else []
+    return parts or [{"type": "text", "text": ""}]
+
+
+def _decoded(text: Any, kind: Kind) -> bytes:
+    try:
+        return text if isinstance(text, bytes) else base64.b64decode("".join(str(text).split()), validate=True)
+    except (binascii.Error, ValueError):
+        raise BadRowError(f"has embedded {kind} data that is not base64") from None
+
+
+def _unmarked(text: str) -> str:
+    if mark := ANY_MARK.search(text):
+        raise BadRowError(f"holds U+{ord(mark[0]):X}, which Bridge reserves for locating media")
+    return text
+
+
+class Attachments:
+    """One row's media. Items of its columns go to the markers and to the parts that name no source, in order."""
+
+    def __init__(self, cells: Mapping[Kind, Any], members: Mapping[str, Media], folder: Path) -> None:
+        self._members, self._unnamed_members, self._folder = members, dict(members), folder
+        self._listed = {kind: deque(self._items(kind, cells.get(kind))) for kind in KINDS}
+
+    def _items(self, kind: Kind, cell: Any) -> list[Media]:
+        cell = unpack_json(cell) if isinstance(cell, str) and re.match(r"""\s*(\[\s*["{\]]|\{")""", cell) else cell
+        if isinstance(cell, str) and cell.startswith("['"):
+            raise BadRowError(f"holds Python's spelling of a list of {kind} files. Write that column with json.dumps")
+        values = cell if isinstance(cell, list) else [cell]
+        return [self._item(kind, value) for value in values if value not in (None, "")]
+
+    def _item(self, kind: Kind, value: Any) -> Media:
+        if isinstance(value, dict):
+            fields = with_plain_names(value)
+            if embedded := next(filter(None, map(fields.get, ("bytes", "base64", "binary", "data"))), None):
+                return Media(kind, _decoded(embedded, kind))
+            keys = (kind, f"{kind}_url", f"input_{kind}", "path", "url", "content")
+            return self._item(kind, next(filter(None, map(fields.get, keys)), None))
+        if isinstance(value, bytes):
+            return Media(kind, value)
+        if not isinstance(value, str):
+            given = "a list" if isinstance(value, list) else repr(value)[:40]
+            raise BadRowError(f"has {given} for its {kind}, which should be one file's path or bytes")
+        if uri := _DATA_URI.match(value):
+            return Media(kind, _decoded(value[uri.end() :], kind))
+        if (name := value.strip().removeprefix("file://")).lower() in self._members:
+            self._unnamed_members.pop(name.lower(), None)
+            return Media(kind, self._members[name.lower()].location)
+        if "://" in name[:_MAX_PATH]:
+            raise BadRowError(f"names {name[:200]}, and Bridge does not fetch URLs. Download it and give the path")
+        if len(name) > _MAX_PATH or not name.isprintable():
+            raise BadRowError(f"has text for its {kind} that is no path. Embed bytes as data:;base64,...")
+        return Media(kind, self._folder / name.replace("\\", "/"))
+
+    def _pieces(self, message: Message) -> Iterator[str | Media | tuple[Kind]]:
+        """Words, items, and the kinds of those that the columns are to supply."""
+        content = message["content"]
+        if isinstance(content, list):
+            for part in content:
+                yield _unmarked(part) if isinstance(part, str) else self._part(part)
+        elif message["role"] == "user":
+            for place, piece in enumerate(_MARKER.split(_unmarked(content))):
+                yield (KINDS[KINDS.index(piece)],) if place % 2 else piece
+        else:
+            yield _unmarked(content)
+
+    def _part(self, part: dict[str, Any]) -> Media | tuple[Kind]:
+        if not (known := _PART_TYPE.fullmatch(str(part["type"]))):
+            raise BadRowError(f"has a part of type {part['type']!r}; use text, image, video or audio")
+        kind = KINDS[KINDS.index(known[1])]
+        is_bare = all(key in ("type", "index") or value == "" for key, value in part.items())
+        return (kind,) if is_bare else self._item(kind, part)
+
+    def attach(self, messages: list[Message]) -> tuple[list[Message], list[Media]]:
+        """The messages with their content marked, and the item of each mark."""
+        pieces = {n: list(self._pieces(m)) for n, m in enumerate(messages) if not isinstance(m["content"], dict)}
+        for member in self._unnamed_members.values():
+            self._listed[member.kind].append(member)
+        for kind in reversed(KINDS):
+            wanted, given = sum(turn.count((kind,)) for turn in pieces.values()), len(self._listed[kind])
+            asking = next((n for n, message in enumerate(messages) if message["role"] == "user"), None)
+            if given and not wanted and asking is not None:
+                pieces[asking][:0] = [(kind,)] * given
+            elif wanted != given:
+                raise BadRowError(
+                    f"has {wanted} <{kind}> placeholder{'s' * (wanted != 1)} for {given} {kind} file{'s' * (given != 1)}"
+                )
+        marked, media = list(messages), []
+        for turn, said in pieces.items():
+            filled = [self._listed[piece[0]].popleft() if isinstance(piece, tuple) else piece for piece in said]
+            media += [piece for piece in filled if isinstance(piece, Media)]
+            marked[turn] = marked[turn] | {
+                "content": "".join(p if isinstance(p, str) else MARKS[p.kind] for p in filled)
+            }
+        return marked, media
