@@ -56,11 +56,14 @@ class DpoTask(LanguageTask):
     def weight_of(self, sequence: Sequence) -> float:
         return 0.5
 
-    def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
+    def build_reference(self, runtime: Runtime) -> nn.Module:
         from bridge.models.language.provider import build_base
 
+        return build_base(self.source, self.config, runtime)[0]
+
+    def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
         if not self.adapters:
-            self._reference = build_base(self.source, self.config, runtime)[0].requires_grad_(False)
+            self._reference = self.build_reference(runtime).requires_grad_(False)
         return super().build_model(runtime)
 
     def before_pass(self, state: GlobalState, batch: Batch) -> None:
