@@ -1,10 +1,14 @@
 """The benchmarks at toy sizes, so that they keep working. Nothing here looks at a time."""
 
 import json
+from pathlib import Path
 
 import pytest
 
+from benchmarks.cluster import traffic
 from benchmarks.gpu import runner
+from bridge.training.task import create_task
+from harness.counting import CountBytes
 
 
 def in_this_process(function, *arguments, timeout=None):
@@ -39,3 +43,28 @@ def test_a_call_that_runs_out_of_time_is_continued(tmp_path, monkeypatch, capsys
         runner.main(arguments, failing)
     assert measured == ["Bridge", "TRL with Liger", "TRL, compiled"]
     assert "failed: MemoryError too large" in (tmp_path / "results.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "precision"),
+    [
+        ("qwen3", {}, "bf16"),
+        ("qwen3", {"tensor": 2}, "fp32"),
+        ("qwen3", {"pipeline": 2}, "fp32"),
+        ("mistral", {"context": 2}, "fp32"),
+        ("mixtral", {"expert": 2}, "fp32"),
+    ],
+)
+def test_the_cluster_model_matches_bytes_counted_on_ranks(configure, run, toy_model, model, layout, precision):
+    changes = {"parallel": layout | {"overlap": True}, "model.precision": precision, "train.steps": 1}
+    if "expert" in layout:  # each token goes to every expert, so their load is even
+        changes["model.source"] = toy_model(model, num_experts_per_tok=4)
+    config = configure(changes | {"train.batch_size": 12}, model)
+    (step,) = run(config, 2, [CountBytes()])
+    counted = [json.loads(path.read_text()) for path in Path(config.output).glob("bytes-*.json")]
+    costs, width = create_task(config).costs, {"fp32": 4, "bf16": 2}[precision]
+    sent = [sum(traffic(costs, config.parallel, 2, step["tokens"], width, rank["stage"]).values()) for rank in counted]
+    assert sum(sent) == pytest.approx(sum(rank["sent"] for rank in counted), rel=0.01)
+    memory = costs.memory(config, 2, step["tokens"], 1)
+    for use in ("weights", "gradients", "optimizer"):
+        assert memory[use] == pytest.approx(max(rank[use] for rank in counted), rel=0.05)

@@ -37,9 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rows", type=int, default=16, help="per step")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16" if is_fast_at_bf16() else "fp32")
     parser.add_argument("--lora", type=int, metavar="RANK", help="train adapters, with PEFT in TRL")
-    parser.add_argument(
-        "--tuned-trl", action="store_true", help="also run TRL compiled, with Bridge's allocator setting"
-    )
+    parser.add_argument("--tuned-trl", action="store_true", help="also run TRL compiled, with our allocator setting")
     options = parser.parse_args(arguments)
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -11,11 +11,11 @@ from bridge.models.language.peft_files import AdapterPlan
 from bridge.models.language.source import ModelSource
 from bridge.nn.loss import LOGITS_PER_CHUNK
 from bridge.nn.state_space import CHUNK
-from bridge.training.config import ConfigContainer
+from bridge.training.config import ConfigContainer, ParallelConfig
 from bridge.training.runtime import hardware
 
 # On a CPU: the libraries and the heap's slack, fitted to the memory benchmark. On a GPU: a typical context.
-_RUNTIME_BYTES = {"cpu": 1300 << 20, "cuda": 1500 << 20}
+RUNTIME_BYTES = {"cpu": 1300 << 20, "cuda": 1500 << 20}
 # Freed blocks that the allocator cannot reuse, as a share of the activations.
 _FRAGMENTATION = 0.15
 
@@ -84,22 +84,26 @@ class Costs:
             return norm + 4 * (16 * inner + 3 * CHUNK * mamba.heads + 3 * inner * mamba.state_size / CHUNK)
         return norm + mlp(shape.mlp)
 
-    def memory(self, config: ConfigContainer, ranks: int, pack_tokens: int, model_copies: int) -> dict[str, int]:
+    def held(self, parallel: ParallelConfig, stage: int) -> tuple[float, float]:
+        """The parameters on one rank of a pipeline stage: the dense ones, and those of routed experts."""
+        shape, ends = self.shape, [stage == 0, stage == parallel.pipeline - 1]
+        share = len(shape.stages(parallel.pipeline, parallel.stage_layers)[stage]) / len(shape.pattern)
+        vocabularies = max(ends) if shape.tied_embeddings else sum(ends)
+        return (share * self.dense + vocabularies * self.head) / parallel.tensor, share * self.experts / parallel.expert
+
+    def memory(
+        self, config: ConfigContainer, ranks: int, pack_tokens: int, model_copies: int, device: str | None = None
+    ) -> dict[str, int]:
         """Bytes by use, on the fullest pipeline stage. `config` has been resolved for the hardware."""
-        parallel, shape, device = config.parallel, self.shape, hardware.device_type()
+        parallel, shape, device = config.parallel, self.shape, device or hardware.device_type()
         width = hardware.dtype_of(hardware.precision(config)).itemsize
         tokens = pack_tokens / parallel.context
         is_fused = self.is_mapped and config.model.compile is True
         head = self.head / parallel.tensor
 
         def stage_memory(number: int, pattern: str) -> dict[str, int]:
-            is_first, is_last = number == 0, number == parallel.pipeline - 1
-            share = len(pattern) / len(shape.pattern)
-            vocabularies = max(is_first, is_last) if shape.tied_embeddings else is_first + is_last
-            dense, experts = (
-                share * self.dense / parallel.tensor + vocabularies * head,
-                share * self.experts / parallel.expert,
-            )
+            is_last, share = number == parallel.pipeline - 1, len(pattern) / len(shape.pattern)
+            dense, experts = self.held(parallel, number)
             weights = (dense + experts) * width * model_copies
             if self.adapters is not None:
                 dense, experts = share * self.adapters / parallel.tensor, 0
@@ -114,10 +118,10 @@ class Costs:
             uses = {
                 "weights": weights,
                 "gradients": 4 * (dense + experts),
-                "optimizer": owned * (8 if width == 4 else 12),
+                "optimizer": owned * ((8 if width == 4 else 12) + (4 if config.ema.decay else 0)),
                 "activations": activations * (1 + _FRAGMENTATION),
                 "head": is_last * (logits + head_gradient),
-                "runtime": _RUNTIME_BYTES[device],
+                "runtime": RUNTIME_BYTES[device],
             }
             return {use: round(size) for use, size in uses.items()}
 
