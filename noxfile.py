@@ -1,6 +1,6 @@
 """Every check, in the environment that nox itself runs in: `uv run nox`.
 
-One environment serves all sessions, so the packages are tested together on one Megatron runtime,
+One environment serves all but `oldest` and `installs`, so the packages are tested together on one Megatron runtime,
 and a host without a network can run them as they are.
 """
 
@@ -12,7 +12,7 @@ import nox
 
 ROOT = Path(__file__).parent.resolve()
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
-BENCHMARKS = ("sft", "data", "memory", "inspection")
+OLDEST = ("torch==2.11.*", "transformers==5.17.*")
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "tests", "integration"]
@@ -22,12 +22,19 @@ def python(session: nox.Session, *arguments: str, **environment: str) -> None:
     session.run(sys.executable, "-m", *arguments, env=environment)
 
 
+def tool(session: nox.Session, module: str, *arguments: str) -> None:
+    path = os.pathsep.join(filter(None, [str(ROOT / "tools"), os.environ.get("PYTHONPATH")]))
+    python(session, module, *arguments, PYTHONPATH=path)
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Style, formatting, and which package may import which."""
+    """Style, formatting, which package may import which, and the workflows."""
     python(session, "ruff", "check", ".")
     python(session, "ruff", "format", "--check", ".")
     session.run(str(Path(sys.executable).with_name("lint-imports")))
+    workflows = map(str, ROOT.glob(".github/workflows/*.yml"))
+    python(session, "check_jsonschema", "--builtin-schema=vendor.github-workflows", *workflows)
 
 
 @nox.session
@@ -57,10 +64,41 @@ def gpu_integration(session: nox.Session) -> None:
     python(session, "pytest", "tests-integration", "--device=cuda", *session.posargs, HF_HUB_OFFLINE="1")
 
 
+@nox.session(venv_backend="uv")
+def oldest(session: nox.Session) -> None:
+    """Every test, on the oldest torch and transformers that are supported."""
+    session.install("--group=dev", *(f"--editable=packages/{package}" for package in PACKAGES), *OLDEST)
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def installs(session: nox.Session) -> None:
+    """Builds every package, and runs each alone in an empty environment, from its wheel and by git URL."""
+    tool(session, "release.installs", *session.posargs)
+
+
+@nox.session
+def kills(session: nox.Session) -> None:
+    """Kills the tiny recipes at random moments. Each must end with the losses of an unbroken run."""
+    tool(session, "release.kills", *session.posargs)
+
+
+@nox.session
+def bump(session: nox.Session) -> None:
+    """`nox -s bump -- PACKAGE VERSION`: sets one package's version and builds it."""
+    tool(session, "release.bump", *session.posargs)
+
+
+@nox.session
+def reference(session: nox.Session) -> None:
+    """Writes the page of config keys, and records additions to the public API."""
+    tool(session, "reference.configuration")
+    tool(session, "reference.public_api")
+
+
 @nox.session
 def bench(session: nox.Session) -> None:
-    """`nox -s bench -- [sft|data|memory|inspection] [options]`. The default is sft, against TRL."""
-    is_named = bool(session.posargs) and session.posargs[0] in BENCHMARKS
+    """`nox -s bench -- [NAME] [options]`, for a module of tools/benchmarks. The default is sft, against TRL."""
+    is_named = bool(session.posargs) and not session.posargs[0].startswith("-")
     name, *options = session.posargs if is_named else ["sft", *session.posargs]
-    path = os.pathsep.join(filter(None, [str(ROOT / "tools"), os.environ.get("PYTHONPATH")]))
-    python(session, f"benchmarks.{name}", *options, PYTHONPATH=path)
+    tool(session, f"benchmarks.{name}", *options)

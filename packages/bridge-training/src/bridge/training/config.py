@@ -1,4 +1,4 @@
-"""A run's settings. `docs/configuration.md` describes every key."""
+"""A run's settings. `docs/configuration.md` is generated from the fields and their docstrings."""
 
 import importlib.util
 from pathlib import Path
@@ -27,16 +27,27 @@ type Switch = Literal["auto"] | bool
 
 class ModelConfig(Section):
     source: Location | None = None
+    """A Hub name, or a folder with `config.json`, a tokenizer and safetensors weights."""
     revision: str | None = None
+    """A Hub branch, tag or commit."""
     init: Literal["source", "random"] = "source"
+    """`random` keeps the source's config and tokenizer and draws new weights from `train.seed`."""
     layers: PositiveInt | None = None
+    """Keep only this many of the first layers."""
     precision: Precision | None = None
+    """`bf16` keeps fp32 master weights and gradients; unset, it is chosen where the processor has bf16 instructions."""
     compile: Switch = "auto"
+    """Compile the elementwise kernels; `auto` does so on GPUs, and on CPUs from 50 million parameters."""
     recompute: bool = False
+    """Keep only each layer's input, and compute the rest again in the backward pass."""
     dropout: bool = True
+    """`false` turns off any dropout or router noise that the source's config asks for."""
     backend: Literal["megatron", "te", "transformers"] | None = None
+    """Unset, Megatron layers where the model has a family, and otherwise the transformers model itself."""
     fp8: Literal["tensorwise", "blockwise", "mxfp8"] | None = None
+    """The FP8 recipe, with the `te` backend."""
     trust_remote_code: bool = False
+    """Let the source's own Python code run."""
 
     @model_validator(mode="after")
     def _fp8_needs_te(self) -> Self:
@@ -47,12 +58,19 @@ class ModelConfig(Section):
 
 class TrainConfig(Section):
     steps: PositiveInt | None = None
+    """The length of the run, wrapping over epochs; overriding this or `epochs` unsets the other."""
     epochs: PositiveFloat | None = None
+    """The length in passes over the data, rounded up to whole steps; one, if neither this nor `steps` is set."""
     seed: NonNegativeInt = 0
+    """For shuffling, new weights and dropout."""
     batch_size: int = Field(default=16, ge=1, le=MAX_BATCH_SIZE)
+    """Rows per optimizer step over all ranks, up to 1,048,576."""
     micro_batch_tokens: PositiveInt | None = None
+    """Tokens per forward pass (a longer row gets one to itself); unset, 2048 on CPUs and 8192 on GPUs."""
     validate_every: PositiveInt | None = 100
+    """Steps between validations, which also follow the first and last step; `null` for none."""
     preview: list[str] = Field(default_factory=list)
+    """Prompts to sample: text before and after training, pictures while it goes on."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -63,17 +81,29 @@ class TrainConfig(Section):
 
 class OptimizerConfig(Section):
     lr: NonNegativeFloat = 5e-5
+    """AdamW's peak learning rate."""
     min_lr: NonNegativeFloat = 0.0
+    """Where decay would arrive one step after the last."""
     schedule: Literal["constant", "linear", "cosine", "cosine_restarts", "wsd"] = "constant"
+    """What follows the warm-up; `wsd` is constant, then linear."""
     warmup_steps: NonNegativeInt = 0
+    """Step k of these uses k / `warmup_steps` of the peak."""
     warmup_share: float = Field(default=0.0, ge=0, le=1)
+    """The warm-up as a part of the run instead, rounded up to whole steps."""
     warmup_from_zero: bool = False
+    """Step k uses (k - 1) / `warmup_steps`, as in transformers."""
     cycles: PositiveFloat | None = None
+    """Periods of `cosine`, or descents of `cosine_restarts`; unset, one descent."""
     decay_share: float = Field(default=0.2, gt=0, le=1)
+    """The part of the run in which `wsd` decays."""
     weight_decay: NonNegativeFloat = 0.0
+    """Spares norms, biases and other one-dimensional parameters."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    """The decay of Adam's two moments."""
     eps: PositiveFloat = 1e-8
+    """Added to Adam's denominator."""
     clip: NonNegativeFloat | None = 1.0
+    """The largest gradient norm; 0 or `null` for no clipping."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -88,11 +118,17 @@ class OptimizerConfig(Section):
 
 class ParallelConfig(Section):
     tensor: PositiveInt = 1
+    """Ranks that share each weight matrix, with sequence parallelism."""
     pipeline: PositiveInt = 1
+    """Stages that the layers are divided into."""
     context: PositiveInt = 1
+    """Ranks that share each pack."""
     expert: PositiveInt = 1
+    """Ranks that share the experts."""
     stage_layers: list[PositiveInt] | None = None
+    """The number of layers on each stage; unset, even."""
     overlap: Switch = "auto"
+    """Reduce gradients during the backward pass; `auto` does so on GPUs."""
 
     @model_validator(mode="after")
     def _one_count_per_stage(self) -> Self:
@@ -107,11 +143,17 @@ class ParallelConfig(Section):
 
 class LoraConfig(Section):
     rank: PositiveInt | None = None
+    """Setting it turns LoRA on."""
     alpha: PositiveFloat | None = None
+    """The update is scaled by `alpha / rank`; unset, twice the rank."""
     targets: list[str] | None = Field(default=None, min_length=1)
+    """Hugging Face names, as a list or joined by commas; unset, all linear layers."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
+    """On the adapter's input."""
     dora: bool = False
+    """Train a magnitude for each output as well; takes no dropout."""
     adapter: Location | None = None
+    """A PEFT adapter's folder to start from, in place of rank, alpha, targets and dora."""
 
     @field_validator("targets", mode="before")
     @classmethod
@@ -136,25 +178,36 @@ class LoraConfig(Section):
 
 class DpoConfig(Section):
     beta: PositiveFloat = 0.1
+    """How strongly the model is held to its reference."""
 
 
 class EmaConfig(Section):
     decay: float | None = Field(default=None, gt=0, lt=1)
+    """Keep a moving average of the trained weights, which `export` and `generate` use unless given `--no-ema`."""
     warmup: bool = False
+    """Limit the decay to step / (step + 9), so that a short run forgets its starting weights."""
 
 
 class CheckpointConfig(Section):
     every: PositiveInt | None = 100
+    """Steps between saves, or `null`; the last step is always saved."""
     keep: PositiveInt | None = 2
+    """How many of the latest to keep; `null` keeps all."""
     background: bool = False
+    """Write during the next step's forward and backward passes."""
 
 
 class LoggingConfig(Section):
     tensorboard: bool = True
+    """Write every metric to `tensorboard/` in the run."""
     wandb_project: str | None = None
+    """Setting it turns W&B on; needs the `wandb` extra."""
     wandb_name: str | None = None
+    """Unset, the run folder's name."""
     peak_tflops: PositiveFloat | None = None
+    """One device's peak, for showing MFU; known for common GPUs in bf16."""
     trace_steps: list[PositiveInt] = Field(default_factory=list)
+    """Steps to profile, such as `[5, 6]`; each rank writes a trace for Perfetto to `traces/` in the run."""
 
 
 def transformer_engine_features() -> str | None:
@@ -168,11 +221,17 @@ class TensorInspectConfig(Section):
     """Needs the package bridge-inspect."""
 
     enabled: bool = False
+    """Log statistics of layers; needs the package bridge-inspect."""
     features: dict[str, Any] | Location | None = None
+    """An nvdlfw-inspect config, as a YAML file or a mapping; unset, every layer every 25 steps."""
     feature_dirs: list[Location] | None = None
+    """Folders of your own features."""
     log_dir: Location | None = None
+    """Where the statistics go; unset, `inspect` in the run."""
     init_training_step: NonNegativeInt = 0
+    """The steps already done, in a loop of your own."""
     allow_custom_feature_dirs: bool = False
+    """Needed for those, since their code runs."""
 
     def finalize(self) -> None:
         """Fills in Transformer Engine's features, and refuses other folders of code unless they are allowed."""
@@ -193,7 +252,9 @@ class ConfigContainer(Section):
     """What exports and reports read. A run folder records these as absolute paths."""
 
     task: str = "language"
+    """The kind of training; a recipe sets it, and it decides which further keys exist."""
     output: Location | None = None
+    """The run folder."""
     model: ModelConfig = Field(default_factory=ModelConfig)
     data: DataConfig = Field(default_factory=DataConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)

@@ -1,0 +1,1 @@
+"""Phi-3 on Megatron layers, and a recipe for it."""

@@ -1,0 +1,1 @@
+"""Building, checking and versioning the packages."""
