@@ -70,11 +70,13 @@ class ImageAutoencoder(Autoencoder):
         self.std = torch.tensor(config.get("latents_std") or 1.0) / config.get("scaling_factor", 0.18215)
 
     @torch.no_grad()
-    def encode(self, images: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """[n, 3, height, width] to [n, channels, rows, columns]: the posterior's mode, or a sample by `generator`."""
+    def encode(self, images: Tensor, noise: Tensor | None = None) -> Tensor:
+        """[n, 3, height, width] to [n, channels, rows, columns]: the posterior's mode, or its sample at `noise`."""
         parts = images.split(max(_PIXELS_PER_PASS // images[0, 0].numel(), 1))
-        posteriors = (self.model.encode(part.to(self.device, torch.float32)).latent_dist for part in parts)
-        raw = torch.cat([p.mode() if generator is None else p.sample(generator) for p in posteriors])
+        posteriors = [self.model.encode(part.to(self.device, torch.float32)).latent_dist for part in parts]
+        raw = torch.cat([posterior.mean for posterior in posteriors])
+        if noise is not None:
+            raw = raw + torch.cat([posterior.std for posterior in posteriors]) * noise.to(raw)
         return self.standardise(raw.transpose(0, 1)).transpose(0, 1)
 
     @torch.no_grad()

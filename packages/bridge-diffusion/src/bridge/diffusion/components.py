@@ -15,7 +15,7 @@ from transformers.utils import cached_file
 from bridge.errors import ModelError, UserError, some_of
 from bridge.nn.weights import StoredWeights
 
-DIFFUSERS_STEM = "diffusion_pytorch_model"
+INDEX_FILE, DIFFUSERS_STEM = "model_index.json", "diffusion_pytorch_model"
 _STEMS = (DIFFUSERS_STEM, "model")
 _TOKENIZER_FILES = (
     "tokenizer.json",

@@ -4,20 +4,19 @@ Levels stay in fp32: bf16 cannot tell timestep 999 from 1000.
 """
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from bridge.diffusion.config import FlowConfig, Sampler
 from bridge.diffusion.seeding import chance
+from bridge.errors import ConfigError
 
 TIMESTEPS = 1000
 """What Wan and FLUX multiply a level by before they embed it."""
 _LOWEST_DRAW = 1e-5
 _MODE_SCALE = 1.29
-
-type Sampler = Literal["uniform", "logit_normal", "lognorm", "mix", "mode"]
 
 
 def shifted(level: Tensor, shift: float) -> Tensor:
@@ -80,3 +79,11 @@ PRESETS = {
     "finetune": Flow("uniform", shift=3.0, weighted=True),
     "flux": Flow("logit_normal", mix_uniform_ratio=0.1),
 }
+
+
+def configured(settings: FlowConfig, default_preset: str) -> Flow:
+    chosen = settings.model_dump(include=set(vars(Flow())), exclude_none=True)
+    flow = replace(PRESETS[settings.preset or default_preset], **chosen)
+    if flow.sampler != "logit_normal" and (unused := chosen.keys() & {"logit_mean", "logit_std"}):
+        raise ConfigError(f"flow.{min(unused)} needs flow.sampler=logit_normal, and the sampler is {flow.sampler}.")
+    return flow

@@ -37,8 +37,9 @@ def _write_mp4(frames: Tensor, path: Path, fps: float) -> None:
 
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "17"})
-        stream.height, stream.width = frames.shape[1:3]
-        stream.pix_fmt = "yuv420p"  # what browsers and phones play
+        codec = stream.codec_context
+        codec.height, codec.width = frames.shape[1:3]
+        codec.pix_fmt = "yuv420p"  # what browsers and phones play
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame.contiguous().numpy(), format="rgb24")))
         container.mux(stream.encode())

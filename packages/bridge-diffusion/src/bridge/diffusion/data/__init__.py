@@ -1,0 +1,1 @@
+"""From clips and captions to latent shards, and from those to packs."""

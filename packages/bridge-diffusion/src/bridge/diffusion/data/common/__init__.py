@@ -1,0 +1,1 @@
+"""What every diffusion model's data share."""

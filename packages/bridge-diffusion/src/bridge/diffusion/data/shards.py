@@ -1,0 +1,91 @@
+"""One sample's members in a latent shard: ours, of safetensors and JSON, or Megatron-Bridge's pickles."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from bridge.data.rows import BadRowError
+from bridge.diffusion.data.examples import Caption, Clip
+from bridge.diffusion.data.pickles import load_tensors
+from bridge.errors import DataError
+
+LATENT_FORMAT = 1
+FIELDS = ("json", "safetensors", "pth", "pickle")
+MAX_MEMBER_BYTES = 1 << 30
+MAX_MAGNITUDE = 1000
+
+
+def write_members(clip: Clip) -> dict[str, bytes]:
+    tensors = {"latents": clip.latents, **vars(clip.caption)}
+    return {
+        "json": json.dumps({"format": LATENT_FORMAT, **clip.metadata}).encode(),
+        "safetensors": safetensors.torch.save(
+            {name: t.cpu().contiguous() for name, t in tensors.items() if t is not None}
+        ),
+    }
+
+
+def _metadata(members: Mapping[str, bytes]) -> dict[str, Any]:
+    try:
+        return {**json.loads(members.get("json", b"{}"))}
+    except (ValueError, TypeError, RecursionError):
+        raise BadRowError("has a json member that is not a JSON object") from None
+
+
+def _floats(value: Any, what: str, *ranks: int) -> Tensor:
+    """Leading axes of size 1 are dropped, down to the largest rank allowed."""
+    if isinstance(value, Tensor) and value.is_floating_point():
+        while value.ndim > max(ranks) and len(value) == 1:
+            value = value[0]
+        if value.ndim in ranks and value.numel():
+            return value
+    found = f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+    raise BadRowError(f"has {found} as its {what}, not floating-point values with {ranks[0]} axes")
+
+
+def _own(members: Mapping[str, bytes], metadata: dict[str, Any]) -> tuple[Tensor, Any, Any]:
+    if (version := metadata.get("format")) != LATENT_FORMAT:
+        if version is None:
+            raise BadRowError("has no json member that states its format")
+        raise DataError(f"its samples have format {version}, and this Bridge reads {LATENT_FORMAT}. Upgrade Bridge")
+    try:
+        tensors = safetensors.torch.load(members["safetensors"])
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise BadRowError(f"has a damaged safetensors member ({error})") from None
+    return _floats(tensors.get("latents"), "latents", 4), tensors.get("text"), tensors.get("pooled")
+
+
+def _pickled(members: Mapping[str, bytes], standardise: Callable[[Tensor], Tensor]) -> tuple[Tensor, Any, Any]:
+    latents, text = (load_tensors(members[field], field) for field in ("pth", "pickle"))
+    latents = _floats(latents, "latents", 4, 3)
+    if latents.ndim == 3:  # an image for FLUX, as the autoencoder gave it
+        latents = standardise(latents[:, None])
+    if not isinstance(text, dict):
+        return latents, text, None
+    pooled = text.get("pooled_prompt_embeds", text.get("clip_embeds"))
+    return latents, text.get("prompt_embeds", text.get("t5_embeds")), pooled
+
+
+def read_members(members: Mapping[str, bytes], standardise: Callable[[Tensor], Tensor], origin: str) -> Clip:
+    """In fp32."""
+    metadata = _metadata(members)
+    if "safetensors" in members:
+        latents, text, pooled = _own(members, metadata)
+    elif "pth" in members and "pickle" in members:
+        latents, text, pooled = _pickled(members, standardise)
+    else:
+        raise BadRowError("holds no latents: it needs a safetensors member, or a pth and a pickle member")
+    pooled = None if pooled is None else _floats(pooled, "pooled text", 1).float()
+    return Clip(latents.float(), Caption(_floats(text, "text", 2).float(), pooled), metadata, origin)
+
+
+def check_values(clip: Clip) -> None:
+    if not all(torch.isfinite(t).all() for t in (clip.latents, *vars(clip.caption).values()) if t is not None):
+        raise BadRowError("holds NaN or infinite values")
+    if (largest := float(clip.latents.abs().max())) > MAX_MAGNITUDE:
+        raise BadRowError(f"has a latent of magnitude {largest:,.0f}; above {MAX_MAGNITUDE:,} its encoding has failed")

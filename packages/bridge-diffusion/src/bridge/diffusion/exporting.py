@@ -1,0 +1,67 @@
+"""Writes a checkpoint as a whole diffusers pipeline, a tensor at a time."""
+
+import json
+import shutil
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bridge.diffusion.components import DIFFUSERS_STEM, INDEX_FILE, Component
+from bridge.diffusion.sampling import Sampler
+from bridge.diffusion.source import Defaults, PipelineSource
+from bridge.models.language.exporting import Trained, merger
+from bridge.nn.weights import write_shards
+
+
+def _write_config(path: Path, class_name: str, settings: dict[str, Any]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    origin = {"_class_name": class_name, "_diffusers_version": version("diffusers")}
+    path.write_text(json.dumps(origin | settings, indent=2))
+
+
+def write_assets(sampler: Sampler, folder: Path) -> None:
+    """All of a pipeline but its weights."""
+    source, family, scheduler = sampler.source, sampler.source.family, sampler.scheduler
+    _write_config(folder / "transformer" / "config.json", family.transformer_class, family.settings)
+    scheduler.save_config(folder / "scheduler")
+    Defaults(text_length=source.text_length, sample=sampler.options).write(folder)
+    parts: dict[str, Any] = {
+        "transformer": ["diffusers", family.transformer_class],
+        "vae": ["diffusers", source.autoencoder.class_name],
+        "scheduler": ["diffusers", type(scheduler).__name__],
+        "text_encoder": [None, None],
+        "tokenizer": [None, None],
+    }
+    for text in filter(None, (source.t5, source.clip)):
+        text.tokenizer.save_pretrained(folder / f"tokenizer{text.suffix}")
+        parts[f"tokenizer{text.suffix}"] = ["transformers", type(text.tokenizer).__name__]
+        parts[f"text_encoder{text.suffix}"] = ["transformers", text.class_name]
+    _write_config(folder / INDEX_FILE, family.pipeline_class, parts)
+
+
+def _frozen_parts(source: PipelineSource) -> Iterable[tuple[str, Component]]:
+    yield "vae", source.autoencoder.component
+    yield from ((f"text_encoder{text.suffix}", text.model) for text in (source.t5, source.clip) if text)
+
+
+def export_pipeline(
+    checkpoint: Trained, source: PipelineSource, lora_scale: float | None, dtype: torch.dtype, folder: Path, link: bool
+) -> None:
+    """Adds the weights to a copy of the assets. With `link` the frozen parts are symbolic links, not copies."""
+    family = source.family
+    if lora_scale is None:
+        tensors = ((name, checkpoint.weight(name)) for name in sorted(checkpoint.weights))
+    else:
+        merge, base = merger(checkpoint, lora_scale), source.transformer.weights
+        tensors = ((name, merge(name, base.tensor(name))) for name in sorted(family.shapes))
+    write_shards(((n, t.to(family.dtype_for(n, dtype))) for n, t in tensors), folder / "transformer", DIFFUSERS_STEM)
+    for name, component in _frozen_parts(source):
+        (folder / name).mkdir()
+        for file in component.model_files:
+            if link:
+                (folder / name / file.name).symlink_to(file.resolve())
+            else:
+                shutil.copyfile(file, folder / name / file.name)

@@ -1,0 +1,1 @@
+"""Wan and FLUX: what each is, and its network on Megatron layers."""

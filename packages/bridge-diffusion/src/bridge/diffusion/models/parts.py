@@ -1,0 +1,118 @@
+"""Makes a network's layers, and notes which of diffusers' tensors each parameter holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.enums import ModelType
+from megatron.core.transformer import MegatronModule
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from bridge.diffusion.models.family import Family
+from bridge.diffusion.models.pack import Pack
+from bridge.nn.context import own_part
+from bridge.nn.layers import Layers, pieces_of, replicated
+from bridge.nn.pieces import Layout
+
+
+class Replicated(nn.Module):
+    """A weight and a bias that every tensor-parallel rank holds whole. Called, it is a linear layer."""
+
+    def __init__(self, weight: nn.Parameter, bias: nn.Parameter) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x.to(self.weight.dtype), self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Every size is read from the shape of the tensor that is named."""
+
+    layers: Layers
+    family: Family
+    recompute: bool
+    layout: Layout = field(default_factory=dict)
+    prefix: str = ""
+
+    def within(self, name: str) -> "Parts":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        return self.family.shapes[self.prefix + name]
+
+    def _noted(self, parameter: nn.Parameter, *names: str) -> nn.Parameter:
+        self.layout[parameter] = pieces_of(parameter, [self.prefix + name for name in names], self.layers.groups.tp)
+        return parameter
+
+    def _noted_layer(self, layer: nn.Module, *names: str) -> nn.Module:
+        for kind, parameter in layer.named_parameters():
+            self._noted(parameter, *(f"{name}.{kind}" for name in names))
+        return layer
+
+    def parameter(self, name: str) -> nn.Parameter:
+        dtype = self.family.dtype_for(self.prefix + name, self.layers.config.params_dtype)
+        return self._noted(replicated(self.layers.config, *self._shape(name), dtype=dtype), name)
+
+    def sharded(self, name: str) -> nn.Parameter:
+        return self._noted(self.layers.sharded(self._shape(name)), name)
+
+    def replicated(self, name: str) -> Replicated:
+        return Replicated(self.parameter(f"{name}.weight"), self.parameter(f"{name}.bias"))
+
+    def column(self, *names: str) -> nn.Module:
+        """Several names are fused into one product."""
+        outputs, inputs = zip(*(self._shape(f"{name}.weight") for name in names), strict=True)
+        return self._noted_layer(self.layers.column_linear(inputs[0], outputs, bias=True), *names)
+
+    def row(self, name: str) -> nn.Module:
+        outputs, inputs = self._shape(f"{name}.weight")
+        return self._noted_layer(self.layers.row_linear(inputs, outputs, bias=True), name)
+
+
+class Mlp(nn.Module):
+    def __init__(self, parts: Parts, first: str, second: str, activation: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.linear_fc1, self.activation, self.linear_fc2 = parts.column(first), activation, parts.row(second)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear_fc2(self.activation(self.linear_fc1(x)[0]))[0]
+
+
+class Denoiser(MegatronModule):
+    """Takes a `Pack`, and gives the velocity of each of this context-parallel rank's tokens."""
+
+    model_type = ModelType.encoder_or_decoder
+    pre_process = post_process = True
+    share_embeddings_and_output_weights = False
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts.layers.config)
+        self.dtype: torch.dtype = self.config.params_dtype
+        self.group: dist.ProcessGroup = parts.layers.groups.tp
+        self._recompute, self._is_real = parts.recompute, torch.empty(0, dtype=torch.bool)
+
+    def forward(self, pack: Pack) -> Tensor:
+        self._is_real = pack.is_real
+        return self.velocity(pack)
+
+    def velocity(self, pack: Pack) -> Tensor:
+        raise NotImplementedError
+
+    def real_values(self, like: Tensor) -> Callable[[Tensor], Tensor]:
+        """For inspection: how to cut the padding from a tensor, if it has a row for each of the pack's tokens."""
+        masks = {len(mask): mask for mask in (self._is_real, own_part(self._is_real, self.group))}
+        return lambda values: values[masks[len(values)]] if len(values) in masks else values
+
+    def set_input_tensor(self, input_tensor: Any) -> None:
+        """Megatron's schedule calls this. There is one pipeline stage, so nothing arrives."""
+
+    def run_block(self, block: nn.Module, *inputs: Any) -> Any:
+        if self._recompute and torch.is_grad_enabled():
+            return checkpoint(block, *inputs, use_reentrant=False)
+        return block(*inputs)

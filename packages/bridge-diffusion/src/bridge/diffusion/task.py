@@ -1,0 +1,278 @@
+"""Flow matching on latent shards, for Wan and FLUX.
+
+Modules that need megatron-core are imported where they are used, so that preparing, checking and
+sampling do not wait for it.
+"""
+
+from __future__ import annotations
+
+import shutil
+from collections import Counter
+from collections.abc import Collection, Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bridge.data import report
+from bridge.data.dataset import Rows, Splits
+from bridge.data.packing import plan_packs
+from bridge.data.scan import Findings
+from bridge.diffusion import exporting, sampling
+from bridge.diffusion.adapters import export_lora, plan_lora
+from bridge.diffusion.config import (
+    MAX_FRAMES,
+    MAX_SIDE,
+    PREPARING_KEYS,
+    DiffusionConfig,
+    DiffusionModelConfig,
+    SampleConfig,
+)
+from bridge.diffusion.data.examples import Caption, Clip, Example, draw_example
+from bridge.diffusion.data.index import LatentIndex
+from bridge.diffusion.data.packing import as_sample, pack_samples, padded, padding_multiple
+from bridge.diffusion.data.prepare import prepare
+from bridge.diffusion.flow import Flow, configured
+from bridge.diffusion.models import costs
+from bridge.diffusion.models.family import Family
+from bridge.diffusion.models.flux import Flux
+from bridge.diffusion.models.wan import Wan
+from bridge.diffusion.seeding import generator_for
+from bridge.diffusion.source import PipelineSource
+from bridge.errors import ConfigError
+from bridge.models.language.peft_files import AdapterPlan
+from bridge.models.language.task import summed_loss_function
+from bridge.training.config import ParallelConfig, Precision
+from bridge.training.runtime import hardware
+from bridge.training.sampling import Request
+from bridge.training.task import Batch, LossFunction, Task
+
+if TYPE_CHECKING:
+    from bridge.diffusion.models.pack import Pack
+    from bridge.nn.pieces import Layout
+    from bridge.training.callbacks import Callback
+    from bridge.training.checkpoint.reader import Checkpoint
+    from bridge.training.runtime.distributed import Runtime
+    from bridge.training.state import GlobalState
+
+_VALIDATION_ROWS_PER_RANK = 8
+_KEYS_OF_SHARDS = (
+    *(f"data.{key}" for key in (*PREPARING_KEYS, "train", "validation", "max_length", "overlong", "max_bad_rows")),
+    *(f"model.{key}" for key in ("source", "revision", "vae", "text_encoder", "text_length", "precision")),
+)
+
+
+def _described(clip: Clip) -> report.Example:
+    parts = [(f"{clip.metadata.get('caption', '')} ", False), (f"latents of {list(clip.latents.shape)}", True)]
+    return report.Example(clip.origin, parts)
+
+
+class DiffusionTask(Task):
+    kind: ClassVar[type[Family]]
+    accepts, sampling_options = frozenset({"out"}), SampleConfig
+    config: DiffusionConfig
+
+    @cached_property
+    def source(self) -> PipelineSource:
+        return PipelineSource(self.config.model, self.kind)
+
+    @cached_property
+    def adapters(self) -> AdapterPlan | None:
+        return plan_lora(self.config.lora)
+
+    @cached_property
+    def flow(self) -> Flow:
+        return configured(self.config.flow, self.kind.preset)
+
+    @cached_property
+    def dataset(self) -> Splits[Clip]:
+        return self._open_data(enforce_budget=True)
+
+    def _open_data(self, enforce_budget: bool) -> Splits[Clip]:
+        data = self.config.data
+        return Splits(data, self.config.train.seed, partial(LatentIndex, self.source, data), enforce_budget)
+
+    @cached_property
+    def sampler(self) -> sampling.Sampler:
+        """Unless `sample` says otherwise, it makes clips of the size and rate that the data has most of."""
+        vae, indexes = self.source.autoencoder, [index for _, index in self.dataset.indexes]
+        ((shape, _),) = Counter(tuple(s) for index in indexes for s in index.column("shape").tolist()).most_common(1)
+        rates = Counter(fps for index in indexes for fps in index.column("fps").tolist() if fps)
+        usual = SampleConfig(
+            frames=min((shape[0] - 1) * vae.frame_stride + 1, MAX_FRAMES),
+            height=min(shape[1] * vae.stride, MAX_SIDE),
+            width=min(shape[2] * vae.stride, MAX_SIDE),
+            fps=rates.most_common(1)[0][0] if rates else None,
+        )
+        return sampling.Sampler.of(self.source, self.config.sample.over(usual))
+
+    @cached_property
+    def _captions(self) -> dict[str, Caption]:
+        """The few that are in no shard: the empty one that dropout leaves, and those of the previews."""
+        previews = self.config.train.preview
+        texts = [""] * bool(self.config.flow.caption_dropout) + (previews and [*previews, self.sampler.negative_prompt])
+        encoded = self.source.captions.cached_prompts(texts)
+        return dict(zip(texts, map(self.source.family.completed, encoded), strict=True))
+
+    @property
+    def _guidance(self) -> float:
+        return self.config.flow.embedded_guidance or sampling.EMBEDDED_GUIDANCE
+
+    @property
+    def rows_per_epoch(self) -> int:
+        return len(self.dataset.train)
+
+    @property
+    def parameter_count(self) -> int:
+        return self.source.parameter_count
+
+    def layout_problem(self, parallel: ParallelConfig) -> str | None:
+        return self.source.family.layout_problem(parallel)
+
+    def prepare(self) -> list[str]:
+        config = self.config
+        if self.adapters and config.model.init == "random":
+            raise ConfigError("LoRA would leave the random weights of model.init=random frozen. Unset one of them.")
+        if config.flow.embedded_guidance and not self.source.family.takes_guidance:
+            raise ConfigError("flow.embedded_guidance is for FLUX-dev, and this model has no such input. Unset it.")
+        _ = self.flow, self.sampler, self._captions  # each refuses settings that cannot work
+        if config.model.init == "source":
+            self.source.check_weights()
+        notices = self.dataset.notices()
+        if unused := config.data.model_dump(include=set(PREPARING_KEYS), exclude_defaults=True):
+            notices.append(
+                f"data.{', data.'.join(unused)}: only `bridge prepare` reads this; shards are used as they are"
+            )
+        return notices
+
+    def identity(self) -> dict[str, Any]:
+        data = {"data.shuffle": self.config.data.shuffle, "data.train": f"sha256:{self.dataset.train.fingerprint}"}
+        model = self.source.identity() | self.source.frozen_identity() | {"model.text_length": self.source.text_length}
+        return model | data | (self.adapters.identity() if self.adapters else {"lora.rank": None})
+
+    def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
+        from bridge.diffusion.models.provider import build_network
+
+        return build_network(self.source, self.adapters, self.config, runtime)
+
+    def callbacks(self) -> list[Callback]:
+        from bridge.diffusion.previews import Previews
+
+        train = self.config.train
+        return [Previews(self.sampler, train.preview, self._captions, train.preview_every)] if train.preview else []
+
+    def _example(self, clip: Clip, position: int, is_training: bool) -> Example:
+        """Its draws follow from its position in the stream. Validation's are the same in every run and step."""
+        generator = generator_for(self.config.train.seed if is_training else "validation", "flow", position)
+        dropout = self.config.flow.caption_dropout * is_training
+        return draw_example(clip, self.flow, generator, dropout, self._captions.get(""))
+
+    def examples(self, step: int) -> list[Example]:
+        """All of a step's rows with their noise, whichever ranks they go to."""
+        size = self.config.train.batch_size
+        rows = self.dataset.train.take(start := (step - 1) * size, size)
+        return [self._example(rows[place], start + place, is_training=True) for place in range(size)]
+
+    def batch(self, step: int, runtime: Runtime) -> Batch:
+        size = self.config.train.batch_size
+        return self._batch(self.dataset.train.take(start := (step - 1) * size, size), start, runtime, is_training=True)
+
+    def validation_batches(self, runtime: Runtime) -> Iterator[Batch]:
+        if stream := self.dataset.validation:
+            size = _VALIDATION_ROWS_PER_RANK * runtime.groups.dp.size()
+            for start in range(0, len(stream), size):
+                yield self._batch(stream.take(start, min(size, len(stream) - start)), start, runtime, is_training=False)
+
+    def _batch(self, rows: Rows[Clip], start: int, runtime: Runtime, is_training: bool) -> Batch:
+        from bridge.diffusion.models.pack import Pack
+
+        groups, family, lengths = runtime.groups, self.source.family, rows.column("length").tolist()
+        multiple = padding_multiple(groups.tp.size(), groups.cp.size())
+        capacity = hardware.micro_batch_tokens(self.config) if self.config.data.pack else 0
+        packs, origins = [], []
+        for places in plan_packs([padded(n, multiple) for n in lengths], capacity, groups.dp.size())[groups.dp.rank()]:
+            examples = [self._example(rows[place], start + place, is_training) for place in places]
+            origins.append([example.clip.origin for example in examples])
+            samples = [as_sample(e, family, self.source.text_length, multiple) for e in examples or [self._filler()]]
+            packs.append(Pack.of(pack_samples(samples), self._guidance, groups.cp.rank(), groups.cp.size()))
+        flops = costs.training_flops(self.source, lengths, is_frozen=self.adapters is not None)
+        return Batch(packs, sum(lengths), sum(lengths), flops, origins)
+
+    def _filler(self) -> Example:
+        family = self.source.family
+        latents = torch.zeros(family.channels, *family.patch)
+        caption = family.completed(Caption(torch.zeros(self.source.text_length, family.text_width)))
+        return Example(Clip(latents, caption), torch.zeros(()), latents, weight=0.0)
+
+    def forward_step(
+        self, state: GlobalState, data_iterator: Iterator[Pack], model: nn.Module
+    ) -> tuple[Tensor, LossFunction]:
+        pack = next(data_iterator).to(state.runtime.device)
+        errors = F.mse_loss(model(pack).float(), pack.target, reduction="none").mean(1)
+        return (errors * pack.loss_weights).sum(), partial(summed_loss_function, pack.loss_count)
+
+    def save_assets(self, folder: Path) -> None:
+        exporting.write_assets(self.sampler, folder)
+
+    def export(
+        self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
+    ) -> None:
+        plan, source = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout, None), self.source
+        if adapter and plan:
+            export_lora(checkpoint, plan, output)
+            return
+        needed = source.frozen_identity() | (source.identity() if plan else {})
+        checkpoint.require_same(needed, "An export needs the model's parts as they were in training.")
+        shutil.copytree(assets, output, dirs_exist_ok=True)
+        dtype, scale = hardware.dtype_of(precision), plan.scale if plan else None
+        exporting.export_pipeline(checkpoint, source, scale, dtype, output, link=self.export_is_temporary)
+
+    def _source_at(self, export: Path | None) -> PipelineSource:
+        if export is None:
+            return self.source
+        return PipelineSource(
+            DiffusionModelConfig(source=str(export), precision=self.config.model.precision), self.kind
+        )
+
+    def generate(self, model: Path | None, requests: list[Request]) -> list[str]:
+        return sampling.write_samples(self._source_at(model), self.config.sample, requests)
+
+    def write_shards(self, output: Path, rows_per_shard: int | None, changed: Collection[str]) -> Findings:
+        if others := [key for key in changed if ".".join(key.split(".")[:2]) not in _KEYS_OF_SHARDS]:
+            raise ConfigError(f"{others[0]} has no effect on shards. Set it when you train.")
+        return prepare(self.source, self.config.data, output.expanduser(), rows_per_shard)
+
+    @torch.no_grad()
+    def reference_loss(self, model: Path | None, step: int) -> float | None:
+        if model is None and (self.config.model.init == "random" or self.config.lora.adapter):
+            return None
+        predict, family = sampling.in_diffusers(self._source_at(model), torch.float32), self.source.family
+        total = count = 0.0
+        for example in self.examples(step):
+            output = predict(example.clip.latents, example.timestep, example.clip.caption, self._guidance)
+            share = 1 if family.averages_per_image else family.tokens(output.shape)
+            total += share * example.weight * F.mse_loss(output.cpu(), example.target).item()
+            count += share
+        return total / count
+
+    def describe_data(self, data_ranks: int, samples: int) -> report.DataReport:
+        dataset = self._open_data(enforce_budget=False)
+        first = dataset.train.take(0, min(samples, len(dataset.train)))
+        shown = [_described(first[place]) for place in range(len(first))]
+        capacity = hardware.micro_batch_tokens(self.config)
+        return report.summarise(dataset, self.config.train.batch_size, capacity, data_ranks, shown)
+
+    def estimate_memory(self, ranks: int, pack_tokens: int) -> dict[str, int]:
+        resolved, _ = hardware.resolve(self.config, self.parameter_count)
+        return costs.memory(self.source, self.adapters, resolved, ranks, pack_tokens)
+
+
+class WanTask(DiffusionTask):
+    kind = Wan
+
+
+class FluxTask(DiffusionTask):
+    kind = Flux

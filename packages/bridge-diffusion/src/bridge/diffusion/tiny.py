@@ -1,0 +1,127 @@
+"""Toy pipelines and clips of a moving shape, made on the spot, for the tiny recipes and for tests."""
+
+import random
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bridge.diffusion.pictures import write_sample
+from bridge.models.language.tiny import byte_tokenizer, cached_folder, roughened
+
+DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
+COLOURS = {"red": (240, 70, 60), "green": (70, 220, 90), "blue": (90, 140, 255), "yellow": (245, 220, 70)}
+_TEXT_WIDTH = 32
+# Width, height and frames. Their token counts are odd, even and a multiple of four, so that layouts must pad.
+_SIZES = (48, 48, 9), (32, 32, 5), (48, 32, 1), (32, 48, 9), (16, 16, 5), (48, 48, 1)
+
+
+def moving_square(width: int, height: int, frames: int, direction: str, colour: str, seed: int) -> Tensor:
+    """uint8 [frames, height, width, 3]. The square crosses half the picture, from a random start."""
+    generator, side, sizes = random.Random(seed), min(width, height) // 3, (width, height)
+    travels = [sign * size // 2 for sign, size in zip(DIRECTIONS[direction], sizes, strict=True)]
+    starts = [generator.randint(max(-t, 0), size - side - max(t, 0)) for t, size in zip(travels, sizes, strict=True)]
+    clip = torch.full((frames, height, width, 3), 24, dtype=torch.uint8)
+    for number, frame in enumerate(clip):
+        x, y = (start + round(t * number / max(frames - 1, 1)) for start, t in zip(starts, travels, strict=True))
+        frame[y : y + side, x : x + side] = torch.tensor(COLOURS[colour])
+    return clip
+
+
+def write_clips(folder: Path, sizes: list[tuple[int, int, int]], fps: float = 16) -> Path:
+    """One for each width, height and number of frames, with its caption beside it. A single frame is an image."""
+    for number, size in enumerate(sizes):
+        direction, colour = list(DIRECTIONS)[number % 4], list(COLOURS)[number // 4 % 4]
+        path = folder / f"{number:04d}.{'mp4' if size[2] > 1 else 'png'}"
+        write_sample(moving_square(*size, direction, colour, seed=number), path, fps)
+        path.with_suffix(".txt").write_text(f"a {colour} square moving {direction}\n")
+    return folder
+
+
+def _tokenizer(**settings: Any) -> Any:
+    from tokenizers.processors import TemplateProcessing
+
+    tokenizer = byte_tokenizer(("</s>",), chat_template=None, **settings)
+    ending = [("</s>", tokenizer.eos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("$A </s>", special_tokens=ending)
+    return tokenizer
+
+
+def t5_parts(width: int = _TEXT_WIDTH, model_type: str = "t5") -> tuple[Any, Any]:
+    """A text encoder and its tokenizer."""
+    import transformers
+
+    shape = {"vocab_size": 257, "d_model": width, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    kind = getattr(transformers, f"{model_type.upper()}EncoderModel")
+    return roughened(partial(kind, transformers.AutoConfig.for_model(model_type, **shape))), _tokenizer()
+
+
+def wan_pipeline() -> Any:
+    import diffusers
+
+    heads = {"num_attention_heads": 4, "attention_head_dim": 16}
+    transformer = partial(diffusers.WanTransformer3DModel, **heads, text_dim=_TEXT_WIDTH, ffn_dim=96, num_layers=2)
+    vae = partial(diffusers.AutoencoderKLWan, base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+    scheduler = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=5)
+    encoder, tokenizer = t5_parts(model_type="umt5")
+    return diffusers.WanPipeline(tokenizer, encoder, roughened(vae), scheduler, roughened(transformer))
+
+
+def image_autoencoder() -> Any:
+    import diffusers
+
+    blocks = {
+        f"{way.lower()}_block_types": [f"{way}{role}Block2D"] * 4
+        for way, role in (("Down", "Encoder"), ("Up", "Decoder"))
+    }
+    shape = {"block_out_channels": [8] * 4, "norm_num_groups": 2, "scaling_factor": 0.36, "shift_factor": 0.12}
+    return roughened(partial(diffusers.AutoencoderKL, **blocks, **shape))
+
+
+def flux_pipeline() -> Any:
+    import diffusers
+    import transformers
+
+    shape = {
+        "in_channels": 16,
+        "num_layers": 2,
+        "num_single_layers": 1,
+        "num_attention_heads": 2,
+        "attention_head_dim": 16,
+        "axes_dims_rope": (4, 4, 8),
+        "joint_attention_dim": _TEXT_WIDTH,
+        "pooled_projection_dim": 16,
+        "guidance_embeds": True,
+    }
+    sizes: dict[str, Any] = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    clip = transformers.CLIPTextConfig(vocab_size=257, bos_token_id=0, eos_token_id=256, **sizes)
+    return diffusers.FluxPipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True),
+        image_autoencoder(),
+        roughened(partial(transformers.CLIPTextModel, clip)),
+        _tokenizer(model_max_length=77),
+        *t5_parts(),
+        roughened(partial(diffusers.FluxTransformer2DModel, **shape)),
+    )
+
+
+def tiny_files(task: str) -> Path:
+    """A folder in the cache with a `model`, its `clips` and their `shards`."""
+
+    def write(folder: Path) -> None:
+        from bridge.diffusion.config import DiffusionConfig
+        from bridge.training.task import create_task
+
+        (wan_pipeline if task == "wan" else flux_pipeline)().save_pretrained(folder / "model")
+        sizes = [(width, height, frames if task == "wan" else 1) for width, height, frames in _SIZES]
+        paths = {"model": {"source": folder / "model"}, "data": {"train": write_clips(folder / "clips", sizes * 2)}}
+        create_task(DiffusionConfig.model_validate({"task": task, **paths})).write_shards(folder / "shards", None, ())
+
+    return cached_folder(f"{task}-tiny-1", write)

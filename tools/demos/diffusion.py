@@ -1,0 +1,77 @@
+"""Moving squares: writes clips to train on, and scores whether a model's samples move as they were told to."""
+
+import argparse
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from bridge.data.media import probe_video, read_frames
+from bridge.diffusion.tiny import COLOURS, DIRECTIONS, write_clips
+from bridge.training.export import generate
+from bridge.training.sampling import Request
+
+SIZE = 48, 48, 4
+SAMPLES_PER_DIRECTION = 10
+_BRIGHT = 128
+_SHAPE_SHARE = 0.03, 0.3  # of a frame; the true square covers 0.11
+_LEAST_TRAVEL = 0.2  # of a side; the true square travels 0.5
+
+
+def direction_of(frames: NDArray[np.uint8]) -> str | None:
+    """Where the bright pixels' centre goes. None unless every frame has a shape and it moves clearly along one axis."""
+    masks = frames.max(-1) > _BRIGHT
+    if not all(_SHAPE_SHARE[0] < mask.mean() < _SHAPE_SHARE[1] for mask in masks):
+        return None
+    centres = np.array([np.argwhere(mask).mean(0) / mask.shape for mask in masks])[:, ::-1]
+    for name, way in DIRECTIONS.items():
+        along, across = np.diff(centres @ way), abs((centres[-1] - centres[0]) @ way[::-1])
+        if (along > 0).all() and along.sum() > max(_LEAST_TRAVEL, 2 * across):
+            return name
+    return None
+
+
+def write_sheet(clips: list[NDArray[np.uint8]], path: Path) -> None:
+    """A column for each direction, with the first samples of each as rows of frames."""
+    framed = (np.pad(clip, ((0, 0), (3, 3), (1, 1), (0, 0)), constant_values=255) for clip in clips)
+    strips = [np.pad(np.hstack(clip), ((0, 0), (6, 6), (0, 0)), constant_values=255) for clip in framed]
+    columns = [np.vstack(strips[start : start + 5]) for start in range(0, len(clips), SAMPLES_PER_DIRECTION)]
+    Image.fromarray(np.hstack(columns)).save(path)
+
+
+def score(run: str, folder: Path) -> None:
+    cases, colours = list(product(DIRECTIONS, range(SAMPLES_PER_DIRECTION))), list(COLOURS)
+    requests = [
+        Request(
+            f"a {colours[n % len(colours)]} square moving {direction}", out=folder / f"{direction}-{n}.mp4", seed=seed
+        )
+        for seed, (direction, n) in enumerate(cases)
+    ]
+    paths = map(Path, generate(run, requests))
+    clips = [read_frames(path, range(probe_video(path).frames)) for path in paths]
+    right = [direction for (direction, _), clip in zip(cases, clips, strict=True) if direction_of(clip) == direction]
+    for direction in DIRECTIONS:
+        print(f"{direction:<6}{right.count(direction):>3} of {SAMPLES_PER_DIRECTION}")
+    print(f"{len(right)} of {len(cases)} samples move as prompted")
+    write_sheet(clips, folder / "sheet.png")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    writing, scoring = commands.add_parser("clips"), commands.add_parser("score")
+    writing.add_argument("folder", type=Path)
+    writing.add_argument("--count", type=int, default=96)
+    scoring.add_argument("run")
+    scoring.add_argument("folder", type=Path, help="for the samples")
+    options = parser.parse_args(arguments)
+    if options.command == "clips":
+        write_clips(options.folder, [SIZE] * options.count, fps=4)
+    else:
+        score(options.run, options.folder)
+
+
+if __name__ == "__main__":
+    main()

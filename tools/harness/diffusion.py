@@ -1,0 +1,46 @@
+"""Short diffusion runs, and shards written by hand."""
+
+import io
+import tarfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bridge.training.callbacks import Callback
+from bridge.training.recipes import load_config
+from bridge.training.state import GlobalState
+from bridge.training.train import train
+
+
+def tiny_config(name: str, output: Path, changes: dict[str, Any] | None = None) -> Any:
+    """Three fp32 steps of `wan` or `flux`."""
+    defaults = {"output": output, "model.precision": "fp32", "model.compile": False, "logging.tensorboard": False}
+    return load_config(f"{name}-tiny", defaults | {"train.steps": 3} | (changes or {}))
+
+
+class _SeenError(Exception):
+    pass
+
+
+def at_first_gradient[R](config: Any, look: Callable[[GlobalState], R]) -> R:
+    """What `look` makes of the run once its first gradient is complete. Nothing is updated or saved."""
+
+    class Probe(Callback):
+        def before_update(self, state: GlobalState) -> None:
+            raise _SeenError(look(state))
+
+    try:
+        train(config, [Probe()])
+    except _SeenError as seen:
+        return seen.args[0]
+    raise AssertionError("the run took no step")
+
+
+def write_tar(path: Path, samples: list[dict[str, bytes]]) -> Path:
+    with tarfile.open(path, "w") as archive:
+        for number, members in enumerate(samples):
+            for field, content in members.items():
+                header = tarfile.TarInfo(f"{number:06d}.{field}")
+                header.size = len(content)
+                archive.addfile(header, io.BytesIO(content))
+    return path
