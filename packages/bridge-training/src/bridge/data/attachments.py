@@ -152,9 +152,8 @@ class Attachments:
             if given and not wanted and asking is not None:
                 pieces[asking][:0] = [(kind,)] * given
             elif wanted != given:
-                raise BadRowError(
-                    f"has {wanted} <{kind}> placeholder{'s' * (wanted != 1)} for {given} {kind} file{'s' * (given != 1)}"
-                )
+                files = f"{given} {kind} file{'s' * (given != 1)}"
+                raise BadRowError(f"has {wanted} <{kind}> placeholder{'s' * (wanted != 1)} for {files}")
         marked, media = list(messages), []
         for turn, said in pieces.items():
             filled = [self._listed[piece[0]].popleft() if isinstance(piece, tuple) else piece for piece in said]

@@ -151,14 +151,18 @@ class Splits[S]:
             self._notices.append(f"{source.path} is also trained on, so the validation loss will flatter the model")
         budget = self.config.max_bad_rows - self.bad_rows if self._enforce_budget else None
         index = self._open_index(parts, budget)
-        self.indexes.append((source.path, index))
+        self.admit(source.path, index)
+        return index
+
+    def admit(self, name: str, index: RowIndex[S]) -> None:
+        """Counts a source's bad rows against the budget, and refuses one with nothing to train on."""
+        self.indexes.append((name, index))
         if self._enforce_budget and (error := self.budget_error()):
             raise error
         if not len(index):
             examples = index.findings.bad_examples
             cause = f"none of its {index.findings.rows:,} rows is usable. {examples[0]}" if examples else "it is empty"
-            raise DataError(f"{source.path} has nothing to train on: {cause}.")
-        return index
+            raise DataError(f"{name} has nothing to train on: {cause}.")
 
     def _held_out(self, index: RowIndex[S]) -> int:
         share = self.config.validation_share

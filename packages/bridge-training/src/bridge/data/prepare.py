@@ -3,17 +3,16 @@
 import contextlib
 import io
 import json
-import shutil
 import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
 from bridge.data import media
 from bridge.data.attachments import Media, as_parts
-from bridge.data.config import DataConfig, as_list
+from bridge.data.config import DataConfig, SourceConfig, as_list
 from bridge.data.formats.shards import (
     ENERGON_FOLDER,
     MANIFEST,
@@ -31,7 +30,7 @@ from bridge.errors import ConfigError, DataError
 ROWS_PER_SHARD = 10_000
 _USED_SETTINGS = {"train", "validation", "columns", "encoding", "max_bad_rows", "workers"}
 
-type _Members = dict[str, bytes | Media]
+type Members = Mapping[str, bytes | Media]
 """One sample's files, by the end of their names."""
 
 
@@ -42,7 +41,7 @@ def _as_json(row: dict[str, Any]) -> bytes:
         raise BadRowError("holds invalid Unicode: stray bytes or half a surrogate pair") from None
 
 
-def _text_members(record: Record) -> _Members:
+def _text_members(record: Record) -> Members:
     return {"json": _as_json(as_row(record))}
 
 
@@ -56,7 +55,7 @@ def _member_name(number: int, item: Media) -> str:
     return f"{number}{own if own in SUFFIXES[item.kind] else SUFFIXES[item.kind][0]}"
 
 
-def _media_members(record: Record) -> _Members:
+def _media_members(record: Record) -> Members:
     if not isinstance(record, Chat):
         return _text_members(record)
     files = {_member_name(number, item): item for number, item in enumerate(record.media)}
@@ -77,7 +76,7 @@ def _add(archive: tarfile.TarFile, name: str, content: bytes | Media) -> None:
         archive.addfile(member, file)
 
 
-def _write_shards(folder: Path, split: str, samples: Iterator[_Members], rows_per_shard: int) -> list[str]:
+def _write_shards(folder: Path, split: str, samples: Iterator[Members], rows_per_shard: int) -> list[str]:
     names: list[str] = []
     keys = count()
     for first in samples:
@@ -101,37 +100,40 @@ def write_metadata(folder: Path, shards: list[str], workers: int) -> None:
     (folder / ENERGON_FOLDER / MANIFEST).write_text(json.dumps({"format": SHARD_FORMAT}))
 
 
+def write_dataset(output: Path, splits: Mapping[str, Iterable[Members]], rows_per_shard: int, workers: int) -> None:
+    """Shards the samples of `train` and `val`. `output` appears only once it is complete."""
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise DataError(f"{output} already exists. Choose a new folder.")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{output.name}.partial-", dir=output.parent) as scratch:
+            (folder := Path(scratch).resolve() / "dataset").mkdir()
+            shards: list[str] = []
+            for split, samples in splits.items():
+                if not (written := _write_shards(folder, split, iter(samples), rows_per_shard)):
+                    raise DataError(f"data.{'validation' if split == 'val' else split} has no usable row.")
+                shards += written
+            write_metadata(folder, shards, min(workers, len(shards)))
+            folder.rename(output)
+    except OSError as error:
+        raise DataError(f"Cannot write {output}: {error}.") from None
+
+
 def prepare(
     config: DataConfig, output: Path, rows_per_shard: int = ROWS_PER_SHARD, with_media: bool = False
 ) -> Findings:
-    """Shards `config.train` and `config.validation`. `output` appears only once it is complete."""
+    """Shards `config.train` and `config.validation`."""
     if unused := config.model_dump(exclude_defaults=True).keys() - _USED_SETTINGS:
-        raise ConfigError(f"data.{min(unused)} applies when training: shards hold text, not tokens.")
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise DataError(f"{output} already exists. Choose a new folder.")
-    findings = Findings()
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{output.name}.partial-", dir=output.parent))
-    except OSError as error:
-        raise DataError(f"Cannot write {output}: {error}.") from None
-    try:
-        (folder := scratch.resolve() / "dataset").mkdir()
-        shards: list[str] = []
-        for split, sources in (("train", as_list(config.train)), ("val", as_list(config.validation))):
-            if any(source.weight for source in sources):
-                raise ConfigError("Weights apply when training. Prepare each source on its own, then mix them.")
-            parts = [p for s in sources for p in find_parts(s, validation=split == "val", notices=findings.notices)]
-            convert = _media_members if with_media else _text_members
-            samples = (sample for *_, sample in scan(parts, config, convert, findings, config.max_bad_rows, with_media))
-            written = _write_shards(folder, split, samples, rows_per_shard)
-            if sources and not written:
-                raise DataError(f"{sources[0].path} has no usable row.")
-            shards += written
-        write_metadata(folder, shards, min(worker_count(config), len(shards)))
-        folder.rename(output)
-    except OSError as error:
-        raise DataError(f"Cannot write {output}: {error}.") from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        raise ConfigError(f"data.{min(unused)} applies when training: shards hold rows as they are, not tokens.")
+    findings, convert = Findings(), _media_members if with_media else _text_members
+
+    def samples(split: str, sources: list[SourceConfig]) -> Iterator[Members]:
+        if any(source.weight for source in sources):
+            raise ConfigError("Weights apply when training. Prepare each source on its own, then mix them.")
+        parts = [p for s in sources for p in find_parts(s, validation=split == "val", notices=findings.notices)]
+        yield from (sample for *_, sample in scan(parts, config, convert, findings, config.max_bad_rows, with_media))
+
+    given = {"train": as_list(config.train), "val": as_list(config.validation)}
+    splits = {split: samples(split, sources) for split, sources in given.items() if sources}
+    write_dataset(output, splits, rows_per_shard, worker_count(config))
     return findings

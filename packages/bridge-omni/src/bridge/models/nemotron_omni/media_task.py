@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from bridge.data.attachments import MARKS, Media
 from bridge.data.encoder import Encoder, Sequence
@@ -12,7 +12,7 @@ from bridge.data.rows import BadRowError
 from bridge.data.scan import Findings
 from bridge.errors import ConfigError, DataError
 from bridge.models.language.task import LanguageTask
-from bridge.models.nemotron_omni.config import MediaConfig, MediaDataConfig
+from bridge.models.nemotron_omni.config import VIDEO_SETTINGS, MediaConfig, MediaDataConfig
 from bridge.training.sampling import Request
 
 
@@ -48,6 +48,11 @@ class MediaTask(LanguageTask):
         # Overlap waits for every parameter's gradient, and a rank's rows may leave a tower unused.
         self.config.parallel.overlap = False
         return super().prepare()
+
+    def identity(self) -> dict[str, Any]:
+        model, video = self.config.model, self.config.data.model_dump(include=VIDEO_SETTINGS)
+        chosen = {"model.freeze": sorted(set(model.freeze)), "model.processor_options": model.processor_options}
+        return chosen | {f"data.{key}": value for key, value in video.items()} | super().identity()
 
     def data_for_prompts(self, model: Path | None) -> MediaDataConfig:
         """Only the model limits a prompt's length, and an export carries the template that it was trained with."""

@@ -21,8 +21,7 @@ def sampling_dtype() -> torch.dtype:
 def sequence_loss(model: Any, sequence: Sequence, **inputs: Any) -> Tensor:
     """The summed loss of one sequence on its own."""
     tokens, trained = (torch.from_numpy(values).to(model.device) for values in (sequence.tokens, sequence.trained))
-    given = inputs if "inputs_embeds" in inputs else {"input_ids": tokens[None].long(), **inputs}
-    logits = model.eval()(**given, use_cache=False).logits[0, :-1]
+    logits = model.eval()(input_ids=tokens[None].long(), **inputs, use_cache=False).logits[0, :-1]
     return F.cross_entropy(logits[trained[1:]].double(), tokens[trained].long(), reduction="sum")
 
 

@@ -59,13 +59,6 @@ class VlmTask(MediaTask):
             raise ConfigError("model.freeze leaves nothing to train.")
         return super().prepare()
 
-    def identity(self) -> dict[str, Any]:
-        model = self.config.model
-        return super().identity() | {
-            "model.freeze": sorted(model.freeze),
-            "model.processor_options": model.processor_options,
-        }
-
     def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
         from bridge.models.language.provider import add_lora, build_wrapped
         from bridge.models.nemotron_omni.vlm.model import ImageTextModel
@@ -97,7 +90,7 @@ class VlmTask(MediaTask):
         save_video_settings(self.config.data, folder)
 
     def export(
-        self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
+        self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision | None
     ) -> None:
         if self.config.model.freeze and not adapter:
             checkpoint.require_same(self._base_identity(), "The frozen parts are exported from the source.")

@@ -1,0 +1,144 @@
+"""Turns a file into the tensors that a tower reads, and into the text that stands for it.
+
+One function does both, so the placeholders cannot disagree with the features.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bridge.data.attachments import Kind, Media
+from bridge.data.media import Source, probe_audio, read_audio, read_image
+from bridge.data.rows import BadRowError
+from bridge.errors import ModelError
+from bridge.models.nemotron_omni.config import VIDEO_SETTINGS, MediaDataConfig
+from bridge.models.nemotron_omni.geometry import parts_of, patchify
+from bridge.models.nemotron_omni.processors import refusing_failures, sample_video, settings_of
+from bridge.models.nemotron_omni.sources import FEATURE_TOKENS, NemotronSource, OmniSource
+from bridge.models.nemotron_omni.towers import WHISPER
+
+CHUNK_SECONDS = 30
+_SHORTEST_CLIP_SECONDS = 0.025  # two mel frames, the fewest that can be standardised
+
+
+@dataclass
+class Features:
+    text: str
+    patches: Tensor | None = None
+    """[frames, patches, values]."""
+    size: tuple[int, int] = (0, 0)
+    """The height and width of each frame, in pixels."""
+    mels: list[Tensor] = field(default_factory=list)
+    """[frames, bins] for each chunk of a recording."""
+    processed: Any = None
+    """The pixels as transformers' model takes them."""
+
+
+class Frontend:
+    """For a composed model. A video is a series of pictures, each after its time."""
+
+    adds_bos = False
+    _sound_frame = "", ""
+
+    def __init__(self, source: OmniSource, data: MediaDataConfig) -> None:
+        self._towers, self._data = source.towers, data
+        texts: dict[Kind, str] = dict.fromkeys(("image", "video"), FEATURE_TOKENS["vision"])
+        self.placeholders = self._of_towers(texts | {"audio": FEATURE_TOKENS["audio"]})
+
+    def _of_towers(self, texts: dict[Kind, str]) -> dict[Kind, str]:
+        return {
+            kind: text for kind, text in texts.items() if ("audio" if kind == "audio" else "vision") in self._towers
+        }
+
+    @property
+    def identity(self) -> Any:
+        towers = [[t.config.to_json_string(), t.merge, settings_of(t.processor)] for t in self._towers.values()]
+        return towers, self._data.model_dump(include=VIDEO_SETTINGS)
+
+    def expand(self, media: list[Media]) -> list[str]:
+        return [self.features(item).text for item in media]
+
+    def features(self, item: Media) -> Features:
+        with refusing_failures():
+            return {"image": self._image, "video": self._video, "audio": self._audio}[item.kind](item.source())
+
+    def _pictures(self, pictures: Any, labels: list[str]) -> Features:
+        tower = self._towers["vision"]
+        pixels = tower.processor(images=pictures, input_data_format="channels_first", return_tensors="pt").pixel_values
+        if pixels.shape[-2:] != (side := tower.config.image_size, side):
+            raise ModelError(f"The vision tower takes {side} x {side} pixels; its processor gives {pixels.shape[-2:]}.")
+        patch = tower.config.patch_size
+        tokens = self.placeholders["image"] * tower.picture_tokens((side // patch, side // patch))
+        return Features("".join(label + tokens for label in labels), patchify(pixels, patch), (side, side), [], pixels)
+
+    def _image(self, source: Source) -> Features:
+        return self._pictures([np.array(read_image(source)).transpose(2, 0, 1)], [""])
+
+    def _video(self, source: Source) -> Features:
+        frames, metadata = sample_video(source, self._data)
+        return self._pictures(list(frames), [f"[{time:.1f} s]" for time in metadata.timestamps])
+
+    def _audio(self, source: Source) -> Features:
+        """Equal chunks, so that none is a sliver. No chunk is padded."""
+        tower, seconds = self._towers["audio"], probe_audio(source).seconds
+        extractor, rate = tower.processor, tower.processor.sampling_rate
+        if seconds < _SHORTEST_CLIP_SECONDS:
+            raise BadRowError(f"has a recording of {seconds:.3f} s; the shortest usable is {_SHORTEST_CLIP_SECONDS} s")
+        if (tokens := tower.sound_tokens(int(seconds * rate) // extractor.hop_length)) > self._data.max_length:
+            raise BadRowError(
+                f"has a recording of {seconds:,.0f} s, whose {tokens:,} tokens are more than "
+                f"data.max_length={self._data.max_length} (raise it, or split the recording)"
+            )
+        is_whisper, wave, mels = tower.model_type == WHISPER, read_audio(source, rate), []
+        longest = 2 * tower.config.max_source_positions * extractor.hop_length if is_whisper else CHUNK_SECONDS * rate
+        for chunk in np.array_split(wave, parts_of(len(wave), longest)):
+            mel = extractor(chunk, sampling_rate=rate, padding="longest", truncation=False, return_tensors="pt")
+            frames = mel.input_features[0].T if is_whisper else mel.input_features[0]
+            mels.append(frames[: len(chunk) // extractor.hop_length])
+        count = sum(tower.sound_tokens(len(mel)) for mel in mels)
+        return Features((self.placeholders["audio"] * count).join(self._sound_frame), mels=mels)
+
+
+class NemotronFrontend(Frontend):
+    """Sizes, frame labels and delimiters are those of the model's processor."""
+
+    adds_bos = True
+
+    def __init__(self, source: NemotronSource, data: MediaDataConfig) -> None:
+        super().__init__(source, data)
+        processor = self._processor = source.processor
+        texts: dict[Kind, str] = {"image": processor.image_token, "video": processor.video_token}
+        self.placeholders = self._of_towers(texts | {"audio": processor.audio_token})
+        self._sound_frame = processor.audio_start_token, processor.audio_end_token
+        self._patch = processor.image_processor.patch_size
+
+    @property
+    def identity(self) -> Any:
+        return super().identity, settings_of(self._processor.video_processor)
+
+    def _image(self, source: Source) -> Features:
+        processed = self._processor.image_processor(images=read_image(source), return_tensors="pt")
+        height, width = (processed.image_grid_hw[0] * self._patch).tolist()
+        text = self._processor.replace_image_token(processed, 0)
+        return Features(text, processed.pixel_values[None], (height, width), [], processed)
+
+    def _video(self, source: Source) -> Features:
+        frames, metadata = sample_video(source, self._data)
+        processed = self._processor.video_processor(
+            videos=[torch.from_numpy(frames)],
+            video_metadata=[metadata],
+            do_sample_frames=False,
+            input_data_format="channels_first",
+            return_metadata=True,
+        )
+        # Back to frames, the last repeated to fill its tubelet. So a one-frame video is not taken for an image.
+        pixels = processed.pixel_values_videos[0].unflatten(1, (-1, 3)).flatten(0, 1)
+        text = self._processor.replace_video_token(processed, 0)
+        return Features(text, patchify(pixels, self._patch), pixels.shape[-2:], [], processed)
+
+
+def frontend_of(source: OmniSource, data: MediaDataConfig) -> Frontend:
+    return NemotronFrontend(source, data) if isinstance(source, NemotronSource) else Frontend(source, data)

@@ -1,0 +1,28 @@
+"""How pixels become patches, and neighbouring features become one token."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+type Grid = tuple[int, int]
+"""Rows and columns of patches."""
+
+
+def parts_of(length: int, size: int) -> int:
+    return -(-length // size)
+
+
+def patchify(pixels: Tensor, size: int) -> Tensor:
+    """[frames, channels, height, width] to [frames, patches row by row, (channel, y, x)]. A ragged edge is left out."""
+    tiles = pixels.unfold(2, size, size).unfold(3, size, size)  # frame, channel, row, column, y, x
+    return tiles.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)
+
+
+def pixel_shuffle(features: Tensor, grid: Grid, merge: int) -> Tensor:
+    """Joins each square of `merge` x `merge` features, row by row. Zeros fill a grid that does not divide."""
+    padded = F.pad(features.unflatten(0, grid), (0, 0, 0, -grid[1] % merge, 0, -grid[0] % merge))
+    return padded.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+def stack_frames(features: Tensor, merge: int) -> Tensor:
+    """Joins each run of `merge` features. Zeros fill the last."""
+    return F.pad(features, (0, 0, 0, -len(features) % merge)).unflatten(0, (-1, merge)).flatten(1)

@@ -1,0 +1,92 @@
+"""Weights under other names than they are stored by.
+
+A run names every tensor as transformers' Nemotron Omni class does once loaded, whatever it was composed from.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from torch import Tensor
+
+from bridge.models.language.exporting import Trained
+from bridge.models.nemotron_omni.config import Part
+from bridge.nn.pieces import Piece, Shape
+from bridge.nn.weights import StoredWeights
+
+PREFIXES: dict[Part, str] = {
+    "language": "language_model.",
+    "vision": "vision_model.",
+    "audio": "audio_tower.",
+    "vision_projector": "multi_modal_projector.",
+    "audio_projector": "embed_audio.",
+}
+UNUSED = re.compile(
+    r"(^|\.)(mtp|input_conditioner|feature_extractor|head|post_layernorm)\.|(summary_idxs|position_ids|batches_tracked)$"
+)
+"""Stored tensors that training may do without. An export passes them on."""
+
+_RADIO = "vision_model.radio_model."
+_NEMOTRON = {
+    f"{_RADIO}model.patch_generator.video_embedder": "vision_model.embeddings.video_patch_projection",
+    f"{_RADIO}model.patch_generator.embedder": "vision_model.embeddings.patch_projection",
+    f"{_RADIO}model.patch_generator.pos_embed": "vision_model.embeddings.position_embedding",
+    f"{_RADIO}model.patch_generator.cls_token.token": "vision_model.embeddings.cls_register_token",
+    f"{_RADIO}model.blocks.": "vision_model.encoder.layer.",
+    "mlp1.0.": "multi_modal_projector.layer_norm.",
+    "mlp1.1.": "multi_modal_projector.linear_1.",
+    "mlp1.3.": "multi_modal_projector.linear_2.",
+    "vision_projector.vision_final_layernorm.": "vision_model.final_layernorm.",
+    "sound_encoder.encoder.": "audio_tower.",
+    "sound_projection.norm.": "embed_audio.layer_norm.",
+    "sound_projection.linear1.": "embed_audio.linear_1.",
+    "sound_projection.linear2.": "embed_audio.linear_2.",
+}
+
+
+def nemotron_names(stored: str) -> list[str]:
+    """The tensors that a stored one holds, one above the other."""
+    name = next((new + stored.removeprefix(old) for old, new in _NEMOTRON.items() if stored.startswith(old)), stored)
+    if ".attn.qkv." in name:
+        return [name.replace(".attn.qkv.", f".attention.{role}_proj.") for role in "qkv"]
+    return [name.replace(".attn.proj.", ".attention.o_proj.")]
+
+
+class Renamed(StoredWeights):
+    """`names` gives the equal runs of rows that each stored tensor is seen as; none hides it."""
+
+    def __init__(self, stored: StoredWeights, names: Callable[[str], list[str]]) -> None:
+        self.name, self.shapes, self._stored = stored.name, {}, stored
+        self._places: dict[str, tuple[str, int]] = {}
+        for original, shape in stored.shapes.items():
+            for place, name in enumerate(parts := names(original)):
+                self.shapes[name] = shape if len(parts) == 1 else (shape[0] // len(parts), *shape[1:])
+                self._places[name] = original, place and place * self.shapes[name][0]
+
+    def read(self, piece: Piece) -> Tensor:
+        name, first_row = self._places[piece.name]
+        offset = (piece.offset[0] + first_row, *piece.offset[1:]) if first_row else piece.offset
+        return self._stored.read(replace(piece, name=name, offset=offset))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self._stored.fingerprint
+
+
+def under(stored: StoredWeights, prefix: str) -> StoredWeights:
+    return Renamed(stored, lambda name: [name.removeprefix(prefix)] if name.startswith(prefix) else [])
+
+
+@dataclass(frozen=True)
+class TrainedPart:
+    checkpoint: Trained
+    prefix: str
+
+    @cached_property
+    def weights(self) -> dict[str, Shape]:
+        held = self.checkpoint.weights
+        return {name.removeprefix(self.prefix): held[name] for name in held if name.startswith(self.prefix)}
+
+    def weight(self, name: str) -> Tensor:
+        return self.checkpoint.weight(self.prefix + name)
