@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,15 +38,22 @@ def _is_engine_layer(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("transformer_engine") for kind in type(module).__mro__)
 
 
+def _real_values(root: Any, module: nn.Module) -> Any:
+    """How the model cuts padding from a tensor. One whose parts see different tokens has `real_values_of`."""
+    return (
+        partial(root.real_values_of, module) if hasattr(root, "real_values_of") else getattr(root, "real_values", None)
+    )
+
+
 def _local_layers(model: list[nn.Module]) -> Iterator[Layer]:
     """The modules that have parameters of their own."""
     for chunk in model:
-        real_values = getattr(getattr(chunk, "module", chunk), "real_values", None)
+        root = getattr(chunk, "module", chunk)
         for module in chunk.modules():
             own = list(module.parameters(recurse=False))
             if own and hasattr(module, "name"):
                 # An expert's rows are in no token order, so padding cannot be told apart there.
-                per_token = real_values if getattr(own[0], "allreduce", True) else None
+                per_token = _real_values(root, module) if getattr(own[0], "allreduce", True) else None
                 yield Layer(str(module.name), [], getattr(module, "routed_experts", 0), module, per_token)
 
 
