@@ -7,7 +7,6 @@ the rank-sized activations between A and B travel.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby
 from typing import Any, Literal
 
@@ -49,7 +48,7 @@ class Host:
 class Adapter(nn.Module):
     def __init__(self, host: Host, outputs: slice, settings: LoraSettings) -> None:
         super().__init__()
-        self.host, self.outputs, self.settings, self.enabled = host, outputs, settings, True
+        self.host, self.outputs, self.settings = host, outputs, settings
         weight = host.weight[outputs]
         self.lora_a = self._parameter(weight.new_zeros(settings.rank, weight.shape[1]), 1, host.split == "input")
         self.lora_b = self._parameter(weight.new_zeros(len(weight), settings.rank), 0, host.split == "output")
@@ -76,30 +75,52 @@ class Adapter(nn.Module):
             squares = summed(squares, self.host.group)
         return squares.sqrt()
 
+    def among_outputs(self, rows: Tensor, width: int) -> Tensor:
+        """Values for this adapter's outputs, with zeros for the rest of the layer's."""
+        return F.pad(rows, (*[0, 0] * (rows.ndim - 1), self.outputs.start, width - self.outputs.stop))
+
+    def stretch(self) -> Tensor:
+        """How much DoRA adds to each output, as a part of it."""
+        assert self.magnitude is not None
+        return self.magnitude / self._row_norms() - 1
+
+
+class Adapters(nn.ModuleList):
+    """All of one layer's, as two products: the A matrices stacked, and the B matrices along a diagonal.
+
+    Products this thin take the time of reading their inputs, so the zeros cost less than cutting the output would.
+    """
+
+    def __init__(self, adapters: list[Adapter]) -> None:
+        super().__init__(adapters)
+        self.host, self.settings, self.enabled = adapters[0].host, adapters[0].settings, True
+
     def forward(self, x: Tensor, base: Tensor) -> Tensor:
-        low = F.linear(F.dropout(x, self.settings.dropout, self.training), self.lora_a) * self.settings.scale
+        settings, width = self.settings, base.shape[-1]
+        if settings.dropout and self.training:  # as in PEFT, each adapter has a mask of its own
+            low = torch.cat([F.linear(F.dropout(x, settings.dropout), adapter.lora_a) for adapter in self], dim=-1)
+        else:
+            low = F.linear(x, torch.cat([adapter.lora_a for adapter in self]))
         if self.host.split == "output":
             low = tensor_parallel.gather_from_sequence_parallel_region(low, group=self.host.group)
         elif self.host.split == "input":
             low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low, group=self.host.group)
-        adapted = torch.addmm(base.flatten(0, -2), low.flatten(0, -2), self.lora_b.T).view(base.shape)
-        if self.magnitude is None:
+        diagonal = torch.cat([adapter.among_outputs(adapter.lora_b, width) for adapter in self], dim=1)
+        adapted = torch.addmm(base.flatten(0, -2), low.flatten(0, -2) * settings.scale, diagonal.T).view(base.shape)
+        if not settings.dora:
             return adapted
         bias = getattr(self.host.module, "bias", None)
-        unbiased = adapted if bias is None or not bias.numel() else adapted - bias[self.outputs]
-        return adapted + (unbiased * (self.magnitude / self._row_norms() - 1)).to(base.dtype)
+        unbiased = adapted if bias is None or not bias.numel() else adapted - bias
+        stretch = torch.stack([adapter.among_outputs(adapter.stretch(), width) for adapter in self]).sum(0)
+        return adapted + (unbiased * stretch).to(base.dtype)
 
 
-def _apply_adapters(adapters: list[Adapter], module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
-    if not adapters[0].enabled:
+def _apply_adapters(module: Any, inputs: tuple[Tensor, ...], output: Any) -> Any:
+    if not module.adapters.enabled:
         return output
-    base = output[0] if isinstance(output, tuple) else output  # Megatron's layers return (output, bias)
-    cuts = sorted({0, base.shape[-1], *(edge for a in adapters for edge in (a.outputs.start, a.outputs.stop))})
-    parts = dict(zip(cuts, base.tensor_split(cuts[1:-1], dim=-1), strict=False))
-    for adapter in adapters:
-        parts[adapter.outputs.start] = adapter(inputs[0], parts[adapter.outputs.start])
-    adapted = torch.cat(list(parts.values()), dim=-1) if len(parts) > 1 else parts[0]
-    return (adapted, *output[1:]) if isinstance(output, tuple) else adapted
+    if isinstance(output, tuple):  # Megatron's layers return (output, bias)
+        return module.adapters(inputs[0], output[0]), *output[1:]
+    return module.adapters(inputs[0], output)
 
 
 def _adapter_layout(adapter: Adapter, name: str, pieces: list[Piece]) -> Layout:
@@ -131,14 +152,14 @@ def add_adapters(host: Host, pieces: list[Piece], is_target: Callable[[str], boo
             adapters.append(Adapter(host, slice(parts[0].start // width, parts[-1].stop // width), settings))
             layout |= _adapter_layout(adapters[-1], name, parts)
     if adapters:
-        host.module.adapters = nn.ModuleList(adapters)
-        host.module.register_forward_hook(partial(_apply_adapters, adapters))
+        host.module.adapters = Adapters(adapters)
+        host.module.register_forward_hook(_apply_adapters)
     return layout
 
 
 @contextmanager
 def adapters_disabled(model: nn.Module) -> Iterator[None]:
-    adapters = [module for module in model.modules() if isinstance(module, Adapter)]
+    adapters = [module for module in model.modules() if isinstance(module, Adapters)]
     for adapter in adapters:
         adapter.enabled = False
     try:
