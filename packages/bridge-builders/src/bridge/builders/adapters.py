@@ -1,0 +1,47 @@
+"""LoRA through PEFT."""
+
+import re
+from typing import Any
+
+import peft
+
+from bridge.builders.configs import LoraWeightInitialization, PeftParams
+from bridge.builders.errors import OumiConfigError
+
+_INITIALISATIONS = {LoraWeightInitialization.DEFAULT: True, LoraWeightInitialization.RANDOM: False}
+
+
+def _exclusions(patterns: list[str] | None) -> str | None:
+    """PEFT takes one expression for a module's whole name. Each of these may also match its end alone."""
+    for pattern in patterns or ():
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise OumiConfigError(f"peft.lora_exclude_modules: {pattern} is no regular expression ({error}).") from None
+    return rf"(.*\.)?({'|'.join(patterns)})" if patterns else None
+
+
+def lora_config(params: PeftParams) -> peft.LoraConfig:
+    targets, start = params.lora_target_modules, params.lora_init_weights
+    options: dict[str, Any] = {
+        "r": params.lora_r,
+        "lora_alpha": params.lora_alpha,
+        "lora_dropout": params.lora_dropout,
+        "target_modules": "all-linear" if targets == ["all-linear"] else targets,
+        "exclude_modules": _exclusions(params.lora_exclude_modules),
+        "target_parameters": params.lora_target_parameters,
+        "modules_to_save": params.lora_modules_to_save,
+        "bias": params.lora_bias,
+        "init_lora_weights": _INITIALISATIONS.get(start, start.value),
+    }
+    return peft.LoraConfig(task_type=peft.TaskType.CAUSAL_LM, **options)
+
+
+def build_peft_model(base_model: Any, use_gradient_checkpointing: bool, peft_params: PeftParams) -> Any:
+    """`base_model`, frozen, with LoRA layers added in place. The flag matters only with `q_lora`."""
+    if peft_params.q_lora:
+        base_model = peft.prepare_model_for_kbit_training(base_model, use_gradient_checkpointing)
+    config = lora_config(peft_params)
+    if not hasattr(base_model, "prepare_inputs_for_generation"):  # PEFT's wrapper for causal models needs it
+        config.task_type = None
+    return peft.get_peft_model(base_model, config)

@@ -1,0 +1,108 @@
+"""The `training` section."""
+
+import os
+from dataclasses import dataclass, field
+from enum import auto
+from typing import Any
+
+from bridge.builders.configs.base import Choice, Params, check_workers, with_numbers
+from bridge.builders.errors import OumiConfigError
+
+
+class TrainerType(Choice):
+    TRL_SFT = auto()
+    TRL_DPO = auto()
+    TRL_KTO = auto()
+    TRL_GRPO = auto()
+    TRL_GKD = auto()
+    TRL_GOLD = auto()
+    HF = auto()
+    OUMI = auto()
+    VERL_GRPO = auto()
+
+
+class SchedulerType(Choice):
+    LINEAR = auto()
+    COSINE = auto()
+    COSINE_WITH_RESTARTS = auto()
+    COSINE_WITH_MIN_LR = auto()
+    CONSTANT = auto()
+
+
+class MixedPrecisionDtype(Choice):
+    NONE = auto()
+    FP16 = auto()
+    BF16 = auto()
+
+
+@dataclass
+class TrainingParams(Params):
+    trainer_type: TrainerType = TrainerType.HF
+    trainer_kwargs: dict[str, Any] = field(default_factory=dict)
+    use_peft: bool = False
+    per_device_train_batch_size: int = 8
+    gradient_accumulation_steps: int = 1
+    num_train_epochs: int | float = 3
+    max_steps: int = -1
+    seed: int = 42
+    data_seed: int = 42
+    use_deterministic: bool = False
+    enable_gradient_checkpointing: bool = False
+    gradient_checkpointing_kwargs: dict[str, Any] = field(default_factory=dict)
+    mixed_precision_dtype: MixedPrecisionDtype = MixedPrecisionDtype.NONE
+    compile: bool = False
+    label_ignore_index: int | None = None
+
+    optimizer: str = "adamw_torch"
+    learning_rate: float = 5e-5
+    lr_scheduler_type: str = "linear"
+    lr_scheduler_kwargs: dict[str, Any] = field(default_factory=dict)
+    warmup_ratio: float | None = None
+    warmup_steps: int | None = None
+    weight_decay: float = 0.0
+    max_grad_norm: float | None = 1.0
+    adam_beta1: float = 0.9
+    adam_beta2: float = 0.999
+    adam_epsilon: float = 1e-8
+    sgd_momentum: float = 0.0
+
+    output_dir: str = "output"
+    run_name: str | None = None
+    save_steps: int = 500
+    save_epoch: bool = False
+    save_final_model: bool = True
+    resume_from_checkpoint: str | None = None
+    try_resume_from_last_checkpoint: bool = False
+    eval_strategy: str | bool = "no"
+    eval_steps: int = 500
+    per_device_eval_batch_size: int = 8
+    metrics_function: str | None = None
+    logging_steps: int = 50
+    include_performance_metrics: bool = False
+    log_model_summary: bool = False
+    enable_tensorboard: bool = True
+    enable_wandb: bool = False
+    enable_mlflow: bool = False
+
+    dataloader_num_workers: int | str = 0
+    dataloader_prefetch_factor: int | None = None
+    dataloader_main_process_only: bool | None = None
+    empty_device_cache_steps: int | None = None
+    ddp_find_unused_parameters: bool | None = None
+
+    def _check(self) -> None:
+        self._within(1, names="gradient_accumulation_steps per_device_train_batch_size per_device_eval_batch_size")
+        self._within(0, names="max_grad_norm learning_rate weight_decay warmup_steps save_steps eval_steps")
+        self._within(0, names="logging_steps empty_device_cache_steps seed data_seed")
+        self._within(0, 1, names="warmup_ratio adam_beta1 adam_beta2")
+        self.output_dir = os.fspath(self.output_dir or "")
+        self.dataloader_num_workers = check_workers("dataloader_num_workers", self.dataloader_num_workers) or 0
+        self.trainer_kwargs = with_numbers(self.trainer_kwargs)
+        self.lr_scheduler_kwargs = with_numbers(self.lr_scheduler_kwargs)
+        self.eval_strategy = str(self.eval_strategy or "no").lower()  # YAML reads a bare `no` as false
+        if self.eval_strategy not in ("no", "steps", "epoch"):
+            raise OumiConfigError(f"eval_strategy is {self.eval_strategy!r}. Choose from: no, steps, epoch.")
+        if self.max_steps <= 0 and self.num_train_epochs <= 0:
+            raise OumiConfigError("Neither max_steps nor num_train_epochs is positive. Set one of them.")
+        if self.warmup_steps and self.warmup_ratio:
+            raise OumiConfigError("Set warmup_steps or warmup_ratio, not both.")

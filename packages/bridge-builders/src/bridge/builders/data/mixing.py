@@ -1,0 +1,172 @@
+"""Which rows make one epoch of a split: each data set's sample, then the mixture, then any blocks."""
+
+import hashlib
+import shutil
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from bridge.builders.configs import DatasetParams, DatasetSplitParams, MixtureStrategy
+from bridge.builders.data.encoding import Finished, OumiEncoder
+from bridge.builders.data.opening import Opened, count_option, open_dataset
+from bridge.builders.errors import DatasetError
+from bridge.data.dataset import Dataset, Rows
+from bridge.data.index import Index, Sample
+from bridge.data.order import Integers, Mixture, cycle, permute
+from bridge.data.packing import plan_packs
+from bridge.errors import DataError
+
+MAX_EPOCH_ROWS = 500_000_000
+_SAMPLES_PACKED_TOGETHER = 4096
+
+
+def _require_at_most(rows: float, remedy: str) -> None:
+    if rows > MAX_EPOCH_ROWS:
+        raise DatasetError(f"An epoch would have {rows:,.0f} rows, over the limit of {MAX_EPOCH_ROWS:,}. {remedy}.")
+
+
+def _sample(params: DatasetParams, size: int, key: str) -> Integers:
+    """Shuffled if asked, then cut or repeated to `sample_count`."""
+    count = size if params.sample_count is None or not size else params.sample_count
+    _require_at_most(count, "Lower sample_count")
+    rows = np.arange(count) % max(size, 1)
+    return permute(rows, size, key if params.seed is None else str(params.seed)) if params.shuffle else rows
+
+
+def _interleaved(sizes: Integers, shares: list[float], strategy: MixtureStrategy, key: str) -> Integers:
+    """The data set of each row. Their counts follow the shares exactly; only their order is random."""
+    used = np.flatnonzero((np.array(shares) > 0) & (sizes > 0))
+    stop = min if strategy == MixtureStrategy.FIRST_EXHAUSTED else max
+    mixture, horizon = Mixture([shares[n] for n in used]), stop(sizes[n] / shares[n] for n in used)
+    _require_at_most(horizon, "Raise the smallest mixture_proportion, or set sample_count")
+    ends: Integers = np.zeros(0, np.int64)
+    while len(ends) < (1 if stop is min else len(used)):
+        sources, draws = mixture.locate(np.arange(int(horizon := horizon * 1.25 + len(used))))
+        ends = np.flatnonzero(draws == sizes[used][sources] - 1)
+    total = int(stop(ends)) + 1
+    return used[sources[permute(np.arange(total), total, key)]]
+
+
+def draw(split: DatasetSplitParams, sizes: Sequence[int], seed: int) -> tuple[Integers, Integers]:
+    """The data set and the row in it, for each row of the mixture."""
+    samples = [_sample(params, sizes[number], f"{seed}/{number}") for number, params in enumerate(split.datasets)]
+    counts, shares = np.array(list(map(len, samples))), [params.mixture_proportion for params in split.datasets]
+    if not any(count and share != 0 for count, share in zip(counts, shares, strict=True)):
+        raise DatasetError(f"{', '.join(params.dataset_name for params in split.datasets)}: there is no row to use.")
+    if None in shares:
+        return np.repeat(np.arange(len(samples)), counts), np.concatenate(samples)
+    sources = _interleaved(counts, [share or 0.0 for share in shares], split.mixture_strategy, f"{seed}/mixture")
+    rows = np.zeros_like(sources)
+    for number, sample in enumerate(samples):
+        rows[sources == number] = np.resize(sample, np.count_nonzero(sources == number))
+    return sources, rows
+
+
+def _ranges(starts: Integers, counts: Integers) -> Integers:
+    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+
+
+def _row_starts(index: Index) -> Integers:
+    """A long document, or a packed row, is several samples of an index. The last value is the index's end."""
+    part, number = index.entries["part"], index.entries["number"]
+    return np.flatnonzero(np.r_[True, (part[1:] != part[:-1]) | (number[1:] != number[:-1]), True])
+
+
+class MixedStream:
+    """Has the interface of Bridge's `Stream`. One position is a row or a block, and may be several samples."""
+
+    def __init__(self, samples: Rows[Sample], counts: Integers, seed: int | None, block_length: int | None) -> None:
+        if block_length:
+            blocks = list(_blocks(samples.column("length"), block_length))
+            order, counts = np.concatenate(blocks), np.array(list(map(len, blocks)))
+            samples = replace(samples, sources=samples.sources[order], rows=samples.rows[order])
+        self.block_length, self._samples, self._counts, self._seed = block_length, samples, counts, seed
+        self._starts = np.cumsum(counts) - counts
+        digest = hashlib.sha256(repr([seed, *(index.findings.fingerprint for index in samples.indexes)]).encode())
+        for values in (samples.sources, samples.rows, counts):
+            digest.update(values.astype("<i8").data)
+        self.fingerprint = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    def take(self, start: int, count: int) -> Rows[Sample]:
+        places = cycle(np.arange(start, start + count), len(self), None if self._seed is None else str(self._seed))
+        chosen = _ranges(self._starts[places], self._counts[places])
+        return Rows(self._samples.indexes, self._samples.sources[chosen], self._samples.rows[chosen])
+
+
+def _blocks(lengths: Integers, capacity: int) -> Iterator[Integers]:
+    for start in range(0, len(lengths), _SAMPLES_PACKED_TOGETHER):
+        (packs,) = plan_packs(lengths[start : start + _SAMPLES_PACKED_TOGETHER].tolist(), capacity, 1)
+        yield from (start + np.array(pack) for pack in sorted(packs) if pack)
+
+
+def open_split(split: DatasetSplitParams, tokenizer: object, spare: int) -> list[Opened]:
+    return [open_dataset(params, tokenizer, split.stream, spare) for params in split.datasets]
+
+
+def _discard(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.with_suffix(".lock").unlink(missing_ok=True)
+
+
+class MixedDataset(Dataset):
+    """Starts empty. Its owner sets `train` and `validation` from `mix`."""
+
+    encoder: OumiEncoder
+
+    def __init__(self, encoder: OumiEncoder, enforce_budget: bool = True) -> None:
+        self.config, self.encoder, self._enforce_budget = encoder.config, encoder, enforce_budget
+        self.indexes, self._notices, self.validation = [], [], None
+
+    def mix(
+        self, split: DatasetSplitParams, sources: list[Opened], seed: int, order_seed: int | None = None
+    ) -> MixedStream:
+        """Without `order_seed`, every epoch is in the mixture's own order."""
+        documents = [source.name for source in sources if source.kind == "document"]
+        if documents and (others := [source.name for source in sources if source.kind in ("chat", "pair")]):
+            raise DatasetError(
+                f"{documents[0]} is a pretraining set and {others[0]} is not. One split cannot mix the two kinds."
+            )
+        lengths = [length for params in split.datasets if (length := count_option(params, "seq_length", 2))]
+        block_length = min([self.config.max_length, *lengths]) if split.pack or (documents and lengths) else None
+        encoder = self.encoder
+        if block_length:
+            overlong = "split" if documents else self.config.overlong
+            encoder = encoder.changed({"max_length": block_length, "overlong": overlong})
+
+        indexes = [self._index(source, encoder) for source in sources]
+        starts = list(map(_row_starts, indexes))
+        chosen, rows = draw(split, [len(edges) - 1 for edges in starts], seed)
+        firsts, counts = np.zeros_like(rows), np.zeros_like(rows)
+        for number, edges in enumerate(starts):
+            own = chosen == number
+            firsts[own], counts[own] = edges[rows[own]], np.diff(edges)[rows[own]]
+        samples = Rows[Sample](list(indexes), np.repeat(chosen, counts), _ranges(firsts, counts))
+        return MixedStream(samples, counts, order_seed, block_length)
+
+    def _index(self, source: Opened, encoder: OumiEncoder) -> Index:
+        parts = [part if isinstance(part, Finished) else Finished(part, encoder.collator) for part in source.parts]
+        budget = self.config.max_bad_rows - self.bad_rows if self._enforce_budget else None
+        try:
+            index = Index(list(parts), encoder, budget)
+            if source.is_passing:
+                weakref.finalize(index, _discard, index.folder)
+            self._notices += source.notices
+            self.admit(source.name, index)
+        except DataError as error:
+            raise DatasetError(str(error)) from None
+        if encoder.config.overlong == "split":  # nothing was cut, whatever `self.config` says
+            index.findings.overlong_rows = index.findings.overlong_tokens = 0
+        return index
+
+    @property
+    def trains_prompts(self) -> bool:
+        """Whether there are chats, and every token but the first of each has a label."""
+        text = sum(int(index.column("length").sum() - index.column("image").sum()) for _, index in self.indexes)
+        labels = sum(int(index.column("labels").sum()) + len(index) for _, index in self.indexes)
+        return self.has_chats and labels >= text

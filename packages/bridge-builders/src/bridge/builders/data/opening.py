@@ -1,0 +1,237 @@
+"""Finds the rows that a `DatasetParams` names: a registered class, a list, files, or the Hub."""
+
+import re
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from bridge.builders.configs import DatasetParams
+from bridge.builders.data.shapes import COMMON_OPTIONS, KNOWN, TEXT_FORMATS, Known, shaped
+from bridge.builders.errors import DatasetError
+from bridge.builders.registry import REGISTRY
+from bridge.data.config import ColumnsConfig, SourceConfig
+from bridge.data.formats.columnar import BATCH_ROWS, table_rows
+from bridge.data.formats.shards import ENERGON_FOLDER
+from bridge.data.records import Chat, Document, recognise
+from bridge.data.rows import BadRowError, ReadOptions, Row
+from bridge.data.sources import HUB_PREFIX, Part, find_parts
+from bridge.errors import did_you_mean
+
+type Kind = Literal["chat", "document", "pair", "tokens", "other"]
+
+_SLICED = re.compile(r"(?P<name>[\w.-]*)(\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?")
+
+
+def items_of(dataset: Any) -> Iterable[Any]:
+    """A map-style data set need not raise `IndexError` past its end."""
+    return dataset if hasattr(dataset, "__iter__") else (dataset[place] for place in range(len(dataset)))
+
+
+class Objects:
+    """Rows in memory, or made on demand. Nothing tells when they change, so their index is never reused."""
+
+    def __init__(self, name: str, dataset: Any) -> None:
+        self.dataset, self.place, self.identity, self.folder = dataset, f"{name}, row", uuid.uuid4().hex, Path()
+
+    def rows(self, options: ReadOptions) -> Iterator[Row]:
+        if hasattr(self.dataset, "with_format") and _holds_images(self.dataset):  # as bytes, not decoded
+            return table_rows(self.dataset.with_format("arrow").iter(BATCH_ROWS), self.place)
+        items = (dict(item) if isinstance(item, Mapping) else item for item in items_of(self.dataset))
+        return (Row(number, item) for number, item in enumerate(items, 1))
+
+
+def _holds_images(dataset: Any) -> bool:
+    return "Image(" in repr(dataset.features)
+
+
+@dataclass(frozen=True)
+class View:
+    """A stretch of another part's rows, each brought to a known shape."""
+
+    part: Part
+    known: Known | None
+    options: Mapping[str, Any]
+    described: Any
+    start: int = 0
+    stop: int | None = None
+
+    @property
+    def place(self) -> str:
+        return self.part.place
+
+    @property
+    def folder(self) -> Path:
+        return self.part.folder
+
+    @property
+    def identity(self) -> Any:
+        return [self.part.identity, self.described, self.start, self.stop]
+
+    def rows(self, options: ReadOptions) -> Iterator[Row]:
+        for number, value in islice(self.part.rows(options), self.start, self.stop):
+            try:
+                yield Row(number, shaped(value, self.known, self.options) if isinstance(value, dict) else value)
+            except BadRowError as error:
+                yield Row(number, error)
+
+
+@dataclass
+class Opened:
+    params: DatasetParams
+    parts: list[Part]
+    notices: list[str] = field(default_factory=list)
+    known: Known | None = None
+    registered: Any = None
+    """What a user's class returned."""
+    is_passing: bool = False
+    """Its index will never be found again."""
+
+    @property
+    def name(self) -> str:
+        return self.params.dataset_path or self.params.dataset_name
+
+    @cached_property
+    def kind(self) -> Kind:
+        """Of the first row that is of any."""
+        rows = (row for part in self.parts for row in part.rows(ReadOptions()))
+        return next((kind for row in islice(rows, BATCH_ROWS) if (kind := _kind_of(row.value)) != "other"), "other")
+
+    def values(self) -> Iterator[Any]:
+        for part in self.parts:
+            for number, value in part.rows(ReadOptions()):
+                if isinstance(value, BadRowError):
+                    raise DatasetError(f"{part.place} {number}: {value}.")
+                yield value
+
+
+def _kind_of(value: Any) -> Kind:
+    if isinstance(value, dict) and "input_ids" in value:
+        return "tokens"
+    if isinstance(value, dict) and {"chosen", "rejected"} <= value.keys():
+        return "pair"
+    try:
+        record, _ = recognise(value, ColumnsConfig(), Path())
+    except (BadRowError, ValueError, RuntimeError):  # the last two from asking an array whether it is true
+        return "other"
+    return "chat" if isinstance(record, Chat) else "document" if isinstance(record, Document) else "pair"
+
+
+def count_option(params: DatasetParams, name: str, least: int = 1) -> int | None:
+    value = params.dataset_kwargs.get(name)
+    if value is not None and (type(value) is not int or value < least):
+        raise DatasetError(f"{params.dataset_name}: dataset_kwargs.{name} is {value!r}, not a count from {least}.")
+    return value
+
+
+def _stretches(parts: list[Part], start: int, stop: int | None) -> Iterator[tuple[Part, int, int | None]]:
+    """Each part's share of one stretch of all their rows."""
+    for part in parts:
+        if (start, stop) == (0, None) or part is parts[-1]:
+            yield part, start, stop
+        elif stop != 0:
+            size = sum(1 for _ in islice(part.rows(ReadOptions()), stop))
+            yield from [(part, start, stop)] * (start < size)
+            start, stop = max(start - size, 0), None if stop is None else stop - size
+
+
+def _slice_of(params: DatasetParams, parts: list[Part]) -> tuple[int, int | None]:
+    """Of local rows. `datasets` slices its own."""
+    if not (match := _SLICED.fullmatch(params.split.replace(" ", ""))):
+        raise DatasetError(f"{params.dataset_name}: split is {params.split!r}. Write train or train[START:STOP].")
+    if not (match["start"] or match["stop"]):
+        return 0, None
+    total = sum(1 for part in parts for _ in part.rows(ReadOptions()))
+    edges = (match["start"], match["stop"])
+    start, stop = (e and (round(int(e[:-1]) * total / 100) if e.endswith("%") else int(e)) for e in edges)
+    start, stop, _ = slice(start, stop).indices(total)
+    return start, max(start, stop)
+
+
+def _files(params: DatasetParams, location: str, notices: list[str]) -> list[Part]:
+    path, split = Path(location).expanduser(), params.split.partition("[")[0]
+    if (path / "dataset_dict.json").is_file():
+        if not (path / split).is_dir():
+            advice = did_you_mean(split, (entry.name for entry in path.iterdir() if entry.is_dir()))
+            raise DatasetError(f"{path} has no split {split}. {advice}")
+        path, split = path / split, "train"
+    has_splits = (path / ENERGON_FOLDER).is_dir()
+    if params.subset or (split != "train" and not has_splits):
+        notices.append(f"{location} has no subsets or named splits, so it is read as one")
+    return find_parts(
+        SourceConfig(path=str(path), split=split if has_splits else None), validation=False, notices=notices
+    )
+
+
+def _hub(params: DatasetParams, name: str, streams: bool, options: Mapping[str, Any]) -> Objects:
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(name, params.subset, split=params.split, streaming=streams, **options)
+    except Exception as error:  # datasets has no common base for its errors
+        raise DatasetError(
+            f"dataset_name: {name} is not registered, and cannot be loaded from the Hub: {error.__cause__ or error}"
+        ) from None
+    part = Objects(f"{name} ({params.split})", loaded)
+    part.identity = part.identity if streams else loaded._fingerprint
+    return part
+
+
+def _registered(params: DatasetParams, kind: Callable[..., Any], tokenizer: Any) -> Opened:
+    names = ("dataset_name", "dataset_path", "split", "subset", "trust_remote_code")
+    dataset = kind(**{name: getattr(params, name) for name in names}, tokenizer=tokenizer, **params.dataset_kwargs)
+    dataset = dataset.to_hf() if hasattr(dataset, "to_hf") else dataset
+    if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
+        dataset = list(islice(dataset, None if params.shuffle else params.sample_count))
+    return Opened(params, [Objects(params.dataset_name, dataset)], registered=dataset, is_passing=True)
+
+
+def _rows_needed(params: DatasetParams, streams: bool, spare: int) -> int | None:
+    """How many of the first rows a sample is drawn from, where that is not all of them."""
+    limits = [count_option(params, "limit")]
+    if params.sample_count is not None and (streams or not params.shuffle):
+        limits.append(max(params.sample_count, 1) + spare + params.shuffle_buffer_size * params.shuffle)
+    return min(filter(None, limits), default=None)
+
+
+def open_dataset(params: DatasetParams, tokenizer: Any, streams: bool = False, spare: int = 0) -> Opened:
+    """`spare` is how many rows may turn out to be bad."""
+    params.finalize_and_validate()
+    if kind := REGISTRY.get_dataset(params.dataset_name, params.subset):
+        return _registered(params, kind, tokenizer)
+    name, options, known = params.dataset_name, params.dataset_kwargs, KNOWN.get(params.dataset_name.lower())
+    opened, needed = Opened(params, [], known=known), _rows_needed(params, streams, spare)
+    location = params.dataset_path or (name if known is None and _is_local(name) else None)
+    own = COMMON_OPTIONS | (known.options if known else set())
+    others = {key: value for key, value in options.items() if key not in own}
+    if others and (known or location or "data" in options):
+        raise DatasetError(f"{name} takes no dataset_kwargs.{min(others)}. {did_you_mean(min(others), own)}")
+    if options.get("format") not in (None, *TEXT_FORMATS):
+        raise DatasetError(f"{name}: dataset_kwargs.format is {options['format']!r}. Choose from: oumi, alpaca.")
+
+    is_on_hub = known is None or known.is_on_hub or "hf_dataset_path" in options
+    if options.get("data") is not None:
+        if location or isinstance(options["data"], str | Mapping):
+            raise DatasetError(f"{name}: give either dataset_path, or a list of rows as dataset_kwargs.data.")
+        parts, opened.is_passing = list[Part]([Objects(name, options["data"])]), True
+    elif location:
+        parts = _files(params, location, opened.notices)
+    elif is_on_hub:
+        opened.is_passing = streams and needed is not None and "[" not in params.split
+        parts = [_hub(params, options.get("hf_dataset_path", name).removeprefix(HUB_PREFIX), opened.is_passing, others)]
+    else:
+        raise DatasetError(f"{name} needs dataset_path, or its rows as dataset_kwargs.data.")
+
+    start, stop = _slice_of(params, parts) if location or options.get("data") is not None else (0, None)
+    stop = min((edge for edge in (stop, needed and start + needed) if edge is not None), default=None)
+    described = name.lower(), repr(sorted((key, value) for key, value in options.items() if key != "data"))
+    stretches = _stretches(parts, start, stop)
+    return replace(opened, parts=[View(part, known, options, described, *edges) for part, *edges in stretches])  # type: ignore[arg-type]
+
+
+def _is_local(name: str) -> bool:
+    """A folder named like one of `datasets`' loaders does not hide it."""
+    return (Path(name).expanduser().exists() and name not in ("json", "csv", "text", "parquet")) or "*" in name

@@ -1,0 +1,61 @@
+"""What an Oumi config says about lengths and masks, in the keys of Bridge's `data` section."""
+
+from typing import Any
+
+from bridge.builders.configs import DatasetSplitParams, TrainerType, TrainingConfig, TrainingParams, TrainTarget
+from bridge.builders.configs.data import COMPLETIONS_COLLATOR
+from bridge.builders.data.opening import count_option
+from bridge.builders.errors import OumiConfigError
+
+TRL_MAX_LENGTH = 1024
+NO_LIMIT = 1 << 24
+MARKER_OPTIONS = ("response_template", "end_of_turn_template", "instruction_template")
+
+
+def length_given(training: TrainingParams) -> int | None:
+    return training.trainer_kwargs.get("max_length") or training.trainer_kwargs.get("max_seq_length")
+
+
+def masking_asked(training: TrainingParams) -> str | None:
+    """The value of `data.loss_on` that a trainer's own arguments call for."""
+    if training.trainer_type == TrainerType.TRL_DPO or training.trainer_kwargs.get("assistant_only_loss"):
+        return "assistant"
+    return "last" if training.trainer_kwargs.get("completion_only_loss") else None
+
+
+def trains_last_turn(options: dict[str, Any]) -> bool:
+    """For the options of the completions collator."""
+    if options.get("train_target"):
+        if str(options["train_target"]).lower() not in TrainTarget:
+            raise OumiConfigError(
+                f"train_target is {options['train_target']!r}. Choose from: {', '.join(TrainTarget)}."
+            )
+        return TrainTarget(options["train_target"]) == TrainTarget.FINAL_ASSISTANT_TURN
+    return [name for name in MARKER_OPTIONS if options.get(name)] == ["response_template"]
+
+
+def collator_options(split: DatasetSplitParams) -> dict[str, Any]:
+    return ({"train_target": split.train_target} if split.train_target else {}) | split.collator_kwargs
+
+
+def _loss_on(config: TrainingConfig) -> str:
+    split, options = config.data.train, collator_options(config.data.train)
+    if split.collator_name == COMPLETIONS_COLLATOR or options.get("train_on_completions_only"):
+        return "last" if trains_last_turn(options) else "assistant"
+    return masking_asked(config.training) or "all"
+
+
+def data_settings(config: TrainingConfig) -> dict[str, Any]:
+    data, training = config.data, config.training
+    datasets = [*data.train.datasets, *data.validation.datasets, *data.test.datasets]
+    given = [length_given(training) or config.model.model_max_length, data.train.collator_kwargs.get("max_length")]
+    blocks = [length for params in datasets if (length := count_option(params, "seq_length", 2))]
+    is_limited = data.train.pack or training.trainer_type in (TrainerType.TRL_SFT, TrainerType.TRL_DPO)
+    default = max(blocks, default=TRL_MAX_LENGTH if is_limited else NO_LIMIT)
+    return {
+        "max_length": min(filter(None, given), default=default),
+        "overlong": "truncate",
+        "loss_on": _loss_on(config),
+        "template_options": config.model.chat_template_kwargs or {},
+        "max_bad_rows": sum(count_option(params, "max_bad_rows", 0) or 0 for params in datasets),
+    }

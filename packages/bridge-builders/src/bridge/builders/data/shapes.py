@@ -1,0 +1,107 @@
+"""The data sets that Oumi knows by name. Each brings its rows to a shape that `bridge.data.records` recognises."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from bridge.data.messages import as_text, with_plain_names
+from bridge.data.records import CHAT_COLUMNS
+from bridge.data.rows import BadRowError, plain_name
+
+type Cells = dict[str, Any]
+type Options = Mapping[str, Any]
+
+COMMON_OPTIONS = frozenset(
+    {
+        *("data", "data_column", "dataset_text_field", "limit", "max_bad_rows", "seq_length"),
+        *("processor_name", "processor_kwargs", "return_conversations", "return_tensors"),
+    }
+)
+TEXT_FORMATS = ("oumi", "alpaca")
+_ALPACA_PREAMBLE = (
+    "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
+)
+
+
+@dataclass(frozen=True)
+class Known:
+    shape: Callable[[Cells, Options], Cells] = field(default=lambda cells, options: cells)
+    options: frozenset[str] = frozenset()
+    is_on_hub: bool = False
+    has_images: bool = False
+
+
+def _renamed(cells: Cells, old: str, new: str) -> Cells:
+    if (name := plain_name(old)) not in cells:
+        raise BadRowError(f"has no column {old!r}; its columns are {', '.join(cells) or 'none'}")
+    return {key: cell for key, cell in cells.items() if key not in (name, new)} | {new: cells[name]}
+
+
+def _exchange(cells: Cells, question: str, preamble: str | None = None) -> Cells:
+    said = {"system": preamble, "user": question, "assistant": _renamed(cells, "output", "output")["output"]}
+    rest = {name: cell for name, cell in cells.items() if name not in ("instruction", "input", "output")}
+    return rest | {"messages": [{"role": role, "content": text} for role, text in said.items() if text is not None]}
+
+
+def _instruction(cells: Cells) -> tuple[str, str]:
+    instruction = as_text(_renamed(cells, "instruction", "instruction")["instruction"], "the column 'instruction'")
+    return instruction, as_text(cells.get("input", ""), "the column 'input'")
+
+
+def _is_alpaca(cells: Cells) -> bool:
+    return {"instruction", "output"} <= cells.keys() and cells.keys().isdisjoint(CHAT_COLUMNS)
+
+
+def _text_sft(cells: Cells, options: Options) -> Cells:
+    if options.get("format") == "oumi" and cells.keys().isdisjoint(CHAT_COLUMNS):
+        raise BadRowError("has no messages, which the format oumi needs")
+    if options.get("format") == "alpaca" or _is_alpaca(cells):
+        return _exchange(cells, "\n\n".join(_instruction(cells)).strip())
+    return cells
+
+
+def _alpaca_set(cells: Cells, options: Options) -> Cells:
+    if not _is_alpaca(cells):
+        return cells
+    instruction, context = _instruction(cells)
+    preamble = _ALPACA_PREAMBLE.format(", paired with an input that provides further context" if context else "")
+    question = f"{instruction}\n\n### Input:\n{context}" if context else instruction
+    return _exchange(cells, question, preamble if options.get("include_system_prompt", True) else None)
+
+
+def _prompt_and_response(cells: Cells, options: Options) -> Cells:
+    columns = options.get("prompt_column", "instruction"), options.get("response_column", "output")
+    prompt, response = (as_text(_renamed(cells, name, "cell")["cell"], f"the column {name!r}") for name in columns)
+    return {"messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]}
+
+
+def _visual_question(cells: Cells, options: Options) -> Cells:
+    return _renamed(cells, "multiple_choice_answer", "answer") if "multiple_choice_answer" in cells else cells
+
+
+KNOWN = {
+    **dict.fromkeys(("text_sft", "text_sft_jsonl"), Known(_text_sft, frozenset({"format"}))),
+    **dict.fromkeys(
+        ("yahma/alpaca-cleaned", "tatsu-lab/alpaca"),
+        Known(_alpaca_set, frozenset({"include_system_prompt"}), is_on_hub=True),
+    ),
+    "promptresponsedataset": Known(
+        _prompt_and_response, frozenset({"hf_dataset_path", "prompt_column", "response_column"})
+    ),
+    **dict.fromkeys(("vl_sft", "vision_language_jsonl", "vision_dpo_jsonl"), Known(has_images=True)),
+    "merve/vqav2-small": Known(_visual_question, is_on_hub=True, has_images=True),
+    **dict.fromkeys(("mlabonne/orpo-dpo-mix-40k", "huggingfacefw/fineweb-edu"), Known(is_on_hub=True)),
+}
+
+
+def shaped(row: Cells, known: Known | None, options: Options) -> Cells:
+    """Rows that need nothing done keep their nulls and their spelling, for Bridge's messages about them."""
+    if known is None and options.keys().isdisjoint({"dataset_text_field", "data_column"}):
+        return row
+    cells = plain = with_plain_names(row)
+    if column := options.get("dataset_text_field"):
+        cells = {"text": _renamed(cells, column, "text")["text"]}
+    if column := options.get("data_column"):
+        cells = _renamed(cells, column, "messages")
+    cells = known.shape(cells, options) if known else cells
+    return row if cells is plain else cells

@@ -1,0 +1,249 @@
+"""The `oumi-custom` task: any module that returns a loss, on whatever batches its collator makes.
+
+Nothing is known of the model or the rows, so this is the plain recipe: padded batches of a fixed number of rows.
+It still has data parallelism, the distributed optimizer and exact resuming.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import default_data_collator
+
+from bridge.builders.collators import TextCollatorWithPadding, build_collator_from_config
+from bridge.builders.configs import DataParams, DatasetSplit, DatasetSplitParams, TrainingConfig, TrainingParams
+from bridge.builders.data.building import build_dataset_mixture
+from bridge.builders.data.encoding import Collator
+from bridge.builders.engine import held
+from bridge.builders.engine.config import OumiConfig
+from bridge.builders.engine.extras import run_callbacks, settle
+from bridge.builders.errors import DatasetError, OumiConfigError
+from bridge.builders.models import build_model, save_custom_model
+from bridge.builders.processing import IGNORE_INDEX, build_tokenizer
+from bridge.data.order import Integers, cycle
+from bridge.errors import CheckpointError
+from bridge.models.language.task import summed_loss_function
+from bridge.nn.pieces import Layout, whole
+from bridge.training.config import ParallelConfig, Precision
+from bridge.training.runtime import hardware
+from bridge.training.sampling import Request
+from bridge.training.task import Batch, LossFunction, Task
+
+if TYPE_CHECKING:
+    from bridge.training.callbacks import Callback
+    from bridge.training.checkpoint.reader import Checkpoint
+    from bridge.training.runtime.distributed import Runtime
+    from bridge.training.state import GlobalState
+
+_FINGERPRINTED_ROWS = 16
+
+
+@dataclass
+class Parts:
+    model: nn.Module
+    train: Any
+    validation: Any
+    collator: Collator | None
+    tokenizer: Any
+    rows_per_pass: int
+    ignore_index: int = IGNORE_INDEX
+
+
+@dataclass
+class _MicroBatch:
+    inputs: dict[str, Any]
+    tokens: int
+    labels: int
+    """What its mean loss is weighted by. None of a rank's stand-in for rows that it does not have."""
+
+
+class CollatedTask(Task):
+    config: OumiConfig
+    trained_copy: Any = None
+
+    @cached_property
+    def parts(self) -> Parts:
+        """A script sets this. A config file describes a registered model."""
+        config, params = self.config, self.config.model_params()
+        if config.oumi.from_script:
+            raise CheckpointError("This run trained a script's model. Use the folder that trainer.save_model wrote.")
+        if config.lora.enabled:
+            raise OumiConfigError("A custom model takes no adapter from a config file. Add one in a script.")
+        splits = {name: getattr(config.data, name) or DatasetSplitParams() for name in ("train", "validation")}
+        params.model_max_length = config.data.max_length if splits["train"].collator_name else None
+        oumi = TrainingConfig(DataParams(**splits), params, TrainingParams(data_seed=config.oumi.data_seed))
+        tokenizer = build_tokenizer(params) if params.tokenizer_name else None
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(config.train.seed)
+            model = build_model(params)
+        sets = [
+            build_dataset_mixture(oumi, tokenizer, DatasetSplit(n)) if s.datasets else None for n, s in splits.items()
+        ]
+        train, validation = (rows if rows is None or hasattr(rows, "__len__") else list(rows) for rows in sets)
+        collator = build_collator_from_config(oumi, tokenizer)
+        return Parts(model, train, validation, collator, tokenizer, config.oumi.rows_per_pass)
+
+    @property
+    def rows_per_epoch(self) -> int:
+        return len(self.parts.train)
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.parts.model.parameters())
+
+    def layout_problem(self, parallel: ParallelConfig) -> str | None:
+        is_split = parallel.ranks_per_replica * parallel.expert > 1
+        return "a model that runs as it is has data parallelism alone" if is_split else None
+
+    def prepare(self) -> list[str]:
+        self.config.parallel.overlap = False  # it waits for every parameter's gradient, and some may be unused
+        if not self.rows_per_epoch:
+            raise DatasetError("The training data set has no rows.")
+        if not any(parameter.requires_grad for parameter in self.parts.model.parameters()):
+            raise OumiConfigError("The model has no trainable parameter.")
+        kind, rows = type(held.inner_model(self.parts.model)).__name__, self.parts.rows_per_pass
+        return [*settle(self.config, self.rows_per_epoch), f"{kind} is trained as it is, {rows} collated rows a pass"]
+
+    def identity(self) -> dict[str, Any]:
+        rows, model = self.parts.train, self.parts.model
+        digest = hashlib.sha256(f"{len(rows)}/{self.config.oumi.data_seed}".encode())
+        if known := getattr(rows, "fingerprint", None):
+            digest.update(known.encode())
+        else:  # a row may be augmented at random, so only whole numbers such as tokens and labels are read
+            for place in np.linspace(0, len(rows) - 1, _FINGERPRINTED_ROWS).astype(int).reshape(-1, 1):
+                tensors = [t for t in self._collated(rows, place).inputs.values() if isinstance(t, Tensor)]
+                digest.update(repr([t.tolist() for t in tensors if not t.is_floating_point() and t.ndim < 3]).encode())
+        return {
+            "model.source": held.fingerprint_of(model, held.drawn_parameters(model)),
+            "data.train": f"sha256:{digest.hexdigest()}",
+            "data.shuffle": self.config.data.shuffle,
+        }
+
+    def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
+        from bridge.builders.engine.collated_model import CollatedModel
+        from bridge.models.language.wrapped import disable_dropout
+        from bridge.training.building import megatron_config
+
+        held.share_parameters(held.drawn_parameters(self.parts.model), runtime)
+        self.trained_copy = model = held.copy_to_train(self.parts.model, runtime.dtype).to(runtime.device)
+        if not self.config.model.dropout:
+            disable_dropout(model)
+        if self.config.model.recompute:
+            if not getattr(model, "supports_gradient_checkpointing", False):
+                raise OumiConfigError("training.enable_gradient_checkpointing: this model does not support it.")
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        layout = {p: [whole(name, p.shape)] for name, p in model.named_parameters() if p.requires_grad}
+        return CollatedModel(megatron_config(self.config, runtime), model), layout
+
+    def _collated(self, dataset: Any, places: Integers) -> _MicroBatch:
+        rows, parts = [dataset[place] for place in places.tolist()], self.parts
+        can_pad = parts.tokenizer is not None and isinstance(rows[0], Mapping) and "input_ids" in rows[0]
+        collator = parts.collator or (TextCollatorWithPadding(parts.tokenizer) if can_pad else default_data_collator)
+        inputs = dict(collator(rows))
+        if "input_ids" not in inputs:
+            return _MicroBatch(inputs, len(rows), len(rows))
+        mask = inputs.get("attention_mask")
+        real = (
+            mask != 0 if mask is not None and mask.ndim == 2 else torch.ones_like(inputs["input_ids"], dtype=torch.bool)
+        )
+        labels = inputs.setdefault("labels", inputs["input_ids"].masked_fill(~real, IGNORE_INDEX))
+        if labels.ndim < 2:
+            return _MicroBatch(inputs, int(real.sum()), len(rows))
+        inputs["labels"] = labels = labels.masked_fill(labels == parts.ignore_index, IGNORE_INDEX)
+        is_causal = hasattr(parts.model, "generate") and not getattr(parts.model.config, "is_encoder_decoder", False)
+        return _MicroBatch(inputs, int(real.sum()), int((labels[:, int(is_causal) :] != IGNORE_INDEX).sum()))
+
+    def _batch(self, dataset: Any, places: Integers, runtime: Runtime) -> Batch:
+        """The totals wait for `before_pass`, since this thread may not talk to other ranks."""
+        passes = math.ceil(len(places) / (self.parts.rows_per_pass * runtime.size))
+        shares = np.array_split(places, passes * runtime.size)[runtime.rank :: runtime.size]
+        micro_batches = [
+            self._collated(dataset, share)
+            if len(share)
+            else _MicroBatch(self._collated(dataset, places[:1]).inputs, 0, 0)
+            for share in shares
+        ]
+        return Batch(micro_batches, 0, 0, 0.0, [[f"row {place + 1}" for place in share] for share in shares])
+
+    def batch(self, step: int, runtime: Runtime) -> Batch:
+        size, key = self.config.train.batch_size, str(self.config.oumi.data_seed) if self.config.data.shuffle else None
+        places = cycle(np.arange((step - 1) * size, step * size), self.rows_per_epoch, key)
+        return self._batch(self.parts.train, places, runtime)
+
+    def _validation_places(self, size: int) -> list[Integers]:
+        count = 0 if self.parts.validation is None else len(self.parts.validation)
+        return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
+
+    def validation_batches(self, runtime: Runtime) -> Iterator[Batch]:
+        places = self._validation_places(self.parts.rows_per_pass * runtime.size)
+        return (self._batch(self.parts.validation, own, runtime) for own in places)
+
+    def before_pass(self, state: GlobalState, batch: Batch) -> None:
+        counts = state.runtime.gather([(micro.tokens, micro.labels) for micro in batch.micro_batches])
+        batch.tokens, batch.label_tokens = np.array(counts).sum((0, 1)).tolist()
+        batch.flops = 6.0 * self.parameter_count * batch.tokens
+
+    def forward_step(
+        self, state: GlobalState, data_iterator: Iterator[_MicroBatch], model: nn.Module
+    ) -> tuple[Tensor, LossFunction]:
+        micro = next(data_iterator)
+        loss = model(micro.inputs)[0].float()
+        count = torch.full((), micro.labels, dtype=torch.int32, device=state.runtime.device)
+        # The mean over no label is NaN, and has no gradient.
+        return (loss if micro.labels else loss.nan_to_num()) * micro.labels, partial(summed_loss_function, count)
+
+    def predictions(self, state: GlobalState) -> Iterator[tuple[Tensor, Tensor]]:
+        model = state.model[0].module.eval()
+        for places in self._validation_places(self.parts.rows_per_pass):
+            inputs = self._collated(self.parts.validation, places).inputs
+            logits = model(inputs)[1]
+            if logits is None or "labels" not in inputs:
+                raise OumiConfigError("A metrics function needs labels in each batch, and logits from the model.")
+            yield logits, inputs["labels"].to(logits.device)
+
+    def callbacks(self) -> list[Callback]:
+        return run_callbacks(self.config, self.predictions)
+
+    @torch.no_grad()
+    def take(self, checkpoint: Checkpoint) -> None:
+        """Buffers, such as running statistics, are in no checkpoint: they come from the copy that was trained."""
+        held.take_parameters(self.parts.model, checkpoint)
+        for name, buffer in self.trained_copy.named_buffers() if self.trained_copy else ():
+            if (own := self.parts.model.get_buffer(name)).shape == buffer.shape:
+                own.copy_(buffer)
+
+    def save_assets(self, folder: Path) -> None:
+        if self.parts.tokenizer is not None:
+            self.parts.tokenizer.save_pretrained(folder)
+
+    def export(
+        self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
+    ) -> None:
+        self.take(checkpoint)
+        shutil.copytree(assets, output, dirs_exist_ok=True)
+        save_custom_model(held.copy_to_train(self.parts.model, hardware.dtype_of(precision)), output)
+
+    def reference_loss(self, model: Path | None, step: int) -> float | None:
+        return None
+
+    def _unknown(self, command: str) -> NoReturn:
+        raise OumiConfigError(f"`bridge {command}` needs a transformers model, and this one is custom.")
+
+    def generate(self, model: Path | None, requests: list[Request]) -> list[str]:
+        self._unknown("generate")
+
+    def describe_data(self, data_ranks: int, samples: int) -> NoReturn:
+        self._unknown("check")
+
+    def estimate_memory(self, ranks: int, pack_tokens: int) -> dict[str, int]:
+        self._unknown("check")

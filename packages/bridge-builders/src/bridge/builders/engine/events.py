@@ -1,0 +1,134 @@
+"""Runs transformers callbacks, and a metrics function, from Bridge's loop."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import EvalPrediction, TrainerControl, TrainerState
+
+from bridge.builders.callbacks import MetricsLoggerCallback
+from bridge.builders.configs import TrainingParams
+from bridge.builders.errors import OumiConfigError
+from bridge.builders.processing import IGNORE_INDEX
+from bridge.training.callbacks import Callback
+
+if TYPE_CHECKING:
+    from bridge.training.state import GlobalState
+
+_VALIDATION = "val_"
+
+
+def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    scalars = int | float | np.number | Tensor
+    return {name: float(v) for name, v in values.items() if isinstance(v, scalars) and getattr(v, "ndim", 0) == 0}
+
+
+def _joined(parts: list[Tensor]) -> Any:
+    """Batches of different lengths, padded as transformers pads them."""
+    from transformers.trainer_pt_utils import nested_concat
+
+    while len(parts) > 1:  # in halves, so that each value is copied few times
+        pairs = zip(parts[::2], parts[1::2], strict=False)
+        parts = [nested_concat(a, b, IGNORE_INDEX) for a, b in pairs] + parts[len(parts) // 2 * 2 :]
+    return parts[0].numpy()
+
+
+class Metrics(Callback):
+    """After each validation, gives a function the logits and labels of all its rows. Each rank computes them all."""
+
+    def __init__(
+        self,
+        function: Callable[[EvalPrediction], Mapping[str, Any]],
+        predict: Callable[[GlobalState], Iterable[tuple[Tensor, Tensor]]],
+        reduce_logits: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> None:
+        self._function, self._predict, self._reduce = function, predict, reduce_logits or (lambda logits, _: logits)
+
+    @torch.no_grad()
+    def on_step_end(self, state: GlobalState) -> None:
+        if f"{_VALIDATION}loss" not in state.metrics:
+            return
+        pairs = [(self._reduce(logits.float(), labels).cpu(), labels.cpu()) for logits, labels in self._predict(state)]
+        found = self._function(EvalPrediction(*(_joined(list(parts)) for parts in zip(*pairs, strict=True))))
+        if not isinstance(found, Mapping):
+            raise OumiConfigError(f"A metrics function returns numbers by name, not a {type(found).__name__}.")
+        state.metrics |= {_VALIDATION + name.removeprefix("eval_"): v for name, v in _numbers(found).items()}
+
+
+class TrainerEvents(Callback):
+    """What those callbacks add to a log reaches `metrics.jsonl`, TensorBoard and W&B, which come after them."""
+
+    def __init__(self, callbacks: Sequence[Any], args: TrainingParams, **objects: Any) -> None:
+        self._callbacks = sorted(callbacks, key=lambda callback: isinstance(callback, MetricsLoggerCallback))
+        self._args, self._objects = args, dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader")) | objects
+        self.state, self._control = TrainerState(logging_steps=args.logging_steps), TrainerControl()
+        self.losses: list[float] = []
+        self._logged = self._announced_save = self._epochs_begun = 0
+
+    def _fire(self, event: str, **details: Any) -> None:
+        for callback in self._callbacks:
+            if handler := getattr(callback, event, None):
+                self._control = (
+                    handler(self._args, self.state, self._control, **self._objects, **details) or self._control
+                )
+
+    def _follow(self, state: GlobalState) -> None:
+        self.state.global_step = state.step
+        self.state.epoch = state.step * state.cfg.train.batch_size / state.task.rows_per_epoch
+
+    def on_train_start(self, state: GlobalState) -> None:
+        self._follow(state)
+        self._announced_save = state.step
+        self.state.max_steps, self.state.is_world_process_zero = state.total_steps, state.runtime.is_main
+        self.state.is_local_process_zero = state.runtime.is_main
+        self._fire("on_train_begin")
+
+    def _announce_save(self, state: GlobalState) -> None:
+        if state.step > self._announced_save and state.folder.checkpoint(state.step).exists():
+            self._announced_save = state.step
+            self._fire("on_save")
+
+    def on_step_start(self, state: GlobalState) -> None:
+        self._announce_save(state)
+        if self.state.epoch >= self._epochs_begun:
+            self._epochs_begun = int(self.state.epoch) + 1
+            self._fire("on_epoch_begin")
+        self._fire("on_step_begin")
+
+    def before_update(self, state: GlobalState) -> None:
+        self._fire("on_pre_optimizer_step")
+
+    def _log(self, state: GlobalState, logs: dict[str, float]) -> None:
+        given = set(logs := logs | {"epoch": self.state.epoch})
+        self._fire("on_log", logs=logs)
+        self.state.log_history.append(logs | {"step": state.step})
+        state.metrics |= {name: value for name, value in _numbers(logs).items() if name not in given}
+
+    def on_step_end(self, state: GlobalState) -> None:
+        metrics, every = dict(state.metrics), self._args.logging_steps
+        self._follow(state)
+        self.state.num_input_tokens_seen += int(metrics["tokens"])
+        self.losses.append(metrics["loss"])
+        self._fire("on_optimizer_step")
+        self._fire("on_step_end", seconds=metrics["seconds"])
+        if self._control.should_save or self._control.should_evaluate:
+            raise OumiConfigError("A callback asked to save or to evaluate. Set training.save_steps or eval_steps.")
+        if self._control.should_log or state.is_last_step or (every and state.step % every == 0):
+            logs = {"loss": statistics.fmean(self.losses[self._logged :]), "learning_rate": metrics["lr"]}
+            self._log(state, logs | {name: metrics[name] for name in ("grad_norm", *state.task.reported)})
+            self._logged, self._control.should_log = len(self.losses), False
+        if found := {f"eval_{n.removeprefix(_VALIDATION)}": v for n, v in metrics.items() if n.startswith(_VALIDATION)}:
+            self._log(state, found)
+            self._fire("on_evaluate", metrics=found)
+        if self.state.epoch >= self._epochs_begun or state.is_last_step:
+            self._fire("on_epoch_end")
+        state.stopping = state.runtime.any(state.stopping or self._control.should_training_stop)
+
+    def on_train_end(self, state: GlobalState) -> None:
+        self._announce_save(state)
+        self._fire("on_train_end")

@@ -1,0 +1,131 @@
+"""Chooses the task for a script's own model, data sets and collator."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import peft
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from bridge.builders.configs import DatasetParams, DatasetSplitParams, TrainingParams
+from bridge.builders.data.encoding import TOKEN_COLUMNS, Collator, Finished, OumiEncoder, collated, sequences_of
+from bridge.builders.data.opening import Objects, Opened, View, items_of
+from bridge.builders.engine.config import OumiConfig
+from bridge.builders.engine.held import HeldSource, inner_model
+from bridge.builders.engine.text_task import OumiDpoTask, OumiTask
+from bridge.builders.errors import DatasetError
+from bridge.builders.processing import IGNORE_INDEX
+from bridge.data.rows import BadRowError
+
+# What a collator may add that says no more than `position_ids` do.
+_PACKING_HINTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+def _is_numeric(value: Any) -> bool:
+    return (
+        _is_numeric(value[0]) if isinstance(value, list) and value else isinstance(value, Number | Tensor | np.ndarray)
+    )
+
+
+def as_sequence(dataset: Any, name: str, most: int | None) -> Any:
+    """A stream is read here, up to the `most` rows that the run will use."""
+    if not (hasattr(dataset, "__iter__") or hasattr(dataset, "__len__")) or isinstance(dataset, str | Mapping):
+        raise DatasetError(f"{name} should be a data set of rows, not a {type(dataset).__name__}.")
+    try:
+        rows = dataset if len(dataset) and hasattr(dataset, "__getitem__") else list(dataset)
+    except TypeError:
+        rows = list(islice(dataset, most))
+    if not len(rows):
+        raise DatasetError(f"{name} has no rows.")
+    return rows
+
+
+@dataclass
+class Script:
+    """What a trainer was given."""
+
+    model: Any
+    args: TrainingParams
+    train: Any
+    validation: Any
+    tokenizer: Any
+    given_collator: Collator | None
+
+    @property
+    def ignore_index(self) -> int:
+        own = getattr(self.given_collator, "ignore_index", IGNORE_INDEX)
+        return own if self.args.label_ignore_index is None else self.args.label_ignore_index
+
+    @cached_property
+    def first_row(self) -> Any:
+        return next(iter(items_of(self.train)))
+
+    @cached_property
+    def takes_rows_as_they_are(self) -> bool:
+        """Whether the collator does. If not, it is one that pads tokens, and gets those alone."""
+        try:
+            return self.given_collator is not None and bool(self.given_collator([self.first_row]))
+        except Exception:  # any real fault shows again when it gets the tokens
+            return False
+
+    @property
+    def collator(self) -> Collator | None:
+        if (collate := self.given_collator) is None or self.takes_rows_as_they_are:
+            return collate
+        return lambda rows: collate([{name: v for name, v in row.items() if _is_numeric(v)} for row in rows])
+
+    @cached_property
+    def predicts_next_tokens(self) -> bool:
+        """Whether token ids and a mask say all there is to say about each row."""
+        inner, row = inner_model(self.model), self.first_row
+        is_prompted = isinstance(self.model, peft.PeftModel) and self.model.active_peft_config.is_prompt_learning
+        is_causal = isinstance(inner, PreTrainedModel) and inner.can_generate() and not inner.config.is_encoder_decoder
+        if is_prompted or not is_causal or inner.config.get_text_config() is not inner.config:
+            return False
+        if not (hasattr(self.tokenizer, "backend_tokenizer") and isinstance(row, Mapping)):
+            return False
+        if self.collator is None or not (self.takes_rows_as_they_are or "input_ids" in row):
+            return True
+        try:
+            sequences_of(collated(row, self.collator), self.ignore_index)
+        except (BadRowError, KeyError):
+            return False
+        return set(self.collator([row])) <= {*TOKEN_COLUMNS, *_PACKING_HINTS}
+
+
+class ScriptedTask(OumiTask):
+    def __init__(self, config: OumiConfig, script: Script) -> None:
+        super().__init__(config)
+        self.script = script
+
+    @cached_property
+    def source(self) -> HeldSource:
+        return HeldSource(self.config.model, self.script.model, self.script.tokenizer, self.trains_on_pairs)
+
+    def encoder(self) -> OumiEncoder:
+        collator = None if self.trains_on_pairs else self.script.collator
+        return super().encoder().changed(collator=collator, ignore_index=self.script.ignore_index)
+
+    def opened(self, name: str) -> tuple[DatasetSplitParams, list[Opened]] | None:
+        script, arguments = self.script, self.script.args.trainer_kwargs
+        if (rows := getattr(script, name)) is None:
+            return None
+        params = DatasetParams("train_dataset" if name == "train" else "eval_dataset")
+        options = {key: value for key, value in arguments.items() if key == "dataset_text_field"}
+        is_text = "input_ids" not in script.first_row and not script.takes_rows_as_they_are
+        part = View(Objects(params.dataset_name, rows), None, options if is_text else {}, None)
+        collator = None if self.trains_on_pairs else script.collator
+        finished = Finished(part, collator, bool(collator) and script.takes_rows_as_they_are, script.ignore_index)
+        source = Opened(params, [part], is_passing=True)
+        with_kind = replace(source, parts=[finished])
+        with_kind.kind = source.kind if is_text else "tokens"
+        return DatasetSplitParams([params], pack=bool(arguments.get("packing"))), [with_kind]
+
+
+class ScriptedDpoTask(ScriptedTask, OumiDpoTask):
+    pass

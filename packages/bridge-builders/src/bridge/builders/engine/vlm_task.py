@@ -1,0 +1,60 @@
+"""The `oumi-vlm` task: bridge-omni's `vlm`, with Oumi's data sets, tokenizer and frozen paths."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bridge.builders.engine.mixed_task import MixedTask
+from bridge.builders.engine.notes import refuse
+from bridge.builders.engine.sources import Configured
+from bridge.builders.engine.vlm_config import OumiVlmConfig
+from bridge.builders.models import freeze
+from bridge.data.encoder import MediaExpander, Sequence
+from bridge.models.language.peft_files import AdapterPlan
+from bridge.models.nemotron_omni.vlm.source import ImageTextSource
+from bridge.models.nemotron_omni.vlm.task import VlmTask
+
+
+class _Source(Configured, ImageTextSource):
+    @cached_property
+    def processor(self) -> Any:
+        processor = super().processor
+        vars(processor).update(tokenizer=self.tokenizer, chat_template=self.tokenizer.chat_template)
+        return processor
+
+
+class OumiVlmTask(MixedTask, VlmTask):
+    config: OumiVlmConfig
+
+    def __init__(self, config: OumiVlmConfig) -> None:
+        super().__init__(config)
+        if not config.lora.enabled:  # as in PEFT, frozen parts take adapters too
+            config.model.freeze = list(dict.fromkeys([*config.model.freeze, *config.oumi.freeze_layers]))
+
+    @cached_property
+    def source(self) -> _Source:  # type: ignore[override]
+        source = _Source(self.config.model, self.config.model_params())
+        with torch.device("meta"):
+            freeze(source._new_model(torch.float32), source.params.freeze_layers)  # finds the paths, or fails
+        return source
+
+    @property
+    def media(self) -> MediaExpander:
+        return self.frontend
+
+    @cached_property
+    def adapters(self) -> AdapterPlan | None:
+        modules = self.adapted_modules(self.source.skeleton) if self.config.lora.rank else None
+        if self.config.lora.rank and modules is None:
+            reason = "from a file, a vision-language model takes plain LoRA on linear layers"
+            refuse("peft", reason, "Drop the other options, or train it from a script with build_trainer")
+        return self.planned_adapters(modules)
+
+    def further_inputs(self, sequence: Sequence, model: Any) -> dict[str, Tensor]:
+        tokens = torch.from_numpy(sequence.tokens).long()[None]
+        inputs = self.frontend.model_inputs([[span.media for span in sequence.media]], tokens)
+        return {
+            name: t.to(model.device, model.dtype if t.is_floating_point() else t.dtype) for name, t in inputs.items()
+        }
