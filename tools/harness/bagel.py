@@ -1,13 +1,18 @@
-"""BAGEL's test vectors, as objects."""
+"""BAGEL's test vectors as objects, and the toy run that its tests share."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
+from bridge.models.bagel.architecture import Architecture, DecoderShape, VitShape
+from bridge.models.bagel.data.batches import patchify
 from bridge.models.bagel.data.energon import BagelSample
+from bridge.nn.weights import StoredWeights
 
 GOLDEN = Path(__file__).parents[2] / "packages/bridge-bagel/tests/golden"
 
@@ -20,7 +25,9 @@ def _decoded(value: dict[str, Any]) -> Any:
 
 
 def _mask(rows: list[str]) -> Tensor:
-    return torch.tensor([[0.0 if cell == "1" else -torch.inf for cell in row] for row in rows]).view(len(rows), len(rows))
+    return torch.tensor([[0.0 if cell == "1" else -torch.inf for cell in row] for row in rows]).view(
+        len(rows), len(rows)
+    )
 
 
 def packing_case(name: str) -> dict[str, Any]:
@@ -32,3 +39,73 @@ def packing_case(name: str) -> dict[str, Any]:
         if shapes := expected.get("patchified_vae_latent_shapes"):
             shapes[:] = map(tuple, shapes)
     return case
+
+
+@dataclass
+class ModelCase:
+    shape: Architecture
+    shift: float
+    weights: StoredWeights
+    batch: dict[str, Any]
+    """With both the dense masks and the splits."""
+    clean: Tensor
+    expected: dict[str, Tensor]
+    losses: dict[str, float]
+
+
+def model_case(folder: Path = GOLDEN / "bagel-model") -> ModelCase:
+    case, tensors = json.loads((folder / "case.json").read_text()), load_file(folder / "batch.safetensors")
+    config, batch = case["config"], case["batch"] | tensors
+    shape = Architecture(
+        DecoderShape.model_validate(config["llm_config"]),
+        VitShape.model_validate(config["vit_config"]),
+        vit_grid=config["vit_max_num_patch_per_side"],
+        latent_grid=config["max_latent_size"],
+        latent_channels=config["vae_config"]["z_channels"],
+        latent_patch_size=config["latent_patch_size"],
+        vae_stride=config["vae_config"]["downsample"],
+    )
+    size, none = shape.latent_patch_size, torch.zeros(0, shape.slot_size)
+    batch["nested_attention_masks"] = [batch[f"nested_attention_masks.{n}"] for n in range(len(batch["sample_lens"]))]
+    batch.setdefault("noise", none)
+    padded = zip(batch.get("padded_latent", ()), batch.get("patchified_vae_latent_shapes", ()), strict=True)
+    clean = torch.cat([none, *(patchify(latent[:, : h * size, : w * size], size) for latent, (h, w) in padded)])
+    weights, expected = (
+        StoredWeights("case", [folder / "model.safetensors"]),
+        load_file(folder / "expected.safetensors"),
+    )
+    return ModelCase(shape, config["timestep_shift"], weights, batch, clean, expected, case["losses"])
+
+
+def run_case(case: ModelCase, tensor: int = 1) -> dict[str, Tensor]:
+    """Through the Megatron layers that training uses, on this rank."""
+    from bridge.models.bagel.nn.model import Bagel
+    from bridge.models.bagel.nn.pack import Pack, Share
+    from bridge.models.bagel.nn.sharded_parts import ShardedParts
+    from bridge.nn.layers import Layers
+    from bridge.nn.pieces import fill
+    from bridge.training.building import megatron_config
+    from bridge.training.config import ConfigContainer
+    from bridge.training.runtime.distributed import start_runtime
+
+    config = ConfigContainer.model_validate({"model": {"precision": "fp32"}, "parallel": {"tensor": tensor}})
+    with start_runtime(config) as runtime, torch.no_grad():
+        with runtime.building():
+            model = Bagel(
+                parts := ShardedParts(Layers(megatron_config(config, runtime), runtime.groups), runtime), case.shape
+            )
+        fill(parts.layout, case.weights)
+        share = Share(runtime.groups.tp.rank(), tensor)
+        pack = Pack.of(case.batch, case.batch["noise"], case.shape, case.shift, runtime.device, share).to(
+            runtime.device
+        )
+        ce, mse = model(pack, case.clean.to(runtime.device), per_label=True)
+        return {"ce": ce.cpu(), "mse": torch.cat(list(map(torch.from_numpy, runtime.gather(mse.cpu().numpy()))))}
+
+
+def tiny_config(output: Path, changes: dict[str, Any] | None = None) -> Any:
+    """Three fp32 steps of `bagel-tiny`."""
+    from bridge.training.recipes import load_config
+
+    defaults = {"output": output, "model.precision": "fp32", "model.compile": False, "train.steps": 3}
+    return load_config("bagel-tiny", defaults | {"logging.tensorboard": False} | (changes or {}))

@@ -144,7 +144,9 @@ def test_every_sample_is_packed_once_or_counted(seed):
     groups, weights, packed = [group() for _ in mandatory], [draw.uniform(0.1, 1) for _ in mandatory], []
     state = None
     for _ in range(30):  # a new packer for each batch, from the last one's state as JSON
-        packer = BagelPacker(groups, weights, mandatory, TOKENS, dense_masks=False, keep_overflow=True, seed=1, **limits)
+        packer = BagelPacker(
+            groups, weights, mandatory, TOKENS, dense_masks=False, keep_overflow=True, seed=1, **limits
+        )
         if state:
             packer.load_state_dict(json.loads(state))
         batch, state = next(packer), json.dumps(packer.state_dict())

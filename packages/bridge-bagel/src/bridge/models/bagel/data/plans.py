@@ -43,13 +43,20 @@ def plan_problem(sample: BagelSample) -> str | None:
         if item.get("special_token_loss") and item.get("special_token_label") is None:
             return f"has special_token_loss in entry {number}, but no special_token_label"
         opens, closes = split_edges(item)
-        if opens == in_split or (item["type"] != "vae_image" and not closes) or (in_split and item["type"] != "vae_image"):
+        if (
+            opens == in_split
+            or (item["type"] != "vae_image" and not closes)
+            or (in_split and item["type"] != "vae_image")
+        ):
             return f"breaks a split at entry {number}: frames are vae_image entries from a split_start to a split_end"
         in_split = not closes
     if in_split:
         return "ends inside a split: its last frame needs split_end"
     texts = sum(item["type"] == "text" for item in sample.sequence_plan)
-    planned, held = (texts, len(sample.sequence_plan) - texts), (len(sample.text_ids_list), len(sample.image_tensor_list))
+    planned, held = (
+        (texts, len(sample.sequence_plan) - texts),
+        (len(sample.text_ids_list), len(sample.image_tensor_list)),
+    )
     if planned != held:
         return f"plans {planned[0]} texts and {planned[1]} images, but holds {held[0]} and {held[1]}"
     if not all(map(_is_image, sample.image_tensor_list)):

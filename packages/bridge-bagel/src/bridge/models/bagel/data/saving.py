@@ -96,7 +96,9 @@ def restore_buffered_sample(state: object) -> BagelSample:
 
 def checked_state(state: object) -> State:
     if isinstance(state, Mapping) and (version := state.get("format", STATE_FORMAT)) != STATE_FORMAT:
-        raise PackerStateError(f"The packer's state has format {version}; this Bridge reads {STATE_FORMAT}. Upgrade it.")
+        raise PackerStateError(
+            f"The packer's state has format {version}; this Bridge reads {STATE_FORMAT}. Upgrade it."
+        )
     checked = _checked(_STATE, state, "The packer's state")
     if checked["status"]["fill"] != sum(sample["length"] for sample in checked["status"]["samples"]):
         raise PackerStateError("The packer's state is damaged: the open batch does not add up.")

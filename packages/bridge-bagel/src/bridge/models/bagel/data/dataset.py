@@ -1,0 +1,201 @@
+"""The groups of a run. The sample at any position of a group follows from the seed and that position."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from random import Random
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from bridge.data import media
+from bridge.data.order import Integers, permute
+from bridge.data.rows import BadRowError
+from bridge.data.scan import bad_rows_error
+from bridge.errors import ConfigError, DataError
+from bridge.models.bagel.architecture import Architecture
+from bridge.models.bagel.config import BagelConfig, GroupConfig
+from bridge.models.bagel.data.energon import BagelSample
+from bridge.models.bagel.data.files import Fetcher
+from bridge.models.bagel.data.images import resized, to_pixels
+from bridge.models.bagel.data.index import Index
+from bridge.models.bagel.data.packing import BagelPacker
+from bridge.models.bagel.data.plans import cost
+from bridge.models.bagel.data.samples import Sampler
+from bridge.models.bagel.tokens import Tokens
+
+_BLOCK = 1024
+_ESTIMATE_ROWS = 512
+
+
+def shuffled_rows(positions: Integers, unit_starts: list[int], rows: int, key: str) -> Integers:
+    """Each epoch shuffles the units and the rows within each, so a Parquet row group is read once per epoch."""
+    sizes = np.diff([*unit_starts, rows])
+    epochs, places = np.divmod(positions, rows)
+    result = np.empty_like(places)
+    for epoch in np.unique(epochs):
+        units = permute(np.arange(len(sizes)), len(sizes), f"{key}/{epoch}")
+        ends = np.cumsum(sizes[units])
+        turns = np.where(epochs == epoch, np.searchsorted(ends, places, side="right"), -1)
+        for turn in np.unique(turns[turns >= 0]):
+            unit, chosen, size = units[turn], turns == turn, int(sizes[units[turn]])
+            within = places[chosen] - (ends[turn] - size)
+            result[chosen] = unit_starts[unit] + permute(within, size, f"{key}/{epoch}/{unit}")
+    return result
+
+
+class Group:
+    def __init__(
+        self, number: int, config: GroupConfig, index: Index, sampler: Sampler, seed: int, shuffle: bool
+    ) -> None:
+        self.number, self.config, self.index = number, config, index
+        self._sampler, self._key, self._shuffle = sampler, f"{seed}/{number}", shuffle
+        self._fetch = Fetcher()
+        # A sample may show an image three times, and a video's frames are decoded together.
+        self._block, self._decoded = lru_cache(1)(self._rows_of_block), lru_cache(2)(self._decode)
+
+    def _rows_of_block(self, block: int) -> list[int]:
+        positions = np.arange(block * _BLOCK, (block + 1) * _BLOCK)
+        return shuffled_rows(positions, self.index.summary.unit_starts, len(self.index), self._key).tolist()
+
+    def at(self, position: int) -> BagelSample:
+        row = self._block(position // _BLOCK)[position % _BLOCK] if self._shuffle else position % len(self.index)
+        return self.sample(row, position)
+
+    def sample(self, row: int, draw: int = 0) -> BagelSample:
+        address = {"group": self.number, "row": row}
+        return self._sampler(self.index[row], address, self.config.path, Random(f"{self._key}/{row}/{draw}"))
+
+    @cached_property
+    def costs(self) -> list[int]:
+        """Of rows spread over the group."""
+        count = min(len(self.index), _ESTIMATE_ROWS)
+        return [cost(self.sample(n * len(self.index) // count)) for n in range(count)]
+
+    def _decode(self, row: int, number: int, frames: tuple[int, ...]) -> list[Image.Image]:
+        record = self.index[row]
+        try:
+            source = self._fetch(record["images"][number])
+            return (
+                list(map(Image.fromarray, media.read_frames(source, frames))) if frames else [media.read_image(source)]
+            )
+        except BadRowError as error:
+            raise DataError(f"{record['origin']} has changed since it was checked, and {error}. Restore it.") from None
+
+    def pixels(self, image: Mapping[str, Any]) -> Tensor:
+        decoded = self._decoded(image["row"], image["number"], tuple(image.get("frames", ())))[image.get("frame", 0)]
+        return to_pixels(resized(decoded, (image["shape"][2], image["shape"][1])))
+
+
+@dataclass
+class Reader(Iterator[BagelSample]):
+    group: Group
+    position: int = 0
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> BagelSample:
+        self.position += 1
+        return self.group.at(self.position - 1)
+
+
+class Dataset:
+    """Indexes every group. With `enforce_budget` off, bad rows are only counted."""
+
+    def __init__(self, config: BagelConfig, shape: Architecture, tokens: Tokens, enforce_budget: bool = True) -> None:
+        data = config.data
+        if data.train is None:
+            raise ConfigError("data.train is not set. Add data.train=PATH.")
+        self.config, self.shape, self.tokens = config, shape, tokens
+        self.sampler = Sampler(data, shape, tokens)
+        self.groups: list[Group] = []
+        for is_validation in (False, True):
+            for group in data.groups(is_validation):
+                index = Index(group, data, is_validation, data.max_bad_rows if enforce_budget else None)
+                self.groups.append(Group(len(self.groups), group, index, self.sampler, config.train.seed, data.shuffle))
+        self.train, self.validation = self.groups[: len(data.groups())], self.groups[len(data.groups()) :]
+        if enforce_budget and (error := self.error()):
+            raise error
+
+    @property
+    def longest_sample(self) -> int:
+        return min(self.config.data.max_length, self.config.packing.limit)
+
+    def error(self) -> DataError | None:
+        """Why training would refuse this data."""
+        summaries, budget = [group.index.summary for group in self.groups], self.config.data.max_bad_rows
+        if sum(summary.bad_rows for summary in summaries) > budget:
+            return bad_rows_error([example for summary in summaries for example in summary.bad_examples], budget)
+        for group in self.groups:
+            if min(group.costs) >= self.longest_sample + (not group.config.mandatory):
+                return DataError(
+                    f"{group.config.path}: its samples have {min(group.costs):,} tokens or more, {self._over()}."
+                )
+        return None
+
+    def _over(self) -> str:
+        key = "data.max_length" if self.longest_sample == self.config.data.max_length else "packing.max_tokens"
+        return f"over {key}={self.longest_sample:,}. Raise that, or lower the image sizes"
+
+    def notices(self) -> list[str]:
+        notices = []
+        for group in self.groups:
+            path, summary = group.config.path, group.index.summary
+            notices += group.index.notices
+            if summary.bad_rows:
+                notices.append(
+                    f"{path}: skipped {summary.bad_rows:,} bad rows, the first being {summary.bad_examples[0]}"
+                )
+            if share := float(np.mean(np.array(group.costs) > self.longest_sample)):
+                notices.append(f"{path}: about {share:.1%} of its samples will be skipped, being {self._over()}")
+        return notices
+
+    @property
+    def weights(self) -> list[float]:
+        """Groups without weights count by their rows."""
+        return [len(group.index) if group.config.weight is None else group.config.weight for group in self.train]
+
+    @property
+    def packs_per_epoch(self) -> int:
+        """About how many hold as many tokens as the rows do."""
+        tokens = sum(len(group.index) * float(np.mean(group.costs)) for group in self.train)
+        return max(round(tokens / self.config.packing.expected_tokens), 1)
+
+    @property
+    def fingerprint(self) -> str:
+        groups = [[g.index.summary.fingerprint, g.index.summary.unit_starts, g.config.mandatory] for g in self.train]
+        return "sha256:" + hashlib.sha256(json.dumps([groups, self.weights]).encode()).hexdigest()
+
+    def packer(self, readers: list[Reader], dropout: bool = True) -> BagelPacker:
+        packing, shape = self.config.packing, self.shape
+        preferred = packing.prefer_buffer_before
+        return BagelPacker(
+            readers,
+            self.weights,
+            [group.config.mandatory for group in self.train],
+            self.tokens.special,
+            expected_num_tokens=packing.expected_tokens,
+            max_num_tokens_per_sample=self.config.data.max_length,
+            max_num_tokens=packing.limit,
+            prefer_buffer_before=packing.expected_tokens // 2 if preferred is None else preferred,
+            max_buffer_size=packing.buffer_size,
+            text_cond_dropout_prob=packing.text_dropout * dropout,
+            vit_cond_dropout_prob=packing.vit_dropout * dropout,
+            vae_cond_dropout_prob=packing.vae_dropout * dropout,
+            vae_image_downsample=shape.slot_pixels,
+            max_latent_size=shape.latent_grid,
+            vit_patch_size=shape.vit.patch_size,
+            max_num_patch_per_side=shape.vit_grid,
+            dense_masks=False,
+            keep_overflow=True,
+            seed=self.config.train.seed % 2**32,
+            load_image=self.load_image,
+        )
+
+    def load_image(self, image: Mapping[str, Any]) -> Tensor:
+        return self.groups[image["group"]].pixels(image)

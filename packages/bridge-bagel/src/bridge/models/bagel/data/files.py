@@ -1,0 +1,251 @@
+"""Finds a group's files and reads their rows. Each image is replaced by its place, from which it can be read again."""
+
+import glob
+import json
+import re
+import tarfile
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bridge.data import media
+from bridge.data.attachments import Extent, Media
+from bridge.data.formats import read_file, reader_for
+from bridge.data.formats.shards import ENERGON_FOLDER, MAX_MEDIA_SIZE, energon_shards, tar_samples
+from bridge.data.formats.text import text_chunks
+from bridge.data.json_values import parse_json, unpack_json
+from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, BadRowError, ReadOptions, plain_name
+from bridge.data.sources import File
+from bridge.errors import DataError, some_of
+from bridge.models.bagel.config import GroupConfig
+
+IMAGE_COLUMNS = ("image", "images", "image_list", "file_name")
+MAX_ROW_GROUP_BYTES = 4 << 30
+_IMAGE_MEMBER = re.compile(r"image(\d*)(\.\w+)?")
+
+type Place = dict[str, Any]
+"""A `file`, and within it nothing, a `start` and `size`, or a `row_group`, `row`, `column` and `item`."""
+
+
+class Picture(NamedTuple):
+    """An image or a video of a row that is being read."""
+
+    place: Place
+    source: media.Source
+
+
+class RawRow(NamedTuple):
+    origin: str
+    cells: dict[str, Any] | BadRowError
+    """By plain name. Those of `IMAGE_COLUMNS`, and `video`, are lists of `Picture`."""
+    unit: tuple[str, int] | None = None
+    """The Parquet row group that must be read whole to get at its images."""
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in media.IMAGE_SUFFIXES
+
+
+def _preferred(files: list[Path]) -> list[Path]:
+    """The files that hold rows, of the first kind present. Images may be rows, or only be named by rows."""
+    tables = [file for file in files if reader_for(file) and ".txt" not in map(str.lower, file.suffixes)]
+    kinds = (
+        [file for file in tables if file.suffix.lower() == ".parquet"],
+        [file for file in tables if file.suffix.lower() == ".tar"],
+        [file for file in tables if file.suffix.lower() != ".json" or not _describes_an_image(file)],
+        list(filter(_is_image, files)),
+    )
+    return next(filter(None, kinds), [])
+
+
+def _describes_an_image(file: Path) -> bool:
+    return any(file.with_suffix(suffix).exists() for suffix in media.IMAGE_SUFFIXES)
+
+
+def _listed(files: list[Path], listing: Path, notices: list[str]) -> list[Path]:
+    """The official index names files by their paths on the machine that wrote it, so only the names count."""
+    try:
+        names = {Path(name).name for name in json.loads(listing.read_bytes()).keys()}  # noqa: SIM118
+    except (OSError, ValueError, AttributeError) as error:
+        raise DataError(f"{listing} is no JSON object with Parquet paths as its keys ({error}).") from None
+    if others := [file.name for file in files if file.name not in names]:
+        notices.append(f"not read, since {listing} does not list them: {some_of(others)}")
+    return [file for file in files if file.name in names]
+
+
+def find_files(group: GroupConfig, validation: bool, notices: list[str]) -> list[Path]:
+    """In a fixed order. Each is a file of rows, or an image with its caption beside it."""
+    path = Path(group.path).expanduser()
+    if "://" in group.path or group.subset:
+        raise DataError(f"{group.path}: BAGEL reads local files only. Download the data and give its path.")
+    if (path / ENERGON_FOLDER).is_dir():
+        return energon_shards(path, group.split or ("val" if validation else "train"))
+    if group.split:
+        raise DataError(f"{path}: `split` applies to Energon datasets only.")
+    if path.is_dir():
+        found = [file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts)]
+    else:
+        found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    found = sorted(file for file in found if file.is_file())
+    files = _preferred(found)
+    companions = (*media.IMAGE_SUFFIXES, *media.VIDEO_SUFFIXES, ".idx")
+    accounted = {*files, *(file.with_suffix(".txt") for file in files if _is_image(file))}
+    if others := [file.name for file in found if file not in accounted and file.suffix.lower() not in companions]:
+        notices.append(f"{path}: not read as rows: {some_of(others)}")
+    files = _listed(files, Path(group.parquet_info).expanduser(), notices) if group.parquet_info else files
+    if not files:
+        raise DataError(f"{path} matches no Parquet, tar, JSON Lines or CSV file, and no images with captions.")
+    return files
+
+
+def files_read(files: list[Path]) -> list[Path]:
+    return [part for file in files for part in [file, *[file.with_suffix(".txt")] * _is_image(file)]]
+
+
+def _file_picture(path: Path) -> Picture:
+    return Picture({"file": str(path.absolute())}, path)
+
+
+def _pictures(cell: Any, folder: Path, embedded: Place | None) -> list[Picture]:
+    cell = unpack_json(cell) if isinstance(cell, str) and re.match(r"""\[\s*["'\]]""", cell) else cell
+    pictures = []
+    for number, item in enumerate(cell if isinstance(cell, list) else [cell] * (cell not in (None, ""))):
+        value = item.get("bytes") or item.get("path") if isinstance(item, dict) else item
+        if isinstance(value, bytes) and embedded:
+            pictures.append(Picture(embedded | {"item": number}, value))
+        elif isinstance(value, str) and value.isprintable() and len(value) < 4096 and "://" not in value:
+            pictures.append(_file_picture(folder / value.strip().replace("\\", "/")))
+        else:
+            raise BadRowError(f"has {value!r:.60} for an image, where a local path belongs, or in Parquet its bytes")
+    return pictures
+
+
+def _cells(value: Any, folder: Path, embedded: Place | None) -> dict[str, Any] | BadRowError:
+    if not isinstance(value, dict):
+        return value if isinstance(value, BadRowError) else BadRowError("is no object with named columns")
+    cells = {}
+    try:
+        for column, cell in value.items():
+            if (name := plain_name(column)) in cells:
+                raise BadRowError(f"has two columns named {name!r}")
+            is_media = name in (*IMAGE_COLUMNS, "video")
+            cells[name] = _pictures(cell, folder, embedded and embedded | {"column": column}) if is_media else cell
+    except BadRowError as error:
+        return error
+    return cells
+
+
+def _parquet_rows(path: Path, folder: Path, options: ReadOptions) -> Iterator[RawRow]:
+    described, file = pq.read_metadata(path), str(path.absolute())
+    groups = [described.row_group(number) for number in range(described.num_row_groups)]
+    if any(group.total_byte_size > MAX_ROW_GROUP_BYTES for group in groups):
+        raise DataError(f"{path} has a row group over the limit of 4 GiB. Write it with smaller row groups.")
+    starts = [0, *accumulate(group.num_rows for group in groups)]
+    for number, value in read_file(path, options):
+        group = bisect_right(starts, number - 1) - 1
+        place = {"file": file, "row_group": group, "row": number - 1 - starts[group]}
+        yield RawRow(f"{path}, row {number}", _cells(value, folder, place), (file, group))
+
+
+def _shard_sample(path: Path, members: Iterator[tuple[str, tarfile.TarInfo]]) -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    images = []
+    for ending, member in members:
+        numbered, suffix = _IMAGE_MEMBER.fullmatch(ending), f".{ending}"
+        is_video = ending == "video" or suffix.endswith(media.VIDEO_SUFFIXES)
+        is_text = ending in ("json", "txt")
+        if not (is_text or is_video or numbered or suffix.endswith(media.IMAGE_SUFFIXES)):
+            raise BadRowError(f"{member.name} is no JSON, text, image or video, and nothing else is decoded")
+        if member.size > (limit := MAX_ROW_SIZE if is_text else MAX_MEDIA_SIZE):
+            raise BadRowError(f"{member.name} is over the limit of {limit >> 20:,} MiB")
+        place = {"file": str(path.absolute()), "start": member.offset_data, "size": member.size}
+        content = _extent(place)
+        if is_video:
+            cells.setdefault("video", []).append(Picture(place, content))
+        elif not is_text:
+            images.append((int(numbered[1] or 0) if numbered else 0, Picture(place, content)))
+        elif ending == "txt":
+            cells["caption"] = content.decode("utf-8-sig").strip()
+        elif isinstance(value := parse_json(content.decode("utf-8-sig")), dict):
+            # The members are the media, whatever files the record names.
+            cells = {n: v for k, v in value.items() if (n := plain_name(k)) not in (*IMAGE_COLUMNS, "video")} | cells
+        else:
+            raise BadRowError(f"{member.name} is no JSON object")
+    if (count := cells.pop("image_count", len(images))) != len(images):
+        raise BadRowError(f"has image_count={count}, but {len(images)} images")
+    return cells | {"image": [picture for _, picture in sorted(images, key=lambda pair: pair[0])]}
+
+
+def _shard_rows(path: Path) -> Iterator[RawRow]:
+    with tarfile.open(path, "r:") as archive:
+        for number, members in enumerate(tar_samples(archive), 1):
+            origin = f"{path}, row {number}"
+            try:
+                yield RawRow(origin, _shard_sample(path, members))
+            except BadRowError as error:
+                yield RawRow(origin, error)
+            except UnicodeDecodeError:
+                yield RawRow(origin, BadRowError("has text that is not UTF-8"))
+
+
+def _captioned_image(path: Path, options: ReadOptions) -> dict[str, Any] | BadRowError:
+    if not (caption := path.with_suffix(".txt")).is_file():
+        return BadRowError(f"has no caption; write it in {caption.name}")
+    if caption.stat().st_size > MAX_ROW_SIZE:
+        return BadRowError(f"has a caption larger than {MAX_ROW_SIZE_TEXT}")
+    text = "".join(text_chunks(caption, options)).replace("\r\n", "\n").replace("\r", "\n")
+    return {"image": [_file_picture(path)], "caption": text.strip()}
+
+
+def read_rows(path: Path, images: Path | None, options: ReadOptions) -> Iterator[RawRow]:
+    """Damage to the file as a whole ends it with one bad row. Paths are relative to `images`, or to the file."""
+    folder = images or path.parent
+    try:
+        if _is_image(path):
+            yield RawRow(str(path), _captioned_image(path, options))
+        elif path.suffix.lower() == ".tar":
+            yield from _shard_rows(path)
+        elif path.suffix.lower() == ".parquet":
+            yield from _parquet_rows(path, folder, options)
+        else:
+            place = File(path).place
+            yield from (RawRow(f"{place} {n}", _cells(value, folder, None)) for n, value in read_file(path, options))
+    except (DataError, OSError, UnicodeError, tarfile.TarError, pa.ArrowException) as error:
+        reason = str(error).removesuffix(".")
+        yield RawRow(str(path), BadRowError(f"the rest of the file cannot be read ({reason})"))
+
+
+def _extent(place: Place) -> bytes:
+    content = Media("image", Extent(Path(place["file"]), place["start"], place["size"])).source()
+    assert isinstance(content, bytes)
+    return content
+
+
+class Fetcher:
+    """Reads a place again. Keeps two row groups: the current one, and the last for samples that were buffered."""
+
+    def __init__(self) -> None:
+        self._column = lru_cache(2)(self._read_column)
+
+    @staticmethod
+    def _read_column(path: str, group: int, column: str) -> Any:
+        with pq.ParquetFile(path) as file:
+            return file.read_row_group(group, columns=[column]).column(0)
+
+    def __call__(self, place: Place) -> media.Source:
+        if "start" in place:
+            return _extent(place)
+        if "row_group" not in place:
+            return Path(place["file"])
+        try:
+            cell = self._column(place["file"], place["row_group"], place["column"])[place["row"]].as_py()
+            item = cell[place["item"]] if isinstance(cell, list) else cell
+            return bytes(item["bytes"] if isinstance(item, dict) else item)
+        except (OSError, LookupError, TypeError, pa.ArrowException) as error:
+            raise BadRowError(f"is no longer in its file ({error})") from None

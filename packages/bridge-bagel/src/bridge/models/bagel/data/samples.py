@@ -1,0 +1,108 @@
+"""Turns a record into a sample, making the official random choices among its captions, steps and frames."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from random import Random
+from typing import Any
+
+from bridge.models.bagel.architecture import Architecture
+from bridge.models.bagel.config import BagelDataConfig
+from bridge.models.bagel.data.energon import BagelSample
+from bridge.models.bagel.data.images import Sizing, sizing
+from bridge.models.bagel.data.plans import entry
+from bridge.models.bagel.data.records import IMAGE_MARKER, VIDEO_MARKER, Record
+from bridge.models.bagel.tokens import Tokens
+
+
+@dataclass
+class _Draft:
+    """Images are not opened: each is a mapping with its final `shape`, its `number` in the record and `address`."""
+
+    record: Record
+    address: dict[str, Any]
+    tokens: Tokens
+    plan: list[dict[str, Any]] = field(default_factory=list)
+    texts: list[list[int]] = field(default_factory=list)
+    images: list[dict[str, Any]] = field(default_factory=list)
+    patches: int = 0
+
+    def text(self, text: str, *, droppable: bool = False, loss: bool = False) -> None:
+        if (ids := self.tokens.encode(text)) or droppable:
+            self.plan.append(entry("text", droppable=droppable, loss=loss))
+            self.texts.append(ids)
+
+    def image(self, item: dict[str, Any], number: int, sizes: Sizing, sharing: int = 1, **frame: Any) -> None:
+        stored = self.record["images"][number]
+        width, height = sizes.size((stored["width"], stored["height"]), sharing)
+        self.plan.append(item)
+        self.images.append({"shape": [3, height, width], "number": number, **self.address, **frame})
+        self.patches += width * height // sizes.stride**2
+
+
+class Sampler:
+    def __init__(self, data: BagelDataConfig, shape: Architecture, tokens: Tokens) -> None:
+        self._data, self._tokens = data, tokens
+        self.latent, self.vit = sizing(data, "latent_sides", shape), sizing(data, "vit_sides", shape)
+        self.edit_vit = sizing(data, "edit_vit_sides", shape)
+
+    def __call__(self, record: Record, address: dict[str, Any], group: str, choices: Random) -> BagelSample:
+        draft = _Draft(record, address, self._tokens)
+        build = {"captions": self._caption, "instruction_list": self._edit, "conversations": self._conversation}
+        build[record["kind"]](draft, record["texts"], choices)
+        return BagelSample(
+            image_tensor_list=draft.images,
+            text_ids_list=draft.texts,
+            sequence_plan=draft.plan,
+            num_tokens=draft.patches + sum(map(len, draft.texts)),
+            metadata={"dataset_group": group, "source": record["origin"]},
+        )
+
+    def _target(self, draft: _Draft, number: int) -> None:
+        draft.image(entry("vae_image", loss=True), number, self.latent)
+
+    def _condition(self, draft: _Draft, number: int) -> None:
+        draft.image(entry("vae_image", droppable=True), number, self.latent)
+        draft.image(entry("vit_image", droppable=True), number, self.edit_vit)
+
+    def _caption(self, draft: _Draft, captions: list[str], choices: Random) -> None:
+        draft.text(choices.choice(captions) if captions else " ", droppable=True)
+        self._target(draft, 0)
+
+    def _edit(self, draft: _Draft, steps: list[list[str]], choices: Random) -> None:
+        first = choices.choice(range(len(steps)))
+        last = choices.choice(range(first + 1, min(first + 2, len(steps)) + 1))
+        self._condition(draft, first)
+        if last == first + 2 and choices.random() < 0.5:
+            # The official code never merges the two steps that end on the last image.
+            last -= self._data.official_quirks and last == len(steps)
+            draft.text("".join(f"{choices.choice(step)}. " for step in steps[first:last]).rstrip(), droppable=True)
+            self._target(draft, last)
+            return
+        for result in range(first + 1, last + 1):
+            draft.text(choices.choice(steps[result - 1]), droppable=True)
+            self._target(draft, result)
+            if result < last:
+                self._condition(draft, result)
+
+    def _frames(self, available: int, choices: Random) -> list[int]:
+        """One from each of several equal stretches of the video."""
+        count = min(choices.randint(*self._data.video_frames), available)
+        return [choices.randrange(*edges) for edges in pairwise(available * n // count for n in range(count + 1))]
+
+    def _conversation(self, draft: _Draft, turns: list[dict[str, str]], choices: Random) -> None:
+        stored = draft.record["images"]
+        frames = self._frames(stored[0]["frames"], choices) if stored and "frames" in stored[0] else None
+        numbers = iter(range(len(stored)))
+        for turn in turns:
+            opening, *rest = turn["value"].split(VIDEO_MARKER if frames else IMAGE_MARKER)
+            if turn["from"] == "gpt" or not rest:
+                draft.text(turn["value"], loss=turn["from"] == "gpt")
+                continue
+            draft.text(opening.strip())
+            for piece in rest:
+                if frames:
+                    for place in range(len(frames)):
+                        draft.image(entry("vit_image"), 0, self.vit, len(frames), frames=frames, frame=place)
+                else:
+                    draft.image(entry("vit_image"), next(numbers), self.vit, len(stored))
+                draft.text(piece.strip())

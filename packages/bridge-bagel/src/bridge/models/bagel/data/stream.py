@@ -1,0 +1,60 @@
+"""The one stream of packs that every rank follows, and its state after each step."""
+
+from typing import Any
+
+from bridge.errors import CheckpointError
+from bridge.models.bagel.data.batches import PlacedSample
+from bridge.models.bagel.data.dataset import Dataset, Reader
+from bridge.models.bagel.data.plans import cost
+
+STREAM_FORMAT = 1
+_STATES_KEPT = 3  # a step is saved after the next has been made
+
+type Packs = list[list[PlacedSample]]
+
+
+class Stream:
+    def __init__(self, dataset: Dataset) -> None:
+        self._packs_per_step = dataset.config.train.batch_size
+        self._readers = [Reader(group) for group in dataset.train]
+        self._packer = dataset.packer(self._readers)
+        self._start = self._state()
+        self._step = 0
+        self.states: dict[int, dict[str, Any]] = {}
+        """JSON values, after each of the latest steps."""
+
+    def _state(self) -> dict[str, Any]:
+        positions = [reader.position for reader in self._readers]
+        return {"format": STREAM_FORMAT, "positions": positions, "packer": self._packer.state_dict()}
+
+    def resume(self, step: int, state: dict[str, Any]) -> None:
+        if (version := state.get("format")) != STREAM_FORMAT:
+            raise CheckpointError(
+                f"The data state has format {version}; this Bridge reads {STREAM_FORMAT}. Upgrade it."
+            )
+        match state.get("positions"):
+            case list(positions) if [type(p) for p in positions] == [int] * len(self._readers) and min(positions) >= 0:
+                self._packer.load_state_dict(state.get("packer", {}))
+            case _:
+                raise CheckpointError(f"The data state of step {step} is damaged. Move that checkpoint away.")
+        for reader, position in zip(self._readers, positions, strict=True):
+            reader.position = position
+        self._step = step
+
+    def packs(self, step: int) -> Packs:
+        """Of a step counted from 1. Any but the next one is reached by walking there."""
+        if step <= self._step:
+            self.resume(0, self._start)
+        while self._step < step:
+            packs = [self._packer.next_placed() for _ in range(self._packs_per_step)]
+            self._step += 1
+            self.states[self._step] = self._state()
+            self.states.pop(self._step - _STATES_KEPT, None)
+        return packs
+
+
+def validation_samples(dataset: Dataset) -> list[PlacedSample]:
+    """Every row that fits, once, with nothing dropped and the same timesteps each time."""
+    packer = dataset.packer(list(map(Reader, dataset.train)), dropout=False)
+    samples = (group.sample(row) for group in dataset.validation for row in range(len(group.index)))
+    return [packer.place(sample) for sample in samples if cost(sample) <= dataset.longest_sample]

@@ -1,0 +1,117 @@
+"""Writes a run as an official checkpoint, or as a PEFT adapter, a tensor at a time."""
+
+import json
+import math
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from bridge.models.bagel import vae
+from bridge.models.bagel.architecture import LATENT_TABLE, VIT_TABLE
+from bridge.models.bagel.config import BagelDataConfig
+from bridge.models.bagel.data.images import SIZE_KEYS
+from bridge.models.bagel.source import LLM_CONFIG, VIT_CONFIG, WEIGHTS_FILE, BagelSource
+from bridge.models.bagel.weights import position_table
+from bridge.models.language import peft_files
+from bridge.nn.pieces import A, Shape
+from bridge.nn.weights import METADATA
+from bridge.training.checkpoint.folder import read_versioned
+from bridge.training.overrides import validated
+
+SIZES_FILE = "image_sizes.json"
+"""In an export: the image sizes that the model was trained at."""
+TENSORS_FILE = "tensors.json"
+"""In a run's assets: the shape of each tensor of an export, and its type in the source."""
+FORMAT = 1
+
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_COPIED = ("config.json", "generation_config.json")
+
+
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n")
+
+
+def _stored_dtypes(source: BagelSource) -> dict[str, str]:
+    dtypes = {}
+    for path in source.weight_files if source.stored else ():
+        with safe_open(path, "pt") as file:
+            dtypes |= {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    return dtypes
+
+
+def save_assets(source: BagelSource, data: BagelDataConfig, folder: Path) -> None:
+    """All of an export but its weights, so that a fully trained run does not need its source again."""
+    described = filter(None, map(source.files.file, _COPIED)) if source.is_checkpoint else ()
+    for path in [*source.files.tokenizer_files, *described]:
+        shutil.copyfile(path, folder / path.name)
+    source.tokens.save(folder)
+    _write_json(folder / LLM_CONFIG, source.llm_config)
+    _write_json(folder / VIT_CONFIG, source.vit_config)
+    _write_json(folder / SIZES_FILE, {"format": FORMAT, **data.model_dump(include=SIZE_KEYS)})
+    dtypes = _stored_dtypes(source)
+    tensors = {name: {"shape": shape, "dtype": dtypes.get(name)} for name, shape in source.shapes.items()}
+    (folder / TENSORS_FILE).write_text(json.dumps({"format": FORMAT, "tensors": tensors}))
+    if isinstance(source.vae_files, vae.OfficialFile):
+        shutil.copyfile(source.vae_files.weight_files[0], folder / vae.OFFICIAL_FILE)
+        return
+    (folder / vae.FOLDER).mkdir()
+    for path in source.vae_files.model_files:
+        shutil.copyfile(path, folder / vae.FOLDER / path.name)
+
+
+def trained_sizes(source: BagelSource) -> BagelDataConfig:
+    """The official ones, unless Bridge exported the model."""
+    path = source.files.file(SIZES_FILE)
+    stored = read_versioned(path, FORMAT) if path else {}
+    return validated(BagelDataConfig, {key: stored[key] for key in SIZE_KEYS & stored.keys()}, f"{path}: ")
+
+
+def write_weights(path: Path, specs: dict[str, tuple[Shape, torch.dtype]], tensor: Callable[[str], Tensor]) -> None:
+    """One safetensors file, as the official loader expects. The library would hold all 29 GB in memory to write it."""
+    names = sorted(specs, key=lambda name: (-specs[name][1].itemsize, name))  # so that each is aligned
+    header: dict[str, Any] = {"__metadata__": METADATA}
+    codes, end = {dtype: code for code, dtype in _DTYPES.items()}, 0
+    for name in names:
+        shape, dtype = specs[name]
+        offsets = [end, end := end + math.prod(shape) * dtype.itemsize]
+        header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            shape, dtype = specs[name]
+            file.write(tensor(name).detach().to(dtype).reshape(math.prod(shape)).view(torch.uint8).numpy().data)
+
+
+def export_model(
+    weight: Callable[[str], Tensor], assets: Path, output: Path, chosen: torch.dtype | None, trained: torch.dtype
+) -> None:
+    """Each tensor gets the `chosen` type, or else the one it had in the source, or else the one it was `trained` in."""
+    tensors = read_versioned(assets / TENSORS_FILE, FORMAT)["tensors"]
+    specs = {name: (tuple(t["shape"]), chosen or _DTYPES.get(t["dtype"], trained)) for name, t in tensors.items()}
+
+    def tensor(name: str) -> Tensor:
+        if name not in (LATENT_TABLE, VIT_TABLE):
+            return weight(name)
+        cells, width = specs[name][0]
+        return position_table(math.isqrt(cells), width)
+
+    shutil.copytree(assets, output, ignore=shutil.ignore_patterns(TENSORS_FILE), dirs_exist_ok=True)
+    write_weights(output / WEIGHTS_FILE, specs, tensor)
+
+
+def export_adapter(tensors: dict[str, Tensor], plan: peft_files.AdapterPlan, base: str, output: Path) -> None:
+    named = {peft_files.peft_name(name, None): tensor for name, tensor in tensors.items()}
+    save_file(named, output / peft_files.WEIGHTS_FILE, METADATA)
+    modules = sorted(name.removesuffix(f".{A}") for name in tensors if name.endswith(A))
+    settings = {"r": plan.rank, "lora_alpha": plan.alpha, "lora_dropout": plan.dropout, "use_dora": plan.dora}
+    about = {"peft_type": "LORA", "base_model_name_or_path": base, "target_modules": modules}
+    _write_json(output / peft_files.CONFIG_FILE, about | settings)

@@ -1,0 +1,105 @@
+"""`bridge generate`: with `--out` an image, otherwise a reply."""
+
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+from bridge.data import media
+from bridge.data.rows import BadRowError
+from bridge.diffusion.autoencoder import ImageAutoencoder
+from bridge.diffusion.pictures import STILL_FORMATS, check_destination, write_sample
+from bridge.errors import ConfigError
+from bridge.models.bagel.data.images import resized, sizing
+from bridge.models.bagel.exporting import trained_sizes
+from bridge.models.bagel.nn.model import Bagel
+from bridge.models.bagel.nn.parts import Parts
+from bridge.models.bagel.sampling import Context, SamplingOptions, Session
+from bridge.models.bagel.source import BagelSource
+from bridge.nn.pieces import fill
+from bridge.training.console import printable, say
+from bridge.training.runtime import hardware
+from bridge.training.sampling import Request
+
+MAX_CONTEXT_TOKENS = 1 << 17
+_OFFICIAL_VIT_SIDES = 224, 980
+
+
+def load_model(source: BagelSource) -> Bagel:
+    """Whole, on this machine's device, with no process group."""
+    is_narrow = torch.cuda.is_available() and hardware.is_fast_at_bf16()
+    weights, parts = (
+        source.weights,
+        Parts(torch.bfloat16 if is_narrow else torch.float32, torch.device(hardware.device_type())),
+    )
+    model = Bagel(parts, source.architecture)
+    fill(parts.layout, weights)
+    return model.eval().requires_grad_(False)
+
+
+class Generator:
+    def __init__(self, source: BagelSource) -> None:
+        self._source, self._shape, sizes = source, source.architecture, trained_sizes(source)
+        self._vae = ImageAutoencoder(source.vae_files, hardware.device_type())
+        self._latent = sizing(sizes, "latent_sides", self._shape)
+        self._vit = sizing(sizes, "vit_sides", self._shape, _OFFICIAL_VIT_SIDES)
+        self._edit_vit = sizing(sizes, "edit_vit_sides", self._shape, _OFFICIAL_VIT_SIDES)
+
+    @cached_property
+    def _model(self) -> Bagel:
+        return load_model(self._source)
+
+    def _input(self, path: Path) -> Image.Image:
+        try:
+            image = media.read_image(path.expanduser())
+        except BadRowError as error:
+            raise ConfigError(f"--image: the request {error}.") from None
+        return resized(image, self._latent.size(image.size))
+
+    def _size(self, images: list[Image.Image], options: SamplingOptions) -> tuple[int, int]:
+        stride, largest = self._shape.slot_pixels, self._shape.slot_pixels * self._shape.latent_grid
+        default = images[-1].size if images else self._latent.size((self._latent.longest,) * 2)
+        size = options.width or default[0], options.height or default[1]
+        for name, side in zip(("width", "height"), size, strict=True):
+            if side % stride or side > largest:
+                raise ConfigError(f"{name}={side}: this model draws multiples of {stride} pixels, up to {largest}.")
+        return size
+
+    def _check(self, request: Request, options: SamplingOptions) -> None:
+        changed = options.model_dump(exclude_defaults=True).keys() - {"system"}
+        if request.out is None and changed:
+            raise ConfigError(f"{min(changed)} applies to drawing an image. Say where to write it with --out FILE.png.")
+        if options.guidance_interval[0] > options.guidance_interval[1]:
+            raise ConfigError("guidance_interval: give the smaller number first.")
+        text = request.prompt + (options.system or "")
+        if text != text.encode(errors="replace").decode():
+            raise ConfigError("--prompt holds bytes that are not UTF-8.")
+        if len(text) > 64 * MAX_CONTEXT_TOKENS or len(self._source.tokens.encode(text)) > MAX_CONTEXT_TOKENS:
+            raise ConfigError(f"--prompt is over the limit of {MAX_CONTEXT_TOKENS:,} tokens.")
+
+    @torch.inference_mode()
+    def __call__(self, request: Request) -> str:
+        self._check(request, options := SamplingOptions.model_validate(request.options))
+        destination = request.out and check_destination(request.out, STILL_FORMATS)
+        images = list(map(self._input, request.images))
+        size, generator = self._size(images, options), torch.Generator()
+        generator.seed() if request.seed is None else generator.manual_seed(request.seed)
+        session = Session(self._model, self._source.tokens, self._vae, generator)
+
+        opening = session.with_text(Context(), options.system) if options.system else Context()
+        shown = opening
+        for image in images:
+            shown = session.with_latents(shown, image) if destination else shown
+            sizes = self._edit_vit if destination else self._vit
+            shown = session.with_patches(shown, resized(image, sizes.size(image.size)))
+        full = session.with_text(shown, request.prompt) if request.prompt else shown
+        if not destination:
+            return session.reply(full, request.max_new_tokens, request.temperature)
+
+        text_only = full if not images else session.with_text(opening, request.prompt) if request.prompt else opening
+        if options.think:
+            say(printable(thoughts := session.reply(full, request.max_new_tokens, request.temperature)))
+            full = session.with_text(full, thoughts)
+        write_sample(session.draw([full, shown, text_only], size, options), destination)
+        return str(destination)

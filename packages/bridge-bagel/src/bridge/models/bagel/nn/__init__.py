@@ -1,0 +1,1 @@
+"""The network, and what one forward pass takes."""

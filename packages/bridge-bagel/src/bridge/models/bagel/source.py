@@ -1,0 +1,195 @@
+"""What a run starts from: a BAGEL checkpoint, or a decoder, a SigLIP and an autoencoder to assemble."""
+
+import hashlib
+import json
+import math
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from bridge.diffusion.autoencoder import ImageAutoencoder
+from bridge.diffusion.components import Component
+from bridge.errors import ConfigError, ModelError
+from bridge.models.bagel.architecture import LATENT_TABLE, VIT, Architecture, DecoderShape, VitShape
+from bridge.models.bagel.config import BagelModelConfig
+from bridge.models.bagel.tokens import Tokens
+from bridge.models.bagel.vae import find_vae
+from bridge.models.bagel.weights import AssembledWeights, FreshWeights, parameter_shapes, past_layers, position_table
+from bridge.nn.pieces import Shape, Weights, whole
+from bridge.nn.weights import StoredWeights
+
+LLM_CONFIG, VIT_CONFIG, WEIGHTS_FILE = "llm_config.json", "vit_config.json", "ema.safetensors"
+DECODER_TYPES = ("qwen2", "qwen3", "llama")
+_OFFICIAL_LATENT_GRID, _OFFICIAL_LATENT_PATCH = 64, 2
+_VOCABULARY_MULTIPLE = 128
+
+
+def _parsed[S: BaseModel](kind: type[S], config: dict[str, Any], files: Component) -> S:
+    try:
+        return kind.model_validate(config)
+    except ValidationError as error:
+        first = error.errors()[0]
+        given = "" if isinstance(first["input"], dict) else f", not {first['input']!r}"
+        problem = ": ".join([*map(str, first["loc"]), first["msg"] + given])
+        raise ModelError(f"{files.key}: BAGEL cannot use the config of {files}. {problem}.") from None
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"{files.key}: the config of {files} is damaged ({error}).") from None
+
+
+class BagelSource:
+    def __init__(self, settings: BagelModelConfig, seed: int = 0) -> None:
+        if settings.source is None:
+            raise ConfigError("model.source is not set. Add model.source=NAME_OR_FOLDER.")
+        self.settings, self._seed = settings, seed
+        self.files = Component(settings.source, revision=settings.revision)
+        self.is_checkpoint = self.files.file(LLM_CONFIG) is not None
+        if self.is_checkpoint and settings.vit:
+            raise ConfigError(f"model.vit: {self.files} is a BAGEL checkpoint, and has its own ViT. Unset model.vit.")
+        if not self.is_checkpoint and not settings.vit:
+            raise ModelError(
+                f"model.source: {self.files} has no {LLM_CONFIG}, so it is no BAGEL checkpoint. To build a BAGEL on "
+                "a plain decoder, also set model.vit and model.vae. To start from a run, export it first."
+            )
+        self._vit_files = Component(settings.vit, key="model.vit") if settings.vit else self.files
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return Tokens(self.files)
+
+    @cached_property
+    def vae_files(self) -> Component:
+        return find_vae(self.settings.vae, self.files)
+
+    @cached_property
+    def llm_config(self) -> dict[str, Any]:
+        """As an export should hold it."""
+        config = self.files.json(LLM_CONFIG) if self.is_checkpoint else self.files.config
+        shape, layers = _parsed(DecoderShape, config, self.files), self.settings.layers
+        if layers and layers > shape.num_hidden_layers:
+            raise ConfigError(f"model.layers is {layers}, but {self.files} has {shape.num_hidden_layers}.")
+        is_short = shape.vocab_size < self.tokens.size
+        if self.is_checkpoint:
+            if is_short:
+                raise ModelError(
+                    f"{self.files}: with BAGEL's four special tokens its tokenizer has {self.tokens.size:,} ids, "
+                    f"but its vocab_size is {shape.vocab_size:,}."
+                )
+            return config | ({"num_hidden_layers": layers} if layers else {})
+        if config.get("model_type") not in DECODER_TYPES:
+            raise ModelError(
+                f"model.source: {self.files} is a {config.get('model_type')} model. BAGEL's decoder can start from "
+                f"{', '.join(DECODER_TYPES)}."
+            )
+        grown = -(-self.tokens.size // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
+        return shape.model_dump(exclude={"rope_type"}, exclude_none=True) | {
+            "model_type": "qwen2",
+            "vocab_size": grown if is_short else shape.vocab_size,
+            "num_hidden_layers": layers or shape.num_hidden_layers,
+            "tie_word_embeddings": False,
+        }
+
+    @cached_property
+    def vit_config(self) -> dict[str, Any]:
+        """By the official convention it counts SigLIP's last layer, which BAGEL leaves out."""
+        if self.is_checkpoint:
+            return self.files.json(VIT_CONFIG)
+        config = self._vit_files.config
+        if not str(config.get("model_type")).startswith("siglip"):
+            raise ModelError(f"model.vit: {self._vit_files} is a {config.get('model_type')} model, not a SigLIP.")
+        shape = _parsed(VitShape, config.get("vision_config") or config, self._vit_files)
+        return shape.model_dump() | {"model_type": "siglip_vision_model"}
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """A checkpoint's. Where there are both, the average is what the official code samples from."""
+        average = self.files.file(WEIGHTS_FILE)
+        return [average] if average else [path for path in self.files.weight_files if path.suffix == ".safetensors"]
+
+    @cached_property
+    def stored(self) -> StoredWeights | None:
+        """A checkpoint's tensors, unless the run starts from others."""
+        if not self.is_checkpoint or self.settings.init == "random":
+            return None
+        return StoredWeights(str(self.files), self.weight_files)
+
+    def _side(self, tensor: str, axis: int, per_cell: int, key: str | None, default: int) -> int:
+        """The side of the square that a stored tensor was made for, which a setting may not contradict."""
+        wanted: int | None = getattr(self.settings, key) if key else None
+        if self.stored is None or len(self.stored.shapes.get(tensor, ())) != 2:
+            return wanted or default
+        side = max(math.isqrt(self.stored.shapes[tensor][axis] // per_cell), 1)
+        if wanted and wanted != side:
+            raise ConfigError(
+                f"model.{key} is {wanted}, but {tensor} in {self.files} was made for {side}. Unset model.{key}."
+            )
+        return side
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        vit, vae = _parsed(VitShape, self.vit_config, self._vit_files), ImageAutoencoder(self.vae_files)
+        last_layer = f"{VIT}.encoder.layers.{vit.num_hidden_layers - 1}.layer_norm1.weight"
+        used = vit.num_hidden_layers - (self.stored is None or last_layer not in self.stored.shapes)
+        cells = f"{VIT}.embeddings.position_embedding.weight"
+        shape = Architecture(
+            decoder=_parsed(DecoderShape, self.llm_config, self.files),
+            vit=vit.model_copy(update={"num_hidden_layers": used}),
+            vit_grid=self._side(cells, 0, 1, None, vit.image_size // vit.patch_size),
+            latent_grid=self._side(LATENT_TABLE, 0, 1, "max_latent_size", _OFFICIAL_LATENT_GRID),
+            latent_channels=vae.channels,
+            latent_patch_size=self._side(
+                "vae2llm.weight", 1, vae.channels, "latent_patch_size", _OFFICIAL_LATENT_PATCH
+            ),
+            vae_stride=vae.stride,
+        )
+        taken = self.stored.shapes.get("vae2llm.weight", ())[1:] if self.stored else ()
+        if taken and taken != (shape.slot_size,):
+            raise ModelError(
+                f"{self.files} takes {taken[0]} values for each latent patch, which the {vae.channels} channels of "
+                f"{self.vae_files} cannot fill. Use the autoencoder that it was trained with."
+            )
+        return shape
+
+    @cached_property
+    def parameter_shapes(self) -> dict[str, Shape]:
+        return parameter_shapes(self.architecture)
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        """Of all that an export holds: the parameters, and the position tables unless the checkpoint lacks them."""
+        shape, stored = self.architecture, self.stored
+        tables = {name: side for name, side in shape.tables.items() if stored is None or name in stored.shapes}
+        return self.parameter_shapes | {name: (side**2, shape.decoder.hidden_size) for name, side in tables.items()}
+
+    @cached_property
+    def weights(self) -> Weights:
+        """Downloaded and checked."""
+        layers = self.settings.layers
+        if self.stored:
+            self.stored.require_exactly(self.shapes, past_layers(self.stored, layers))
+            return self.stored
+        if self.settings.init == "random":
+            return FreshWeights(self.architecture, self._seed)
+        return AssembledWeights(self.architecture, self._seed, self.files.weights, self._vit_files.weights, layers)
+
+    def tensor(self, name: str) -> Tensor:
+        if side := self.architecture.tables.get(name):
+            return position_table(side, self.architecture.decoder.hidden_size)
+        return self.weights.read(whole(name, self.shapes[name]))
+
+    def identity(self) -> dict[str, Any]:
+        settings, shape = self.settings, self.architecture
+        is_assembled = isinstance(self.weights, AssembledWeights)
+        sources = [self.files.weights, self._vit_files.weights] if is_assembled else [self.stored]
+        weights = [source.fingerprint for source in sources if source]
+        described = [shape.decoder.model_dump(), shape.vit.model_dump(), self.tokens.fingerprint, weights]
+        return {
+            "model.init": settings.init,
+            "model.layers": settings.layers,
+            "model.source": "sha256:" + hashlib.sha256(json.dumps(described).encode()).hexdigest(),
+            "model.vae": self.vae_files.fingerprint,
+            "model.max_latent_size": shape.latent_grid,
+            "model.latent_patch_size": shape.latent_patch_size,
+        }

@@ -1,0 +1,103 @@
+"""From a step's packs to one rank's micro-batches.
+
+Every rank knows every pack's samples, so the counts that the two losses are divided by need no
+communication. Each sample's noise follows from its place in the step, so it is the same in any layout.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from bridge.data.packing import plan_packs
+from bridge.diffusion.seeding import generator_for
+from bridge.models.bagel.architecture import Architecture
+from bridge.models.bagel.config import LossConfig
+from bridge.models.bagel.data.batches import PlacedSample, collate, image_shape
+from bridge.models.bagel.data.dataset import Dataset
+from bridge.models.bagel.data.report import Counts
+from bridge.models.bagel.nn.pack import Pack, Share
+from bridge.training.runtime import hardware
+
+if TYPE_CHECKING:
+    from bridge.training.runtime.distributed import Runtime
+
+type Keyed = list[tuple[str, PlacedSample]]
+"""Samples, each with the key of its noise."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    batch: dict[str, Any]
+    images: list[Tensor]
+    posterior_noise: list[Tensor]
+    """For each of `images`."""
+    noise: Tensor
+    """For each latent slot."""
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    pack: Pack
+    images: list[Tensor]
+    posterior_noise: list[Tensor]
+    counts: Counts
+    totals: Counts
+    """Of all that the loss is a mean over."""
+
+
+def keyed(step: object, packs: Sequence[Sequence[PlacedSample]]) -> list[Keyed]:
+    return [[(f"{step}/{n}/{place}", sample) for place, sample in enumerate(pack)] for n, pack in enumerate(packs)]
+
+
+def ce_count(counts: Counts, loss: LossConfig) -> float:
+    return counts.label_weight if loss.ce_reweighting else counts.labels
+
+
+def total_loss[T: (Tensor, float)](ce: T, mse: T, totals: Counts, loss: LossConfig) -> T:
+    """What sums over some samples add to the step's loss."""
+    return ce * (loss.ce_weight / (ce_count(totals, loss) or 1)) + mse * (loss.mse_weight / (totals.noised_slots or 1))
+
+
+def _noise(samples: Keyed, shape: Architecture, seed: int) -> tuple[list[Tensor], Tensor]:
+    posterior, flow = [], [torch.zeros(0, shape.slot_size)]
+    for key, sample in samples:
+        generator = generator_for(seed, "noise", key)
+        for block in (block for block in sample["blocks"] if block["type"] == "vae_image"):
+            sides = (side // shape.vae_stride for side in image_shape(block["image"])[1:])
+            posterior.append(torch.randn(shape.latent_channels, *sides, generator=generator))
+            flow.append(torch.randn(block["length"] - 2, shape.slot_size, generator=generator))
+    return posterior, torch.cat(flow)
+
+
+def inputs_of(samples: Keyed, dataset: Dataset, dense_masks: bool = False) -> Inputs:
+    """Decodes these samples' images."""
+    batch, side = collate([sample for _, sample in samples], dense_masks, dataset.load_image), dataset.shape.slot_pixels
+    padded = zip(batch.pop("padded_images", ()), batch.get("patchified_vae_latent_shapes", ()), strict=True)
+    images = [image[:, : rows * side, : columns * side] for image, (rows, columns) in padded]
+    return Inputs(batch, images, *_noise(samples, dataset.shape, dataset.config.train.seed))
+
+
+def own_parts(packs: list[Keyed], dataset: Dataset, runtime: Runtime) -> list[Keyed]:
+    """Packs are dealt to the data ranks in turn, and cut between samples to `train.micro_batch_tokens`."""
+    config, data = dataset.config, runtime.groups.dp
+    capacity = hardware.micro_batch_tokens(config) if config.data.pack else 0
+    parts = [
+        [pack[place] for place in places]
+        for pack in packs[data.rank() :: data.size()]
+        for places in plan_packs([sample["length"] for _, sample in pack], capacity, 1)[0]
+    ]
+    return parts or [[]]  # a rank without a pack still joins the reduction of gradients
+
+
+def micro_batch(samples: Keyed, totals: Counts, dataset: Dataset, runtime: Runtime) -> MicroBatch:
+    inputs, tensor, shift = inputs_of(samples, dataset), runtime.groups.tp, dataset.config.model.timestep_shift
+    pack = Pack.of(
+        inputs.batch, inputs.noise, dataset.shape, shift, runtime.device, Share(tensor.rank(), tensor.size())
+    )
+    counts = Counts().add(sample for _, sample in samples)
+    return MicroBatch(pack, inputs.images, inputs.posterior_noise, counts, totals)

@@ -1,0 +1,282 @@
+"""Next-token prediction and flow matching in one model, on packs of interleaved text and images."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from functools import cache, cached_property
+from itertools import batched, chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from bridge.data.packing import plan_packs
+from bridge.diffusion.autoencoder import ImageAutoencoder
+from bridge.errors import ConfigError
+from bridge.models.bagel import exporting, steps
+from bridge.models.bagel.adapters import plan_lora
+from bridge.models.bagel.config import BagelConfig, BagelModelConfig
+from bridge.models.bagel.costs import Costs, encoder_rates, step_flops
+from bridge.models.bagel.data import report
+from bridge.models.bagel.data.dataset import Dataset
+from bridge.models.bagel.data.images import OFFICIAL_SIDES, SIZE_KEYS, sizing
+from bridge.models.bagel.data.stream import Stream, validation_samples
+from bridge.models.bagel.generating import Generator
+from bridge.models.bagel.reference import Reference
+from bridge.models.bagel.sampling import SamplingOptions
+from bridge.models.bagel.source import BagelSource
+from bridge.models.bagel.vae import encode_slots
+from bridge.models.language.peft_files import AdapterPlan
+from bridge.training.config import ParallelConfig, Precision
+from bridge.training.layouts import current_ranks
+from bridge.training.runtime import hardware
+from bridge.training.sampling import Request
+from bridge.training.task import LOSS, Batch, LossFunction, Task
+
+if TYPE_CHECKING:
+    from bridge.data.report import DataReport
+    from bridge.data.scan import Findings
+    from bridge.nn.pieces import Layout
+    from bridge.training.callbacks import Callback
+    from bridge.training.checkpoint.reader import Checkpoint
+    from bridge.training.runtime.distributed import Runtime
+    from bridge.training.state import GlobalState
+
+CE, MSE = "ce_loss", "mse_loss"
+
+
+class BagelTask(Task):
+    """A row, to the engine, is a pack."""
+
+    config: BagelConfig
+    accepts = frozenset({"images", "out"})
+    keeps_source_dtypes = True
+    sampling_options = SamplingOptions
+
+    @cached_property
+    def source(self) -> BagelSource:
+        return BagelSource(self.config.model, self.config.train.seed)
+
+    @cached_property
+    def adapters(self) -> AdapterPlan | None:
+        if self.config.lora.enabled and self.source.stored is None:
+            raise ConfigError(
+                "LoRA would leave a new model's random weights frozen. Start from a BAGEL checkpoint, or train with "
+                "model.freeze in its place."
+            )
+        return plan_lora(self.config.lora, self.source.parameter_shapes)
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        return Dataset(self.config, self.source.architecture, self.source.tokens)
+
+    @cached_property
+    def stream(self) -> Stream:
+        return Stream(self.dataset)
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self.source.architecture, self.source.parameter_shapes, self.config.model.freeze, self.adapters)
+
+    @cached_property
+    def _flop_rates(self) -> dict[str, float]:
+        encoder = encoder_rates(self.source.vae_files.config, self.source.architecture.slot_pixels)
+        return {**self.costs.flop_rates(), **encoder}
+
+    @property
+    def rows_per_epoch(self) -> int:
+        return self.dataset.packs_per_epoch
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(map(math.prod, self.source.parameter_shapes.values()))
+
+    @property
+    def reported(self) -> tuple[str, ...]:
+        return CE, MSE
+
+    def layout_problem(self, parallel: ParallelConfig) -> str | None:
+        if parallel.pipeline * parallel.context * parallel.expert > 1:
+            return "BAGEL takes data and tensor parallelism only"
+        decoder, vit = self.source.architecture.decoder, self.source.architecture.vit
+        sizes = {
+            "key-value heads": decoder.num_key_value_heads,
+            "channels": decoder.hidden_size,
+            "MLP channels": decoder.intermediate_size,
+            "vocabulary entries": decoder.vocab_size,
+            "ViT heads": vit.num_attention_heads,
+            "ViT MLP channels": vit.intermediate_size,
+        }
+        uneven = (f"{count} {what}" for what, count in sizes.items() if count % parallel.tensor)
+        return next((f"the model's {what} do not divide by tensor = {parallel.tensor}" for what in uneven), None)
+
+    def _size_notices(self) -> list[str]:
+        data, shape = self.config.data, self.source.architecture
+        used = {key: sizing(data, key, shape) for key in OFFICIAL_SIDES if getattr(data, key) is None}
+        return [
+            f"data.{key} is {sizes.shortest},{sizes.longest}, as the official sizes overrun the model's grid"
+            for key, sizes in used.items()
+            if sizes.longest < OFFICIAL_SIDES[key][1]
+        ]
+
+    def prepare(self) -> list[str]:
+        _ = self.adapters, self.source.weights, self.source.vae_files.weights  # downloads and checks them
+        data_ranks = current_ranks() // self.config.parallel.tensor
+        return self._size_notices() + self.dataset.notices() + self._dealing_notices(data_ranks or 1)
+
+    def identity(self) -> dict[str, Any]:
+        config = self.config
+        shaping = config.data.model_dump(include={*SIZE_KEYS, "shuffle", "max_length", "video_frames"})
+        lora = self.adapters.identity() if self.adapters else {"lora.rank": None}
+        return {
+            **self.source.identity(),
+            "model.freeze": sorted(set(config.model.freeze)),
+            "data.train": self.dataset.fingerprint,
+            **{f"data.{key}": value for key, value in shaping.items()},
+            **{f"packing.{key}": value for key, value in config.packing.model_dump().items()},
+            "lora.expert": config.lora.expert,
+            **lora,
+            "lora.targets": config.lora.targets and sorted(config.lora.targets),
+        }
+
+    def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
+        from bridge.models.bagel.provider import build_model
+
+        self._vae = ImageAutoencoder(self.source.vae_files, runtime.device)
+        with runtime.together():
+            _ = self._vae.model
+        return build_model(self.source, self.adapters, self.config, runtime)
+
+    def callbacks(self) -> list[Callback]:
+        from bridge.models.bagel.metrics import StreamMetrics
+
+        return [StreamMetrics(self.stream)]
+
+    def _batch(self, packs: list[steps.Keyed], totals: report.Counts | None, runtime: Runtime) -> Batch:
+        """`totals` are what the losses are divided by, if more than these packs."""
+        samples = [sample for _, sample in chain(*packs)]
+        counts, parts = report.Counts().add(samples), steps.own_parts(packs, self.dataset, runtime)
+        micro_batches = [steps.micro_batch(part, totals or counts, self.dataset, runtime) for part in parts]
+        origins = [[sample["source_id"]["source"] for _, sample in part] for part in parts]
+        return Batch(
+            micro_batches, counts.tokens, counts.trained, step_flops(self._flop_rates, samples, counts), origins
+        )
+
+    def batch(self, step: int, runtime: Runtime) -> Batch:
+        return self._batch(steps.keyed(step, self.stream.packs(step)), None, runtime)
+
+    def data_state(self, step: int) -> dict[str, Any]:
+        return self.stream.states[step]
+
+    def resume_data(self, step: int, state: dict[str, Any]) -> None:
+        self.stream.resume(step, state)
+
+    def validation_batches(self, runtime: Runtime) -> Iterator[Batch]:
+        samples = validation_samples(self.dataset)
+        places = (
+            plan_packs([sample["length"] for sample in samples], self.config.packing.limit, 1)[0] if samples else []
+        )
+        packs, totals = [[samples[place] for place in pack] for pack in places], report.Counts().add(samples)
+        for some in batched(steps.keyed("validation", packs), runtime.groups.dp.size()):
+            yield self._batch(list(some), totals, runtime)
+
+    def forward_step(
+        self, state: GlobalState, data_iterator: Iterator[steps.MicroBatch], model: nn.Module
+    ) -> tuple[Tensor, LossFunction]:
+        from bridge.nn.context import summed
+
+        micro, runtime, settings = next(data_iterator), state.runtime, self.config.loss
+        pack, is_narrow = (
+            micro.pack.to(runtime.device),
+            runtime.device.type == "cuda" and runtime.dtype != torch.float32,
+        )
+        with torch.autocast(runtime.device.type, torch.bfloat16, enabled=is_narrow):
+            clean = encode_slots(self._vae, micro.images, micro.posterior_noise, self.source.architecture)
+        ce, errors = model(pack, clean, per_label=settings.ce_reweighting)
+        ce = (ce * pack.label_weights).sum() if settings.ce_reweighting else ce
+        mse = summed(errors.mean(1).sum(), runtime.groups.tp)
+
+        # Megatron divides gradients by the step's tokens, so the loss is scaled up by as many.
+        loss = steps.total_loss(ce, mse, micro.totals, settings) * micro.totals.tokens
+        counts = micro.counts
+        sums = {
+            LOSS: (loss, counts.tokens),
+            CE: (ce, steps.ce_count(counts, settings)),
+            MSE: (mse, counts.noised_slots),
+        }
+        pairs = {name: torch.stack([total.detach(), total.new_full((), n)]) for name, (total, n) in sums.items()}
+        return loss, lambda output: (output, output.new_full((), counts.tokens, dtype=torch.int32), pairs)
+
+    def save_assets(self, folder: Path) -> None:
+        exporting.save_assets(self.source, self.config.data, folder)
+
+    def export(
+        self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision | None
+    ) -> None:
+        from bridge.models.language.exporting import merger
+
+        plan = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout, None)
+        if adapter and plan:
+            tensors = {name: checkpoint.weight(name) for name in checkpoint.weights}
+            exporting.export_adapter(tensors, plan, str(self.config.model.source), output)
+            return
+        if plan:
+            checkpoint.require_same(self.source.identity(), "Merging needs the model that the adapter was trained on.")
+        merge = merger(checkpoint, plan.scale) if plan else None
+        exporting.export_model(
+            (lambda name: merge(name, self.source.tensor(name))) if merge else checkpoint.weight,
+            assets,
+            output,
+            chosen=hardware.dtype_of(precision) if precision else None,
+            trained=hardware.dtype_of(checkpoint.precision),
+        )
+
+    def _source_of(self, model: Path | None) -> BagelSource:
+        return self.source if model is None else BagelSource(BagelModelConfig(source=str(model)))
+
+    def generate(self, model: Path | None, requests: list[Request]) -> list[str]:
+        return list(map(Generator(self._source_of(model)), requests))
+
+    def write_shards(self, output: Path, rows_per_shard: int | None, changed: Collection[str]) -> Findings:
+        from bridge.models.bagel.data import shards
+
+        if others := [key for key in changed if key not in (*shards.SETTINGS, "model.source")]:
+            raise ConfigError(f"{others[0]} applies when training: shards hold the texts and images as they are.")
+        return shards.prepare(self.config.data, output, rows_per_shard)
+
+    @torch.no_grad()
+    def reference_loss(self, model: Path | None, step: int) -> float | None:
+        """Sample by sample with dense masks, through `Reference`."""
+        if model is None and self.config.lora.adapter:
+            return None
+        source, settings, shift = self._source_of(model), self.config.loss, self.config.model.timestep_shift
+        reference = Reference(source.architecture, cache(lambda name: source.tensor(name).float()))
+        vae, samples = ImageAutoencoder(source.vae_files), list(chain(*steps.keyed(step, self.stream.packs(step))))
+        ce = mse = 0.0
+        for sample in samples:
+            inputs = steps.inputs_of([sample], self.dataset, dense_masks=True)
+            clean = encode_slots(vae, inputs.images, inputs.posterior_noise, source.architecture)
+            items, errors = reference.losses(inputs.batch, clean, inputs.noise, shift)
+            ce += float((items * (inputs.batch.get("ce_loss_weights", 1) if settings.ce_reweighting else 1)).sum())
+            mse += float(errors.mean(1).sum())
+        return steps.total_loss(ce, mse, report.Counts().add(sample for _, sample in samples), settings)
+
+    def describe_data(self, data_ranks: int, samples: int) -> DataReport:
+        config = self.config
+        dataset = Dataset(config, self.source.architecture, self.source.tokens, enforce_budget=False)
+        described = report.describe(dataset, hardware.micro_batch_tokens(config) if config.data.pack else 0, samples)
+        described.notices += self._size_notices() + self._dealing_notices(data_ranks)
+        return described
+
+    def _dealing_notices(self, data_ranks: int) -> list[str]:
+        packs = self.config.train.batch_size
+        uneven = f"train.batch_size={packs} packs do not divide among {data_ranks} data ranks, so some will wait"
+        return [uneven] if packs % data_ranks else []
+
+    def estimate_memory(self, ranks: int, pack_tokens: int) -> dict[str, int]:
+        config = hardware.resolve(self.config, self.parameter_count)[0]
+        assert isinstance(config, BagelConfig)
+        side = sizing(config.data, "latent_sides", self.source.architecture).longest
+        return self.costs.memory(config, ranks, pack_tokens, min(side**2, config.data.max_pixels))

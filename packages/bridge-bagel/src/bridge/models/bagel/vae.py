@@ -1,0 +1,97 @@
+"""The frozen autoencoder: the official `ae.safetensors`, or any diffusers `AutoencoderKL`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from bridge.diffusion.autoencoder import ImageAutoencoder
+from bridge.diffusion.components import Component
+from bridge.errors import ModelError
+from bridge.models.bagel.architecture import Architecture
+from bridge.models.bagel.data.batches import patchify
+
+OFFICIAL_FILE, FOLDER = "ae.safetensors", "vae"
+
+
+@dataclass(frozen=True)
+class OfficialFile(Component):
+    """FLUX's autoencoder under its makers' names, presented as a diffusers model. It comes with no config."""
+
+    name: str = OFFICIAL_FILE
+
+    def __str__(self) -> str:
+        return str(Path(self.source, self.name))
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        return list(filter(None, [self.file(self.name)]))
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        shapes = self.weights.shapes
+        found = (re.fullmatch(r"encoder\.down\.(\d+)\.block\.(\d+)\.conv2\.weight", name) for name in shapes)
+        blocks = {(int(match[1]), int(match[2])): shapes[match[0]][0] for match in found if match}
+        if not blocks or "decoder.conv_in.weight" not in shapes or "quant_conv.weight" in shapes:
+            raise ModelError(f"{self.key}: {self} is not in the form of {OFFICIAL_FILE}. Give a diffusers folder.")
+        widths = [width for (_, block), width in sorted(blocks.items()) if block == 0]
+        return {
+            "block_out_channels": widths,
+            "down_block_types": ["DownEncoderBlock2D"] * len(widths),
+            "up_block_types": ["UpDecoderBlock2D"] * len(widths),
+            "layers_per_block": len(blocks) // len(widths),
+            "latent_channels": shapes["decoder.conv_in.weight"][1],
+            "use_quant_conv": False,
+            "use_post_quant_conv": False,
+            "scaling_factor": 0.3611,
+            "shift_factor": 0.1159,
+        }
+
+    def load(self, kind: Any, **options: Any) -> Any:
+        from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
+
+        with self.loading("the weights"):
+            with torch.device("meta"):
+                model = kind(**self.config)
+            model.load_state_dict(convert_ldm_vae_checkpoint(load_file(self.weight_files[0]), self.config), assign=True)
+        return model.float().eval().requires_grad_(False)
+
+
+def find_vae(named: str | None, model: Component) -> Component:
+    """`named` is a file, or a folder or Hub name with the autoencoder in it or in its `vae`. Otherwise the model's."""
+    if named and (path := Path(named).expanduser()).is_file():
+        return OfficialFile(str(path.parent), key="model.vae", name=path.name)
+    place = Component(named, key="model.vae") if named else model
+    for candidate in [place] * bool(named) + [replace(place, subfolder=FOLDER)]:
+        if candidate.file("config.json") and candidate.config.get("_class_name") == ImageAutoencoder.class_name:
+            return candidate
+    if place.file(OFFICIAL_FILE):
+        return OfficialFile(place.source, revision=place.revision, key=place.key)
+    raise ModelError(
+        f"{place.key}: {place} has no {OFFICIAL_FILE} and no AutoencoderKL. Name one in model.vae, such as "
+        "stabilityai/sd-vae-ft-mse."
+    )
+
+
+def encode_slots(
+    vae: ImageAutoencoder, images: Sequence[Tensor], noise: Sequence[Tensor], shape: Architecture
+) -> Tensor:
+    """The images' latent tokens, [slots, size]. `noise` picks each one's sample of the posterior.
+
+    Only images of one size are encoded together. Padding would make a latent depend on its neighbours in the pack.
+    """
+    by_size, latents = defaultdict(list), {}
+    for number, image in enumerate(images):
+        by_size[image.shape].append(number)
+    for numbers in by_size.values():
+        encoded = vae.encode(torch.stack([images[n] for n in numbers]), noise=torch.stack([noise[n] for n in numbers]))
+        latents |= dict(zip(numbers, encoded, strict=True))
+    slots = [patchify(latents[number], shape.latent_patch_size) for number in range(len(images))]
+    return torch.cat(slots) if slots else torch.zeros(0, shape.slot_size, device=vae.device)

@@ -1,0 +1,223 @@
+"""BAGEL's packer and training step, against the same with the official dense masks.
+
+The data mixes the three official groups at their example sizes. The step's model is narrow, and its
+images are smaller with finer patches, so that a CPU sees samples and packs of the real lengths.
+"""
+
+import argparse
+import itertools
+import math
+import pickle
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from benchmarks.measuring import Timing, isolated, time_bridge
+
+_SHAPES = ((1, 1), (1, 0.75), (0.75, 1), (1, 0.5625))
+
+
+def _official_groups() -> list[list[Any]]:
+    """Decoded samples, so that only packing is timed."""
+    import torch
+
+    from bridge.models.bagel.data.energon import BagelSample
+    from bridge.models.bagel.data.plans import entry
+
+    def sample(shape: tuple[float, float], *items: tuple[dict[str, Any], int]) -> Any:
+        """Each item is an entry, and its number of ids or its longest side."""
+        strides = [(14 if item["type"] == "vit_image" else 16, size) for item, size in items if item["type"] != "text"]
+        grids = [[round(size * share / stride) for share in shape] for stride, size in strides]
+        images = [torch.rand(3, h * stride, w * stride) for (h, w), (stride, _) in zip(grids, strides, strict=True)]
+        texts = [list(range(size)) for item, size in items if item["type"] == "text"]
+        tokens, plan = sum(map(math.prod, grids)) + sum(map(len, texts)), [item for item, _ in items]
+        return BagelSample(
+            image_tensor_list=images, text_ids_list=texts, sequence_plan=plan, num_tokens=tokens, metadata={}
+        )
+
+    prompt, target = (entry("text", droppable=True), 60), (entry("vae_image", loss=True), 1024)
+    condition = (entry("vae_image", droppable=True), 1024), (entry("vit_image", droppable=True), 518)
+    question = (entry("vit_image"), 980), (entry("text"), 30), (entry("text", loss=True), 200)
+    plans = (prompt, target), (*condition, prompt, target), question
+    return [[sample(shape, *plan) for shape in _SHAPES] for plan in plans]
+
+
+def time_packing(dense_masks: bool, batches: int) -> tuple[float, float]:
+    """The mean CPU seconds and bytes of mask data of a batch, at the default limits."""
+    import torch
+
+    from bridge.models.bagel.data.packing import BagelPacker
+
+    torch.set_num_threads(1)  # as in a data loader's worker
+    special = {"bos_token_id": 1, "eos_token_id": 2, "start_of_image": 3, "end_of_image": 4}
+    groups = list(map(itertools.cycle, _official_groups()))
+    packer = BagelPacker(
+        groups, [1, 1, 1], [True, False, True], special, max_latent_size=64, dense_masks=dense_masks, seed=0
+    )
+    seconds, sizes = [], []
+    for _ in range(batches):
+        started = time.process_time()
+        batch: dict[str, Any] = next(packer)
+        seconds.append(time.process_time() - started)
+        masks = sum(mask.nbytes for mask in batch.get("nested_attention_masks", ()))
+        sizes.append(masks if dense_masks else len(pickle.dumps([batch["split_lens"], batch["attn_modes"]])))
+    return statistics.mean(seconds), statistics.mean(sizes)
+
+
+def _with_dense_masks() -> Any:
+    """Swaps in the official attention: an additive mask over each whole sample, and keys repeated for each head."""
+    import numpy as np
+    import torch.nn.functional as F
+
+    from bridge.models.bagel.data.batches import attention_mask
+    from bridge.models.bagel.nn.attention import Run, SplitAttention, plan_attention
+
+    class DenseAttention(SplitAttention):
+        def __init__(self, runs: list[Run], rows: int) -> None:
+            self.masks, calls = [], []
+            for number, group in itertools.groupby(runs, key=lambda run: run.sample):
+                own = list(group)
+                seen = [len(later.keys) - len(later.queries) == len(run.keys) for run, later in itertools.pairwise(own)]
+                modes = [
+                    "causal" if r.is_causal else "full" if s else "noise"
+                    for r, s in zip(own, [*seen, True], strict=True)
+                ]
+                self.masks.append(attention_mask([len(run.queries) for run in own], modes))
+                tokens = np.concatenate([run.queries for run in own])
+                calls.append([Run(tokens, tokens, False, number)])
+            self._gather_for(calls, rows)
+
+        def _call(self, number: int, query: Any, key: Any, value: Any) -> Any:
+            self.masks[number] = self.masks[number].to(query)
+            q, k, v = (
+                x.repeat_interleave(query.shape[1] // x.shape[1], 1).transpose(0, 1)[None] for x in (query, key, value)
+            )
+            return F.scaled_dot_product_attention(q, k, v, self.masks[number])[0].transpose(0, 1)
+
+    def plan(runs: Iterator[Run], rows: int, device: Any) -> SplitAttention:
+        listed = list(runs)
+        is_vit = not any(run.is_causal for run in listed)  # which has no mask in the official code either
+        return plan_attention(iter(listed), rows, device) if is_vit else DenseAttention(listed, rows)
+
+    return patch("bridge.models.bagel.nn.pack.plan_attention", plan)
+
+
+@dataclass(frozen=True)
+class Job:
+    decoder: dict[str, Any]
+    vit: dict[str, Any]
+    vae_widths: tuple[int, ...]
+    vae: dict[str, Any]
+    steps: int
+    shrink: int = 1
+    """Divides the images' sides, and the pack's tokens by its square."""
+    precision: str = "fp32"
+    recompute: bool = False
+
+    def _sides(self) -> dict[str, list[int]]:
+        slot, patch = 2 ** len(self.vae_widths), self.vit["patch_size"]
+        longest = {"latent_sides": 64 * slot, "vit_sides": 70 * patch, "edit_vit_sides": 37 * patch}
+        return {key: [side // self.shrink // 2, side // self.shrink] for key, side in longest.items()}
+
+    def write(self, folder: Path) -> None:
+        from bridge.models.bagel import tiny
+        from bridge.models.language.tiny import write_rows
+
+        tiny.write_configs(folder / "model", self.decoder, self.vit | {"image_size": 70 * self.vit["patch_size"]})
+        tiny.new_autoencoder(self.vae_widths, **self.vae).save_pretrained(folder / "model" / "vae")
+        draw, side = random.Random(0), max(longest for _, longest in self._sides().values())
+        names = [f"{number}.png" for number in range(len(_SHAPES))]
+        for name, (width, height) in zip(names, _SHAPES, strict=True):
+            (folder / name).write_bytes(tiny.picture("red", "ellipse", (round(side * width), round(side * height))))
+
+        def text(tokens: int) -> str:
+            return "".join(draw.choices("abcdefgh", k=tokens // self.shrink))
+
+        turns = [{"from": "human", "value": f"<image>{text(30)}"}, {"from": "gpt", "value": text(200)}]
+        write_rows(folder / "draw.jsonl", [{"image": name, "caption": text(60)} for name in names])
+        write_rows(
+            folder / "edit.jsonl", [{"image_list": [name] * 2, "instruction_list": [text(60)]} for name in names]
+        )
+        write_rows(folder / "talk.jsonl", [{"image": name, "conversations": turns} for name in names])
+
+    def time(self, folder: Path, dense_masks: bool) -> Timing:
+        from bridge.training.recipes import load_config
+
+        groups = [
+            {"path": folder / f"{n}.jsonl", "weight": 1, "mandatory": n != "edit"} for n in ("draw", "edit", "talk")
+        ]
+        settings = {
+            "output": folder / f"run-{dense_masks}",
+            "model": {
+                "source": folder / "model",
+                "init": "random",
+                "precision": self.precision,
+                "recompute": self.recompute,
+            },
+            "data": {"train": groups, **self._sides()},
+            "packing.expected_tokens": 32768 // self.shrink**2,
+            "train": {"steps": self.steps, "epochs": None, "batch_size": 1},
+            "logging.tensorboard": False,
+        }
+        with _with_dense_masks() if dense_masks else nullcontext():
+            return time_bridge(load_config("bagel", settings))
+
+
+def narrow_job(steps: int, shrink: int) -> Job:
+    decoder = {"vocab_size": 264, "hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2}
+    vit = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 1,
+        "patch_size": 4,
+    }
+    return Job(decoder | {"num_attention_heads": 2, "num_key_value_heads": 1}, vit, (8, 8), {}, steps, shrink)
+
+
+def _packing(batches: int) -> None:
+    sides = {
+        "split lengths": isolated(time_packing, False, batches),
+        "dense masks": isolated(time_packing, True, batches),
+    }
+    print("| Packing 32,768 tokens | CPU ms a batch | Mask bytes a batch |\n|---|---|---|")
+    for name, (seconds, size) in sides.items():
+        print(f"| {name} | {seconds * 1000:.0f} | {size:,.0f} |")
+    print(f"\nWithout dense masks it is {sides['dense masks'][0] / sides['split lengths'][0]:.1f} times as fast.\n")
+
+
+def _step(job: Job) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        isolated(job.write, folder := Path(scratch))
+        sides = {"by splits": isolated(job.time, folder, False), "dense masks": isolated(job.time, folder, True)}
+    print("| Training step, attention | Tokens/s | Peak GiB | Last loss |\n|---|---|---|---|")
+    for name, timing in sides.items():
+        print(
+            f"| {name} | {timing.tokens_per_second:,.0f} | {timing.peak_bytes / 2**30:.1f} | {timing.losses[-1]:.5f} |"
+        )
+    ratio = sides["by splits"].tokens_per_second / sides["dense masks"].tokens_per_second
+    print(f"\nAttention by splits is {ratio:.2f} times as fast.")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["packing", "step"])
+    parser.add_argument("--batches", type=int, default=12, help="to pack")
+    parser.add_argument("--steps", type=int, default=3, help="to train; the first is not timed")
+    parser.add_argument("--shrink", type=int, default=1, help="divides the sides of the step's images")
+    options = parser.parse_args(arguments)
+    if options.only != "step":
+        _packing(options.batches)
+    if options.only != "packing":
+        _step(narrow_job(options.steps, options.shrink))
+
+
+if __name__ == "__main__":
+    main()
