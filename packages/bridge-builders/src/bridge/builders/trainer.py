@@ -40,6 +40,11 @@ def _is_main_process() -> bool:
     )
 
 
+def _recomputes(model: Any) -> bool:
+    names = ("is_activation_checkpointing", "is_gradient_checkpointing")  # transformers renamed it
+    return next((getattr(model, name) for name in names if hasattr(model, name)), False)
+
+
 @contextmanager
 def _off_the_gpu(model: Any) -> Iterator[None]:
     """Training has a model of its own, and needs the room."""
@@ -79,7 +84,9 @@ class Trainer:
         if not isinstance(args, TrainingParams):
             raise OumiConfigError(f"A trainer needs args=TrainingParams(...), not {type(args).__name__}.")
         if unknown := [name for name, value in others.items() if value is not None and value != (None, None)]:
-            alternative = "Set the optimizer and its schedule in args; DPO's reference is the model as it starts"
+            alternative = (
+                "Set the optimizer and its schedule in args; DPO's reference is the starting model without adapters"
+            )
             refuse(unknown[0], "Bridge's trainer takes no such argument", alternative)
         args.finalize_and_validate()
         if peft_config is not None and not isinstance(held.unwrapped(model), peft.PeftModel):
@@ -124,7 +131,7 @@ class Trainer:
         made.keys |= {
             "task": "oumi-custom" if not script.predicts_next_tokens else "oumi-dpo" if is_dpo else "oumi",
             "model.source": getattr(inner, "name_or_path", None) or type(inner).__name__,
-            "model.recompute": made.keys["model.recompute"] or getattr(inner, "is_gradient_checkpointing", False),
+            "model.recompute": made.keys["model.recompute"] or _recomputes(inner),
             "data": {"max_length": min(filter(None, limits)), "overlong": "truncate"},
             "data.loss_on": masking_asked(args) or "all",
             "oumi.from_script": True,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import math
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -26,7 +26,7 @@ from bridge.builders.data.building import build_dataset_mixture
 from bridge.builders.data.encoding import Collator
 from bridge.builders.engine import held
 from bridge.builders.engine.config import OumiConfig
-from bridge.builders.engine.extras import run_callbacks, settle
+from bridge.builders.engine.extras import refuse_shards, run_callbacks, settle
 from bridge.builders.errors import DatasetError, OumiConfigError
 from bridge.builders.models import build_model, save_custom_model
 from bridge.builders.processing import IGNORE_INDEX, build_tokenizer
@@ -64,7 +64,7 @@ class _MicroBatch:
     inputs: dict[str, Any]
     tokens: int
     labels: int
-    """What its mean loss is weighted by. None of a rank's stand-in for rows that it does not have."""
+    """What its mean loss is weighted by: 0 for the stand-in of a rank that has no rows left."""
 
 
 class CollatedTask(Task):
@@ -235,6 +235,9 @@ class CollatedTask(Task):
 
     def reference_loss(self, model: Path | None, step: int) -> float | None:
         return None
+
+    def write_shards(self, output: Path, rows_per_shard: int | None, changed: Collection[str]) -> NoReturn:
+        refuse_shards()
 
     def _unknown(self, command: str) -> NoReturn:
         raise OumiConfigError(f"`bridge {command}` needs a transformers model, and this one is custom.")

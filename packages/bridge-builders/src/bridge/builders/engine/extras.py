@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import inspect
 import math
 import os
 import shutil
@@ -10,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -18,6 +19,7 @@ from bridge.builders.callbacks import MetricsLoggerCallback, TelemetryCallback
 from bridge.builders.configs import PeftSaveMode, TrainingParams
 from bridge.builders.engine.config import OumiConfig
 from bridge.builders.engine.events import Metrics, TrainerEvents
+from bridge.builders.errors import OumiConfigError
 from bridge.builders.registry import REGISTRY, RegistryType
 from bridge.errors import CheckpointError
 from bridge.training.callbacks import Callback
@@ -38,11 +40,18 @@ def _wandb_notices(config: OumiConfig) -> list[str]:
         return ["training.enable_wandb: wandb is not installed, so nothing is logged to it"]
     import wandb
 
-    if "WANDB_MODE" in os.environ or wandb.login(prompt=False, verify=False):
+    can_ask = "prompt" in inspect.signature(wandb.login).parameters  # older versions would stop to ask for a key
+    if "WANDB_MODE" in os.environ or not can_ask or wandb.login(prompt=False, verify=False):
         return []
     wandb.teardown()
     os.environ["WANDB_MODE"] = "offline"
     return ["training.enable_wandb: W&B has no login here, so it logs offline; `wandb sync` uploads that later"]
+
+
+def refuse_shards() -> NoReturn:
+    raise OumiConfigError(
+        "`bridge prepare` takes no Oumi config. Leave out --recipe, and give the shards as dataset_path."
+    )
 
 
 def settle(config: OumiConfig, rows_per_epoch: int) -> list[str]:

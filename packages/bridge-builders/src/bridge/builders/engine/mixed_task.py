@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import peft
 import torch
@@ -21,7 +21,7 @@ from bridge.builders.data.encoding import OumiEncoder, as_token_row
 from bridge.builders.data.mixing import MixedDataset, open_split
 from bridge.builders.data.opening import Opened
 from bridge.builders.engine.config import OumiConfig
-from bridge.builders.engine.extras import run_callbacks, settle
+from bridge.builders.engine.extras import refuse_shards, run_callbacks, settle
 from bridge.builders.engine.held import inner_model, is_plain_lora
 from bridge.builders.errors import OumiConfigError
 from bridge.data import report
@@ -142,6 +142,9 @@ class MixedTask(LanguageTask):
             row = as_token_row(sequence, is_masked=True)
             tokens, labels = (torch.from_numpy(row[name])[None].to(model.device) for name in ("input_ids", "labels"))
             yield model(input_ids=tokens, use_cache=False, **self.further_inputs(sequence, model)).logits, labels
+
+    def write_shards(self, output: Path, rows_per_shard: int | None, changed: Collection[str]) -> NoReturn:
+        refuse_shards()
 
     def save_base(self, folder: Path) -> None:
         dtype = hardware.dtype_of(hardware.precision(self.config))

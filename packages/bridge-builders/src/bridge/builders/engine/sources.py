@@ -52,7 +52,7 @@ class AdaptableSource(ModelSource):
         if (family := super().family) is None:
             return None
         try:
-            self.family = family
+            self.family = family  # on trial: the architecture and the skeleton read it
             reason = self.architecture and self.obstacle(family)
         except ModelError as error:
             reason = str(error).partition(". ")[0]

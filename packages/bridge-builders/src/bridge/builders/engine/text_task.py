@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import shutil
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from bridge.builders.engine.held import HeldSource, drawn_parameters, save_part, share_parameters
 from bridge.builders.engine.mixed_task import MixedTask
@@ -17,9 +16,8 @@ from bridge.builders.engine.sources import StoredSource
 from bridge.builders.errors import OumiConfigError
 from bridge.errors import CheckpointError
 from bridge.models.language.dpo import DpoTask
-from bridge.models.language.exporting import Trained
 from bridge.models.language.peft_files import AdapterPlan
-from bridge.nn.pieces import Layout, Shape
+from bridge.nn.pieces import Layout
 from bridge.training.config import Precision
 from bridge.training.runtime import hardware
 
@@ -29,24 +27,6 @@ if TYPE_CHECKING:
     from bridge.training.runtime.distributed import Runtime
 
 _HAS_ALL_WEIGHTS = "oumi.has_all_weights"
-
-
-@dataclass
-class _WithFrozenWeights:
-    checkpoint: Checkpoint
-    source: StoredSource
-
-    @property
-    def identity(self) -> dict[str, Any]:
-        return self.checkpoint.identity
-
-    @property
-    def weights(self) -> dict[str, Shape]:
-        stored = self.source.weights.shapes
-        return {name: shape for name, shape in stored.items() if name in self.source.frozen} | self.checkpoint.weights
-
-    def weight(self, name: str) -> Tensor:
-        return self.source.weights.tensor(name) if name in self.source.frozen else self.checkpoint.weight(name)
 
 
 class OumiTask(MixedTask):
@@ -99,74 +79,7 @@ class OumiTask(MixedTask):
         return super().prepare()
 
     def identity(self) -> dict[str, Any]:
-        return self.checkpoint.identity
-
-    @property
-    def weights(self) -> dict[str, Shape]:
-        stored = self.source.weights.shapes
-        return {name: shape for name, shape in stored.items() if name in self.source.frozen} | self.checkpoint.weights
-
-    def weight(self, name: str) -> Tensor:
-        return self.source.weights.tensor(name) if name in self.source.frozen else self.checkpoint.weight(name)
-
-
-class OumiTask(MixedTask):
-    @cached_property
-    def _stored(self) -> StoredSource:
-        settings = self.config.model
-        if self.config.oumi.metrics_function:  # it needs logits, which Megatron's layers never form
-            settings = settings.model_copy(update={"backend": "transformers"})
-        source = StoredSource(settings, self.config.model_params())
-        source.has_adapters = self.config.lora.enabled
-        return source
-
-    @cached_property
-    def _adapted(self) -> list[str] | None:
-        return self.adapted_modules(self._stored.blueprint) if self.config.lora.rank else None
-
-    @cached_property
-    def source(self) -> StoredSource | HeldSource:
-        """What the files alone do not describe is built in memory, from the seed."""
-        config, stored = self.config, self._stored
-        _ = stored.blueprint  # finds the paths to freeze, or fails
-        keeps_drawn_weights = config.model.init == "random" and (config.lora.rank or config.oumi.freeze_layers)
-        if not (keeps_drawn_weights or (config.lora.rank and self._adapted is None)):
-            return stored
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(config.train.seed)
-            model = stored.load_in_transformers(torch.float32, config.train.seed)
-            model = self.with_peft(model) if config.lora.rank else model
-        return HeldSource(stored.settings, model, stored.tokenizer)
-
-    @cached_property
-    def adapters(self) -> AdapterPlan | None:
-        return self.source.adapters if isinstance(self.source, HeldSource) else self.planned_adapters(self._adapted)
-
-    def own_notices(self, dataset: MixedDataset) -> list[str]:
-        notices, source = super().own_notices(dataset), self.source
-        if source.family is None and (reason := source.reason_for_transformers):
-            notices.append(f"the transformers model is trained as it is, since {reason}")
-        if self.config.oumi.metrics_function:
-            notices.append("training.metrics_function needs logits, so the transformers model is trained as it is")
-        if source.family and self.config.oumi.attn_implementation == "eager":
-            notices.append("model.attn_implementation: eager becomes Bridge's own attention over packed samples")
-        if self.config.model.compile is True and source.family:
-            notices.append("training.compile: Bridge compiles its elementwise kernels, unless model.compile=false")
-        return notices
-
-    def prepare(self) -> list[str]:
-        model, init = self.config.model, self.config.model.init
-        if self.source.family is None:
-            model.backend = "transformers"  # recorded, so that an export decides alike
-        if isinstance(self.source, HeldSource):
-            model.init = "source"  # whatever was to be drawn has been
-        try:
-            return super().prepare()
-        finally:
-            model.init = init
-
-    def identity(self) -> dict[str, Any]:
-        is_whole = bool(self.source.family) and not (self.source.has_adapters or self.source.frozen)
+        is_whole = bool(self.source.family) and not self.source.has_adapters
         return super().identity() | {_HAS_ALL_WEIGHTS: is_whole}
 
     def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
@@ -180,7 +93,7 @@ class OumiTask(MixedTask):
         if runtime.any(not trained):
             where = " on a pipeline stage" * (self.config.parallel.pipeline > 1)
             raise OumiConfigError(f"model.freeze_layers leaves nothing to train{where}.")
-        return model, trained
+        return model, layout if self.source.family else trained  # only the latter's export reads the source again
 
     def save_base(self, folder: Path) -> None:
         if isinstance(self.source, HeldSource):
@@ -192,7 +105,6 @@ class OumiTask(MixedTask):
     def export(
         self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
     ) -> None:
-        trained: Trained = checkpoint
         if not checkpoint.identity[_HAS_ALL_WEIGHTS]:
             if self.config.oumi.from_script:
                 raise CheckpointError(
@@ -206,9 +118,7 @@ class OumiTask(MixedTask):
                 shutil.copytree(assets, output, dirs_exist_ok=True)
                 save_part(source.model, "adapter" if adapter else "whole", output, hardware.dtype_of(precision))
                 return
-            if source.family and source.frozen:
-                trained = _WithFrozenWeights(checkpoint, source)
-        super().export(trained, assets, output, adapter=adapter, precision=precision)  # type: ignore[arg-type]
+        super().export(checkpoint, assets, output, adapter=adapter, precision=precision)
 
     def reference_loss(self, model: Path | None, step: int) -> float | None:
         starts_elsewhere = self.trains_on_pairs and isinstance(self.source, HeldSource)

@@ -1,0 +1,286 @@
+"""Oumi YAML files under `bridge train`, `check` and `recipes`."""
+
+import dataclasses
+import json
+import os
+import re
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+from bridge.builders import build_dataset_mixture, configs
+from bridge.builders.registry import RegistryType, register
+from bridge.errors import ConfigError, UserError
+from bridge.training import recipes
+from bridge.training.check import check
+from bridge.training.recipes import load_config
+from bridge.training.schedule import learning_rate
+from bridge.training.train import train
+from harness.builders import read_lines
+from harness.docs import ROOT, run_bridge, run_page
+from harness.runs import column, load_plainly, read_metrics, stored_tensors
+
+SECTIONS = {
+    "model": configs.ModelParams,
+    "data.train": configs.DatasetSplitParams,
+    "data.train.datasets.0": configs.DatasetParams,
+    "training": configs.TrainingParams,
+    "peft": configs.PeftParams,
+    "fsdp": configs.FSDPParams,
+}
+OTHER_VALUES = {
+    "datasets": [{"dataset_name": "other"}],
+    "dataset_path": ".",
+    "mixture_proportion": 1,
+    "torch_dtype_str": "bf16",
+    "chat_template": "zephyr",
+    "collator_name": "text_with_padding",
+    "optimizer": "paged_adamw",
+    "lr_scheduler_type": "cosine",
+    "eval_strategy": "epoch",
+    "lora_bias": "all",
+    "q_lora_bits": 8,
+    "adam_beta1": 0.5,
+    "adam_beta2": 0.5,
+    "trainer_type": "TRL_DPO",
+    "trainer_kwargs": {"save_total_limit": 1},
+}
+
+
+def other_value(field, current):
+    kind = str(field.type)
+    if field.name in OTHER_VALUES:
+        return OTHER_VALUES[field.name]
+    if isinstance(current, configs.base.Choice):
+        return next(member for member in type(current) if member != current)
+    guesses = {"dict": {"a": 1}, "list": ["a"], "bool": not current, "int": 7, "float": 0.25}
+    return next((value for word, value in guesses.items() if re.search(rf"\b{word}\b", kind)), "other")
+
+
+@pytest.mark.parametrize("section", SECTIONS)
+def test_no_field_is_silently_ignored(oumi_file, section):
+    path = oumi_file({"training.use_peft": section == "peft"})
+    plain, params = load_config(path), configs.TrainingConfig.from_yaml(path)
+    for step in section.split("."):
+        params = params[int(step)] if step.isdecimal() else getattr(params, step)
+    ignored = []
+    for field in dataclasses.fields(params):
+        try:
+            if load_config(path, {f"{section}.{field.name}": other_value(field, getattr(params, field.name))}) == plain:
+                ignored.append(field.name)
+        except UserError as refusal:
+            assert field.name in str(refusal)  # noqa: PT017
+    # A run always resumes, and max_steps wins over epochs.
+    assert set(ignored) <= {"try_resume_from_last_checkpoint", "num_train_epochs"}
+
+
+def test_the_manual_has_every_field_once():
+    table = (ROOT / "docs/oumi.md").read_text().partition("## Fields")[2].partition("\n## ")[0]
+    rows = [line.split("|")[1:4] for line in table.splitlines() if line.startswith("| `")]
+    assert {verdict.strip() for *_, verdict in rows} == {"honoured", "translated", "refused"}
+    for section, kind in SECTIONS.items():
+        heading = {"data.train": "data.SPLIT", "data.train.datasets.0": "datasets"}.get(section, section)
+        listed = " ".join(names for where, names, _ in rows if where.strip() == f"`{heading}`")
+        assert [field.name for field in dataclasses.fields(kind) if f"`{field.name}`" not in listed] == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"training.use_peft": True, "peft.q_lora": True}, "4-bit weights.*q_lora: false"),
+        ({"training.trainer_type": "TRL_KTO"}, "TRL_SFT, HF, OUMI, TRL_DPO"),
+        ({"training.optimizer": "sgd"}, "adamw_torch"),
+        ({"training.optimizer": "adam", "training.weight_decay": 0.1}, "decoupled"),
+        ({"training.lr_scheduler_type": "polynomial"}, "cosine_with_restarts"),
+        ({"training.lr_scheduler_type": "cosine_with_min_lr"}, "min_lr or min_lr_rate"),
+        ({"training.trainer_kwargs.neftune_noise_alpha": 5}, "no such argument"),
+        ({"training.trainer_kwargs.loss_type": "dft"}, "Use nll"),
+        ({"training.enable_mlflow": True}, "enable_wandb"),
+        ({"training.resume_from_checkpoint": "checkpoint-5"}, "model.model_name"),
+        ({"deepspeed": {"enable_deepspeed": True, "gradient_clipping": 2}}, "max_grad_norm"),
+        ({"training.use_peft": True, "peft.lora_init_weights": "PISSA"}, "MERGED"),
+        ({"training.trainer_type": "TRL_DPO", "data.train.pack": True}, "Turn it off"),
+        ({"training.max_stepz": 1}, "Did you mean training.max_steps"),
+        ({"model.freeze_layers": ["vision_tower"]}, "neither the model nor"),
+        ({"model.freeze_layers": ["model", "lm_head"]}, "nothing to train"),
+        ({"training.use_peft": True, "peft.lora_target_modules": ["none"]}, "not found"),
+        ({"data.train.collator_name": "other"}, "No collator"),
+    ],
+)
+def test_refusals_give_a_reason_and_an_alternative(oumi_file, changes, message):
+    with pytest.raises(UserError, match=message):
+        train(load_config(oumi_file(), changes))
+
+
+def test_the_batch_is_per_device_and_bridges_keys_apply(oumi_file, rows):
+    path = oumi_file({"training.trainer_kwargs.bridge": {"ema.decay": 0.5}})
+    assert load_config(path).ema.decay == 0.5
+    assert load_config(path, ranks=4).train.batch_size == 16
+    assert load_config(path, ["parallel.tensor=2"], ranks=4).train.batch_size == 8
+    changed = load_config(path, ["train.batch_size=5", "model.compile=false", f"data.train={rows}/alpaca.jsonl"], 4)
+    assert (changed.train.batch_size, changed.model.compile) == (5, False)
+    assert check(changed).data.sources[0].path.endswith("alpaca.jsonl")
+
+
+def test_without_the_package_the_file_names_it(oumi_file, monkeypatch, tmp_path):
+    path = oumi_file()
+    monkeypatch.setattr(recipes, "find_addon", lambda name: None)
+    with pytest.raises(ConfigError, match=r"Oumi config.*bridge-builders"):
+        load_config(path)
+    path.write_text("model: {source: a}\ntraining: {steps: 1}")
+    with pytest.raises(ConfigError, match="Did you mean train"):
+        load_config(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("linear", {}),
+        ("cosine", {}),
+        ("cosine", {"num_cycles": 0.3}),
+        ("cosine_with_restarts", {"num_cycles": 3}),
+        ("cosine_with_min_lr", {"min_lr_rate": 0.1}),
+        ("cosine_with_min_lr", {"min_lr": 2e-4}),
+        ("constant", {}),
+    ],
+)
+def test_schedules_are_those_of_transformers(oumi_file, name, options):
+    changes = {"lr_scheduler_type": name, "lr_scheduler_kwargs": options, "warmup_ratio": 0.12, "max_steps": 20}
+    config = load_config(oumi_file({"training": changes}))
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1e-3)
+    schedule = transformers.get_scheduler(name.replace("constant", "constant_with_warmup"), optimizer, 3, 20, options)
+    for step in range(1, 21):
+        assert learning_rate(config.optimizer, step, 20) == pytest.approx(schedule.get_last_lr()[0], abs=1e-12)
+        optimizer.step()
+        schedule.step()
+
+
+def test_a_file_and_the_config_it_becomes_train_alike(oumi_file, tmp_path, capsys):
+    changes = {"fsdp.enable_fsdp": True, "training.save_steps": 0, "training.save_epoch": True, "training.max_steps": 7}
+    path = oumi_file(changes | {"training.include_performance_metrics": True, "training.logging_steps": 3})
+    run_bridge("train", str(path))
+    said = capsys.readouterr().out
+    assert "weights are not sharded" in said
+    assert re.search("loss covers prompts.*text_completions_only_with_padding", said)
+    steps, run = read_metrics(tmp_path / "run"), tmp_path / "run"
+    assert all(step["label_tokens"] == step["tokens"] - 4 for step in steps)
+    assert sorted(path.name for path in run.glob("checkpoints/*")) == ["step-6", "step-7"]
+    logs = read_lines(run / "metrics_rank0000.jsonl")
+    assert (column(logs, "step"), logs[0]["loss"]) == ([3, 6, 7], pytest.approx(sum(column(steps)[:3]) / 3))
+    assert json.loads((run / "telemetry_rank0000.json").read_text())["steps"] == 5
+    load_plainly(run)
+
+    run_bridge("recipes", "--from", str(path), f"training.output_dir={tmp_path}/again", ">", f"{tmp_path}/bridge.yaml")
+    train(load_config(tmp_path / "bridge.yaml"))
+    assert column(read_metrics(tmp_path / "again")) == column(steps)
+
+
+def test_check_shows_notices_and_masks(oumi_file):
+    report = check(load_config(oumi_file({"model.enable_liger_kernel": True})))
+    assert re.search("(?s)Liger.*loss covers prompts", " ".join(report.data.notices))
+    narrow = {"response_template": "assistant\n1", "end_of_turn_template": "<|im_end|>"}
+    for options, trained in [({}, "12<|im_end|>"), (narrow, "2<|im_end|>")]:
+        changes = {"collator_name": "text_completions_only_with_padding", "collator_kwargs": options}
+        data = check(load_config(oumi_file({"data.train": changes}))).data
+        assert [text for text, is_trained in data.examples[0].parts if is_trained] == [trained]
+        assert "covers prompts" not in " ".join(data.notices)
+
+
+def test_pretraining_counts_blocks(oumi_file, tokenizer, tmp_path):
+    changes = {
+        "model": {"load_pretrained_weights": False, "model_kwargs": {"disable_dropout": True, "n_layer": 1}},
+        "data.train": {"pack": True, "stream": True},
+        "data.train.datasets.0": {"dataset_name": "HuggingFaceFW/fineweb-edu", "dataset_kwargs": {"seq_length": 64}},
+    }
+    train(load_config(path := oumi_file(changes, "gpt2", "documents")))
+    blocks = build_dataset_mixture(configs.TrainingConfig.from_yaml(path), tokenizer, configs.DatasetSplit.TRAIN)
+    labels = [sum(label >= 0 for label in block["labels"]) for block in blocks]
+    assert column(read_metrics(tmp_path / "run"), "label_tokens") == [sum(labels[n : n + 4]) for n in (0, 4, 8)]
+    assert sum(labels) > 0.8 * 64 * len(labels)
+    assert len(load_plainly(tmp_path / "run").transformer.h) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "paths", "is_native"),
+    [
+        ("llama", ["layers.0", "embed_tokens"], True),
+        ("mixtral", ["layers.1.mlp"], True),
+        ("llama", ["layers.0.mlp.up_proj"], False),
+    ],
+)
+def test_frozen_layers_stay_as_they_were(oumi_file, toy_model, tmp_path, capsys, model, paths, is_native):
+    train(load_config(oumi_file({"model.freeze_layers": paths}, model)))
+    assert ("trained as it is" not in capsys.readouterr().out) == is_native
+    before, after = (dict(load_plainly(folder).named_parameters()) for folder in (toy_model(model), tmp_path / "run"))
+    unchanged = {name for name in before if torch.equal(before[name], after[name])}
+    assert unchanged == {name for name in before if any(f".{path}." in name for path in paths)}
+
+
+@pytest.mark.parametrize(
+    ("options", "adapter", "base"),
+    [
+        ({"peft_save_mode": "MERGED", "lora_target_modules": ["v_proj", "qkv_proj"]}, "adapter", None),
+        ({"peft_save_mode": "MERGED", "lora_modules_to_save": ["norm"]}, "adapter", None),
+        ({"peft_save_mode": "ADAPTER_AND_BASE_MODEL", "lora_init_weights": "PISSA"}, "", "base_model"),
+        ({"lora_exclude_modules": [r"layers\.0\..*"]}, "", None),
+    ],
+)
+def test_adapters_are_saved_as_asked(oumi_file, toy_model, tmp_path, options, adapter, base):
+    train(load_config(oumi_file({"training.use_peft": True, "peft": options | {"lora_r": 2}})))
+    run, tokens = tmp_path / "run", torch.arange(20)[None]
+    run_bridge("export", str(run), str(tmp_path / "merged"))
+    expected = load_plainly(tmp_path / "merged")(tokens).logits
+    assert not torch.allclose(expected, load_plainly(toy_model())(tokens).logits, atol=1e-3)
+    settings = peft.LoraConfig.from_pretrained(run / adapter)
+    settings.init_lora_weights = True  # the saved base is already what PiSSA left of it
+    adapted = peft.PeftModel.from_pretrained(
+        load_plainly(run / base if base else toy_model()), run / adapter, config=settings
+    )
+    assert torch.allclose(adapted(tokens).logits, expected, atol=1e-4)
+    if adapter:
+        assert torch.equal(load_plainly(run)(tokens).logits, expected)
+    assert any(".0." in name for name in stored_tensors(run / adapter)) != ("lora_exclude_modules" in options)
+
+
+def test_a_metrics_function_runs_after_each_validation(oumi_file, rows, tmp_path):
+    @register("entropy", RegistryType.METRICS_FUNCTION)
+    def entropy(found):
+        logits, labels = torch.tensor(found.predictions[:, :-1]), torch.tensor(found.label_ids[:, 1:])
+        return {
+            "entropy": torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()),
+            "rows": len(labels),
+        }
+
+    changes = {"training": {"metrics_function": "entropy", "eval_strategy": "steps", "eval_steps": 2}}
+    changes["data.validation.datasets"] = [{"dataset_name": str(rows / "alpaca.jsonl"), "split": "train[:5]"}]
+    train(load_config(oumi_file(changes)))
+    step = read_metrics(tmp_path / "run")[1]
+    assert (step["val_entropy"], step["val_rows"]) == (pytest.approx(step["val_loss"], abs=1e-5), 5)
+
+
+def test_wandb_without_a_login_logs_offline(oumi_file, monkeypatch):
+    import wandb
+
+    from bridge.builders.engine.extras import settle
+
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setattr(wandb, "login", lambda prompt, verify: False)
+    assert "offline" in settle(load_config(oumi_file({"training.enable_wandb": True})), 1)[-1]
+    assert os.environ["WANDB_MODE"] == "offline"
+
+
+def test_the_manual_runs(toy_model, tmp_path, monkeypatch, rows):
+    monkeypatch.chdir(tmp_path)
+    Path("chats.jsonl").symlink_to(rows / "chats.jsonl")
+    page = (ROOT / "docs/oumi.md").read_text()
+    text = re.findall(r"(?ms)^```yaml\n(.*?)^```$", page)[0].replace(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", str(toy_model())
+    )
+    Path("train.yaml").write_text(text)
+    run_page("docs/oumi.md", skip=("pip", "bridge verify", "bridge train train.yaml --nproc"))
+    for output in ("output/file", "output/script"):
+        assert len(read_metrics(output)) == 5
+        assert any("lora_A" in name for name in transformers.AutoModelForCausalLM.from_pretrained(output).state_dict())

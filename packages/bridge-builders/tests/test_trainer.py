@@ -1,0 +1,205 @@
+import copy
+import json
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from bridge.builders import build_model, build_trainer, build_training_callbacks
+from bridge.builders.configs import ModelParams, TrainerType, TrainingParams
+from bridge.builders.registry import RegistryType, register, register_dataset
+from bridge.errors import CheckpointError
+from bridge.training.export import export
+from bridge.training.recipes import load_config
+from bridge.training.runtime import hardware
+from bridge.training.train import train
+from harness.builders import build_all, read_lines
+from harness.runs import assert_same_run, column, load_plainly, read_metrics
+
+
+class StopAfter(transformers.TrainerCallback):
+    def __init__(self, step):
+        self.step, self.events = step, []
+
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_training_stop = state.global_step == self.step
+
+    def on_save(self, args, state, control, **kwargs):
+        self.events.append(("save", state.global_step))
+
+    def on_log(self, args, state, control, logs, **kwargs):
+        logs["mine"] = 2 * state.global_step
+
+
+def same_weights(first, second):
+    return all(torch.equal(a, b) for a, b in zip(first.parameters(), second.parameters(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "is_native"),
+    [
+        ("llama", {"data.train.collator_name": "text_completions_only_with_padding"}, True),
+        ("llama", {"data.train.pack": True, "model.model_max_length": 200, "training.trainer_type": "HF"}, True),
+        ("mixtral", {"model.freeze_layers": ["layers.0"], "training.trainer_type": "OUMI"}, True),
+        ("nemotron_h", {"training.max_steps": 1}, True),
+        ("gpt2", {"model.model_kwargs": {"disable_dropout": True}}, False),
+    ],
+)
+def test_a_script_trains_as_its_file_does_and_keeps_the_weights(oumi, tmp_path, capsys, model, changes, is_native):
+    trainer = build_all(config := oumi(changes, model))
+    trainer.train()
+    assert ("runs in transformers" not in capsys.readouterr().out) == is_native
+    train(load_config(tmp_path / "oumi.yaml", {"output": tmp_path / "file"}))
+    assert_same_run(read_metrics(tmp_path / "run"), read_metrics(tmp_path / "file"))
+    assert same_weights(trainer.model, load_plainly(tmp_path / "file"))
+    trainer.save_model(config)
+    assert same_weights(trainer.model, load_plainly(tmp_path / "run"))
+
+
+def test_a_script_resumes_exactly(oumi, tmp_path):
+    changes = {"training": {"use_peft": True, "max_steps": 4, "trainer_kwargs": {"train_sampling_strategy": "random"}}}
+
+    def script(folder, seed, *callbacks):
+        torch.manual_seed(seed)
+        config = oumi(changes, folder=folder)
+        trainer = build_all(config, callbacks=[*build_training_callbacks(config, None, None), *callbacks])
+        return trainer, trainer.train()
+
+    whole, _ = script("whole", 0)
+    assert script("parts", 0, stop := StopAfter(2))[1].global_step == 2
+    resumed, _ = script("parts", 1)  # whose adapters are drawn anew
+    assert same_weights(resumed.model, whole.model)
+    assert same_weights(script("parts", 2)[0].model, whole.model)
+    assert stop.events == [("save", 2)]
+    logs = read_lines(tmp_path / "parts/run/metrics_rank0000.jsonl")
+    assert column(logs) == column(whole.state.log_history)
+    assert logs[1]["mine"] == read_metrics(tmp_path / "parts/run")[1]["mine"] == 4
+    whole.save_state()
+    assert json.loads((tmp_path / "whole/run/trainer_state.json").read_text())["global_step"] == 4
+    with pytest.raises(CheckpointError, match="save_model"):
+        export(tmp_path / "whole/run", tmp_path / "merged")
+
+
+def test_a_changed_model_is_trained_as_it_is(oumi, tmp_path, capsys):
+    model = build_model((config := oumi()).model)
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output * 0)
+    build_all(config, model=model).train()
+    assert "hooks that a stock model lacks" in capsys.readouterr().out
+    assert read_metrics(tmp_path / "run")[0]["loss"] == pytest.approx(math.log(320))
+    with torch.no_grad():
+        model.lm_head.weight.add_(1)
+    with pytest.raises(CheckpointError, match=r"model\.source has changed"):
+        build_all(config, model=model).train()
+
+
+def test_a_users_own_rows_and_collators(oumi, tokenizer, rows, tmp_path):
+    chats = read_lines(rows / "chats.jsonl")
+    tokens = [
+        {"input_ids": tokenizer.apply_chat_template(row["messages"], return_dict=False), "id": "a"} for row in chats
+    ]
+
+    def tokenising(batch):
+        return tokenizer.apply_chat_template([row["messages"] for row in batch], padding=True, return_tensors="pt")
+
+    def with_extra_input(batch):
+        padded = tokenizer.pad([{"input_ids": row["input_ids"]} for row in batch], return_tensors="pt")
+        return {**padded, "logits_to_keep": 0}
+
+    cases = [(chats, None), (iter(tokens), None), (chats, tokenising), (tokens, with_extra_input)]
+    for number, (dataset, collator) in enumerate(cases):
+        build_all(oumi(folder=str(number)), train_dataset=dataset, data_collator=collator).train()
+        assert_same_run(read_metrics(tmp_path / f"{number}/run"), read_metrics(tmp_path / "0/run"))
+    stock = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)  # hides EOS, which is also the pad token
+    build_all(oumi(), train_dataset=tokens, data_collator=stock).train()
+    assert read_metrics(tmp_path / "run")[0]["label_tokens"] == read_metrics(tmp_path / "0/run")[0]["label_tokens"] - 8
+
+
+class Classifier(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(2, width), nn.ReLU(), nn.Linear(width, 2))
+
+    def forward(self, point, labels):
+        logits = self.layers(point)
+        return {"logits": logits, "loss": nn.functional.cross_entropy(logits, labels)}
+
+
+def test_a_registered_model_data_set_and_metric(oumi_file, tmp_path):
+    points = torch.randn(32, 2, generator=torch.Generator().manual_seed(0))
+    register("classifier", RegistryType.MODEL)(Classifier)
+    register_dataset("points")(lambda **_: [{"point": point, "labels": int(point[0] > 0)} for point in points])
+    register("accuracy", RegistryType.METRICS_FUNCTION)(
+        lambda found: {"accuracy": (found.predictions.argmax(1) == found.label_ids).mean()}
+    )
+    changes = {
+        "model": {"model_name": "classifier", "load_pretrained_weights": False, "model_kwargs": {"width": 8}},
+        "training": {"max_steps": 30, "learning_rate": 0.1, "metrics_function": "accuracy", "eval_strategy": "epoch"},
+        "data": {name: {"datasets": [{"dataset_name": "points"}]} for name in ("train", "validation")},
+    }
+    train(load_config(oumi_file(changes)))
+    accuracy = read_metrics(tmp_path / "run")[-1]["val_accuracy"]
+    saved = build_model(ModelParams(tmp_path / "run"))
+    assert accuracy == (saved.layers(points).argmax(1) == (points[:, 0] > 0)).float().mean() > 0.9
+
+    before, args = (
+        copy.deepcopy(saved),
+        TrainingParams(output_dir=tmp_path / "more", max_steps=1, enable_tensorboard=False),
+    )
+    trainer = build_trainer(TrainerType.OUMI, None)(saved, args, train_dataset=[{"point": points[0], "labels": 0}])
+    trainer.train()
+    trainer.save_model()
+    assert not same_weights(saved, before)
+    assert same_weights(saved, build_model(ModelParams(tmp_path / "more")))
+
+
+def test_performance_callbacks_run(oumi, tmp_path, monkeypatch):
+    changes = {"training.include_performance_metrics": True, "training.max_steps": 4, "model.model_max_length": 200}
+    config, steps = oumi(changes | {"data.train.pack": True}), []
+    model = build_model(config.model)
+    with monkeypatch.context() as patch:
+        patch.setattr(hardware, "peak_flops", lambda config: None)
+        with pytest.warns(UserWarning, match="needs a GPU"):
+            assert len(build_training_callbacks(config, model, None)) == 3
+        patch.setattr(hardware, "peak_flops", lambda config: 1e12)
+        with pytest.warns(UserWarning, match="pack"):
+            build_training_callbacks(oumi(changes), model, None)
+        callbacks = build_training_callbacks(config, model, SimpleNamespace(step=lambda: steps.append(1)))
+    build_all(config, model=model, callbacks=callbacks).train()
+    last, parameters = read_metrics(tmp_path / "run")[-1], model.num_parameters(exclude_embeddings=True)
+    logged = read_lines(tmp_path / "run/metrics_rank0000.jsonl")[-1]
+    assert logged["mfu"] == pytest.approx(6 * parameters * last["tokens"] / last["seconds"] / 1e12)
+    assert len(steps) == 4
+    assert json.loads((tmp_path / "run/telemetry_rank0000.json").read_text())["steps"] == 2
+    with pytest.raises(RuntimeError, match="inf"):
+        callbacks[3].on_log(None, transformers.TrainerState(), None, logs={"loss": math.inf})
+
+    model.model.norm.weight.data[0] = math.nan
+    with pytest.raises(RuntimeError, match="nan"):
+        build_all(oumi(folder="broken"), model=model).train()
+
+
+def test_trainer_errors(oumi, tokenizer):
+    for kind in set(TrainerType) - {"trl_sft", "trl_dpo", "hf", "oumi"}:
+        with pytest.raises(NotImplementedError, match="TRL_SFT, HF, OUMI, TRL_DPO"):
+            build_trainer(kind, None)
+    with pytest.raises(ValueError, match="needs args"):
+        build_trainer(TrainerType.HF, None)(model=None)
+    with pytest.raises(ValueError, match="processor"):
+        build_trainer(TrainerType.HF, object())(args=TrainingParams(), processor=object())
+    cases = {
+        "optimizers": {"optimizers": (object(), None)},
+        "has no rows": {"train_dataset": []},
+        "train_dataset, row 2: holds the token 999": {
+            "train_dataset": [{"input_ids": [1, 2]}, {"input_ids": [1, 999]}]
+        },
+        "2 input_ids but 1 labels": {"train_dataset": [{"input_ids": [1, 2], "labels": [1]}]},
+    }
+    for message, arguments in cases.items():
+        with pytest.raises(ValueError, match=message):
+            build_all(oumi(), **arguments).train()
+    masked = oumi({"training.trainer_kwargs.assistant_only_loss": True})
+    with pytest.raises(ValueError, match="marks no reply"):
+        build_all(masked, train_dataset=[{"input_ids": [1, 2, 3]}]).train()

@@ -1,0 +1,78 @@
+"""Oumi configs over toy models, and the script that trains one."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bridge.builders.configs import DatasetSplit, TrainingConfig
+from bridge.models.language.tiny import exercises, write_rows
+
+
+def chat(*texts: str) -> dict[str, Any]:
+    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}
+
+
+def write_data(folder: Path, count: int = 24) -> Path:
+    """`chats.jsonl`, `alpaca.jsonl`, `documents.jsonl` and `pairs.jsonl`."""
+    rows = exercises(count)
+    write_rows(folder / "chats.jsonl", [chat(*row) for row in rows])
+    write_rows(folder / "alpaca.jsonl", [{"instruction": q, "input": "", "output": a} for q, a in rows])
+    write_rows(folder / "documents.jsonl", [{"text": f"{q} {a}"} for q, a in rows])
+    write_rows(folder / "pairs.jsonl", [{"prompt": q, "chosen": f" {a}", "rejected": " No."} for q, a in rows])
+    return folder
+
+
+def write_config(folder: Path, model: Path | str, rows: Path, changes: dict[str, Any] | None = None) -> Path:
+    """Three fp32 steps of four rows in file order, with dotted `changes`."""
+    values = {
+        "model": {"model_name": str(model), "torch_dtype_str": "float32"},
+        "data": {"train": {"datasets": [{"dataset_name": "text_sft", "dataset_path": str(rows)}]}},
+        "training": {
+            "trainer_type": "TRL_SFT",
+            "trainer_kwargs": {"train_sampling_strategy": "sequential"},
+            "output_dir": str(folder / "run"),
+            "max_steps": 3,
+            "per_device_train_batch_size": 2,
+            "gradient_accumulation_steps": 2,
+            "learning_rate": 1e-3,
+            "logging_steps": 1,
+            "enable_tensorboard": False,
+        },
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (path := folder / "oumi.yaml").write_text(yaml.safe_dump(values))
+    TrainingConfig.from_yaml_and_arg_list(path, changes or {}).to_yaml(path)
+    return path
+
+
+def build_all(config: TrainingConfig, **arguments: Any) -> Any:
+    """The trainer that a user's script would build."""
+    from bridge import builders
+
+    tokenizer, model = builders.build_tokenizer(config.model), arguments.pop("model", None)
+    if model is None:
+        model = builders.build_model(config.model)
+        if config.training.use_peft:
+            model = builders.build_peft_model(model, False, config.peft)
+    made = {
+        "train_dataset": builders.build_dataset_mixture(config, tokenizer, DatasetSplit.TRAIN),
+        "data_collator": builders.build_collator_from_config(config, tokenizer),
+    }
+    if config.data.validation.datasets:
+        made["eval_dataset"] = builders.build_dataset_mixture(config, tokenizer, DatasetSplit.VALIDATION)
+    create = builders.build_trainer(config.training.trainer_type, None)
+    return create(model=model, processing_class=tokenizer, args=config.training, **made | arguments)
+
+
+def run_script(path: Path) -> dict[str, list[float]]:
+    """On each rank. Returns a corner of each parameter of the script's model after training."""
+    trainer = build_all(config := TrainingConfig.from_yaml(path))
+    trainer.train()
+    trainer.save_model(config)
+    return {name: parameter.flatten()[:8].tolist() for name, parameter in trainer.model.named_parameters()}
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
