@@ -34,10 +34,10 @@ def with_gradients(output, inputs):
 @pytest.mark.parametrize("key_heads", [1, 2, 6])
 def test_attention_matches_the_reference(options, key_heads):
     torch.manual_seed(0)
-    segments = Segments.of([1, 64, 65, 200, 7])
+    segments = Segments.of([1, 64, 65, 300, 7])
     keys = len(options.get("key_segments", segments).ids)
     inputs = [
-        torch.randn(n, heads, 8, requires_grad=True) for n, heads in [(337, 6), (keys, key_heads), (keys, key_heads)]
+        torch.randn(n, heads, 8, requires_grad=True) for n, heads in [(437, 6), (keys, key_heads), (keys, key_heads)]
     ]
     actual, expected = (with_gradients(f(*inputs, segments, **options), inputs) for f in (attend, reference_attention))
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-5)

@@ -14,7 +14,7 @@ from torch import Tensor
 from bridge.nn.segments import Segments
 
 # Smaller tiles skip more of the causal triangle; larger ones cost fewer calls.
-_CPU_TILE, _GPU_TILE = 64, 1024
+_CAUSAL_CPU_TILE, _CPU_TILE, _GPU_TILE = 64, 256, 1024
 
 
 class _Tile(NamedTuple):
@@ -36,7 +36,7 @@ def _triangles(size: int, group: int, device: torch.device) -> tuple[Tensor, Ten
 def _tiles(
     segments: Segments, keys: Segments, causal: bool, window: int | None, group: int, device: torch.device
 ) -> Iterator[_Tile]:
-    largest = _CPU_TILE if device.type == "cpu" else _GPU_TILE
+    largest = _GPU_TILE if device.type != "cpu" else _CAUSAL_CPU_TILE if causal else _CPU_TILE
     above, below = _triangles(largest, group, device)
     origin = key_origin = 0
     for length, key_length in zip(segments.lengths, keys.lengths, strict=True):

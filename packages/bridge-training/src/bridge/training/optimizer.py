@@ -33,8 +33,18 @@ class StatePiece:
     ema: Tensor | None = None
 
 
+def _has_no_replica(runtime: Runtime) -> bool:
+    """Then there is nothing to reduce or gather, though a collective over one rank would still copy every buffer."""
+    return bool(runtime.groups.dp_cp.size() == runtime.groups.expt_dp.size() == 1)
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
 def distribute(module: nn.Module, runtime: Runtime, overlap: bool) -> DistributedDataParallel:
     """Gives each trainable parameter an fp32 gradient buffer that is summed over data-parallel ranks."""
+    overlap = overlap and not _has_no_replica(runtime)
     bucket_size = _BUCKET_SIZE if overlap else None
     settings = DistributedDataParallelConfig(
         use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=overlap, bucket_size=bucket_size
@@ -48,6 +58,8 @@ def distribute(module: nn.Module, runtime: Runtime, overlap: bool) -> Distribute
     model = DistributedDataParallel(config, settings, module, pg_collection=groups, full_param_layout=buffers)
     config.finalize_model_grads_func = runtime.timer.phase(COMMUNICATION)(finalize_model_grads)
     config.no_sync_func = model.no_sync
+    if _has_no_replica(runtime):
+        model.finish_grad_sync = _nothing
     return model
 
 
@@ -86,7 +98,7 @@ class Optimizer:
         )
         self._parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
         for part in self._parts:
-            gather_weights = part.start_param_sync_for_bucket_group_subset
+            gather_weights = _nothing if _has_no_replica(runtime) else part.start_param_sync_for_bucket_group_subset
             part.start_param_sync_for_bucket_group_subset = runtime.timer.phase(COMMUNICATION)(gather_weights)
             # Whichever Adam Megatron found installed, every host gets the same arithmetic and the same state.
             groups = [
