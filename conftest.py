@@ -77,13 +77,18 @@ def configure(toy_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def run(need_devices):
+def workers():
+    from harness.ranks import Ranks
+
+    yield (ranks := Ranks())
+    ranks.close()
+
+
+@pytest.fixture(scope="session")
+def run(need_devices, workers):
     """Trains a config on real ranks, and returns its metrics."""
     from bridge.training.train import train
-    from harness.ranks import Ranks
     from harness.runs import read_metrics
-
-    workers = Ranks()
 
     def train_on(config, ranks=1, callbacks=()):
         need_devices(ranks)
@@ -93,5 +98,4 @@ def run(need_devices):
             workers.run(ranks, train, config, callbacks)
         return read_metrics(config.output)
 
-    yield train_on
-    workers.close()
+    return train_on

@@ -13,6 +13,7 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+from harness.together import write_oumi_config
 from release.packages import ROOT, Package, build, read_packages, uv, with_siblings
 
 WAYS = ("wheel", "git", "removal")
@@ -25,11 +26,6 @@ JOBS: dict[str, list[tuple[str, ...]]] = {
     "bridge-bagel": [("train", "bagel-tiny", *_SHORT)],
     "bridge-builders": [("train", "oumi.yaml")],
 }
-_OUMI_CONFIG = """
-model: {model_name: model}
-data: {train: {datasets: [{dataset_name: text_sft, dataset_path: rows.jsonl}]}}
-training: {trainer_type: TRL_SFT, max_steps: 2, output_dir: run}
-"""
 
 
 class Environment:
@@ -54,7 +50,7 @@ class Environment:
         variables |= {"BRIDGE_CACHE": str(self.folder / "cache"), "HF_HUB_OFFLINE": "1"}
         with tempfile.TemporaryDirectory() as work:
             if name == "bridge-builders":
-                _write_oumi_config(Path(work))
+                write_oumi_config(Path(work))
             for job in JOBS[name]:
                 command = [self.folder / "venv/bin/bridge", *job]
                 result = subprocess.run(command, cwd=work, env=variables, capture_output=True, text=True)
@@ -70,14 +66,6 @@ class Environment:
         result = self.run_job(name)
         if result.returncode != 2 or name not in result.stderr:
             raise SystemExit(f"Without {name}, its job should ask for it:\n{result.stdout}{result.stderr}")
-
-
-def _write_oumi_config(folder: Path) -> None:
-    from bridge.models.language.tiny import write_model, write_rows
-
-    write_model(folder / "model")
-    write_rows(folder / "rows.jsonl", [{"instruction": "Greet me.", "input": "", "output": "Hello."}] * 8)
-    (folder / "oumi.yaml").write_text(_OUMI_CONFIG)
 
 
 def _require_all_files(package: Package, wheel: Path) -> None:
