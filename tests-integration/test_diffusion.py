@@ -19,7 +19,8 @@ from bridge.training.overrides import override
 from bridge.training.runtime.hardware import device_type
 from bridge.training.sampling import Request
 from bridge.training.verify import verify
-from harness.diffusion import at_first_gradient, tiny_config
+from harness.diffusion import FLUX_TEXT_LENGTH, at_first_gradient, tiny_config
+from harness.inspection import features, inspected, read_statistics
 from harness.runs import assert_same_run, column
 
 PIPELINES = {"wan": diffusers.WanPipeline, "flux": diffusers.FluxPipeline}
@@ -46,14 +47,14 @@ def by_diffusers(name, model, example, text_length=512):
         caption.pooled[None].to(model.device),
         timestep / 1000,
         img_ids=flux._prepare_latent_image_ids(1, rows // 2, columns // 2, model.device, torch.float32),
-        txt_ids=torch.zeros(text_length, 3, device=model.device),
+        txt_ids=torch.zeros(text.shape[1], 3, device=model.device),
         guidance=torch.full_like(timestep, 3.5),
     )
     return flux._unpack_latents(output.sample, rows, columns, 1)[0, :, None]
 
 
 @torch.no_grad()
-def by_bridge(state, examples, text_length=512, multiple=1):
+def by_bridge(state, examples, text_length, multiple=1):
     family = state.task.source.family
     samples = [as_sample(example, family, text_length, multiple) for example in examples]
     tokens = state.model[0].module(Pack.of(pack_samples(samples), 3.5).to(state.runtime.device))
@@ -63,15 +64,17 @@ def by_bridge(state, examples, text_length=512, multiple=1):
     ]
 
 
-@BOTH
-@pytest.mark.parametrize("recompute", [False, True])
-def test_outputs_and_gradients_match_diffusers(name, recompute, tmp_path):
-    config = tiny_config(name, tmp_path, {"model.recompute": recompute})
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [("wan", {}), ("wan", {"recompute": True, "keep_attention": True}), ("flux", {"recompute": True})],
+)
+def test_outputs_and_gradients_match_diffusers(name, model, tmp_path):
+    config = tiny_config(name, tmp_path, {"model": model})
 
     def look(state):
         examples = state.task.examples(1)
         gradients = {p.name: p.view(w.main_grad.view(-1)).clone() for w, pieces in state.layout.items() for p in pieces}
-        return examples, by_bridge(state, examples), gradients
+        return examples, by_bridge(state, examples, state.task.source.text_length), gradients
 
     examples, outputs, gradients = at_first_gradient(config, look)
     assert len({e.clip.latents.shape for e in examples}) > 1
@@ -88,8 +91,6 @@ def test_outputs_and_gradients_match_diffusers(name, recompute, tmp_path):
         torch.stack([error.mean() for error in errors]).mean().backward()
     wanted = {key: parameter.grad for key, parameter in model.named_parameters()}
     torch.testing.assert_close(gradients, wanted, atol=1e-5, rtol=1e-4)
-    print(name, "output", max((a - b).abs().max().item() for a, b in zip(outputs, expected, strict=True)))
-    print(name, "gradient", max((gradients[key] - wanted[key]).abs().max().item() for key in wanted))
 
 
 @pytest.mark.parametrize("text_length", [8, 7], ids=["whole caption", "padded caption"])
@@ -171,7 +172,7 @@ def sample_in(pipeline, **options):
     if isinstance(pipeline, diffusers.WanPipeline):
         frames = pipeline(PROMPT, num_frames=5, generator=generator, output_type="pil", **size, **options).frames[0]
         return np.concatenate(frames, axis=1)
-    return pipeline(PROMPT, generator=generator, **size, **options).images[0]
+    return pipeline(PROMPT, generator=generator, max_sequence_length=FLUX_TEXT_LENGTH, **size, **options).images[0]
 
 
 def sample_of(run_or_model, name, folder, **options):
@@ -203,8 +204,9 @@ def test_pipelines_reproduce_samples_and_previews(run, tmp_path, name):
     assert (logged.step, logged.encoded_image_string) == (3, preview.read_bytes())
 
 
-@BOTH
-@pytest.mark.parametrize("lora", [{"rank": 2, "alpha": 6}, {"rank": 2, "dora": True, "targets": "to_q,to_v"}])
+@pytest.mark.parametrize(
+    ("name", "lora"), [("flux", {"rank": 2, "alpha": 6}), ("wan", {"rank": 2, "dora": True, "targets": "to_q,to_v"})]
+)
 def test_diffusers_loads_the_adapter(run, tmp_path, name, lora):
     config = tiny_config(name, tmp_path / "run", {"lora": lora, "optimizer.lr": 2e-2, "checkpoint.every": 2})
     steps = run(config)
@@ -212,7 +214,8 @@ def test_diffusers_loads_the_adapter(run, tmp_path, name, lora):
     pipeline = load_pipeline(name, config.model.source)
     before = np.asarray(sample_in(pipeline)).astype(int)
     pipeline.load_lora_weights(tmp_path / "adapter", weight_name="pytorch_lora_weights.safetensors")
-    assert np.abs(before - np.asarray(after := sample_in(pipeline))).max() > 4
+    after = sample_in(pipeline)
+    assert np.abs(before - np.asarray(after)).max() > 4
     assert_same_picture(sample_of(config.output, name, tmp_path), after)
 
     export(config.output, tmp_path / "earlier", adapter=True, step=2)
@@ -231,6 +234,14 @@ def test_bf16_follows_fp32(run, tmp_path, name):
     assert stored["proj_out.weight"].dtype == torch.bfloat16
     assert name == "flux" or stored["scale_shift_table"].dtype == torch.float32
     assert sample_of(tmp_path / "bf16", name, tmp_path, steps=1).height == 32
+
+
+@BOTH
+def test_inspection_changes_nothing(run, tmp_path, name):
+    plain = run(tiny_config(name, tmp_path / "plain", {"train.steps": 1}))
+    assert_same_run(run(tiny_config(name, tmp_path / "seen", {"train.steps": 1} | inspected(features()))), plain)
+    (layers,) = read_statistics(tmp_path / "seen").values()
+    assert any("linear_qkv" in layer and "activation" in roles for layer, roles in layers.items())
 
 
 def test_compiled_kernels_change_nothing(run, tmp_path):

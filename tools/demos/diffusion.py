@@ -1,7 +1,7 @@
 """Moving squares: writes clips to train on, and scores whether a model's samples move as they were told to."""
 
 import argparse
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +9,22 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from bridge.data.media import probe_video, read_frames
-from bridge.diffusion.tiny import COLOURS, DIRECTIONS, write_clips
+from bridge.diffusion.pictures import write_sample
+from bridge.diffusion.tiny import DIRECTIONS, moving_square
 from bridge.training.export import generate
 from bridge.training.sampling import Request
 
-SIZE = 48, 48, 4
+SIZE = 32, 32, 4
 SAMPLES_PER_DIRECTION = 10
 _BRIGHT = 128
-_SHAPE_SHARE = 0.03, 0.3  # of a frame; the true square covers 0.11
+_SHAPE_SHARE = 0.03, 0.3  # of a frame; the true square covers 0.1
 _LEAST_TRAVEL = 0.2  # of a side; the true square travels 0.5
+
+
+def write_clips(folder: Path, count: int) -> None:
+    for number, direction in zip(range(count), cycle(DIRECTIONS)):
+        write_sample(moving_square(*SIZE, direction, "yellow", seed=number), folder / f"{number:04d}.mp4", fps=4)
+        (folder / f"{number:04d}.txt").write_text(f"moving {direction}")
 
 
 def direction_of(frames: NDArray[np.uint8]) -> str | None:
@@ -35,19 +42,17 @@ def direction_of(frames: NDArray[np.uint8]) -> str | None:
 
 def write_sheet(clips: list[NDArray[np.uint8]], path: Path) -> None:
     """A column for each direction, with the first samples of each as rows of frames."""
-    framed = (np.pad(clip, ((0, 0), (3, 3), (1, 1), (0, 0)), constant_values=255) for clip in clips)
-    strips = [np.pad(np.hstack(clip), ((0, 0), (6, 6), (0, 0)), constant_values=255) for clip in framed]
+    framed = (np.pad(clip, ((0, 0), (2, 2), (1, 1), (0, 0)), constant_values=255) for clip in clips)
+    strips = [np.pad(np.hstack(clip), ((0, 0), (4, 4), (0, 0)), constant_values=255) for clip in framed]
     columns = [np.vstack(strips[start : start + 5]) for start in range(0, len(clips), SAMPLES_PER_DIRECTION)]
-    Image.fromarray(np.hstack(columns)).save(path)
+    Image.fromarray(np.hstack(columns).repeat(2, 0).repeat(2, 1)).save(path)
 
 
 def score(run: str, folder: Path) -> None:
-    cases, colours = list(product(DIRECTIONS, range(SAMPLES_PER_DIRECTION))), list(COLOURS)
+    cases = list(product(DIRECTIONS, range(SAMPLES_PER_DIRECTION)))
     requests = [
-        Request(
-            f"a {colours[n % len(colours)]} square moving {direction}", out=folder / f"{direction}-{n}.mp4", seed=seed
-        )
-        for seed, (direction, n) in enumerate(cases)
+        Request(f"moving {direction}", out=folder / f"{direction}-{number}.mp4", seed=seed)
+        for seed, (direction, number) in enumerate(cases)
     ]
     paths = map(Path, generate(run, requests))
     clips = [read_frames(path, range(probe_video(path).frames)) for path in paths]
@@ -63,12 +68,12 @@ def main(arguments: list[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     writing, scoring = commands.add_parser("clips"), commands.add_parser("score")
     writing.add_argument("folder", type=Path)
-    writing.add_argument("--count", type=int, default=96)
+    writing.add_argument("--count", type=int, default=192)
     scoring.add_argument("run")
     scoring.add_argument("folder", type=Path, help="for the samples")
     options = parser.parse_args(arguments)
     if options.command == "clips":
-        write_clips(options.folder, [SIZE] * options.count, fps=4)
+        write_clips(options.folder, options.count)
     else:
         score(options.run, options.folder)
 

@@ -6,15 +6,32 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from bridge.diffusion.tiny import tiny_files
+from bridge.models.language.tiny import cached_folder
 from bridge.training.callbacks import Callback
 from bridge.training.recipes import load_config
 from bridge.training.state import GlobalState
+from bridge.training.task import create_task
 from bridge.training.train import train
+
+FLUX_TEXT_LENGTH = 32
+
+
+def _short_flux_shards() -> Path:
+    """FLUX computes all of a caption's padding, which at 512 rows would be most of the tests' time."""
+
+    def write(folder: Path) -> None:
+        changes = {"data.train": tiny_files("flux") / "clips", "model.text_length": FLUX_TEXT_LENGTH}
+        create_task(load_config("flux-tiny", changes)).write_shards(folder, None, ())
+
+    return cached_folder("flux-short-text", write)
 
 
 def tiny_config(name: str, output: Path, changes: dict[str, Any] | None = None) -> Any:
     """Three fp32 steps of `wan` or `flux`."""
     defaults = {"output": output, "model.precision": "fp32", "model.compile": False, "logging.tensorboard": False}
+    if name == "flux":
+        defaults |= {"data.train": _short_flux_shards(), "model.text_length": FLUX_TEXT_LENGTH}
     return load_config(f"{name}-tiny", defaults | {"train.steps": 3} | (changes or {}))
 
 

@@ -36,11 +36,15 @@ class DiffusionModelConfig(ModelConfig):
     """The rows that a caption is padded to, in training and sampling. Default: an export's own, or 512."""
     architecture: dict[str, Any] = Field(default_factory=dict)
     """For `model.init=random`: settings of diffusers' transformer class, over those of any source."""
+    keep_attention: bool = False
+    """Wan with `model.recompute`: keeps self-attention, the costliest part, for five times the memory per block."""
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
         if self.backend not in (None, "megatron"):
             raise ValueError("diffusion models run on Megatron's own layers; leave model.backend unset")
+        if self.keep_attention and not self.recompute:
+            raise ValueError("model.keep_attention is an exception to model.recompute, which is off")
         if self.architecture and self.init != "random":
             raise ValueError("model.architecture describes a new model, so it needs model.init=random")
         return self
@@ -162,4 +166,6 @@ class DiffusionConfig(ConfigContainer):
     @model_validator(mode="after")
     def _supported(self) -> Self:
         _refuse_others(self.dpo, DpoConfig, "dpo", set())
+        if self.model.keep_attention and self.task != "wan":
+            raise ValueError("model.keep_attention is for Wan")
         return self

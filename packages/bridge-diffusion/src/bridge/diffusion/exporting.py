@@ -14,6 +14,7 @@ from bridge.diffusion.sampling import Sampler
 from bridge.diffusion.source import Defaults, PipelineSource
 from bridge.models.language.exporting import Trained, merger
 from bridge.nn.weights import write_shards
+from bridge.training.config import Precision
 
 
 def _write_config(path: Path, class_name: str, settings: dict[str, Any]) -> None:
@@ -22,12 +23,12 @@ def _write_config(path: Path, class_name: str, settings: dict[str, Any]) -> None
     path.write_text(json.dumps(origin | settings, indent=2))
 
 
-def write_assets(sampler: Sampler, folder: Path) -> None:
+def write_assets(sampler: Sampler, precision: Precision, folder: Path) -> None:
     """All of a pipeline but its weights."""
     source, family, scheduler = sampler.source, sampler.source.family, sampler.scheduler
     _write_config(folder / "transformer" / "config.json", family.transformer_class, family.settings)
     scheduler.save_config(folder / "scheduler")
-    Defaults(text_length=source.text_length, sample=sampler.options).write(folder)
+    Defaults(text_length=source.text_length, precision=precision, sample=sampler.options).write(folder)
     parts: dict[str, Any] = {
         "transformer": ["diffusers", family.transformer_class],
         "vae": ["diffusers", source.autoencoder.class_name],

@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import Field
 
 from bridge.diffusion.autoencoder import Autoencoder, open_autoencoder
 from bridge.diffusion.components import INDEX_FILE, Component
-from bridge.diffusion.config import DiffusionModelConfig, SampleConfig
+from bridge.diffusion.config import MAX_TEXT_LENGTH, DiffusionModelConfig, SampleConfig
 from bridge.diffusion.models.family import Family
 from bridge.diffusion.text import CaptionEncoder, TextModel
 from bridge.errors import ConfigError, ModelError
 from bridge.settings import Section
+from bridge.training.config import Precision
 from bridge.training.overrides import validated
 from bridge.training.runtime import hardware
 
@@ -28,7 +30,8 @@ class Defaults(Section):
     """What an export remembers of its run, beyond what diffusers stores."""
 
     format: int = DEFAULTS_FORMAT
-    text_length: int = TEXT_LENGTH
+    text_length: int = Field(default=TEXT_LENGTH, ge=2, le=MAX_TEXT_LENGTH)
+    precision: Precision | None = None
     sample: SampleConfig = SampleConfig()
 
     def write(self, folder: Path) -> None:
@@ -97,9 +100,9 @@ class PipelineSource:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the text encoders, and of the transformer when it samples."""
-        is_fast = torch.cuda.is_available() and hardware.is_fast_at_bf16()
-        return hardware.dtype_of(self.settings.precision or ("bf16" if is_fast else "fp32"))
+        """Of the text encoders, and of the transformer when it samples. bf16 is used only where it is fast."""
+        wanted = self.settings.precision or self.defaults.precision or ("bf16" if torch.cuda.is_available() else "fp32")
+        return hardware.dtype_of(wanted if hardware.is_fast_at_bf16() else "fp32")
 
     @cached_property
     def captions(self) -> CaptionEncoder:

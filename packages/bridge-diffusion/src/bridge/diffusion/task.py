@@ -215,7 +215,7 @@ class DiffusionTask(Task):
         return (errors * pack.loss_weights).sum(), partial(summed_loss_function, pack.loss_count)
 
     def save_assets(self, folder: Path) -> None:
-        exporting.write_assets(self.sampler, folder)
+        exporting.write_assets(self.sampler, hardware.precision(self.config), folder)
 
     def export(
         self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
@@ -231,11 +231,7 @@ class DiffusionTask(Task):
         exporting.export_pipeline(checkpoint, source, scale, dtype, output, link=self.export_is_temporary)
 
     def _source_at(self, export: Path | None) -> PipelineSource:
-        if export is None:
-            return self.source
-        return PipelineSource(
-            DiffusionModelConfig(source=str(export), precision=self.config.model.precision), self.kind
-        )
+        return self.source if export is None else PipelineSource(DiffusionModelConfig(source=str(export)), self.kind)
 
     def generate(self, model: Path | None, requests: list[Request]) -> list[str]:
         return sampling.write_samples(self._source_at(model), self.config.sample, requests)

@@ -18,7 +18,7 @@ from bridge.errors import ConfigError, DataError, some_of
 
 FILE_COLUMNS = ("file", "file_name", "filename", "file_path", "path", "video", "video_path", "image", "image_path")
 CAPTION_COLUMNS = ("caption", "text", "prompt", "description")
-MAX_CAPTION_BYTES = 1 << 16
+MAX_CAPTION_LENGTH = 1 << 16
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 _SIDECAR_SUFFIXES = (".txt", ".TXT", ".caption")
 
@@ -41,8 +41,8 @@ def _checked(caption: Any) -> str:
         )
     if has_stray_bytes(caption) or caption.encode(errors="replace").decode() != caption:
         raise BadRowError(f"has a caption that {STRAY_BYTES}")
-    if len(caption) > MAX_CAPTION_BYTES:
-        raise BadRowError("has a caption over the limit of 64 KiB")
+    if len(caption) > MAX_CAPTION_LENGTH:
+        raise BadRowError(f"has a caption over the limit of {MAX_CAPTION_LENGTH:,} characters")
     return caption.replace("\r\n", "\n").replace("\r", "\n").strip()
 
 

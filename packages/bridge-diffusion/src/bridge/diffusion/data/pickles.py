@@ -55,6 +55,7 @@ def _legacy_storage(payload: bytes) -> Tensor:
 _ALLOWED: dict[tuple[str, str], Any] = {
     ("torch._utils", "_rebuild_tensor_v2"): _view,
     ("torch.storage", "_load_from_bytes"): _legacy_storage,
+    ("megatron.core.safe_globals", "safe_load_from_bytes"): _legacy_storage,  # its name once Megatron is imported
     ("collections", "OrderedDict"): lambda: {},  # noqa: PIE807  (`dict` would take arguments)
     **{("torch", name): dtype for name, dtype in _STORAGES.items()},
 }

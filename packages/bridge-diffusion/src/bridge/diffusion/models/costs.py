@@ -28,7 +28,8 @@ def memory(
         trained = plan.rank * sum(sum(shape) for name, shape in matrices.items() if plan.adapts(name))
     tokens = math.ceil(pack_tokens / parallel.ranks_per_replica)
     block = family.kept_values(tokens, source.text_length) * (width if config.model.compile is True else 4)
-    kept = tokens * family.width * width if config.model.recompute else block
+    inputs = tokens * family.width * width * (5 if source.settings.keep_attention else 1)
+    kept = inputs if config.model.recompute else block
     uses = {
         "weights": source.parameter_count * width / parallel.tensor,
         "gradients": 4 * trained / parallel.tensor,

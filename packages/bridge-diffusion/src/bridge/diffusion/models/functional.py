@@ -3,6 +3,7 @@
 Tokens are [tokens, width]. Shifts, scales and gates have a row for each clip, and `owners` gives each token's.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from bridge.nn.compiling import fused
 from bridge.nn.functional import normalise
 
 _ROPE_BASE = 10_000.0
+_GELU_SLOPE, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
 
 
 class _Spread(torch.autograd.Function):
@@ -51,14 +53,19 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     return F.layer_norm(x.float(), x.shape[1:], weight, bias, eps).to(x.dtype)
 
 
+@fused(token_arguments=1)
 def gelu(x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")
+    """The tanh approximation. Compiled, it is written with a sigmoid, which a CPU evaluates three times as fast."""
+    if not torch.compiler.is_compiling():
+        return F.gelu(x, approximate="tanh")
+    wide = x.float()
+    return (wide * (_GELU_SLOPE * wide * (1 + _GELU_CUBIC * wide.square())).sigmoid()).to(x.dtype)
 
 
 def rotations(positions: Tensor, axes: Sequence[int]) -> Tensor:
     """[tokens, 1, head size / 2, (cos, sin)]. Each axis of `positions` turns its share of a head's channels."""
     exponents = [torch.arange(0, size, 2, dtype=torch.float64, device=positions.device) / size for size in axes]
-    angles = torch.cat([positions[:, [axis]] * _ROPE_BASE**-shares for axis, shares in enumerate(exponents)], dim=1)
+    angles = torch.cat([positions[:, axis, None] * _ROPE_BASE**-shares for axis, shares in enumerate(exponents)], dim=1)
     return torch.stack([angles.cos(), angles.sin()], dim=-1).float()[:, None]
 
 

@@ -19,6 +19,12 @@ from bridge.nn.layers import Layers, pieces_of, replicated
 from bridge.nn.pieces import Layout
 
 
+def call(function: Callable[..., Any], *inputs: Any, recompute: bool) -> Any:
+    if recompute and torch.is_grad_enabled():
+        return checkpoint(function, *inputs, use_reentrant=False)
+    return function(*inputs)
+
+
 class Replicated(nn.Module):
     """A weight and a bias that every tensor-parallel rank holds whole. Called, it is a linear layer."""
 
@@ -37,6 +43,7 @@ class Parts:
     layers: Layers
     family: Family
     recompute: bool
+    keep_attention: bool
     layout: Layout = field(default_factory=dict)
     prefix: str = ""
 
@@ -95,7 +102,7 @@ class Denoiser(MegatronModule):
         super().__init__(parts.layers.config)
         self.dtype: torch.dtype = self.config.params_dtype
         self.group: dist.ProcessGroup = parts.layers.groups.tp
-        self._recompute, self._is_real = parts.recompute, torch.empty(0, dtype=torch.bool)
+        self._is_real = torch.empty(0, dtype=torch.bool)
 
     def forward(self, pack: Pack) -> Tensor:
         self._is_real = pack.is_real
@@ -111,8 +118,3 @@ class Denoiser(MegatronModule):
 
     def set_input_tensor(self, input_tensor: Any) -> None:
         """Megatron's schedule calls this. There is one pipeline stage, so nothing arrives."""
-
-    def run_block(self, block: nn.Module, *inputs: Any) -> Any:
-        if self._recompute and torch.is_grad_enabled():
-            return checkpoint(block, *inputs, use_reentrant=False)
-        return block(*inputs)

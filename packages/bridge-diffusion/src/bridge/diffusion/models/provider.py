@@ -38,7 +38,7 @@ def build_network(
 ) -> tuple[nn.Module, Layout]:
     family, seed = source.family, config.train.seed
     settings = megatron_config(config, runtime, num_layers=family.blocks, hidden_size=family.width)
-    parts = Parts(Layers(settings, runtime.groups), family, config.model.recompute)
+    parts = Parts(Layers(settings, runtime.groups), family, source.settings.recompute, source.settings.keep_attention)
     network = family.network(parts)
     with runtime.together():
         fill(parts.layout, NewWeights(seed) if config.model.init == "random" else source.transformer.weights)

@@ -13,7 +13,7 @@ from bridge.diffusion.flow import sinusoids
 from bridge.diffusion.models import functional
 from bridge.diffusion.models.functional import add_gated, gelu, layer_norm, modulate, per_clip
 from bridge.diffusion.models.pack import Pack
-from bridge.diffusion.models.parts import Denoiser, Mlp, Parts
+from bridge.diffusion.models.parts import Denoiser, Mlp, Parts, call
 from bridge.nn.attention import attend
 from bridge.nn.context import own_part, to_all_heads, to_all_tokens
 
@@ -47,12 +47,15 @@ class SelfAttention(nn.Module):
         self.norm_q, self.norm_k = WidthNorm(parts, "norm_q"), WidthNorm(parts, "norm_k")
         self.linear_proj = parts.row("to_out.0")
 
-    def forward(self, x: Tensor, rotation: Tensor, pack: Pack) -> Tensor:
+    def project(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, ...]:
+        """Queries, keys and values, for all of the pack's tokens and this rank's heads."""
         query, key, value = self.linear_qkv(x)[0].chunk(3, dim=1)
         query, key = self.norm_q(query, rotation), self.norm_k(key, rotation)
-        query, key, value = (to_all_tokens(part, self.context) for part in (query, key, value.view(key.shape)))
-        attended = to_all_heads(attend(query, key, value, pack.segments, causal=False), self.context)
-        return self.linear_proj(attended.flatten(1))[0]
+        value = value.view(key.shape).contiguous()  # a copy, so that the fused product can be freed
+        return tuple(to_all_tokens(part, self.context) for part in (query, key, value))
+
+    def combine(self, attended: Tensor) -> Tensor:
+        return self.linear_proj(to_all_heads(attended, self.context).flatten(1))[0]
 
 
 class CrossAttention(nn.Module):
@@ -88,7 +91,7 @@ class CrossAttention(nn.Module):
 class WanBlock(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        self.eps = parts.family.settings["eps"]
+        self.eps, self.recomputes_around_attention = parts.family.settings["eps"], parts.keep_attention
         self.scale_shift_table = parts.parameter("scale_shift_table")
         self.self_attention = SelfAttention(parts.within("attn1"))
         self.cross_norm = parts.replicated("norm2")
@@ -97,9 +100,19 @@ class WanBlock(nn.Module):
 
     def forward(self, x: Tensor, text: Tensor, time: Tensor, owners: Tensor, rotation: Tensor, pack: Pack) -> Tensor:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = per_clip(self.scale_shift_table.flatten(1) + time, 6)
-        x = add_gated(x, self.self_attention(modulate(x, owners, shift, scale, self.eps), rotation, pack), owners, gate)
-        x = x + self.cross_attention(layer_norm(x, self.cross_norm.weight, self.cross_norm.bias, self.eps), text, pack)
-        return add_gated(x, self.mlp(modulate(x, owners, mlp_shift, mlp_scale, self.eps)), owners, mlp_gate)
+
+        def before(x: Tensor) -> tuple[Tensor, ...]:
+            return self.self_attention.project(modulate(x, owners, shift, scale, self.eps), rotation)
+
+        def after(x: Tensor, attended: Tensor) -> Tensor:
+            x = add_gated(x, self.self_attention.combine(attended), owners, gate)
+            normed = layer_norm(x, self.cross_norm.weight, self.cross_norm.bias, self.eps)
+            x = x + self.cross_attention(normed, text, pack)
+            return add_gated(x, self.mlp(modulate(x, owners, mlp_shift, mlp_scale, self.eps)), owners, mlp_gate)
+
+        query, key, value = call(before, x, recompute=self.recomputes_around_attention)
+        attended = attend(query, key, value, pack.segments, causal=False)
+        return call(after, x, attended, recompute=self.recomputes_around_attention)
 
 
 class WanNetwork(Denoiser):
@@ -107,6 +120,7 @@ class WanNetwork(Denoiser):
         super().__init__(parts)
         family, conditions = parts.family, parts.within("condition_embedder")
         self.eps, self.frequencies = family.settings["eps"], family.settings["freq_dim"]
+        self.recomputes_blocks = parts.recompute and not parts.keep_attention
         spatial = 2 * (family.head_size // 6)
         self.axes = family.head_size - 2 * spatial, spatial, spatial
         self.patch_embedding = parts.replicated("patch_embedding")
@@ -128,7 +142,7 @@ class WanNetwork(Denoiser):
         time = self.time_embedder(sinusoids(pack.timesteps, self.frequencies))
         block_time, rotation = self.time_proj(F.silu(time)), functional.rotations(pack.positions, self.axes)
         for block in self.blocks:
-            x = self.run_block(block, x, text, block_time, owners, rotation, pack)
+            x = call(block, x, text, block_time, owners, rotation, pack, recompute=self.recomputes_blocks)
         shift, scale = per_clip((self.scale_shift_table + time[:, None]).flatten(1), 2)
         output = self.proj_out(modulate(x, owners, shift, scale, self.eps))
         # Every tensor-parallel rank then computes the same loss, and takes back its own tokens' gradient.

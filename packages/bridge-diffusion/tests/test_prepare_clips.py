@@ -1,0 +1,195 @@
+import json
+import shutil
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+
+from bridge.data.media import probe_video, read_frames
+from bridge.diffusion import tiny
+from bridge.diffusion.autoencoder import VideoAutoencoder
+from bridge.diffusion.data.buckets import Buckets, read_pixels
+from bridge.diffusion.pictures import write_sample
+from bridge.errors import ConfigError, DataError, UserError
+from bridge.training.export import generate
+from bridge.training.recipes import load_config
+from bridge.training.sampling import Request
+from bridge.training.task import create_task
+from harness.diffusion import tiny_config
+from harness.docs import run_page
+
+RATIOS = load_config("wan").data.aspect_ratios
+
+
+@pytest.fixture
+def clips(tmp_path):
+    return tiny.write_clips(tmp_path / "clips", [(32, 16, 7), (16, 16, 1), (16, 32, 5), (16, 16, 2)])
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    def run(source, changes=None, name="wan", rows_per_shard=None):
+        task = create_task(tiny_config(name, tmp_path / "run", {"data.train": source} | (changes or {})))
+        findings = task.write_shards(tmp_path / "shards", rows_per_shard, (changes or {}).keys())
+        reading = {"data.train": tmp_path / "shards", "data.shuffle": False}
+        stream = create_task(tiny_config(name, tmp_path / "run", reading)).dataset.train
+        return list(map(stream.take(0, len(stream)).__getitem__, range(len(stream)))), findings
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("resolution", "size", "bucket"),
+    [
+        (632, (1920, 1080), (832, 480)),
+        (632, (1080, 1920), (480, 832)),
+        (960, (3840, 2160), (1280, 720)),
+        (1024, (3000, 2950), (1024, 1024)),
+        (632, (320, 240), (320, 240)),
+        (632, (41, 40), (48, 48)),
+        (632, (3, 2), (16, 16)),
+    ],
+)
+def test_buckets(resolution, size, bucket):
+    assert Buckets(resolution, RATIOS, 16, 81, 4, None).size_for(*size) == bucket
+
+
+def test_frames_are_taken_by_time_and_pictures_from_the_middle(tmp_path):
+    frames = torch.zeros(30, 16, 48, 3, dtype=torch.uint8)
+    frames[:, :, 16:32] = 8 * torch.arange(30)[:, None, None, None]
+    write_sample(frames, tmp_path / "clip.mp4", fps=30)
+    cut = Buckets(16, [1], 16, 81, 4, fps=10).cut_for(tmp_path / "clip.mp4")
+    assert (cut.frames, cut.fps, cut.frames_left_out) == (tuple(range(0, 27, 3)), 10, 1)
+    levels = (read_pixels(tmp_path / "clip.mp4", cut).mean((0, 2, 3)) + 1) * 127.5
+    torch.testing.assert_close(levels, 8.0 * torch.tensor(cut.frames), atol=3, rtol=0)
+
+
+def test_shards_hold_what_the_pipeline_would_compute(prepare, clips):
+    stored, findings = prepare(clips)
+    assert [clip.latents.shape[1:] for clip in stored] == [(2, 2, 4), (1, 2, 2), (2, 4, 2), (1, 2, 2)]
+    assert any(notice.startswith("2 clips lost their last frames") for notice in findings.notices)
+    pipeline = diffusers.WanPipeline.from_pretrained(load_config("wan-tiny").model.source)
+    pixels = torch.from_numpy(read_frames(clips / "0000.mp4", range(5))).movedim(-1, 0) / 127.5 - 1
+    mean, std = (torch.tensor(pipeline.vae.config[f"latents_{name}"]).view(-1, 1, 1, 1) for name in ("mean", "std"))
+    torch.testing.assert_close(stored[0].latents, (pipeline.vae.encode(pixels[None]).latent_dist.mean[0] - mean) / std)
+    text = pipeline.encode_prompt("a red square moving left")[0][0]
+    torch.testing.assert_close(stored[0].caption.text, text[text.any(1)])
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "changes"),
+    [
+        ("metadata.csv", '\ufeffFile Name;Caption\r\n0001.png;"a café;\r\nopen"\r\n', {}),
+        ("captions.jsonl", json.dumps({"image": "0001.png", "text": "a café;\nopen"}), {}),
+        ("t.tsv", 'at\tsays\n0001.png\t"a café;\nopen"\n', {"data.columns.file": "at", "data.columns.caption": "says"}),
+    ],
+)
+def test_tables_of_captions(prepare, clips, name, table, changes):
+    (clips / name).write_bytes(table.encode())
+    (clip,), _ = prepare(clips / name, changes)
+    assert (clip.metadata["file"], clip.metadata["caption"]) == ("0001.png", "a café;\nopen")
+
+
+def test_every_bad_clip_is_named_before_any_is_encoded(prepare, clips, tmp_path):
+    (clips / "0000.mp4").write_bytes((clips / "0000.mp4").read_bytes()[:300])
+    (clips / "0002.txt").unlink()
+    (clips / "0003.txt").write_text("long " * 200)
+    with pytest.raises(DataError, match="3 of 4 clips cannot be used") as raised:
+        prepare(clips)
+    for part in ("0000.mp4: has a video", "0002.mp4: has no caption", "0003.mp4: has a caption of 1,000 tokens"):
+        assert part in str(raised.value)
+    assert list(tmp_path.iterdir()) == [clips]
+    stored, findings = prepare(clips, {"data.max_bad_rows": 2, "data.overlong": "truncate"})
+    assert (findings.bad_rows, len(stored[1].caption.text)) == (2, 512)
+    assert "1 captions were cut to 512 tokens" in findings.notices
+
+
+def test_an_interrupted_preparation_repeats_only_what_changed(prepare, clips, tmp_path, monkeypatch):
+    encode, calls = VideoAutoencoder.encode_clip, []
+    load_config("wan-tiny")
+
+    def interrupted(self, pixels):
+        calls.append(pixels.shape[2:])
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return encode(self, pixels)
+
+    monkeypatch.setattr(VideoAutoencoder, "encode_clip", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        prepare(clips, rows_per_shard=2)
+    assert not (tmp_path / "shards").exists()
+    (clips / "0000.txt").write_text("another caption")
+    resumed, _ = prepare(clips, rows_per_shard=2)
+    assert calls[4:] == [(16, 32), (16, 16)]
+    files = {path.name: path.read_bytes() for path in (tmp_path / "shards").glob("*.tar")}
+    assert (len(files), resumed[0].metadata["caption"]) == (2, "another caption")
+    shutil.rmtree(tmp_path / "shards")
+    prepare(clips, rows_per_shard=2)
+    assert files == {path.name: path.read_bytes() for path in (tmp_path / "shards").glob("*.tar")}
+    assert {path.name for path in tmp_path.iterdir()} == {"clips", "shards"}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("wan", {"data.frames": 8}, "such as 5"),
+        ("wan", {"train.steps": 3}, "train.steps has no effect on shards"),
+        ("wan", {"data.max_length": 3}, "would have 4 tokens"),
+        ("flux", {}, "0000.mp4: is a video"),
+    ],
+)
+def test_what_cannot_be_prepared(prepare, clips, name, changes, message):
+    with pytest.raises(UserError, match=message):
+        prepare(clips, changes, name)
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ({"out": None}, "--out"),
+        ({"out": Path("clip.avi")}, "should end in"),
+        ({"options": {"width": 40}}, "multiple of 16"),
+        ({"options": {"frames": 8}}, "such as 5"),
+        ({"options": {"width": 8192, "height": 8192}}, "the limit is"),
+        ({"options": {"embedded_guidance": 2}}, "for FLUX-dev"),
+        ({"temperature": 1.0}, "are for text"),
+        ({"prompt": "long " * 200}, "Shorten it"),
+    ],
+)
+def test_what_cannot_be_sampled(tmp_path, request_, message):
+    with pytest.raises(ConfigError, match=message):
+        generate(
+            load_config("wan-tiny").model.source, [Request(**{"prompt": "", "out": tmp_path / "a.mp4"} | request_)]
+        )
+
+
+def test_the_manual_runs(tmp_path, monkeypatch):
+    wan, flux = (Path(load_config(f"{name}-tiny").model.source) for name in ("wan", "flux"))
+    monkeypatch.chdir(tmp_path)
+    tiny.write_clips(Path("clips"), [(32, 16, 5), (16, 16, 9), (32, 16, 6), (16, 32, 5)])
+    tiny.write_clips(Path("photos"), [(16, 16, 1)])
+    for part in tiny.t5_parts():
+        part.save_pretrained("t5")
+    replace = {
+        "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": wan,
+        "black-forest-labs/FLUX.1-dev": flux,
+        "stabilityai/sd-vae-ft-mse": flux / "vae",
+        "google-t5/t5-small": "t5",
+        "train.steps=1000": "train.steps=1 train.batch_size=1 sample.steps=2",
+        "height=480, width=832, num_frames=81": "height=16, width=32, num_frames=5, num_inference_steps=2",
+    }
+    run_page(
+        "docs/diffusion.md",
+        replace,
+        skip=(
+            "export PYTHONPATH",
+            "python -m demos",
+            "bridge prepare squares",
+            "bridge train tools",
+            "bridge train wan-tiny",
+        ),
+    )
+    video = probe_video(Path("fox.mp4"))
+    assert (video.width, video.height, video.frames, video.fps) == (32, 16, 5, pytest.approx(16))
+    assert probe_video(Path("small.gif")).frames == 5

@@ -1,0 +1,159 @@
+"""Wan in Bridge and diffusers' model in a plain loop, from the same weights, on the same clips with the same noise."""
+
+import argparse
+import random
+import tempfile
+import time
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measuring import Timing, isolated, peak_memory, time_bridge
+
+LEARNING_RATE = 2e-5
+CAPTION_TOKENS = 10, 60
+_MIXED = (
+    (128, 128, 17), (192, 112, 9), (112, 192, 5), (256, 144, 1),
+    (160, 96, 13), (128, 128, 5), (192, 192, 1), (96, 128, 9),
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Case:
+    """The default has a quarter of each of Wan 1.3B's widths, and clips small enough for a CPU."""
+
+    heads: int = 3
+    head_size: int = 128
+    mlp_width: int = 2240
+    text_width: int = 1024
+    layers: int = 4
+    clips: tuple[tuple[int, int, int], ...] = _MIXED
+    """Width, height and frames."""
+    rows: int = 8
+    steps: int = 5
+    precision: str = "fp32"
+    compile: bool = True
+    recompute: bool = False
+
+
+def write_case(case: Case, folder: Path) -> None:
+    """A pipeline with random weights, and a shard of random latents."""
+    import diffusers
+    import torch
+
+    from bridge.diffusion.data.examples import Caption, Clip
+    from bridge.diffusion.data.shards import write_members
+    from bridge.diffusion.tiny import t5_parts, wan_pipeline
+    from harness.diffusion import write_tar
+
+    torch.manual_seed(0)
+    shape = {"num_attention_heads": case.heads, "attention_head_dim": case.head_size, "ffn_dim": case.mlp_width}
+    transformer = diffusers.WanTransformer3DModel(**shape, text_dim=case.text_width, num_layers=case.layers)
+    parts = dict(zip(("text_encoder", "tokenizer"), t5_parts(case.text_width), strict=True), transformer=transformer)
+    diffusers.WanPipeline(**wan_pipeline().components | parts).save_pretrained(folder / "model")
+    generator, samples = random.Random(0), []
+    for width, height, frames in generator.choices(case.clips, k=case.rows * case.steps):
+        text = torch.randn(generator.randint(*CAPTION_TOKENS), case.text_width)
+        samples.append(write_members(Clip(torch.randn(16, (frames + 3) // 4, height // 8, width // 8), Caption(text))))
+    write_tar(folder / "clips.tar", samples)
+
+
+def _config(case: Case, folder: Path) -> Any:
+    from bridge.training.recipes import load_config
+
+    model = {"source": folder / "model", "precision": case.precision, "compile": case.compile}
+    settings = {
+        "output": tempfile.mkdtemp(dir=folder),
+        "model": model | {"recompute": case.recompute, "keep_attention": case.recompute},
+        "data.train": folder / "clips.tar",
+        "train": {"steps": case.steps, "epochs": None, "batch_size": case.rows},
+        "optimizer.lr": LEARNING_RATE,
+    }
+    return load_config("wan", settings)
+
+
+def run_bridge(case: Case, folder: Path) -> Timing:
+    return time_bridge(_config(case, folder))
+
+
+def run_diffusers(case: Case, folder: Path, keep_freed_memory: bool = False) -> Timing:
+    """Clips of one size share a batch; the model has no mask to pad others with. Data are ready before the clock."""
+    import diffusers
+    import torch
+    import torch.nn.functional as F
+
+    from bridge.training.runtime import hardware
+    from bridge.training.task import create_task
+
+    if keep_freed_memory:
+        hardware.keep_freed_memory()
+    task: Any = create_task(_config(case, folder))
+    device, timing = hardware.device_type(), Timing([], [], [], 0)
+    model = diffusers.WanTransformer3DModel.from_pretrained(folder / "model/transformer").to(device).train()
+    if case.recompute:
+        model.enable_gradient_checkpointing()
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0.0, fused=True)
+    for step in range(1, case.steps + 1):
+        by_size = defaultdict(list)
+        for example in task.examples(step):
+            text = F.pad(text := example.clip.caption.text, (0, 0, 0, task.source.text_length - len(text)))
+            row = example.clip.latents, example.timestep, text, example.target, torch.tensor(example.weight)
+            by_size[example.target.shape].append(row)
+        batches = [[torch.stack(part).to(device) for part in zip(*rows, strict=True)] for rows in by_size.values()]
+        values = sum(batch[0].numel() for batch in batches)
+
+        started, total = time.perf_counter(), torch.zeros((), device=device)
+        for latents, timesteps, text, targets, weights in batches:
+            with torch.autocast(device, torch.bfloat16, enabled=case.precision == "bf16"):
+                output = model(latents, timesteps, text).sample
+            loss = ((output.float() - targets).square().flatten(1).sum(1) * weights).sum() / values
+            loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        timing.losses.append(total.item())  # waits for the device
+        timing.seconds.append(time.perf_counter() - started)
+        timing.tokens.append(values // 64)
+    timing.peak_bytes = peak_memory()
+    return timing
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser, default = argparse.ArgumentParser(description=__doc__), Case()
+    parser.add_argument("--steps", type=int, default=default.steps)
+    parser.add_argument("--rows", type=int, default=default.rows, help="per step")
+    parser.add_argument("--layers", type=int, default=default.layers)
+    parser.add_argument("--scale", type=int, default=1, help="multiplies each clip's width and height")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default=default.precision)
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="Bridge's kernels")
+    parser.add_argument("--tuned-peer", action="store_true", help="also run diffusers with Bridge's allocator setting")
+    options = vars(parser.parse_args(arguments))
+    scale, is_tuned = options.pop("scale"), options.pop("tuned_peer")
+    case = replace(default, clips=tuple((w * scale, h * scale, frames) for w, h, frames in default.clips), **options)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        isolated(write_case, case, folder := Path(scratch))
+        results = {"Bridge": isolated(run_bridge, case, folder), "diffusers": isolated(run_diffusers, case, folder)}
+        if is_tuned:
+            results["diffusers, allocator tuned"] = isolated(run_diffusers, case, folder, True)
+
+    bridge, peer = results["Bridge"], results["diffusers"]
+    if bridge.tokens != peer.tokens:
+        raise SystemExit(f"The trainers saw different tokens: {bridge.tokens} and {peer.tokens}.")
+    print(f"\nWan of width {case.heads * case.head_size}, {case.layers} layers, in {case.precision}: ", end="")
+    print(
+        f"{case.steps} steps of {case.rows} clips, {sum(bridge.tokens) / case.steps / case.rows:,.0f} tokens a clip\n"
+    )
+    print(f"{'':<28}{'tokens/s':>10}{'vs diffusers':>14}{'peak GiB':>10}{'first loss':>12}{'last loss':>11}")
+    for name, timing in results.items():
+        speed = timing.tokens_per_second
+        print(
+            f"{name:<28}{speed:>10,.1f}{speed / peer.tokens_per_second:>13.2f}x{timing.peak_bytes / 2**30:>10.2f}"
+            f"{timing.losses[0]:>12.4f}{timing.losses[-1]:>11.4f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
