@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from bridge.builders.configs import TrainingConfig
+from bridge.models.language.tiny import write_rows
 from bridge.training.recipes import load_config
 from bridge.training.verify import verify
 from harness.builders import build_all, read_lines, run_script, write_config, write_data
@@ -103,3 +104,23 @@ def test_a_script_on_two_ranks_equals_one(file, tmp_path, workers, need_devices)
     workers.run(2, run_script, file(halves))
     run_script(file({"training.output_dir": str(tmp_path / "one")}))
     assert_same_run(read_metrics(tmp_path / "halves"), read_metrics(tmp_path / "one"))
+
+
+def test_collated_batches_on_two_ranks_equal_one(tmp_path, workers, need_devices):
+    """A vision-language script, with a step of three rows: one rank has a pass with nothing of its own."""
+    need_devices(2)
+    tiny = pytest.importorskip("bridge.models.nemotron_omni.tiny")
+    model = tiny.write_llava(tmp_path / "model")
+    tiny.picture("red", 40, 40).save(tmp_path / "red.png")
+    rows = [
+        {"question": "Which?" * n, "answer": "Red."} | ({"image": "red.png"} if n % 2 else {}) for n in range(1, 10)
+    ]
+    changes = {
+        "data.train.collator_name": "vision_language_with_padding",
+        "training": {"per_device_train_batch_size": 1, "trainer_kwargs": {"bridge": {"train.batch_size": 3}}},
+    }
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    one, two = (write_config(tmp_path / name, model, data, changes) for name in ("one", "two"))
+    run_script(one)
+    workers.run(2, run_script, two)
+    assert_same_run(read_metrics(tmp_path / "two/run"), read_metrics(tmp_path / "one/run"))

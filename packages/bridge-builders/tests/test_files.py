@@ -245,6 +245,26 @@ def test_adapters_are_saved_as_asked(oumi_file, toy_model, tmp_path, options, ad
     assert any(".0." in name for name in stored_tensors(run / adapter)) != ("lora_exclude_modules" in options)
 
 
+def test_dpo_cuts_the_start_of_long_prompts(oumi_file, tmp_path):
+    changes = {"training": {"trainer_type": "TRL_DPO", "trainer_kwargs": {"max_prompt_length": 4, "beta": 0.5}}}
+    config = load_config(oumi_file(changes, data="pairs"))
+    chosen, rejected = check(config).data.examples[:2]
+    assert chosen.parts == [(" 12.", False), (" 12<|im_end|>", True)]
+    assert rejected.parts == [(" 12.", False), (" No.<|im_end|>", True)]
+    train(config)
+    first, *_, last = read_metrics(tmp_path / "run")
+    assert first["loss"] == pytest.approx(0.6931, abs=1e-4)
+    assert last["loss"] < first["loss"]
+    load_plainly(tmp_path / "run")
+
+
+def test_a_variant_that_megatrons_layers_lack_runs_as_it_is(oumi_file, tmp_path, capsys):
+    train(load_config(oumi_file({"model.model_kwargs.attention_dropout": 0.1})))
+    assert re.search("trained as it is, since .*attention_dropout", capsys.readouterr().out)
+    assert load_plainly(tmp_path / "run").config.attention_dropout == 0.1
+    run_bridge("generate", str(tmp_path / "run"), "--prompt", "Count", "--max-new-tokens", "2")
+
+
 def test_a_metrics_function_runs_after_each_validation(oumi_file, rows, tmp_path):
     @register("entropy", RegistryType.METRICS_FUNCTION)
     def entropy(found):

@@ -83,6 +83,24 @@ def test_a_script_resumes_exactly(oumi, tmp_path):
         export(tmp_path / "whole/run", tmp_path / "merged")
 
 
+def test_a_bf16_model_stays_bf16_and_a_script_gets_metrics(oumi, rows, tmp_path):
+    changes = {
+        "model.torch_dtype_str": "bf16",
+        "training": {"eval_strategy": "epoch", "learning_rate": 0.01},
+        "data.validation.datasets": [{"dataset_name": str(rows / "chats.jsonl"), "sample_count": 3}],
+    }
+    trainer = build_all(
+        oumi(changes),
+        compute_metrics=lambda found: {"rows": len(found.predictions), "axes": found.predictions.ndim},
+        preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1),
+    )
+    before = copy.deepcopy(trainer.model)
+    trainer.train()
+    assert {parameter.dtype for parameter in trainer.model.parameters()} == {torch.bfloat16}
+    assert not same_weights(trainer.model, before)
+    assert trainer.state.log_history[-1].items() >= {"eval_rows": 3, "eval_axes": 2, "step": 3}.items()
+
+
 def test_a_changed_model_is_trained_as_it_is(oumi, tmp_path, capsys):
     model = build_model((config := oumi()).model)
     model.model.norm.register_forward_hook(lambda module, inputs, output: output * 0)

@@ -66,7 +66,7 @@ def _is_oumi_file(name: str) -> bool:
         return False
     if not isinstance(values := read_mapping(path), dict) or "task" in values:
         return False
-    model = values.get("model") if isinstance(values.get("model"), dict) else {}
+    model = section if isinstance(section := values.get("model"), dict) else {}
     # A Bridge config that misspells `train` as `training` is still told so.
     return "model_name" in model or ("source" not in model and not _OUMI_SECTIONS.isdisjoint(values))
 

@@ -126,7 +126,9 @@ def _free_form(key: str, value: Any) -> Any:
 def _replaced(held: Any, path: list[str], value: Any, key: str) -> Any:
     """A copy, since YAML's anchors let two places hold one object. A mapping is merged, as in Oumi."""
     if not path:
-        return held | value if isinstance(held, dict) and isinstance(value, dict) and value else value
+        if not (isinstance(held, dict) and isinstance(value, dict) and value):
+            return value
+        return held | {name: _replaced(held.get(name), [], member, key) for name, member in value.items()}
     step, *rest = path
     held = copy.copy(held) if isinstance(held, list | dict) else [] if step.isdecimal() else {}
     if isinstance(held, dict):

@@ -5,18 +5,17 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bridge.builders.data.opening import Derived
 from bridge.builders.processing import IGNORE_INDEX
 from bridge.data.encoder import Encoder, Sequence
 from bridge.data.messages import with_plain_names
 from bridge.data.records import Chat, Preference, Record
 from bridge.data.rows import BadRowError, ReadOptions, Row
-from bridge.data.sources import Part
 
 type Collator = Callable[[list[Any]], Mapping[str, Any]]
 
@@ -86,21 +85,12 @@ def collated(row: Any, collator: Collator) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Finished:
+class Finished(Derived):
     """A part whose tokenised rows and plain pairs have become records, which Bridge passes to `OumiEncoder`."""
 
-    part: Part
     collator: Collator | None = None
     collates_text: bool = False
     ignore_index: int = IGNORE_INDEX
-
-    @property
-    def place(self) -> str:
-        return self.part.place
-
-    @property
-    def folder(self) -> Path:
-        return self.part.folder
 
     @property
     def identity(self) -> Any:

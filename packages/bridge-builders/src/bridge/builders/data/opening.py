@@ -49,15 +49,10 @@ def _holds_images(dataset: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class View:
-    """A stretch of another part's rows, each brought to a known shape."""
+class Derived:
+    """A part made from another, whose rows keep their places."""
 
     part: Part
-    known: Known | None
-    options: Mapping[str, Any]
-    described: Any
-    start: int = 0
-    stop: int | None = None
 
     @property
     def place(self) -> str:
@@ -66,6 +61,17 @@ class View:
     @property
     def folder(self) -> Path:
         return self.part.folder
+
+
+@dataclass(frozen=True)
+class View(Derived):
+    """A stretch of another part's rows, each brought to a known shape."""
+
+    known: Known | None
+    options: Mapping[str, Any]
+    described: Any
+    start: int = 0
+    stop: int | None = None
 
     @property
     def identity(self) -> Any:
