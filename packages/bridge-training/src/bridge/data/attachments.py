@@ -22,6 +22,7 @@ type Kind = Literal["image", "video", "audio"]
 KINDS: tuple[Kind, ...] = ("image", "video", "audio")
 MARKS: dict[Kind, str] = {"image": "\U0010fffa", "video": "\U0010fffb", "audio": "\U0010fffc"}
 ANY_MARK = re.compile(f"[{''.join(MARKS.values())}]")
+MAX_ITEMS = 4096
 MEMBERS = "__members__"
 """The column in which a shard's reader puts a sample's media, by the end of their names."""
 
@@ -141,12 +142,18 @@ class Attachments:
         is_bare = all(key in ("type", "index") or value == "" for key, value in part.items())
         return (kind,) if is_bare else self._item(kind, part)
 
+    def _add_members(self, kind: Kind) -> None:
+        """A shard's row often still lists the paths that its members were packed from."""
+        listed, members = self._listed[kind], [item for item in self._unnamed_members.values() if item.kind == kind]
+        if len(listed) == len(members) and all(isinstance(item.location, Path) for item in listed):
+            listed.clear()
+        listed += members
+
     def attach(self, messages: list[Message]) -> tuple[list[Message], list[Media]]:
         """The messages with their content marked, and the item of each mark."""
         pieces = {n: list(self._pieces(m)) for n, m in enumerate(messages) if not isinstance(m["content"], dict)}
-        for member in self._unnamed_members.values():
-            self._listed[member.kind].append(member)
         for kind in reversed(KINDS):
+            self._add_members(kind)
             wanted, given = sum(turn.count((kind,)) for turn in pieces.values()), len(self._listed[kind])
             asking = next((n for n, message in enumerate(messages) if message["role"] == "user"), None)
             if given and not wanted and asking is not None:
@@ -161,4 +168,6 @@ class Attachments:
             marked[turn] = marked[turn] | {
                 "content": "".join(p if isinstance(p, str) else MARKS[p.kind] for p in filled)
             }
+        if len(media) > MAX_ITEMS:
+            raise BadRowError(f"has {len(media):,} images, videos and recordings; the limit is {MAX_ITEMS:,}")
         return marked, media

@@ -91,6 +91,11 @@ def _folder_files(folder: Path, notices: list[str]) -> list[Path]:
     return sorted(path for path in found if reader_for(path))
 
 
+def held_out_notices(path: Path, files: list[Path]) -> list[str]:
+    held = [file.name for file in files if _HELD_OUT_NAME.match(file.name)] if len(files) > 1 else []
+    return [f"{path}: files named like held-out data are trained on: {some_of(held)}"] if held else []
+
+
 def find_parts(source: SourceConfig, *, validation: bool, notices: list[str]) -> list[Part]:
     """The source's parts in reading order. `validation` picks the default split."""
     if source.path.startswith(HUB_PREFIX):
@@ -116,8 +121,7 @@ def find_parts(source: SourceConfig, *, validation: bool, notices: list[str]) ->
             raise DataError(f"{path} matches no file. A Hub data set is written {HUB_PREFIX}owner/name.")
     if not files:
         raise DataError(f"{path} holds no data file. Bridge reads {KNOWN_FORMATS}.")
-    if not validation and len(files) > 1 and (held := [file.name for file in files if _HELD_OUT_NAME.match(file.name)]):
-        notices.append(f"{path}: files named like held-out data are trained on: {some_of(held)}")
+    notices += [] if validation else held_out_notices(path, files)
     if irregular := [file for file in files if not file.is_file()]:
         raise DataError(f"Missing, or not a regular file: {some_of(irregular)}.")
     return [File(file) for file in files]

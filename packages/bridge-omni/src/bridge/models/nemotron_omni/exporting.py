@@ -18,6 +18,7 @@ from bridge.models.nemotron_omni.sources import PROJECTORS_FILE, NemotronSource,
 from bridge.nn.weights import METADATA, StoredWeights, write_shards
 
 _LANGUAGE = PREFIXES["language"]
+_INNER_CONFIGS = ("text_config", "vision_config", "audio_config")
 
 
 def save_towers(source: OmniSource, folder: Path) -> None:
@@ -53,7 +54,7 @@ def _decoder_tensors(
 
 def _record_dtype(folder: Path, dtype: torch.dtype) -> None:
     config = json.loads((folder / "config.json").read_bytes())
-    for part in (config, *(value for key, value in config.items() if key.endswith("_config") and value)):
+    for part in (config, *(value for key, value in config.items() if key in _INNER_CONFIGS and value)):
         part["dtype"] = str(dtype).removeprefix("torch.")
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from bridge.data.attachments import MARKS, Media
+from bridge.data.dataset import Dataset
 from bridge.data.encoder import Encoder, Sequence
 from bridge.data.records import Chat
 from bridge.data.rows import BadRowError
@@ -48,6 +49,13 @@ class MediaTask(LanguageTask):
         # Overlap waits for every parameter's gradient, and a rank's rows may leave a tower unused.
         self.config.parallel.overlap = False
         return super().prepare()
+
+    def _position_notices(self, dataset: Dataset) -> list[str]:
+        data, notices = self.config.data, super()._position_notices(dataset)
+        if any(index.column("video").any() for _, index in dataset.indexes):
+            frames = f"{data.video_fps:g} frames a second, at most {data.video_max_frames} spread over its length"
+            notices.append(f"a video is seen as {frames}, and its sound is not read")
+        return notices
 
     def identity(self) -> dict[str, Any]:
         model, video = self.config.model, self.config.data.model_dump(include=VIDEO_SETTINGS)

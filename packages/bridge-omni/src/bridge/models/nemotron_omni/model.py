@@ -81,12 +81,14 @@ class OmniModel(MegatronModule):
         vision_packed_seq_params: PackedSeqParams | None = None,
         packed_seq_params: PackedSeqParams | None = None,
         row_weights: list[float] | None = None,
+        per_token: bool = True,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Each token's loss, [rows, length]; without `labels`, logits; before the last stage, hidden states.
 
         Under context parallelism the losses come with a mask of this rank's labels. `position_ids`,
         `num_image_tiles` and `vision_packed_seq_params` follow from the other arguments, and are not read.
-        `row_weights` weigh each sequence's load-balancing loss; the default is its length.
+        `row_weights` weigh each sequence's load-balancing loss; the default is its length. Without `per_token`,
+        each label gets their mean loss. That has the same sum, and saves computing the logits twice.
         """
         edges = _boundaries(None if input_ids is None else input_ids.shape, packed_seq_params, attention_mask)
         is_scored = None if labels is None else (labels >= 0) & (True if loss_mask is None else loss_mask != 0)
@@ -94,14 +96,15 @@ class OmniModel(MegatronModule):
         self.latest_pack, embedded = pack, None
         if self.pre_process:
             media = {"vision": (images, imgs_sizes, num_frames), "audio": (sound_clips, sound_length)}
-            embedded = self._embed(pack.tokens, ids, start, media)
+            embedded = self._embed(pack, ids, start, media)
         if not self.post_process:
             return self.language_model(pack, embedded=embedded)
         assert input_ids is not None
         if labels is None or is_scored is None:
             values = self.language_model.logits(pack, embedded)
         else:
-            values = self.language_model(pack, per_token=True, embedded=embedded)
+            values, count = self.language_model(pack, per_token, embedded), len(pack.labels)
+            values = values if per_token else (values / max(count, 1)).expand(count)
 
         def spread(own: Tensor) -> Tensor:
             whole = own.new_zeros(input_ids.numel(), *own.shape[1:]).index_copy(0, start + pack.label_places, own)
@@ -145,14 +148,14 @@ class OmniModel(MegatronModule):
         )
         return pack, ids, start
 
-    def _embed(self, tokens: Tensor, ids: Tensor, start: int, media: dict[str, tuple[Tensor | None, ...]]) -> Tensor:
+    def _embed(self, pack: Pack, ids: Tensor, start: int, media: dict[str, tuple[Tensor | None, ...]]) -> Tensor:
         for sense, (values, *_) in media.items():
             if sense not in self.towers and values is not None and values.numel():
                 raise ValueError(f"the batch has input for a {sense} tower, which this model lacks")
         encoders: dict[str, Any] = dict(self.towers.items())
         for encoder in encoders.values():  # a placeholder's id need not have an embedding
-            tokens = tokens.masked_fill(tokens == encoder.tower.token, 0)
-        embedded = self.language_model.embed(tokens)
+            pack.tokens = pack.tokens.masked_fill(pack.tokens == encoder.tower.token, 0)
+        embedded = self.language_model.embed(pack)
         if self.training and not embedded.requires_grad:
             # A rank whose rows use no trainable part must still run the decoder's backward pass, for its collectives.
             embedded = embedded.detach().requires_grad_()
@@ -160,7 +163,7 @@ class OmniModel(MegatronModule):
         try:
             for sense, encoder in encoders.items():
                 places = (ids == encoder.tower.token).nonzero()[:, 0] - start
-                embedded = self._insert(embedded, places, sense, encoder.items(*media[sense]), len(tokens))
+                embedded = self._insert(embedded, places, sense, encoder.items(*media[sense]), len(pack.tokens))
         finally:
             self._is_encoding = False
         return embedded

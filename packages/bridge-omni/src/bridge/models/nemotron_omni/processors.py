@@ -13,6 +13,9 @@ from bridge.data.rows import BadRowError
 from bridge.errors import ConfigError, did_you_mean
 from bridge.models.nemotron_omni.config import MediaDataConfig
 
+LONGEST_FRAME_SIDE = 2048
+"""Larger frames shrink as they are decoded, since a processor would hold all of them in fp32."""
+
 
 def frame_numbers(video: media.VideoInfo, data: MediaDataConfig) -> list[int]:
     """The frame on show in the middle of each of some equal parts. A long video gets fewer a second, and is not cut."""
@@ -29,7 +32,9 @@ def sample_video(source: media.Source, data: MediaDataConfig) -> tuple[NDArray[n
     # Processors divide these by the rate, which gives the right time for a varying rate only after this.
     nominal = [round(video.times[number] * video.fps) for number in numbers]
     metadata = VideoMetadata(video.frames, video.fps, video.width, video.height, video.seconds, frames_indices=nominal)
-    return media.read_frames(source, numbers).transpose(0, 3, 1, 2), metadata
+    shrink = max(video.width, video.height, LONGEST_FRAME_SIDE) / LONGEST_FRAME_SIDE
+    size = max(round(video.width / shrink), 1), max(round(video.height / shrink), 1)
+    return media.read_frames(source, numbers, size).transpose(0, 3, 1, 2), metadata
 
 
 def settings_of(*processors: Any) -> list[dict[str, Any]]:

@@ -110,4 +110,4 @@ def build_model(
                 mark(parameter, sequence_parallel=model.config.sequence_parallel)
                 if parameter in layout:
                     layout[parameter] = [replace(p, is_copy=runtime.groups.tp.rank() > 0) for p in layout[parameter]]
-    return model, layout
+    return model.train(), layout

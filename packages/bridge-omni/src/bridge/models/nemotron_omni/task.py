@@ -159,7 +159,8 @@ class OmniTask(MediaTask):
 
         batch = next(data_iterator)
         # Every stage weighs its load-balancing loss by the rows' labels, which the step gives only to the last.
-        result = forward_step(state, iter([batch]), partial(model, row_weights=batch.get("row_weights")))
+        summing = partial(model, row_weights=batch.get("row_weights"), per_token=False)
+        result = forward_step(state, iter([batch]), summing)
         self.report_balance(state, model.module.latest_pack)
         return result
 
@@ -184,7 +185,7 @@ class OmniTask(MediaTask):
         (folder / "chat_template.jinja").write_text(chat_template_source(self.source.tokenizer, self.config.data))
 
     def export(
-        self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision | None
+        self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
     ) -> None:
         checkpoint.require_same(self._base_identity(), "An export takes whatever was not trained from the source.")
         plan = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout, self._family)
@@ -198,7 +199,7 @@ class OmniTask(MediaTask):
             export_adapter(checkpoint, self.whole.whole, str(self.config.model.source), plan, output)
             return
         is_whole = not plan and "language" in self._trained_parts
-        how = is_whole, plan.scale if plan else 0.0, hardware.dtype_of(precision or checkpoint.precision), output
+        how = is_whole, plan.scale if plan else 0.0, hardware.dtype_of(precision), output
         if isinstance(self.whole, NemotronSource):
             exporting.export_nemotron(checkpoint, self.whole, *how)
         else:

@@ -40,7 +40,7 @@ _COLOURS = {"red": (220, 40, 40), "green": (40, 180, 60), "blue": (50, 70, 220),
 _PITCHES = {"low": 220, "middle": 660, "high": 1980}
 
 
-def _tokenizer() -> tuple[Any, dict[str, Any]]:
+def toy_tokenizer() -> tuple[Any, dict[str, Any]]:
     tokenizer = byte_tokenizer((*_MEDIA_TOKENS, "<|im_start|>", "<|im_end|>"), chat_template=TEMPLATE)
     return tokenizer, {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
 
@@ -51,15 +51,15 @@ def save_toy(folder: Path, build: Callable[[], Any], processor: Any) -> Path:
     return folder
 
 
-def write_nemotron(folder: Path, patches: tuple[int, int] = (8, 32), **changes: Any) -> Path:
-    """`patches` are the fewest and the most of an image. `changes` update the config and the configs within it."""
+def describe_nemotron(patches: tuple[int, int] = (8, 32), **changes: Any) -> tuple[Any, Any]:
+    """A config and a processor. `patches` are an image's fewest and most; `changes` reach into the inner configs."""
     from transformers import ParakeetFeatureExtractor
     from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
     from transformers.models import nemotron_h_omni as omni
 
-    tokenizer, ids = _tokenizer()
+    tokenizer, ids = toy_tokenizer()
     sound = {"convolution_bias": False, "projection_hidden_size": 48, "projection_bias": False}
-    parts = {
+    parts: dict[str, Any] = {
         "text_config": {"model_type": "nemotron_h", **_NEMOTRON_H, **ids},
         "vision_config": {"model_type": "radio", **TOWER, "max_img_size": 128, "video_temporal_patch_size": 2},
         "audio_config": PARAKEET | sound,
@@ -81,13 +81,20 @@ def write_nemotron(folder: Path, patches: tuple[int, int] = (8, 32), **changes: 
         ParakeetFeatureExtractor(feature_size=128),
         chat_template=TEMPLATE,
     )
-    return save_toy(folder, lambda: omni.NemotronH_Omni_Reasoning_V3(config), processor)
+    return config, processor
+
+
+def write_nemotron(folder: Path, **changes: Any) -> Path:
+    from transformers import AutoModelForImageTextToText
+
+    config, processor = describe_nemotron(**changes)
+    return save_toy(folder, lambda: AutoModelForImageTextToText.from_config(config), processor)
 
 
 def write_llava(folder: Path) -> Path:
     import transformers
 
-    tokenizer, ids = _tokenizer()
+    tokenizer, ids = toy_tokenizer()
     text = {"model_type": "llama", **TOWER, "intermediate_size": 48, "vocab_size": 320, **ids}
     vision = {"model_type": "clip_vision_model", **TOWER, "intermediate_size": 48, "image_size": 32, "patch_size": 8}
     image_token = tokenizer.convert_tokens_to_ids("<image>")

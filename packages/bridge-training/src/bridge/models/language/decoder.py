@@ -85,7 +85,7 @@ class Decoder(HybridModel):
     def forward(self, pack: Pack, per_token: bool = False, embedded: Tensor | None = None) -> Tensor:
         """The summed loss, or each label's; before the last pipeline stage, hidden states.
 
-        `embedded` takes the place of `embed(pack.tokens)`.
+        `embedded` takes the place of `embed(pack)`.
         """
         return self._run(pack, embedded, token_losses if per_token else summed_loss)
 
@@ -105,7 +105,7 @@ class Decoder(HybridModel):
             pack.rotation = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
         head = partial(self._loss, pack, loss)
         if self.pre_process and embedded is None:
-            embedded = self.embed(pack.tokens)
+            embedded = self.embed(pack)
         return super().forward(None, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=head)
 
     def real_values(self, like: Tensor) -> Callable[[Tensor], Tensor]:
@@ -117,13 +117,14 @@ class Decoder(HybridModel):
         )
         return lambda values: values.flatten(0, -2)[: max(sum(lengths[:sequences]) - first, 0)]
 
-    def embed(self, tokens: Tensor) -> Tensor:
+    def embed(self, pack: Pack) -> Tensor:
         """[this tensor-parallel rank's tokens, 1, hidden size]."""
-        embedded = self.embedding(tokens[None], position_ids=None)
+        self._lengths = pack.segments.lengths, pack.sequences
+        embedded = self.embedding(pack.tokens[None], position_ids=None)
         if self.padding_token is None:
             return embedded
         # As in transformers, looking up the pad token teaches its embedding nothing, even when it doubles as EOS.
-        is_padding = own_part(tokens, self.tp_group)[:, None, None] == self.padding_token
+        is_padding = own_part(pack.tokens, self.tp_group)[:, None, None] == self.padding_token
         return torch.where(is_padding, embedded.detach(), embedded)
 
     def _loss(

@@ -95,8 +95,8 @@ class WrappedModel(MegatronModule):
 
         return cut
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self.model.get_input_embeddings()(tokens)[:, None]
+    def embed(self, pack: Pack) -> Tensor:
+        return self.model.get_input_embeddings()(pack.tokens)[:, None]
 
     def batches(self, pack: Pack) -> Iterator[tuple[list[int], dict[str, Any]]]:
         """The segments that go through the model together, and its further arguments for them."""

@@ -4,6 +4,8 @@ The processor sees only placeholders with a separator between them. So it cannot
 for a token, and the same way of finding replies serves every model.
 """
 
+import math
+import threading
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
@@ -13,12 +15,15 @@ import torch
 from torch import Tensor
 
 from bridge.data.attachments import Kind, Media
-from bridge.data.media import read_image
+from bridge.data.media import MAX_DECODED_BYTES, image_size, read_image
+from bridge.data.rows import BadRowError
 from bridge.errors import ModelError
 from bridge.models.nemotron_omni.config import VIDEO_SETTINGS, MediaDataConfig
 from bridge.models.nemotron_omni.processors import refusing_failures, sample_video, settings_of
 
 _TEXT_INPUTS = ("input_ids", "attention_mask")
+# A tokenizer keeps its padding as a setting, which may not change while another thread uses it.
+_PADDING = threading.Lock()
 
 
 class ProcessorFrontend:
@@ -38,7 +43,7 @@ class ProcessorFrontend:
         parts = (getattr(self._processor, name, None) for name in ("image_processor", "video_processor"))
         return settings_of(self._processor, *parts), self._data.model_dump(include=VIDEO_SETTINGS)
 
-    def _process(self, rows: list[list[Media]]) -> Mapping[str, Any]:
+    def _process(self, rows: list[list[Media]], padding: bool) -> Mapping[str, Any]:
         separator, arguments = self._tokenizer.eos_token, dict[str, Any]()
         texts = [separator.join(["", *(self.placeholders[item.kind] for item in row), ""]) for row in rows]
         if any(images := [[read_image(item.source()) for item in row if item.kind == "image"] for row in rows]):
@@ -47,11 +52,15 @@ class ProcessorFrontend:
             frames, metadata = zip(*videos, strict=True)
             arguments |= {"videos": list(frames), "video_metadata": list(metadata), "do_sample_frames": False}
         with refusing_failures():
-            # Always padded: the tokenizer keeps this setting, and threads that disagreed would race over it.
-            return self._processor(text=texts, **arguments, add_special_tokens=False, padding=True, return_tensors="pt")
+            return self._processor(
+                text=texts, **arguments, add_special_tokens=False, padding=padding, return_tensors="pt"
+            )
 
     def expand(self, media: list[Media]) -> list[str]:
-        ids = self._process([media])["input_ids"][0].numpy()
+        pixels = sum(math.prod(image_size(item.source())) for item in media if item.kind == "image")
+        if 3 * pixels > MAX_DECODED_BYTES:
+            raise BadRowError(f"has images that would decode to more than the limit of {MAX_DECODED_BYTES >> 30} GiB")
+        ids = self._process([media], padding=False)["input_ids"][0].numpy()
         separators = np.flatnonzero(ids == self._tokenizer.eos_token_id)
         if len(separators) != len(media) + 1:
             raise ModelError(f"{type(self._processor).__name__} rewrites the text around media, so vlm cannot use it.")
@@ -60,7 +69,8 @@ class ProcessorFrontend:
 
     def model_inputs(self, rows: list[list[Media]], tokens: Tensor) -> dict[str, Tensor]:
         """The model's arguments beside `tokens`, [rows, length], which hold the expansions of `rows`."""
-        outputs = self._process(rows)
+        with _PADDING:
+            outputs = self._process(rows, padding=len(rows) > 1)
         ids, inputs = outputs["input_ids"], {}
         for name, value in outputs.items():
             if name.endswith("token_type_ids"):  # they tell features from words, so each follows from its token

@@ -20,10 +20,15 @@ class ImageTextSource(ModelSource):
 
     @cached_property
     def family(self) -> None:
-        kind, is_stock = self.config.model_type, type(self.config).__module__.startswith("transformers.")
+        """The transformers model itself is trained."""
+
+    @cached_property
+    def config(self) -> Any:
+        config = super().config
+        kind, is_stock = config.model_type, type(config).__module__.startswith("transformers.")
         if kind == NEMOTRON_OMNI:
             raise ModelError(f"{self.name} is a Nemotron Omni model. Use the omni recipe.")
-        if (is_stock and kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES) or self.config.is_encoder_decoder:
+        if (is_stock and kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES) or config.is_encoder_decoder:
             raise ModelError(
                 f"{self.name} ({kind}) is no image-text chat model. The omni recipe can give a language model eyes."
             )
@@ -31,6 +36,7 @@ class ImageTextSource(ModelSource):
             raise ConfigError(
                 f"model.backend={self.settings.backend}: vlm runs the transformers model. Leave it unset."
             )
+        return config
 
     @cached_property
     def processor(self) -> Any:

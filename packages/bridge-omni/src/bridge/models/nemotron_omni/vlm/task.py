@@ -68,6 +68,7 @@ class VlmTask(MediaTask):
         if self.config.model.recompute:  # transformers asks for input gradients, even of a frozen tower
             model.model.disable_input_require_grads()
         model.frozen = tuple(find_modules(model.model, self.config.model.freeze))
+        model.train()
         if self.adapters:
             return model, add_lora(model, layout, self.adapters, self.config.train.seed, runtime, model.frozen)
         for module in model.frozen:
@@ -90,7 +91,7 @@ class VlmTask(MediaTask):
         save_video_settings(self.config.data, folder)
 
     def export(
-        self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision | None
+        self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
     ) -> None:
         if self.config.model.freeze and not adapter:
             checkpoint.require_same(self._base_identity(), "The frozen parts are exported from the source.")

@@ -1,0 +1,124 @@
+"""Toy towers and image-text models, and rows as transformers' own processors read them."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import soundfile
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor
+
+from bridge.models.language.tiny import byte_tokenizer
+from bridge.models.nemotron_omni.config import MediaDataConfig
+from bridge.models.nemotron_omni.processors import sample_video
+from bridge.models.nemotron_omni.tiny import PARAKEET, TEMPLATE, TOWER, save_toy
+from bridge.training.callbacks import Callback
+from bridge.training.config import ConfigContainer
+from bridge.training.runtime.hardware import device_type
+from bridge.training.state import GlobalState
+from bridge.training.train import train
+
+_LAYERS = TOWER | {"intermediate_size": 48}
+
+
+def write_tower(folder: Path, kind: str) -> Path:
+    """A whole `siglip`, `clip`, `whisper` or `parakeet` model, stored as on the Hub. CLIP's grid is odd."""
+    t, text = transformers, _LAYERS | {"vocab_size": 8, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
+    if kind == "siglip":
+        config = t.SiglipConfig(text_config=text, vision_config=_LAYERS | {"image_size": 32, "patch_size": 8})
+        return save_toy(folder, lambda: t.SiglipModel(config), t.SiglipImageProcessor(size={"height": 32, "width": 32}))
+    if kind == "clip":
+        config = t.CLIPConfig(text_config=text, vision_config=_LAYERS | {"image_size": 42, "patch_size": 14})
+        processor = t.CLIPImageProcessor(size={"shortest_edge": 42}, crop_size={"height": 42, "width": 42})
+        return save_toy(folder, lambda: t.CLIPModel(config), processor)
+    if kind == "whisper":
+        sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 48}
+        both = {f"{side}_{name}": size for name, size in sizes.items() for side in ("encoder", "decoder")}
+        config = t.WhisperConfig(d_model=32, max_source_positions=50, **both)  # one second at a time
+        return save_toy(folder, lambda: t.WhisperForConditionalGeneration(config), t.WhisperFeatureExtractor())
+    config = t.ParakeetCTCConfig(encoder_config=PARAKEET)
+    return save_toy(folder, lambda: t.ParakeetForCTC(config), t.ParakeetFeatureExtractor(feature_size=128))
+
+
+def write_qwen(folder: Path) -> Path:
+    """Qwen2-VL, which takes video and numbers its positions in three dimensions."""
+    specials = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>", "<|im_start|>", "<|im_end|>"
+    template = TEMPLATE
+    for kind in ("image", "video"):
+        template = template.replace(f"<{kind}>", f"<|vision_start|><|{kind}_pad|><|vision_end|>")
+    tokenizer = byte_tokenizer(specials, chat_template=template)
+    names = "vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    text = {"num_key_value_heads": 2, "vocab_size": 320, "rope_parameters": rope}
+    config = transformers.Qwen2VLConfig(
+        text_config=_LAYERS | text | {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id},
+        vision_config={"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 4},
+        **dict(zip(names, tokenizer.convert_tokens_to_ids(specials), strict=False)),
+    )
+    size = {"shortest_edge": 56 * 56, "longest_edge": 84 * 84}
+    parts = transformers.Qwen2VLImageProcessor(size=size), tokenizer, transformers.Qwen2VLVideoProcessor(size=size)
+    processor = transformers.Qwen2VLProcessor(*parts, chat_template=template)
+    return save_toy(folder, lambda: transformers.Qwen2VLForConditionalGeneration(config), processor)
+
+
+def read_chats(file: str | Path) -> list[list[dict[str, Any]]]:
+    return [json.loads(line)["messages"] for line in Path(file).read_text().splitlines()]
+
+
+def processed(processor: Any, chats: list[list[dict[str, Any]]], folder: Path) -> dict[str, Tensor]:
+    """One exchange each, padded on the right and labelled without Bridge's encoder. Only frames are Bridge's choice."""
+    parts = [part for chat in chats for part in chat[0]["content"] if "path" in part]
+    files = {kind: [folder / p["path"] for p in parts if p["type"] == kind] for kind in ("image", "video", "audio")}
+    media: dict[str, Any] = {
+        "images": [Image.open(file).convert("RGB") for file in files["image"]],
+        "audio": [soundfile.read(file, dtype="float32")[0] for file in files["audio"]],
+    }
+    media = {name: values for name, values in media.items() if values}
+    if files["video"]:
+        frames, metadata = zip(*(sample_video(file, MediaDataConfig()) for file in files["video"]), strict=True)
+        media |= {"videos": list(frames), "video_metadata": list(metadata), "do_sample_frames": False}
+    texts = [processor.apply_chat_template(chat) for chat in chats]
+    inputs = dict(processor(text=texts, **media, padding=True, padding_side="right", return_tensors="pt"))
+    inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
+    for row, (chat, text) in enumerate(zip(chats, texts, strict=True)):
+        reply = text.removeprefix(processor.apply_chat_template(chat[:1], add_generation_prompt=True)).rstrip("\n")
+        end = int(inputs["attention_mask"][row].sum()) - 1  # a newline follows the end of the turn
+        trained = slice(end - len(processor.tokenizer.encode(reply, add_special_tokens=False)), end)
+        inputs["labels"][row, trained] = inputs["input_ids"][row, trained]
+    return {name: value.to(device_type()) for name, value in inputs.items()}
+
+
+def load_image_text(folder: str | Path) -> tuple[Any, Any]:
+    """The model, which must find every weight and no other, and its processor."""
+    kind = transformers.AutoModelForImageTextToText
+    model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    return model.to(device_type()).eval(), transformers.AutoProcessor.from_pretrained(folder)
+
+
+def mean_loss(model: Any, processor: Any, file: str | Path, rows: slice) -> Tensor:
+    """Over the rows' labels, one row at a time."""
+    batches = [processed(processor, [chat], Path(file).parent) for chat in read_chats(file)[rows]]
+    counts = [(batch["labels"] >= 0).sum() for batch in batches]
+    return sum(model(**b, use_cache=False).loss * n for b, n in zip(batches, counts, strict=True)) / sum(counts)
+
+
+class _SeenError(Exception):
+    pass
+
+
+def at_start(config: ConfigContainer, look: Any) -> Any:
+    """What `look(state)` gives for the model as `config` would start it. Trains nothing."""
+    seen = []
+
+    class Probe(Callback):
+        def on_train_start(self, state: GlobalState) -> None:
+            seen.append(look(state))
+            raise _SeenError
+
+    with contextlib.suppress(_SeenError):
+        train(config, [Probe()])
+    return seen[0]
