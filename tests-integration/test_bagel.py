@@ -16,6 +16,7 @@ from bridge.training.sampling import Request
 from bridge.training.task import create_task
 from bridge.training.verify import verify
 from harness.bagel import model_case, run_case, tiny_config
+from harness.inspection import features, flattened, inspected, read_statistics
 from harness.runs import assert_same_run, column, stored_tensors
 
 
@@ -55,13 +56,22 @@ def test_attention_equals_the_dense_mask(kind, dtype, tolerance):
     [
         {"ema.decay": 0.9, "model.timestep_shift": 3},
         {"parallel.tensor": 2, "model.recompute": True, "loss": {"ce_reweighting": True, "ce_weight": 0.25}},
-        {"parallel.tensor": 2, "lora": {"rank": 2, "targets": "q_proj,down_proj,o_proj_moe_gen,fc2"}},
     ],
-    ids=["data", "tensor", "lora"],
+    ids=["data", "tensor"],
 )
 def test_verify_passes_on_two_ranks(tmp_path, run, changes):
     results = list(verify(tiny_config(tmp_path, changes | {"packing.expected_tokens": 120}), 2, launcher=run))
     assert [result.name for result in results if not result.holds or result.loss_difference is None] == []
+
+
+def test_lora_on_tensor_ranks(tmp_path, run):
+    """Inspection must also leave out the padding that makes each kind of token divide."""
+    changes = {"lora": {"rank": 2, "targets": "q_proj,down_proj,o_proj_moe_gen,fc2"}, "train.batch_size": 1}
+    changes |= inspected(features(tensors=["output"], stats=["l2_norm"]))
+    alone = run(tiny_config(tmp_path / "alone", changes))
+    assert_same_run(run(tiny_config(tmp_path / "shared", changes | {"parallel.tensor": 2}), ranks=2), alone)
+    statistics = [flattened(read_statistics(tmp_path / name)[1]) for name in ("shared", "alone")]
+    assert statistics[0] == pytest.approx(statistics[1], rel=1e-4)
 
 
 def test_verify_catches_a_wrong_attention_mode(tmp_path, run, monkeypatch):

@@ -167,6 +167,16 @@ def test_prepared_shards_hold_the_same_rows_and_energon_reads_them(tmp_path, tas
     assert len(get_dataset_from_config(tmp_path / "shards", worker_config=single, split_part="train")) == 72
 
 
+def test_empty_files_and_captions_and_unread_files_are_mentioned(tmp_path, task_for):
+    (tmp_path / "a.png").write_bytes(RED)
+    (tmp_path / "empty.jsonl").touch()
+    (tmp_path / "notes.md").touch()
+    write_rows(tmp_path / "test-0.jsonl", [{"image": "a.png", "text": ""}])
+    notices = " ".join(task_for(tmp_path).dataset.notices())
+    for words in ("empty.jsonl has no rows", "empty caption", "not read as rows: notes.md", "held-out"):
+        assert words in notices
+
+
 def test_only_listed_parquet_files_are_read(tmp_path, task_for):
     for name in ("a", "b"):
         shutil.copy(tiny.tiny_files() / "edits.parquet", tmp_path / f"{name}.parquet")
@@ -247,7 +257,7 @@ def test_a_mended_image_is_noticed_and_a_pickle_is_not_opened(tmp_path, task_for
     for count, name in enumerate(("a.png", "b.png"), 1):
         (tmp_path / name).write_bytes(RED)
         assert len(task_for(rows, **{"data.max_bad_rows": 1}).dataset.train[0].index) == count
-    with pytest.raises(DataError, match="a.pth is no JSON, text, image or video"):
+    with pytest.raises(DataError, match=r"a\.pth is no JSON, text, image or video"):
         task_for(write_tar(tmp_path / "0.tar", {"a.png": RED, "a.pth": b""})).prepare()
 
 
@@ -256,7 +266,7 @@ def test_oversize_samples_are_reported_or_refused(tmp_path):
     assert [source.overlong_rows > 0 for source in report.data.sources] == [False, True, True]
     assert sum("will be skipped" in notice for notice in report.data.notices) == 2
     assert [trained for _, trained in report.data.examples[0].parts] == [False, False, False, True, False]
-    with pytest.raises(DataError, match="over data.max_length=8"):
+    with pytest.raises(DataError, match=r"over data\.max_length=8"):
         create_task(tiny_config(tmp_path, {"data.max_length": 8})).prepare()
 
 

@@ -39,7 +39,7 @@ def _write_json(path: Path, values: dict[str, Any]) -> None:
 
 
 def _stored_dtypes(source: BagelSource) -> dict[str, str]:
-    dtypes = {}
+    dtypes: dict[str, str] = {}
     for path in source.weight_files if source.stored else ():
         with safe_open(path, "pt") as file:
             dtypes |= {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118

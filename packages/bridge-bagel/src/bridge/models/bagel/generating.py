@@ -40,22 +40,26 @@ def load_model(source: BagelSource) -> Bagel:
 
 class Generator:
     def __init__(self, source: BagelSource) -> None:
-        self._source, self._shape, sizes = source, source.architecture, trained_sizes(source)
+        self._source, self._shape, self._sizes = source, source.architecture, trained_sizes(source)
         self._vae = ImageAutoencoder(source.vae_files, hardware.device_type())
-        self._latent = sizing(sizes, "latent_sides", self._shape)
-        self._vit = sizing(sizes, "vit_sides", self._shape, _OFFICIAL_VIT_SIDES)
-        self._edit_vit = sizing(sizes, "edit_vit_sides", self._shape, _OFFICIAL_VIT_SIDES)
+        self._latent = sizing(self._sizes, "latent_sides", self._shape)
 
     @cached_property
     def _model(self) -> Bagel:
         return load_model(self._source)
 
-    def _input(self, path: Path) -> Image.Image:
+    def _views(self, path: Path, vit_key: str) -> tuple[Image.Image, Image.Image]:
+        """An input image for the autoencoder, and for the ViT."""
         try:
             image = media.read_image(path.expanduser())
         except BadRowError as error:
             raise ConfigError(f"--image: the request {error}.") from None
-        return resized(image, self._latent.size(image.size))
+        latent = resized(image, self._latent.size(image.size))
+        vit = sizing(self._sizes, vit_key, self._shape, _OFFICIAL_VIT_SIDES)
+        # The official code makes the second from the first. At other sizes, keep to what training does.
+        if getattr(self._sizes, vit_key) is None and self._latent.longest >= vit.longest:
+            image = latent
+        return latent, resized(image, vit.size(image.size))
 
     def _size(self, images: list[Image.Image], options: SamplingOptions) -> tuple[int, int]:
         stride, largest = self._shape.slot_pixels, self._shape.slot_pixels * self._shape.latent_grid
@@ -82,17 +86,15 @@ class Generator:
     def __call__(self, request: Request) -> str:
         self._check(request, options := SamplingOptions.model_validate(request.options))
         destination = request.out and check_destination(request.out, STILL_FORMATS)
-        images = list(map(self._input, request.images))
-        size, generator = self._size(images, options), torch.Generator()
+        images = [self._views(path, "edit_vit_sides" if destination else "vit_sides") for path in request.images]
+        size, generator = self._size([latent for latent, _ in images], options), torch.Generator()
         generator.seed() if request.seed is None else generator.manual_seed(request.seed)
         session = Session(self._model, self._source.tokens, self._vae, generator)
 
         opening = session.with_text(Context(), options.system) if options.system else Context()
         shown = opening
-        for image in images:
-            shown = session.with_latents(shown, image) if destination else shown
-            sizes = self._edit_vit if destination else self._vit
-            shown = session.with_patches(shown, resized(image, sizes.size(image.size)))
+        for latent, vit in images:
+            shown = session.with_patches(session.with_latents(shown, latent) if destination else shown, vit)
         full = session.with_text(shown, request.prompt) if request.prompt else shown
         if not destination:
             return session.reply(full, request.max_new_tokens, request.temperature)

@@ -19,8 +19,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, masks: list[Tensor]) -> T
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     results = []
     for q, k, v, mask in zip(*(x.split([len(m) for m in masks]) for x in (query, key, value)), masks, strict=True):
-        weights = (torch.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5 + mask).softmax(-1)
-        results.append(torch.einsum("hqk,khd->qhd", weights, v).flatten(1))
+        attended = F.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in (q, k, v)), attn_mask=mask)
+        results.append(attended[0].transpose(0, 1).flatten(1))
     return torch.cat(results)
 
 

@@ -137,7 +137,7 @@ class Session:
         ids = [self._tokens.special["bos_token_id"]]
         while len(ids) <= max_tokens:
             (hidden,), context = self._run(context, [self._embedded(ids[-1:])], is_text=True)
-            logits = F.linear(hidden[0], self._model.lm_head[: self._tokens.size]).float()
+            logits = F.linear(hidden[0], self._model.head[: self._tokens.size]).float()
             if temperature:
                 chances = ((logits - logits.max()).cpu().double() / temperature).softmax(-1)
                 token = int(chances.multinomial(1, generator=self._generator))

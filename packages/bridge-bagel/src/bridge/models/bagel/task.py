@@ -27,7 +27,7 @@ from bridge.models.bagel.generating import Generator
 from bridge.models.bagel.reference import Reference
 from bridge.models.bagel.sampling import SamplingOptions
 from bridge.models.bagel.source import BagelSource
-from bridge.models.bagel.vae import encode_slots
+from bridge.models.bagel.vae import computing_in, encode_slots
 from bridge.models.language.peft_files import AdapterPlan
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.layouts import current_ranks
@@ -188,11 +188,8 @@ class BagelTask(Task):
         from bridge.nn.context import summed
 
         micro, runtime, settings = next(data_iterator), state.runtime, self.config.loss
-        pack, is_narrow = (
-            micro.pack.to(runtime.device),
-            runtime.device.type == "cuda" and runtime.dtype != torch.float32,
-        )
-        with torch.autocast(runtime.device.type, torch.bfloat16, enabled=is_narrow):
+        pack = micro.pack.to(runtime.device)
+        with computing_in(runtime.dtype, runtime.device):
             clean = encode_slots(self._vae, micro.images, micro.posterior_noise, self.source.architecture)
         ce, errors = model(pack, clean, per_label=settings.ce_reweighting)
         ce = (ce * pack.label_weights).sum() if settings.ce_reweighting else ce

@@ -26,6 +26,7 @@ VIT = {
 }
 COLOURS, SHAPES = ("red", "green", "blue", "yellow"), ("ellipse", "rectangle")
 _LATENT_GRID, _WEIGHT_SPREAD = 4, 0.08
+_ROWS, _SIDES = 24, (8, 12, 16, 24)
 
 
 def new_autoencoder(widths: tuple[int, ...] = (8, 8), **settings: Any) -> Any:
@@ -81,7 +82,7 @@ def picture(colour: str, shape: str, size: tuple[int, int] = (16, 16)) -> bytes:
     return file.getvalue()
 
 
-def write_data(folder: Path, rows: int = 24, sides: tuple[int, ...] = (8, 12, 16, 24)) -> None:
+def write_data(folder: Path) -> None:
     """The three official layouts."""
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -89,8 +90,8 @@ def write_data(folder: Path, rows: int = 24, sides: tuple[int, ...] = (8, 12, 16
     draw = random.Random(0)
     captions, edits, conversations = [], [], []
     (folder / "images").mkdir()
-    for row in range(rows):
-        colours, shape, size = draw.sample(COLOURS, 3), draw.choice(SHAPES), (draw.choice(sides), draw.choice(sides))
+    for row in range(_ROWS):
+        colours, shape, size = draw.sample(COLOURS, 3), draw.choice(SHAPES), (draw.choice(_SIDES), draw.choice(_SIDES))
         images = [picture(colour, shape, size) for colour in colours]
         wordings = {"short": colours[0], "long": f"A {colours[0]} {shape}"}
         captions.append({"image": images[0], "captions": json.dumps(wordings)})
@@ -105,4 +106,9 @@ def write_data(folder: Path, rows: int = 24, sides: tuple[int, ...] = (8, 12, 16
 
 def tiny_files() -> Path:
     """A folder in the cache with `model`, `captions.parquet`, `edits.parquet`, `conversations.jsonl` and `images`."""
-    return cached_folder("bagel-tiny-1", lambda folder: (write_model(folder / "model"), write_data(folder)))
+
+    def write(folder: Path) -> None:
+        write_model(folder / "model")
+        write_data(folder)
+
+    return cached_folder("bagel-tiny-1", write)

@@ -32,8 +32,9 @@ class Tokens:
         self._tokenizer.no_padding()
         self._tokenizer.add_special_tokens(list(SPECIAL_TOKENS.values()))
         self._tokenizer.encode_special_tokens = True  # so that their spelling in a caption stays text
-        self.special: dict[str, int] = {key: self._tokenizer.token_to_id(text) for key, text in SPECIAL_TOKENS.items()}
-        self.size: int = max(self._tokenizer.get_vocab().values()) + 1
+        ids: dict[str, int] = self._tokenizer.get_vocab()
+        self.special = {key: ids[text] for key, text in SPECIAL_TOKENS.items()}
+        self.size = max(ids.values()) + 1
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False).ids

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -80,6 +81,14 @@ def find_vae(named: str | None, model: Component) -> Component:
     )
 
 
+def computing_in(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[object]:
+    """On CUDA the autoencoder follows the run's precision. Left alone, cuDNN would give it neither, but TF32."""
+    if device.type != "cuda":
+        return nullcontext()
+    is_wide = dtype == torch.float32
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if is_wide else torch.autocast("cuda", dtype)
+
+
 def encode_slots(
     vae: ImageAutoencoder, images: Sequence[Tensor], noise: Sequence[Tensor], shape: Architecture
 ) -> Tensor:
@@ -87,7 +96,7 @@ def encode_slots(
 
     Only images of one size are encoded together. Padding would make a latent depend on its neighbours in the pack.
     """
-    by_size, latents = defaultdict(list), {}
+    by_size, latents = defaultdict(list), dict[int, Tensor]()
     for number, image in enumerate(images):
         by_size[image.shape].append(number)
     for numbers in by_size.values():

@@ -21,7 +21,7 @@ from bridge.data.formats.shards import ENERGON_FOLDER, MAX_MEDIA_SIZE, energon_s
 from bridge.data.formats.text import text_chunks
 from bridge.data.json_values import parse_json, unpack_json
 from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, BadRowError, ReadOptions, plain_name
-from bridge.data.sources import File
+from bridge.data.sources import File, held_out_notices
 from bridge.errors import DataError, some_of
 from bridge.models.bagel.config import GroupConfig
 
@@ -94,13 +94,14 @@ def find_files(group: GroupConfig, validation: bool, notices: list[str]) -> list
         found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     found = sorted(file for file in found if file.is_file())
     files = _preferred(found)
-    companions = (*media.IMAGE_SUFFIXES, *media.VIDEO_SUFFIXES, ".idx")
+    companions = () if any(map(_is_image, files)) else (*media.IMAGE_SUFFIXES, *media.VIDEO_SUFFIXES, ".idx")
     accounted = {*files, *(file.with_suffix(".txt") for file in files if _is_image(file))}
     if others := [file.name for file in found if file not in accounted and file.suffix.lower() not in companions]:
         notices.append(f"{path}: not read as rows: {some_of(others)}")
     files = _listed(files, Path(group.parquet_info).expanduser(), notices) if group.parquet_info else files
     if not files:
         raise DataError(f"{path} matches no Parquet, tar, JSON Lines or CSV file, and no images with captions.")
+    notices += [] if validation else held_out_notices(path, [file for file in files if not _is_image(file)])
     return files
 
 

@@ -103,9 +103,17 @@ class Index:
         options = ReadOptions(self._data.encoding, _COLUMNS, summary.notices.append)
         shown = {"console": Console(stderr=True), "transient": True, "disable": not sys.stderr.isatty()}
         files = track(self._files, "Checking images", **shown)  # type: ignore[arg-type]
-        rows = (row for file in files for row in read_rows(file, self._images, options))
+
+        def rows() -> Iterator[RawRow]:
+            for file in files:
+                row = None
+                for row in read_rows(file, self._images, options):
+                    yield row
+                if row is None:
+                    options.notify(f"{file.name} has no rows")
+
         with ThreadPoolExecutor(worker_count(self._data)) as pool:
-            for some in batched(rows, _ROWS_AT_ONCE):
+            for some in batched(rows(), _ROWS_AT_ONCE):
                 yield from zip(some, pool.map(_outcome, some), strict=True)
 
     def _build(self) -> Summary:

@@ -123,6 +123,7 @@ def recognise(origin: str, cells: dict[str, Any]) -> Checked:
         kind, texts = "instruction_list", _instructions(cells[column], len(images))
     elif len(images) == 1:
         kind, texts = "captions", _captions(column, cells[column])
+        remarks += [] if any(map(str.strip, texts)) else ["an image with an empty caption is trained without one"]
     else:
         raise BadRowError(f"has a caption and {len(images)} images; give one, in the column `image`")
     try:

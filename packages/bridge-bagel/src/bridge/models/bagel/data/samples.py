@@ -47,8 +47,13 @@ class Sampler:
 
     def __call__(self, record: Record, address: dict[str, Any], group: str, choices: Random) -> BagelSample:
         draft = _Draft(record, address, self._tokens)
-        build = {"captions": self._caption, "instruction_list": self._edit, "conversations": self._conversation}
-        build[record["kind"]](draft, record["texts"], choices)
+        match record["kind"]:
+            case "captions":
+                self._caption(draft, record["texts"], choices)
+            case "instruction_list":
+                self._edit(draft, record["texts"], choices)
+            case "conversations":
+                self._conversation(draft, record["texts"], choices)
         return BagelSample(
             image_tensor_list=draft.images,
             text_ids_list=draft.texts,

@@ -62,6 +62,8 @@ class SplitAttention(ABC):
     def _call(self, number: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if not self._query_counts:  # all padding, and the layer's weights must still get gradients
+            return (query + key.sum() + value.sum()) * 0
         queries, keys, results = self._indexes
         inputs = zip(
             query.index_select(0, queries).split(self._query_counts),
@@ -69,8 +71,7 @@ class SplitAttention(ABC):
             value.index_select(0, keys).split(self._key_counts),
             strict=True,
         )
-        # Made from the query, so that the layer has gradients even in a pack that is all padding.
-        zeros = query[:1] * 0
+        zeros = query.new_zeros(1, *query.shape[1:])
         return torch.cat([zeros, *(self._call(n, *parts) for n, parts in enumerate(inputs))]).index_select(0, results)
 
     def to(self, device: torch.device) -> Self:

@@ -44,9 +44,13 @@ class Bagel(nn.Module):
         self.time_fc2 = parts.linear(width, {"time_embedder.mlp.2": width})
         self.backbone = Decoder(parts, shape.decoder, recompute)
         self.llm2vae = parts.linear(width, {"llm2vae": shape.slot_size})
-        self.lm_head = parts.vocabulary_table("language_model.lm_head", words, width).get_parameter("weight")
+        self.lm_head = parts.vocabulary_table("language_model.lm_head", words, width)
         self.vit_grid = GridEmbedding(shape.vit_grid, width, parts.dtype, parts.device)
         self.latent_grid = GridEmbedding(shape.latent_grid, width, parts.dtype, parts.device)
+
+    @property
+    def head(self) -> Tensor:
+        return self.lm_head.get_parameter("weight")
 
     def real_values_of(self, module: nn.Module, like: Tensor) -> Callable[[Tensor], Tensor]:
         """For inspection: how to cut the padding from a module's input or output in the current pack."""
@@ -93,6 +97,6 @@ class Bagel(nn.Module):
         )
         labelled = self.parts.all_tokens(understood).index_select(0, pack.label_rows)
         vocabulary = self.parts.vocabulary(self.shape.decoder.vocab_size)
-        cross_entropy = (token_losses if per_label else summed_loss)(labelled, self.lm_head, pack.labels, vocabulary)
+        cross_entropy = (token_losses if per_label else summed_loss)(labelled, self.head, pack.labels, vocabulary)
         predicted = self.llm2vae(generated.index_select(0, pack.noised_rows))[0]
         return cross_entropy, (predicted.float() - flow.velocity(clean, pack.noise)[pack.noised_rows]).square()
