@@ -12,6 +12,8 @@ import nox
 
 ROOT = Path(__file__).parent.resolve()
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+# Toy models gain nothing from a second thread, so a second core runs other tests.
+SIDE_BY_SIDE, ONE_THREAD = ("--numprocesses=2", "--dist=worksteal"), {"OMP_NUM_THREADS": "1"}
 OLDEST = ("torch==2.11.*", "transformers==5.17.*")
 
 nox.options.default_venv_backend = "none"
@@ -46,16 +48,15 @@ def types(session: nox.Session, package: str) -> None:
 
 
 @nox.session
-@nox.parametrize("package", PACKAGES, ids=PACKAGES)
-def tests(session: nox.Session, package: str) -> None:
-    """One package's tests."""
-    python(session, "pytest", f"packages/{package}/tests", *session.posargs)
+def tests(session: nox.Session) -> None:
+    """Each package's tests, or those of the paths given."""
+    python(session, "pytest", *SIDE_BY_SIDE, *(session.posargs or ["packages"]), **ONE_THREAD)
 
 
 @nox.session
 def integration(session: nox.Session) -> None:
     """The equalities, on real CPU ranks."""
-    python(session, "pytest", "tests-integration", *session.posargs)
+    python(session, "pytest", *SIDE_BY_SIDE, "tests-integration", *session.posargs, **ONE_THREAD)
 
 
 @nox.session
@@ -68,7 +69,7 @@ def gpu_integration(session: nox.Session) -> None:
 def oldest(session: nox.Session) -> None:
     """Every test, on the oldest torch and transformers that are supported."""
     session.install("--group=dev", *(f"--editable=packages/{package}" for package in PACKAGES), *OLDEST)
-    session.run("pytest", *session.posargs)
+    session.run("pytest", *SIDE_BY_SIDE, *session.posargs, env=ONE_THREAD)
 
 
 @nox.session

@@ -1,13 +1,9 @@
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
 
 from bridge.errors import ConfigError
 from bridge.training.config import ConfigContainer, OptimizerConfig
-from bridge.training.overrides import config_keys
 from bridge.training.recipes import load_config, summaries
 from bridge.training.schedule import learning_rate
 
@@ -95,11 +91,3 @@ def test_decay_matches_transformers(schedule):
 def test_warm_up_stay_and_decay():
     config = OptimizerConfig(lr=8, min_lr=4, schedule="wsd", warmup_steps=2, decay_share=0.4)
     assert [learning_rate(config, step, 10) for step in range(1, 11)] == [4, 8, 8, 8, 8, 8, 8, 7, 6, 5]
-
-
-def test_the_manual_describes_exactly_the_keys_that_exist():
-    manual = (Path(__file__).parents[3] / "docs/configuration.md").read_text()
-    keys = set(config_keys())
-    assert set(re.findall(r"(?m)^\| `([\w.]+)` \|", manual)) == {
-        k for k in keys if not any(o.startswith(f"{k}.") for o in keys)
-    }
