@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from bridge.errors import UserError
 from bridge.models.language.tiny import write_rows
 from bridge.training.cli import main
+from harness.docs import run_bridge
 
 
 @pytest.fixture
@@ -124,3 +126,24 @@ def test_the_manuals_python_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(manual.partition("```python")[2].partition("```")[0], {})
     assert (tmp_path / "runs/mine-export/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("prepare clips out", "fox.mp4 has a caption"),
+        ("prepare clips out model.vae=x", "--recipe wan"),
+        ("prepare clips out model.source=./typo/x/y", "neither a folder nor a Hub name"),
+        ("generate ./typo/x/y --prompt a --out a.png", "neither a folder nor a Hub name"),
+        ("generate MODEL --prompt a --out a.png", "--out is of no use to a language model"),
+        ("generate MODEL --prompt a steps=3", "takes no option steps"),
+    ],
+)
+def test_a_command_for_another_kind_of_model_names_the_real_cause(command, message, toy_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "clips").mkdir()
+    for name in ("fox.mp4", "fox.txt"):
+        (tmp_path / "clips" / name).write_text("a fox")
+    with pytest.raises(UserError, match=message):
+        run_bridge(*command.replace("MODEL", str(toy_model())).split())
+    assert not (tmp_path / "out").exists()

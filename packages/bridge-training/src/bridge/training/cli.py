@@ -119,21 +119,11 @@ def prepare(
     rows_per_shard: Annotated[int | None, typer.Option(min=1, help="Default: 10,000 rows of text.")] = None,
 ) -> None:
     """Turn files into Energon shards: text as it is, clips and images as latents."""
-    from bridge.training.config import ConfigContainer
-    from bridge.training.export import recognise_model
-    from bridge.training.overrides import override, parse_overrides
-    from bridge.training.recipes import load_config
-    from bridge.training.runtime.quiet import silence_libraries
-    from bridge.training.task import create_task
+    from bridge.training.overrides import parse_overrides
+    from bridge.training.preparing import write_shards
 
     changes = parse_overrides([f"data.train={source}", *(overrides or ())])
-    silence_libraries()
-    if recipe:
-        config = load_config(recipe, changes)
-    else:
-        model = changes.get("model.source")
-        config = override(recognise_model(model) if isinstance(model, str) else ConfigContainer(), changes)
-    findings = create_task(config).write_shards(out, rows_per_shard, changes.keys())
+    findings = write_shards(changes, out, recipe, rows_per_shard)
     for notice in [*findings.notices, *(f"skipped {example}" for example in findings.bad_examples)]:
         say(f"Note: {notice}")
     say(f"Wrote {findings.rows - findings.bad_rows:,} rows to {out}; skipped {findings.bad_rows:,}")

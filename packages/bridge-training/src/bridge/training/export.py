@@ -85,7 +85,10 @@ def recognise_model(source: str, trust_remote_code: bool = False) -> ConfigConta
     """
     model = ModelConfig(source=source, trust_remote_code=trust_remote_code)
     claims = (recognise(model) for recognise in offered("bridge.recognisers"))
-    return next(filter(None, claims), None) or ConfigContainer(model=model)
+    if (config := next(filter(None, claims), None)) is None:
+        config = ConfigContainer(model=model)
+        _ = create_task(config).parameter_count  # a model that nothing can open says why
+    return config
 
 
 def _checked(task: Task, request: Request) -> Request:

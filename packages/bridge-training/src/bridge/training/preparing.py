@@ -1,0 +1,41 @@
+"""`bridge prepare`: finds the task that knows how to turn a source into shards."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bridge.data.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from bridge.data.scan import Findings
+from bridge.errors import ConfigError
+from bridge.training.config import ConfigContainer
+from bridge.training.export import recognise_model
+from bridge.training.overrides import override
+from bridge.training.recipes import load_config
+from bridge.training.runtime.quiet import silence_libraries
+from bridge.training.task import create_task
+
+_REMEDY = "Give a diffusion model as model.source, or a recipe, as in --recipe wan or --recipe bagel."
+
+
+def _captioned_picture(folder: Path) -> Path | None:
+    """Read as text, such a folder would give shards of its captions alone."""
+    pictures = (path for path in folder.rglob("*") if path.suffix.lower() in IMAGE_SUFFIXES + VIDEO_SUFFIXES)
+    return next((path for path in pictures if path.with_suffix(".txt").exists()), None)
+
+
+def _config_without_recipe(changes: Mapping[str, Any]) -> ConfigContainer:
+    name = changes.get("model.source")
+    config = recognise_model(name) if isinstance(name, str) else ConfigContainer()
+    if config.task == "language":
+        if key := next((key for key in changes if key.startswith("model.")), None):
+            raise ConfigError(f"{key} has no effect on shards of text. {_REMEDY}")
+        if picture := _captioned_picture(Path(str(changes["data.train"])).expanduser()):
+            raise ConfigError(f"{picture} has a caption, and shards of text would hold only that. {_REMEDY}")
+    return override(config, changes)
+
+
+def write_shards(changes: Mapping[str, Any], output: Path, recipe: str | None, rows_per_shard: int | None) -> Findings:
+    """`changes` are dotted keys, `data.train` among them."""
+    silence_libraries()
+    config = load_config(recipe, changes) if recipe else _config_without_recipe(changes)
+    return create_task(config).write_shards(output, rows_per_shard, changes.keys())
