@@ -270,6 +270,12 @@ def test_oversize_samples_are_reported_or_refused(tmp_path):
         create_task(tiny_config(tmp_path, {"data.max_length": 8})).prepare()
 
 
+def test_a_mandatory_sample_longer_than_a_pack_is_skipped_as_announced(tmp_path):
+    task = create_task(tiny_config(tmp_path, {"packing.expected_tokens": 36, "train.batch_size": 24}))
+    assert max(sample["length"] for pack in task.stream.packs(1) for sample in pack) <= 40
+    assert task.data_state(1)["packer"]["counts"]["oversize"] > 0
+
+
 @pytest.mark.parametrize(("damage", "message"), [({"format": 2}, "format 2"), ({"positions": [1]}, "damaged")])
 def test_a_damaged_stream_state_is_refused(tmp_path, damage, message):
     task = create_task(tiny_config(tmp_path))

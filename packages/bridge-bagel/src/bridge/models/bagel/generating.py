@@ -29,10 +29,8 @@ _OFFICIAL_VIT_SIDES = 224, 980
 def load_model(source: BagelSource) -> Bagel:
     """Whole, on this machine's device, with no process group."""
     is_narrow = torch.cuda.is_available() and hardware.is_fast_at_bf16()
-    weights, parts = (
-        source.weights,
-        Parts(torch.bfloat16 if is_narrow else torch.float32, torch.device(hardware.device_type())),
-    )
+    weights = source.weights  # checked before any memory is taken
+    parts = Parts(torch.bfloat16 if is_narrow else torch.float32, torch.device(hardware.device_type()))
     model = Bagel(parts, source.architecture)
     fill(parts.layout, weights)
     return model.eval().requires_grad_(False)
@@ -88,7 +86,7 @@ class Generator:
         destination = request.out and check_destination(request.out, STILL_FORMATS)
         images = [self._views(path, "edit_vit_sides" if destination else "vit_sides") for path in request.images]
         size, generator = self._size([latent for latent, _ in images], options), torch.Generator()
-        generator.seed() if request.seed is None else generator.manual_seed(request.seed)
+        generator.manual_seed(generator.seed() if request.seed is None else request.seed)
         session = Session(self._model, self._source.tokens, self._vae, generator)
 
         opening = session.with_text(Context(), options.system) if options.system else Context()

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from bridge.data.packing import plan_packs
 from bridge.diffusion.autoencoder import ImageAutoencoder
 from bridge.errors import ConfigError
 from bridge.models.bagel import exporting, steps
@@ -22,7 +21,7 @@ from bridge.models.bagel.costs import Costs, encoder_rates, step_flops
 from bridge.models.bagel.data import report
 from bridge.models.bagel.data.dataset import Dataset
 from bridge.models.bagel.data.images import OFFICIAL_SIDES, SIZE_KEYS, sizing
-from bridge.models.bagel.data.stream import Stream, validation_samples
+from bridge.models.bagel.data.stream import Stream, validation_packs
 from bridge.models.bagel.generating import Generator
 from bridge.models.bagel.reference import Reference
 from bridge.models.bagel.sampling import SamplingOptions
@@ -160,9 +159,8 @@ class BagelTask(Task):
         counts, parts = report.Counts().add(samples), steps.own_parts(packs, self.dataset, runtime)
         micro_batches = [steps.micro_batch(part, totals or counts, self.dataset, runtime) for part in parts]
         origins = [[sample["source_id"]["source"] for _, sample in part] for part in parts]
-        return Batch(
-            micro_batches, counts.tokens, counts.trained, step_flops(self._flop_rates, samples, counts), origins
-        )
+        flops = step_flops(self._flop_rates, samples, counts)
+        return Batch(micro_batches, counts.tokens, counts.trained, flops, origins)
 
     def batch(self, step: int, runtime: Runtime) -> Batch:
         return self._batch(steps.keyed(step, self.stream.packs(step)), None, runtime)
@@ -174,11 +172,8 @@ class BagelTask(Task):
         self.stream.resume(step, state)
 
     def validation_batches(self, runtime: Runtime) -> Iterator[Batch]:
-        samples = validation_samples(self.dataset)
-        places = (
-            plan_packs([sample["length"] for sample in samples], self.config.packing.limit, 1)[0] if samples else []
-        )
-        packs, totals = [[samples[place] for place in pack] for pack in places], report.Counts().add(samples)
+        packs = validation_packs(self.dataset)
+        totals = report.Counts().add(chain(*packs))
         for some in batched(steps.keyed("validation", packs), runtime.groups.dp.size()):
             yield self._batch(list(some), totals, runtime)
 

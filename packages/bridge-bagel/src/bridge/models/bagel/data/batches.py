@@ -76,7 +76,10 @@ def attention_mask(split_lens: list[int], attn_modes: list[str]) -> Tensor:
         if mode not in ("causal", "full", "noise"):
             raise ValueError(f"{mode!r} is not an attention mode; those are causal, full and noise")
         own = slice(start, start := start + length)
-        mask[own, own].triu_(1) if mode == "causal" else mask[own, own].zero_()
+        if mode == "causal":
+            mask[own, own].triu_(1)
+        else:
+            mask[own, own] = 0
         if mode != "noise":
             mask[start:, own] = 0
     return mask

@@ -180,7 +180,7 @@ class Dataset:
             [group.config.mandatory for group in self.train],
             self.tokens.special,
             expected_num_tokens=packing.expected_tokens,
-            max_num_tokens_per_sample=self.config.data.max_length,
+            max_num_tokens_per_sample=self.longest_sample,
             max_num_tokens=packing.limit,
             prefer_buffer_before=packing.expected_tokens // 2 if preferred is None else preferred,
             max_buffer_size=packing.buffer_size,

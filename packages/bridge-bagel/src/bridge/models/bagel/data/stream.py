@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from bridge.data.packing import plan_packs
 from bridge.errors import CheckpointError
 from bridge.models.bagel.data.batches import PlacedSample
 from bridge.models.bagel.data.dataset import Dataset, Reader
@@ -53,8 +54,10 @@ class Stream:
         return packs
 
 
-def validation_samples(dataset: Dataset) -> list[PlacedSample]:
+def validation_packs(dataset: Dataset) -> Packs:
     """Every row that fits, once, with nothing dropped and the same timesteps each time."""
     packer = dataset.packer(list(map(Reader, dataset.train)), dropout=False)
     samples = (group.sample(row) for group in dataset.validation for row in range(len(group.index)))
-    return [packer.place(sample) for sample in samples if cost(sample) <= dataset.longest_sample]
+    placed = [packer.place(sample) for sample in samples if cost(sample) <= dataset.longest_sample]
+    plan = plan_packs([sample["length"] for sample in placed], dataset.config.packing.limit, 1)[0] if placed else []
+    return [[placed[place] for place in pack] for pack in plan]
