@@ -19,7 +19,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, masks: list[Tensor]) -> T
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     results = []
     for q, k, v, mask in zip(*(x.split([len(m) for m in masks]) for x in (query, key, value)), masks, strict=True):
-        attended = F.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in (q, k, v)), attn_mask=mask)
+        queries, keys, values = (x.transpose(0, 1)[None] for x in (q, k, v))
+        attended = F.scaled_dot_product_attention(queries, keys, values, mask)
         results.append(attended[0].transpose(0, 1).flatten(1))
     return torch.cat(results)
 
