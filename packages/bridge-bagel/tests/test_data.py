@@ -172,7 +172,11 @@ def test_empty_files_and_captions_and_unread_files_are_mentioned(tmp_path, task_
     (tmp_path / "empty.jsonl").touch()
     (tmp_path / "notes.md").touch()
     write_rows(tmp_path / "test-0.jsonl", [{"image": "a.png", "text": ""}])
-    notices = " ".join(task_for(tmp_path).dataset.notices())
+    (tmp_path / "cut.json").write_text('[{"image": "a.png", "text": "A"}, {"ima')
+    (tmp_path / "linked").symlink_to(tiny.tiny_files())
+    notices = " ".join(task_for(tmp_path, **{"data.max_bad_rows": 1}).dataset.notices())
+    assert "rest of cut.json is skipped" in notices
+    assert "links to folders" in notices
     for words in ("empty.jsonl has no rows", "empty caption", "not read as rows: notes.md", "held-out"):
         assert words in notices
 
@@ -261,6 +265,28 @@ def test_a_mended_image_is_noticed_and_a_pickle_is_not_opened(tmp_path, task_for
         task_for(write_tar(tmp_path / "0.tar", {"a.png": RED, "a.pth": b""})).prepare()
 
 
+@pytest.mark.parametrize("replacement", [tiny.picture("red", "ellipse", (8, 16)), b""])
+def test_an_image_that_changed_after_indexing_stops_one_run(tmp_path, task_for, replacement):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"image": name, "text": "A"} for name in ("a.png", "b.png")])
+    for name in ("a.png", "b.png"):
+        (tmp_path / name).write_bytes(RED)
+    before = task_for(rows).dataset
+    (tmp_path / "a.png").write_bytes(replacement)
+    with pytest.raises(DataError, match="line 1 has changed since"):
+        before.load_image(before.train[0].sample(0).image_tensor_list[0])
+    assert task_for(rows, **{"data.max_bad_rows": 1}).dataset.fingerprint != before.fingerprint
+
+
+def test_lora_targets_name_both_experts_and_a_useless_choice_is_mentioned(task_for):
+    chats = tiny.tiny_files() / "conversations.jsonl"
+    targets = task_for(chats, lora={"rank": 2, "targets": "o_proj"}).adapters.targets
+    assert Counter(name.rpartition(".")[2] for name in targets) == {"o_proj": 2, "o_proj_moe_gen": 2}
+    for expert, count in (("generation", 1), ("understanding", 0)):
+        assert (
+            sum("learns nothing" in n for n in task_for(chats, lora={"rank": 2, "expert": expert}).prepare()) == count
+        )
+
+
 def test_oversize_samples_are_reported_or_refused(tmp_path):
     report = check(tiny_config(tmp_path, {"data.max_length": 50}))
     assert [source.overlong_rows > 0 for source in report.data.sources] == [False, True, True]
@@ -290,6 +316,7 @@ def test_a_damaged_stream_state_is_refused(tmp_path, damage, message):
         ({"data.latent_sides": "8,32"}, "reach 32 pixels, but the model's max_latent_size=4 covers only 16"),
         ({"data.vit_sides": "8,20"}, "ViT grid of 4"),
         ({"model.max_latent_size": 32}, "latent_pos_embed.pos_embed .* was made for 4"),
+        ({"loss": {"ce_weight": 0, "mse_weight": 0}}, "both be 0"),
         ({"data.validation_share": 0.1}, "no meaning for BAGEL"),
         ({"lora": {"rank": 2, "expert": "understanding", "targets": "fc1"}}, "no layer of the understanding expert"),
         ({"lora.rank": 2, "model.init": "random"}, "random weights frozen"),

@@ -58,7 +58,8 @@ def reference_reply(source, items, count):
     return source.tokens.decode(ids)
 
 
-def test_an_answer(source, picture):
+def test_an_answer(source, picture, monkeypatch):
+    monkeypatch.setattr("bridge.models.bagel.sampling._TEXT_AT_ONCE", 3)
     items = [(entry("text"), source.tokens.encode("Be brief")), (entry("vit_image"), picture[1])]
     expected = reference_reply(source, [*items, (entry("text"), source.tokens.encode("What?"))], 12)
     request = Request("What?", (picture[0],), max_new_tokens=12, options={"system": "Be brief"})

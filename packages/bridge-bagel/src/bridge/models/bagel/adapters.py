@@ -18,7 +18,7 @@ def adaptable(tensors: Iterable[str]) -> list[str]:
 
 
 def plan_lora(config: BagelLoraConfig, tensors: Iterable[str]) -> AdapterPlan | None:
-    """Without targets, all of the decoder. With an expert, its layers alone, which targets may name as either's."""
+    """Without targets, all of the decoder. A target such as `q_proj` means both experts', unless one is chosen."""
     plan = plan_adapters(config, None)
     if plan is None or plan.stored is not None:
         return plan
@@ -26,7 +26,7 @@ def plan_lora(config: BagelLoraConfig, tensors: Iterable[str]) -> AdapterPlan | 
     if config.expert or plan.targets is None:
         experts = [config.expert == "generation"] if config.expert else [False, True]
         modules = [module for module in modules if module.startswith(DECODER) and (GENERATION in module) in experts]
-    names = {module: {module, module.replace(GENERATION, "") if config.expert else module} for module in modules}
+    names = {module: {module, module.replace(GENERATION, "")} for module in modules}
     chosen = set() if plan.targets else set(modules)
     for target in plan.targets or ():
         if not (found := {module for module in modules if any(plan.matches(target, name) for name in names[module])}):

@@ -156,6 +156,12 @@ class LossConfig(Section):
     ce_reweighting: bool = False
     """Weight each label by one over the square root of its text's length."""
 
+    @model_validator(mode="after")
+    def _teaches(self) -> Self:
+        if not (self.ce_weight or self.mse_weight):
+            raise ValueError("loss.ce_weight and loss.mse_weight cannot both be 0")
+        return self
+
 
 class BagelLoraConfig(LoraConfig):
     expert: Literal["understanding", "generation"] | None = None

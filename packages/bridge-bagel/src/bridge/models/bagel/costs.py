@@ -51,6 +51,10 @@ class Costs:
             return self._adapter_size(name)
         return 0 if part_of(name) in self.frozen else math.prod(self.shapes[name])
 
+    @property
+    def trained_parts(self) -> set[Part]:
+        return {part_of(name) for name in self.shapes if self._trained(name)}
+
     def flop_rates(self) -> Counter[str]:
         """By what they are counted over: 2 for each product forwards, and 2 for each gradient that is needed."""
         trained = {name: self._trained(name) for name in self.shapes}

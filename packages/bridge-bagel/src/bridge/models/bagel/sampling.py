@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from bridge.diffusion.autoencoder import ImageAutoencoder
@@ -22,6 +22,8 @@ from bridge.models.bagel.tokens import Tokens
 from bridge.models.bagel.vae import encode_slots
 from bridge.settings import Section
 
+_TEXT_AT_ONCE = 512  # so that the causal mask grows only with the length of the context
+
 
 class SamplingOptions(Section):
     width: PositiveInt | None = None
@@ -32,9 +34,9 @@ class SamplingOptions(Section):
     """Noise levels from 1 to 0, so one more than the Euler steps."""
     shift: PositiveFloat = 3.0
     """Above 1, more of the steps are at high noise."""
-    text_guidance: NonNegativeFloat = 3.0
+    text_guidance: float = Field(default=3.0, ge=0, le=1000)
     """Away from the image drawn without the prompt; 1 or less turns all guidance off."""
-    image_guidance: NonNegativeFloat = 1.5
+    image_guidance: float = Field(default=1.5, ge=0, le=1000)
     """Away from the image drawn without `--image`; 1 or less turns it off."""
     guidance_interval: Annotated[tuple[Probability, Probability], BeforeValidator(split_commas)] = (0.4, 1.0)
     """Guidance applies at levels above the first number, up to the second."""
@@ -117,7 +119,9 @@ class Session:
     def with_text(self, context: Context, text: str) -> Context:
         special = self._tokens.special
         ids = [special["bos_token_id"], *self._tokens.encode(text), special["eos_token_id"]]
-        return self._run(context, [self._embedded(ids)], is_text=True)[1]
+        for part in self._embedded(ids).split(_TEXT_AT_ONCE):
+            context = self._run(context, [part], is_text=True)[1]
+        return context
 
     def with_patches(self, context: Context, image: Image.Image) -> Context:
         size = self._shape.vit.patch_size

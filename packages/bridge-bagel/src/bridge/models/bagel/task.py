@@ -123,7 +123,10 @@ class BagelTask(Task):
     def prepare(self) -> list[str]:
         _ = self.adapters, self.source.weights, self.source.vae_files.weights  # downloads and checks them
         data_ranks = current_ranks() // self.config.parallel.tensor
-        return self._size_notices() + self.dataset.notices() + self._dealing_notices(data_ranks or 1)
+        notices = self._size_notices() + self.dataset.notices() + self._dealing_notices(data_ranks or 1)
+        if self.costs.trained_parts == {"generation"} and not any(group.seems_to_draw for group in self.dataset.train):
+            notices.append("only the generation expert is trained, and it learns nothing from conversations")
+        return notices
 
     def identity(self) -> dict[str, Any]:
         config = self.config

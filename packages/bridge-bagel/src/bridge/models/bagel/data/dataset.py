@@ -70,21 +70,36 @@ class Group:
         address = {"group": self.number, "row": row}
         return self._sampler(self.index[row], address, self.config.path, Random(f"{self._key}/{row}/{draw}"))
 
+    @property
+    def _spread_rows(self) -> list[int]:
+        count = min(len(self.index), _ESTIMATE_ROWS)
+        return [n * len(self.index) // count for n in range(count)]
+
     @cached_property
     def costs(self) -> list[int]:
         """Of rows spread over the group."""
-        count = min(len(self.index), _ESTIMATE_ROWS)
-        return [cost(self.sample(n * len(self.index) // count)) for n in range(count)]
+        return [cost(self.sample(row)) for row in self._spread_rows]
+
+    @property
+    def seems_to_draw(self) -> bool:
+        return any(self.index[row]["kind"] != "conversations" for row in self._spread_rows)
 
     def _decode(self, row: int, number: int, frames: tuple[int, ...]) -> list[Image.Image]:
         record = self.index[row]
+        place = record["images"][number]
         try:
-            source = self._fetch(record["images"][number])
-            return (
-                list(map(Image.fromarray, media.read_frames(source, frames))) if frames else [media.read_image(source)]
+            source = self._fetch(place)
+            images = (
+                [*map(Image.fromarray, media.read_frames(source, frames))] if frames else [media.read_image(source)]
             )
+            if not frames and images[0].size != (place["width"], place["height"]):
+                raise BadRowError("has an image of another size")
         except BadRowError as error:
-            raise DataError(f"{record['origin']} has changed since it was checked, and {error}. Restore it.") from None
+            self.index.discard()
+            raise DataError(
+                f"{record['origin']} has changed since it was checked, and {error}. Run again to check the data anew."
+            ) from None
+        return images
 
     def pixels(self, image: Mapping[str, Any]) -> Tensor:
         decoded = self._decoded(image["row"], image["number"], tuple(image.get("frames", ())))[image.get("frame", 0)]

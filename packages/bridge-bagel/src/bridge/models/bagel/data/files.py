@@ -92,6 +92,8 @@ def find_files(group: GroupConfig, validation: bool, notices: list[str]) -> list
         found = [file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts)]
     else:
         found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if linked := sorted(str(folder) for folder in found if folder.is_symlink() and folder.is_dir()):
+        notices.append(f"links to folders are not searched for rows; name them as groups: {some_of(linked)}")
     found = sorted(file for file in found if file.is_file())
     files = _preferred(found)
     companions = () if any(map(_is_image, files)) else (*media.IMAGE_SUFFIXES, *media.VIDEO_SUFFIXES, ".idx")
@@ -219,6 +221,7 @@ def read_rows(path: Path, images: Path | None, options: ReadOptions) -> Iterator
             yield from (RawRow(f"{place} {n}", _cells(value, folder, None)) for n, value in read_file(path, options))
     except (DataError, OSError, UnicodeError, tarfile.TarError, pa.ArrowException) as error:
         reason = str(error).removesuffix(".")
+        options.notify(f"the rest of {path.name} is skipped, and counts as one bad row: {reason}")
         yield RawRow(str(path), BadRowError(f"the rest of the file cannot be read ({reason})"))
 
 

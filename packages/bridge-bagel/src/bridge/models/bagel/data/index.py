@@ -89,6 +89,10 @@ class Index:
     def __getitem__(self, row: int) -> Record:
         return json.loads(self._records[self._offsets[row] : self._offsets[row + 1]])
 
+    def discard(self) -> None:
+        """Has the next run build it again. Looking at every image that rows name would slow each start too much."""
+        (self._folder / "summary.json").unlink(missing_ok=True)
+
     def _cached(self) -> Summary | None:
         try:
             summary = Summary(**json.loads((self._folder / "summary.json").read_bytes()))

@@ -33,11 +33,12 @@ def _members(record: Record, fetch: Fetcher) -> dict[str, bytes]:
 
 def _samples(indexes: list[Index]) -> Iterator[dict[str, bytes]]:
     fetch = Fetcher()
-    for record in (index[row] for index in indexes for row in range(len(index))):
+    for index, record in ((group, group[row]) for group in indexes for row in range(len(group))):
         try:
             yield _members(record, fetch)
         except (BadRowError, OSError) as error:
-            raise DataError(f"{record['origin']} has changed since it was checked: {error}.") from None
+            index.discard()
+            raise DataError(f"{record['origin']} has changed since it was checked ({error}). Run again.") from None
 
 
 def prepare(data: BagelDataConfig, output: Path, rows_per_shard: int | None) -> Findings:
