@@ -143,10 +143,10 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--rows", type=int, default=8, help="per step")
     parser.add_argument("--pattern", default="MEMEM*E", help="the decoder's layers; the released one begins so")
-    parser.add_argument("--compile", action="store_true", help="compile Bridge's elementwise kernels")
+    parser.add_argument("--eager", action="store_true", help="turn off Bridge's default, compiled kernels")
     options = parser.parse_args(arguments)
     shape = shape_of(decoder_of(options.pattern, divisor=8), vision=(160, 4, 2), audio=(128, 3, 1))
-    job = Job(shape, options.steps, options.rows, scale=1, compile=options.compile)
+    job = Job(shape, options.steps, options.rows, scale=1, compile=not options.eager)
 
     with tempfile.TemporaryDirectory() as scratch:
         write(job, folder := Path(scratch))

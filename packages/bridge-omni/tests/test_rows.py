@@ -26,7 +26,7 @@ from bridge.training.sampling import Request
 from bridge.training.task import create_task
 from harness.data import sequences_of
 from harness.docs import run_bridge
-from harness.omni import processed, write_tower
+from harness.omni import processed, write_qwen, write_tower
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE, QUESTION = {"type": "image", "path": "a.png"}, {"type": "text", "text": "What?"}
@@ -83,6 +83,7 @@ def test_every_spelling_of_a_row_is_the_same_data(folder):
         chat({"type": "image_path", "content": ".\\a.png"}, {"type": "text", "content": "What?"}),
         chat({"type": "image_binary", "binary": encoded}, QUESTION),
         chat({"type": "image", "index": 0, "text": None}, QUESTION) | {"images": ["a.png"]},
+        chat(IMAGE, QUESTION) | {"image": "a.png"},
         {"image": "a.png", "conversations": turns},
         {"Image": '["a.png"]', "audio": "", **plain},
     ]
@@ -131,6 +132,10 @@ def test_labels_skip_media_and_words_stay_words(folder):
         (chat({"type": "audio", "path": "click.wav"}), "the shortest usable"),
         (chat({"type": "audio", "path": "long.wav"}), "70 s, whose 876 tokens are more than data.max_length=200"),
         (chat("x" * 190, IMAGE), "media are never cut"),
+        (chat(IMAGE) | {"image": "other.png"}, "0 <image> placeholders for 1 image file"),
+        (chat({"type": "image", "index": 1}, {"type": "image", "index": 0}) | {"images": ["a.png"] * 2}, "out of turn"),
+        (chat({"type": "video", "path": "a.mp4", "video_start": 1}), "files are used whole"),
+        (chat(IMAGE | {"path": "strip.png"}), "at most 200 times the other"),
         (chat(*[IMAGE] * 4097), "the limit is 4,096"),
         (chat(IMAGE | {"path": "huge.png"}), "134,217,728"),
         (chat("\U0010fffa"), "reserves for locating media"),
@@ -141,6 +146,7 @@ def test_labels_skip_media_and_words_stay_words(folder):
 )
 def test_bad_media_follow_the_bad_row_policy(folder, row, complaint):
     (folder / "cut.png").write_bytes((folder / "a.png").read_bytes()[:-200])
+    tiny.picture("red", 20_000, 1).save(folder / "strip.png")
     (folder / "huge.png").write_bytes(png_header(20_000, 20_000))
     for name, samples in (("click", 80), ("long", 70 * 8000)):
         soundfile.write(folder / f"{name}.wav", np.zeros(samples), 8000)
@@ -156,8 +162,12 @@ def test_changed_and_restored_files_are_noticed(folder):
     shutil.copy(folder / "a.png", folder / "b.png")
     before = task_on(file).dataset
     assert task_on(file).dataset.indexes[0][1].was_cached
-    tiny.picture("blue", 70, 40).save(folder / "b.png")
+    tiny.picture("blue", 90, 40).save(folder / "b.png")
     assert task_on(file).dataset.train.fingerprint != before.train.fingerprint
+    rows = before.train.take(0, 2)  # a run under way keeps its own index
+    assert rows[0].sequences[0].media[0].media.location == folder / "a.png"
+    with pytest.raises(DataError, match=r"b\.png has changed"):
+        rows[1]
 
 
 def test_long_sound_is_chunked_and_long_video_is_thinned(folder):
@@ -195,6 +205,7 @@ def test_check_counts_tokens_per_modality(folder, capsys):
         ("omni-tiny", {"model.freeze": "language,vision,audio", "lora.rank": 2}, "nothing to adapt"),
         ("omni-tiny", {"model.freeze": "audio", "optimizer.lr_scales.audio": 2}, "frozen or absent"),
         ("omni-tiny", {"model.processor_options": {"max_patches": 4}}, "Did you mean max_num_patches"),
+        ("omni-tiny", {"model.processor_options": {"patch_size": 8}}, "patch_size is no option"),
         ("omni-tiny", {"model.source": "llama"}, "takes text alone"),
         ("omni-tiny", {"model.source": "llama", "model.vision": "whisper"}, "takes a SigLIP or CLIP"),
         ("omni-tiny", {"model.source": "llama", "model.audio": "whisper"}, "has image, which this model does not"),
@@ -218,6 +229,17 @@ def test_a_newer_export_is_refused(tmp_path):
     (tmp_path / "omni.json").write_text('{"format": 2}')
     with pytest.raises(ModelError, match="Upgrade Bridge"):
         generate(tmp_path, [Request("?")])
+
+
+def test_a_video_gets_the_tokens_of_a_processor_that_rewrites_its_delimiters(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model := write_qwen(folder / "model"))
+    parts = transformers.Qwen2VLImageProcessor(), tokenizer, transformers.Qwen3VLVideoProcessor()
+    (processor := transformers.Qwen3VLProcessor(*parts, chat_template=tokenizer.chat_template)).save_pretrained(model)
+    row = chat({"type": "video", "path": "a.mp4"}, QUESTION)
+    (sequence,) = sequences_of(
+        task_on(write_rows(folder / "rows.jsonl", [row]), {"model.source": model}, "vlm").dataset
+    )
+    assert sequence.tokens.tolist() == processed(processor, [row["messages"]], folder)["input_ids"][0].tolist()
 
 
 @pytest.mark.hub

@@ -5,10 +5,11 @@ A message's content stays one string, in which a reserved character marks each i
 
 import base64
 import binascii
+import os
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,6 +30,7 @@ MEMBERS = "__members__"
 _MARKER = re.compile(f"<({'|'.join(KINDS)})>")
 _PART_TYPE = re.compile(f"(?:input_)?({'|'.join(KINDS)})(?:_url|_path|_binary)?")
 _DATA_URI = re.compile(r"data:[^,]{0,200};base64,")
+_TRIM = re.compile(r"(^|_)(start|end|offset|duration|nframes|fps)($|_)")
 _MAX_PATH = 4096
 
 
@@ -39,6 +41,8 @@ class Extent:
     path: Path
     start: int
     size: int
+    descriptor: int | None = field(default=None, compare=False)
+    """Of `path`, where its owner holds it open because another process may replace it."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class Media:
         if not isinstance(extent := self.location, Extent):
             return extent
         try:
+            if extent.descriptor is not None:
+                return os.pread(extent.descriptor, extent.size, extent.start)
             with extent.path.open("rb") as file:
                 file.seek(extent.start)
                 return file.read(extent.size)
@@ -91,6 +97,7 @@ class Attachments:
 
     def __init__(self, cells: Mapping[Kind, Any], members: Mapping[str, Media], folder: Path) -> None:
         self._members, self._unnamed_members, self._folder = members, dict(members), folder
+        self._bare_parts = Counter[Kind]()
         self._listed = {kind: deque(self._items(kind, cells.get(kind))) for kind in KINDS}
 
     def _items(self, kind: Kind, cell: Any) -> list[Media]:
@@ -139,8 +146,14 @@ class Attachments:
         if not (known := _PART_TYPE.fullmatch(str(part["type"]))):
             raise BadRowError(f"has a part of type {part['type']!r}; use text, image, video or audio")
         kind = KINDS[KINDS.index(known[1])]
-        is_bare = all(key in ("type", "index") or value == "" for key, value in part.items())
-        return (kind,) if is_bare else self._item(kind, part)
+        if trims := [key for key in part if _TRIM.search(key)]:
+            raise BadRowError(f"has a {kind} part with {trims[0]!r}, but files are used whole. Cut the file instead")
+        if not all(key in ("type", "index") or value == "" for key, value in part.items()):
+            return self._item(kind, part)
+        if part.get("index", self._bare_parts[kind]) != self._bare_parts[kind]:
+            raise BadRowError(f"has a {kind} part with index {part['index']!r} out of turn. List the files in order")
+        self._bare_parts[kind] += 1
+        return (kind,)
 
     def _add_members(self, kind: Kind) -> None:
         """A shard's row often still lists the paths that its members were packed from."""
@@ -154,9 +167,14 @@ class Attachments:
         pieces = {n: list(self._pieces(m)) for n, m in enumerate(messages) if not isinstance(m["content"], dict)}
         for kind in reversed(KINDS):
             self._add_members(kind)
+            named = [
+                piece for turn in pieces.values() for piece in turn if isinstance(piece, Media) and piece.kind == kind
+            ]
+            if list(self._listed[kind]) == named and not any((kind,) in turn for turn in pieces.values()):
+                self._listed[kind].clear()  # the column repeats what the parts say
             wanted, given = sum(turn.count((kind,)) for turn in pieces.values()), len(self._listed[kind])
             asking = next((n for n, message in enumerate(messages) if message["role"] == "user"), None)
-            if given and not wanted and asking is not None:
+            if given and not wanted and not named and asking is not None:
                 pieces[asking][:0] = [(kind,)] * given
             elif wanted != given:
                 files = f"{given} {kind} file{'s' * (given != 1)}"

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # No real text averages more characters per token, so a row this long is over-long without tokenising it.
 MAX_CHARS_PER_TOKEN = 256
+MEDIA_VERSION = 1
+"""Part of the cache key of indexes with media alone."""
 _LITERAL = "special-token text was tokenised as ordinary characters"
 _LOST_REASONING = "the chat template leaves out the reasoning of earlier turns"
 
@@ -127,7 +129,7 @@ class Encoder:
 
         settings = config.model_dump(include={"loss_on", "max_length", "overlong"})
         described = [self._backend.to_str(), sources, variables, settings, self._document_frame, vocab_size, pairs]
-        described += [media.identity] if media else []
+        described += [media.identity, MEDIA_VERSION] if media else []
         self.identity = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
 
     def __call__(self, record: Record) -> list[Sequence]:

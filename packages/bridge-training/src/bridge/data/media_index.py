@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 
 from bridge.data.attachments import KINDS, Extent, Media
 from bridge.data.encoder import MediaSpan
+from bridge.errors import DataError
 
 _FILES = ("media_entries", "media", "embedded", "watched")
 _ENTRY = np.dtype([("start", "<i8"), ("size", "<i8"), *((kind, "<i4") for kind in KINDS)])
@@ -54,7 +56,7 @@ class MediaWriter:
 
     def _place(self, location: Path | bytes | Extent) -> list[Any]:
         if isinstance(location, Path):
-            return [str(location.absolute())]
+            return [str(location.absolute()), *_state(str(location))[1:2]]
         if isinstance(location, Extent):
             return [str(location.path.absolute()), location.start, location.size]
         return ["embedded", self._files["embedded"].tell(), self._files["embedded"].write(location)]
@@ -70,12 +72,19 @@ class MediaReader:
     def __init__(self, folder: Path) -> None:
         self._folder, entries = folder, folder / "media_entries"
         self.entries = np.memmap(entries, _ENTRY, "r") if entries.stat().st_size else np.empty(0, _ENTRY)
+        # Held open, since another run builds the index anew when a file changes.
+        self._descriptors = {name: os.open(folder / name, os.O_RDONLY) for name in ("media", "embedded")}
+        for descriptor in self._descriptors.values():
+            weakref.finalize(self, os.close, descriptor)
+
+    def _location(self, path: str, *numbers: int) -> Path | Extent:
+        if len(numbers) == 2:
+            return Extent(self._folder / path, numbers[0], numbers[1], self._descriptors.get(path))
+        if _state(path)[1:2] != list(numbers):
+            raise DataError(f"{path} has changed or gone since the run began. Restore it, and start the run again.")
+        return Path(path)
 
     def __getitem__(self, row: int) -> tuple[MediaSpan, ...]:
         offset, size, *_ = self.entries[row].tolist()
-        with (self._folder / "media").open("rb", buffering=0) as file:
-            described = json.loads(os.pread(file.fileno(), size, offset))
-        return tuple(
-            MediaSpan(Media(kind, Extent(self._folder / path, *extent) if extent else Path(path)), start, stop)
-            for kind, start, stop, path, *extent in described
-        )
+        described = json.loads(os.pread(self._descriptors["media"], size, offset))
+        return tuple(MediaSpan(Media(kind, self._location(*at)), start, stop) for kind, start, stop, *at in described)

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from bridge.data.attachments import Kind, Media
-from bridge.data.media import Source, probe_audio, read_audio, read_image
+from bridge.data.media import Source, probe_audio, read_audio
 from bridge.data.rows import BadRowError
 from bridge.errors import ModelError
 from bridge.models.nemotron_omni.config import VIDEO_SETTINGS, MediaDataConfig
 from bridge.models.nemotron_omni.geometry import parts_of, patchify
-from bridge.models.nemotron_omni.processors import refusing_failures, sample_video, settings_of
+from bridge.models.nemotron_omni.processors import read_picture, refusing_failures, sample_video, settings_of
 from bridge.models.nemotron_omni.sources import FEATURE_TOKENS, NemotronSource, OmniSource
 from bridge.models.nemotron_omni.towers import WHISPER
 
@@ -69,13 +69,15 @@ class Frontend:
         tower = self._towers["vision"]
         pixels = tower.processor(images=pictures, input_data_format="channels_first", return_tensors="pt").pixel_values
         if pixels.shape[-2:] != (side := tower.config.image_size, side):
-            raise ModelError(f"The vision tower takes {side} x {side} pixels; its processor gives {pixels.shape[-2:]}.")
+            raise ModelError(
+                f"The vision tower takes {side} x {side} pixels; its processor gives {tuple(pixels.shape[-2:])}."
+            )
         patch = tower.config.patch_size
         tokens = self.placeholders["image"] * tower.picture_tokens((side // patch, side // patch))
         return Features("".join(label + tokens for label in labels), patchify(pixels, patch), (side, side), [], pixels)
 
     def _image(self, source: Source) -> Features:
-        return self._pictures([np.array(read_image(source)).transpose(2, 0, 1)], [""])
+        return self._pictures([np.array(read_picture(source)).transpose(2, 0, 1)], [""])
 
     def _video(self, source: Source) -> Features:
         frames, metadata = sample_video(source, self._data)
@@ -120,7 +122,7 @@ class NemotronFrontend(Frontend):
         return super().identity, settings_of(self._processor.video_processor)
 
     def _image(self, source: Source) -> Features:
-        processed = self._processor.image_processor(images=read_image(source), return_tensors="pt")
+        processed = self._processor.image_processor(images=read_picture(source), return_tensors="pt")
         height, width = (processed.image_grid_hw[0] * self._patch).tolist()
         text = self._processor.replace_image_token(processed, 0)
         return Features(text, processed.pixel_values[None], (height, width), [], processed)

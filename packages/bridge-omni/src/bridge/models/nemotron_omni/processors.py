@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL.Image import Image
 from transformers.video_utils import VideoMetadata
 
 from bridge.data import media
@@ -13,6 +14,7 @@ from bridge.data.rows import BadRowError
 from bridge.errors import ConfigError, did_you_mean
 from bridge.models.nemotron_omni.config import MediaDataConfig
 
+MAX_ASPECT_RATIO = 200
 LONGEST_FRAME_SIDE = 2048
 """Larger frames shrink as they are decoded, since a processor would hold all of them in fp32."""
 
@@ -25,9 +27,24 @@ def frame_numbers(video: media.VideoInfo, data: MediaDataConfig) -> list[int]:
     return numbers
 
 
+def _check_shape(source: media.Source, width: int, height: int) -> None:
+    """Processors scale the shorter side up, so a thin strip of a few bytes could fill the memory."""
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise BadRowError(
+            f"has {media.describe(source)} of {width:,} x {height:,} pixels; "
+            f"one side may be at most {MAX_ASPECT_RATIO} times the other"
+        )
+
+
+def read_picture(source: media.Source) -> Image:
+    _check_shape(source, *(picture := media.read_image(source)).size)
+    return picture
+
+
 def sample_video(source: media.Source, data: MediaDataConfig) -> tuple[NDArray[np.uint8], VideoMetadata]:
     """[frames, RGB, height, width], and what a processor needs to give their times."""
     video = media.probe_video(source)
+    _check_shape(source, video.width, video.height)
     numbers = frame_numbers(video, data)
     # Processors divide these by the rate, which gives the right time for a varying rate only after this.
     nominal = [round(video.times[number] * video.fps) for number in numbers]

@@ -23,6 +23,7 @@ from bridge.training.config import ModelConfig
 SENSES: tuple[Sense, ...] = ("vision", "audio")
 PROJECTORS_FILE = "projectors.safetensors"
 FEATURE_TOKENS: dict[Sense, str] = {"vision": "<|image_feature|>", "audio": "<|audio_feature|>"}
+_SET_BY_THE_MODEL = {"patch_size", "downsample_ratio", "temporal_patch_size"}
 _COMPOSING_KEYS = ("vision", "audio", "vision_merge", "audio_merge", "projector_width")
 
 
@@ -110,7 +111,7 @@ class NemotronSource(OmniSource):
         config, nested = self.whole.config, self._stored("processor_config.json")
         classes = omni.NemotronH_Omni_Reasoning_V3ImageProcessor, omni.NemotronH_Omni_Reasoning_V3VideoProcessor
         options, older = self.settings.processor_options, self._stored("preprocessor_config.json")
-        require_known_options(options, option_names(classes[0]) | option_names(classes[1]))
+        require_known_options(options, (option_names(classes[0]) | option_names(classes[1])) - _SET_BY_THE_MODEL)
 
         def build(kind: Any, settings: dict[str, Any], **fixed: Any) -> Any:
             known = option_names(kind) | {"norm_mean", "norm_std"}

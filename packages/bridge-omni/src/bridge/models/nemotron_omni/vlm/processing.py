@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from bridge.data.attachments import Kind, Media
-from bridge.data.media import MAX_DECODED_BYTES, image_size, read_image
+from bridge.data.encoder import chat_template_source
+from bridge.data.media import MAX_DECODED_BYTES, image_size
 from bridge.data.rows import BadRowError
 from bridge.errors import ModelError
 from bridge.models.nemotron_omni.config import VIDEO_SETTINGS, MediaDataConfig
-from bridge.models.nemotron_omni.processors import refusing_failures, sample_video, settings_of
+from bridge.models.nemotron_omni.processors import read_picture, refusing_failures, sample_video, settings_of
 
 _TEXT_INPUTS = ("input_ids", "attention_mask")
 # A tokenizer keeps its padding as a setting, which may not change while another thread uses it.
@@ -35,7 +36,11 @@ class ProcessorFrontend:
             raise ModelError(f"{type(processor).__name__} names no image_token or no EOS token, so vlm cannot use it.")
         self.placeholders: dict[Kind, str] = {"image": str(processor.image_token)}
         if getattr(processor, "video_processor", None) and getattr(processor, "video_token", None):
-            self.placeholders["video"] = str(processor.video_token)
+            # Some processors drop the delimiters that their template puts around a video, so they must see them.
+            opening, closing = (getattr(processor, f"vision_{side}_token", "") for side in ("start", "end"))
+            delimited = f"{opening}{processor.video_token}{closing}"
+            is_delimited = delimited in chat_template_source(self._tokenizer, data)
+            self.placeholders["video"] = delimited if is_delimited else str(processor.video_token)
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
 
     @property
@@ -46,7 +51,7 @@ class ProcessorFrontend:
     def _process(self, rows: list[list[Media]], padding: bool) -> Mapping[str, Any]:
         separator, arguments = self._tokenizer.eos_token, dict[str, Any]()
         texts = [separator.join(["", *(self.placeholders[item.kind] for item in row), ""]) for row in rows]
-        if any(images := [[read_image(item.source()) for item in row if item.kind == "image"] for row in rows]):
+        if any(images := [[read_picture(item.source()) for item in row if item.kind == "image"] for row in rows]):
             arguments["images"] = images
         if videos := [sample_video(item.source(), self._data) for row in rows for item in row if item.kind == "video"]:
             frames, metadata = zip(*videos, strict=True)
