@@ -62,7 +62,9 @@ class MediaWriter:
         return ["embedded", self._files["embedded"].tell(), self._files["embedded"].write(location)]
 
     def add(self, spans: Iterable[MediaSpan]) -> None:
-        described = [[span.media.kind, span.start, span.stop, *self._place(span.media.location)] for span in spans]
+        described: list[Any] = [
+            [span.media.kind, span.start, span.stop, *self._place(span.media.location)] for span in spans
+        ]
         tokens = [sum(stop - start for of, start, stop, *_ in described if of == kind) for kind in KINDS]
         start, size = self._files["media"].tell(), self._files["media"].write(json.dumps(described).encode())
         self._files["media_entries"].write(np.array((start, size, *tokens), _ENTRY).data)
