@@ -57,7 +57,7 @@ def test_the_decoder_and_the_vit_compute_what_transformers_does(tmp_path, siglip
     causal = [lambda *qkv: _attend(*qkv, causal=True)] * 3
     (hidden,) = model.backbone([model.embed_tokens(ids)], [torch.arange(len(ids))], causal)
     expected = transformers.AutoModelForCausalLM.from_pretrained(decoder)(ids[None]).logits[0]
-    torch.testing.assert_close(hidden @ model.lm_head.T, expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(hidden @ model.head.T, expected, rtol=1e-4, atol=1e-4)
 
     vit = siglip[1]
     x = vit.embeddings(image[None])

@@ -189,7 +189,8 @@ class BagelPacker:
     def _skip(self, sample: BagelSample, reason: str) -> None:
         self.counts[reason] += 1
         level = logging.WARNING if self.counts[reason] == 1 else logging.DEBUG
-        logger.log(level, "Skipped %s: %s, with %d tokens", self._source_id(sample), reason, cost(sample))
+        group, source = self._source_id(sample).values()
+        logger.log(level, "Skipped %s (%s, %d tokens) in the group %s", source, reason, cost(sample), group)
 
     def _append(self, sample: BagelSample) -> None:
         self._pack_sequence(sample, self._status)
