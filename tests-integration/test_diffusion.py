@@ -149,8 +149,11 @@ def test_a_resumed_run_has_the_same_draws_and_average(run, tmp_path):
     changes = {"ema.decay": 0.5, "flow.caption_dropout": 0.5, "train.steps": 4, "data.validation_share": 0.25}
     whole, parts = (tiny_config("wan", tmp_path / name, changes) for name in ("whole", "parts"))
     expected = run(whole)
-    run(override(parts, {"train.steps": 2}))
+    run(override(parts, {"train.steps": 2, "sample": {"scheduler": "euler", "negative_prompt": "blur"}}))
     resumed = run(parts)
+    export(parts.output, tmp_path / "export")
+    assert "blur" not in (tmp_path / "export/bridge.json").read_text()
+    assert "UniPC" in (tmp_path / "export/scheduler/scheduler_config.json").read_text()
     assert column(resumed) == pytest.approx(column(expected), abs=1e-6)
     assert resumed[-1]["val_loss"] == pytest.approx(expected[-1]["val_loss"], abs=1e-6)
     first, second = (Checkpoint(tmp_path / name / "checkpoints/step-4", ema=True) for name in ("whole", "parts"))

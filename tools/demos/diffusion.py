@@ -5,25 +5,41 @@ from itertools import cycle, product
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 
 from bridge.data.media import probe_video, read_frames
 from bridge.diffusion.pictures import write_sample
-from bridge.diffusion.tiny import DIRECTIONS, moving_square
+from bridge.diffusion.tiny import COLOURS, DIRECTIONS
 from bridge.training.export import generate
 from bridge.training.sampling import Request
 
-SIZE = 32, 32, 4
+SIDE, FRAMES = 32, 4
+_SQUARE, _SPEED = 10, 4  # in pixels, and pixels a frame
 SAMPLES_PER_DIRECTION = 10
+_FIRST_SEED = 1000
 _BRIGHT = 128
 _SHAPE_SHARE = 0.03, 0.3  # of a frame; the true square covers 0.1
-_LEAST_TRAVEL = 0.2  # of a side; the true square travels 0.5
+_LEAST_TRAVEL = 0.2  # of a side; the true square travels 0.375
+
+
+def draw_clip(direction: str, seed: int) -> NDArray[np.uint8]:
+    """A square leaves from near the middle, and turns from yellow to red on its way."""
+    generator, way = np.random.default_rng(seed), np.array(DIRECTIONS[direction])
+    start = (SIDE - _SQUARE) // 2 - way * generator.integers(1, 4) + way[::-1] * generator.integers(-5, 6)
+    clip = np.full((FRAMES, SIDE, SIDE, 3), 24, np.uint8)
+    for number, (frame, colour) in enumerate(
+        zip(clip, np.linspace(COLOURS["yellow"], COLOURS["red"], FRAMES), strict=True)
+    ):
+        x, y = start + way * _SPEED * number
+        frame[y : y + _SQUARE, x : x + _SQUARE] = colour
+    return clip
 
 
 def write_clips(folder: Path, count: int) -> None:
     for number, direction in zip(range(count), cycle(DIRECTIONS)):
-        write_sample(moving_square(*SIZE, direction, "yellow", seed=number), folder / f"{number:04d}.mp4", fps=4)
+        write_sample(torch.from_numpy(draw_clip(direction, number)), folder / f"{number:04d}.mp4", fps=4)
         (folder / f"{number:04d}.txt").write_text(f"moving {direction}")
 
 
@@ -52,7 +68,7 @@ def score(run: str, folder: Path) -> None:
     cases = list(product(DIRECTIONS, range(SAMPLES_PER_DIRECTION)))
     requests = [
         Request(f"moving {direction}", out=folder / f"{direction}-{number}.mp4", seed=seed)
-        for seed, (direction, number) in enumerate(cases)
+        for seed, (direction, number) in enumerate(cases, _FIRST_SEED)
     ]
     paths = map(Path, generate(run, requests))
     clips = [read_frames(path, range(probe_video(path).frames)) for path in paths]
@@ -68,7 +84,7 @@ def main(arguments: list[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     writing, scoring = commands.add_parser("clips"), commands.add_parser("score")
     writing.add_argument("folder", type=Path)
-    writing.add_argument("--count", type=int, default=192)
+    writing.add_argument("--count", type=int, default=96)
     scoring.add_argument("run")
     scoring.add_argument("folder", type=Path, help="for the samples")
     options = parser.parse_args(arguments)

@@ -80,7 +80,9 @@ def test_megatron_bridge_shards_of_flux_load_and_are_scaled(configured):
     for clip, expected in zip(clips_of(config), (pooled, pooled, torch.zeros(16)), strict=True):
         found = clip.latents[:, 0], clip.caption.text, clip.caption.pooled
         torch.testing.assert_close(found, ((raw - 0.12) * 0.36, text, expected))
-    assert "in 1 rows, the pooled text is missing" in check(config).data.notices[0]
+    report = check(config).data
+    assert "in 1 rows, the pooled text is missing" in report.notices[0]
+    assert report.largest_pack == 4 * (6 + 8)  # captions take room in FLUX's packs
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 
@@ -16,6 +17,7 @@ from bridge.training.export import generate
 from bridge.training.recipes import load_config
 from bridge.training.sampling import Request
 from bridge.training.task import create_task
+from demos.diffusion import direction_of, draw_clip
 from harness.diffusion import tiny_config
 from harness.docs import run_page
 
@@ -91,6 +93,38 @@ def test_tables_of_captions(prepare, clips, name, table, changes):
     assert (clip.metadata["file"], clip.metadata["caption"]) == ("0001.png", "a café;\nopen")
 
 
+def test_a_table_without_captions_lists_its_columns(prepare, clips):
+    (clips / "table.csv").write_text("file,says\n0001.png,a fox\n")
+    with pytest.raises(DataError, match=r"line 2: has no column 'caption'; its columns are file, says\. Set data"):
+        prepare(clips / "table.csv")
+
+
+def test_linked_folders_are_followed_once_and_slow_clips_counted(prepare, clips, tmp_path):
+    (clips / "linked").symlink_to(tiny.write_clips(tmp_path / "more", [(16, 16, 5)], fps=8))
+    (clips / "loop").symlink_to(clips)
+    stored, findings = prepare(clips, {"data.fps": 16})
+    assert len(stored) == 5
+    assert "1 clips are slower than data.fps, and keep their own rate" in findings.notices
+
+
+def test_a_new_models_settings_are_typed(tmp_path):
+    def settings(architecture):
+        changes = {"model": {"init": "random", "architecture": architecture}}
+        return create_task(tiny_config("wan", tmp_path, changes)).source.family.settings
+
+    assert settings({"eps": "1e-5"})["eps"] == 1e-5
+    with pytest.raises(UserError, match=r"model\.architecture: num_layers is many"):
+        settings({"num_layers": "many"})
+
+
+def test_the_demos_scorer_accepts_only_the_true_motion():
+    for seed, direction in enumerate(tiny.DIRECTIONS):
+        clip = draw_clip(direction, seed)
+        assert direction_of(clip) == direction != direction_of(clip[::-1])
+        noise = np.random.default_rng(seed).integers(0, 256, clip.shape)
+        assert [direction_of(other) for other in (clip[[0, 0, 0, 0]], clip[[0, 2, 1, 3]], noise)] == [None] * 3
+
+
 def test_every_bad_clip_is_named_before_any_is_encoded(prepare, clips, tmp_path):
     (clips / "0000.mp4").write_bytes((clips / "0000.mp4").read_bytes()[:300])
     (clips / "0002.txt").unlink()
@@ -153,6 +187,7 @@ def test_what_cannot_be_prepared(prepare, clips, name, changes, message):
         ({"options": {"frames": 8}}, "such as 5"),
         ({"options": {"width": 8192, "height": 8192}}, "the limit is"),
         ({"options": {"embedded_guidance": 2}}, "for FLUX-dev"),
+        ({"out": Path("clip.webp")}, "67,392 pixels wide"),
         ({"temperature": 1.0}, "are for text"),
         ({"prompt": "long " * 200}, "Shorten it"),
     ],

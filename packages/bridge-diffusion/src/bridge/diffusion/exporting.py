@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from bridge.diffusion.components import DIFFUSERS_STEM, INDEX_FILE, Component
+from bridge.diffusion.config import SampleConfig
 from bridge.diffusion.sampling import Sampler
 from bridge.diffusion.source import Defaults, PipelineSource
 from bridge.models.language.exporting import Trained, merger
@@ -23,10 +24,18 @@ def _write_config(path: Path, class_name: str, settings: dict[str, Any]) -> None
     path.write_text(json.dumps(origin | settings, indent=2))
 
 
-def write_assets(sampler: Sampler, precision: Precision, folder: Path) -> None:
-    """All of a pipeline but its weights."""
-    source, family, scheduler = sampler.source, sampler.source.family, sampler.scheduler
-    _write_config(folder / "transformer" / "config.json", family.transformer_class, family.settings)
+def write_assets(source: PipelineSource, usual: SampleConfig, folder: Path) -> None:
+    """What stays the same throughout a run. `usual` is the size that its data has most of."""
+    _write_config(folder / "transformer" / "config.json", source.family.transformer_class, source.family.settings)
+    Defaults(text_length=source.text_length, sample=usual).write(folder)
+    for text in filter(None, (source.t5, source.clip)):
+        text.tokenizer.save_pretrained(folder / f"tokenizer{text.suffix}")
+
+
+def write_settings(source: PipelineSource, chosen: SampleConfig, precision: Precision, folder: Path) -> None:
+    """Completes a copy of the assets with how to sample, which may change whenever the run resumes."""
+    sampler = Sampler.of(source, chosen.over(Defaults.read(Component(str(folder))).sample))
+    family, scheduler = source.family, sampler.scheduler
     scheduler.save_config(folder / "scheduler")
     Defaults(text_length=source.text_length, precision=precision, sample=sampler.options).write(folder)
     parts: dict[str, Any] = {
@@ -37,7 +46,6 @@ def write_assets(sampler: Sampler, precision: Precision, folder: Path) -> None:
         "tokenizer": [None, None],
     }
     for text in filter(None, (source.t5, source.clip)):
-        text.tokenizer.save_pretrained(folder / f"tokenizer{text.suffix}")
         parts[f"tokenizer{text.suffix}"] = ["transformers", type(text.tokenizer).__name__]
         parts[f"text_encoder{text.suffix}"] = ["transformers", text.class_name]
     _write_config(folder / INDEX_FILE, family.pipeline_class, parts)

@@ -12,6 +12,7 @@ from bridge.errors import ConfigError
 
 STILL_FORMATS = (".png", ".jpg", ".jpeg", ".webp")
 MOVING_FORMATS = (".mp4", ".gif")
+_WIDEST = {".jpg": 65_500, ".jpeg": 65_500, ".webp": 16_383}
 
 
 def to_bytes(pixels: Tensor) -> Tensor:
@@ -30,6 +31,12 @@ def check_destination(path: Path | None, formats: tuple[str, ...] = STILL_FORMAT
     if path.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ConfigError(f"--out {path} cannot be written. Choose another place.")
     return path
+
+
+def check_strip(path: Path, width: int) -> None:
+    """`width` is that of all frames side by side."""
+    if width > (limit := _WIDEST.get(path.suffix.lower(), width)):
+        raise ConfigError(f"--out {path}: the frames are {width:,} pixels wide, over its {limit:,}. Use .mp4 or .png.")
 
 
 def _write_mp4(frames: Tensor, path: Path, fps: float) -> None:

@@ -10,7 +10,14 @@ from torch import Tensor
 
 from bridge.diffusion.config import SampleConfig
 from bridge.diffusion.data.examples import Caption
-from bridge.diffusion.pictures import MOVING_FORMATS, STILL_FORMATS, check_destination, to_bytes, write_sample
+from bridge.diffusion.pictures import (
+    MOVING_FORMATS,
+    STILL_FORMATS,
+    check_destination,
+    check_strip,
+    to_bytes,
+    write_sample,
+)
 from bridge.diffusion.progress import with_progress
 from bridge.diffusion.schedulers import make_scheduler
 from bridge.diffusion.source import PipelineSource
@@ -53,6 +60,8 @@ class Sampler:
         shape = vae.channels, (frames - 1) // vae.frame_stride + 1, height // vae.stride, width // vae.stride
         if (tokens := family.tokens(shape)) > MAX_TOKENS:
             raise ConfigError(f"That sample would have {tokens:,} tokens; the limit is {MAX_TOKENS:,}. Ask for less.")
+        if max(family.grid(shape)) > (most := family.settings.get("rope_max_seq_len", MAX_TOKENS)):
+            raise ConfigError(f"That sample spans more than the model's {most:,} positions on one axis. Ask for less.")
         make_scheduler(source.scheduler_settings, options)
         return cls(source, options, shape)
 
@@ -112,6 +121,8 @@ def write_samples(source: PipelineSource, defaults: SampleConfig, requests: Sequ
     if any(request.temperature or request.max_new_tokens != Request.max_new_tokens for request in requests):
         raise ConfigError("--temperature and --max-new-tokens are for text. Use steps=N and guidance=SCALE.")
     samplers = [Sampler.of(source, SampleConfig(**request.options).over(defaults)) for request in requests]
+    for path, sampler in zip(paths, samplers, strict=True):
+        check_strip(path, (sampler.options.width or 0) * (sampler.options.frames or 0))
     texts = list(dict.fromkeys([*(r.prompt for r in requests), *(sampler.negative_prompt for sampler in samplers)]))
     captions = dict(zip(texts, source.captions.prompts(texts), strict=True))
 

@@ -4,7 +4,7 @@ import json
 import math
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pydantic import Field
@@ -33,6 +33,13 @@ class Defaults(Section):
     text_length: int = Field(default=TEXT_LENGTH, ge=2, le=MAX_TEXT_LENGTH)
     precision: Precision | None = None
     sample: SampleConfig = SampleConfig()
+
+    @classmethod
+    def read(cls, root: Component) -> Self:
+        stored, place = root.json(DEFAULTS_FILE), f"{root}/{DEFAULTS_FILE}"
+        if (version := stored.get("format")) != DEFAULTS_FORMAT:
+            raise ModelError(f"{place} has format {version}; this Bridge reads {DEFAULTS_FORMAT}. Upgrade Bridge.")
+        return validated(cls, stored, f"{place}: ")
 
     def write(self, folder: Path) -> None:
         (folder / DEFAULTS_FILE).write_text(self.model_dump_json(indent=2, exclude_none=True))
@@ -110,13 +117,8 @@ class PipelineSource:
 
     @cached_property
     def defaults(self) -> Defaults:
-        if not (self._index and (root := self._part("")).file(DEFAULTS_FILE)):
-            return Defaults()
-        if (version := (stored := root.json(DEFAULTS_FILE)).get("format")) != DEFAULTS_FORMAT:
-            raise ModelError(
-                f"{root}/{DEFAULTS_FILE} has format {version}; this Bridge reads {DEFAULTS_FORMAT}. Upgrade Bridge."
-            )
-        return validated(Defaults, stored, f"{root}/{DEFAULTS_FILE}: ")
+        is_export = self._index and self._part("").file(DEFAULTS_FILE)
+        return Defaults.read(self._part("")) if is_export else Defaults()
 
     @property
     def text_length(self) -> int:

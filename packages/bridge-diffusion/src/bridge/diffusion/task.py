@@ -97,17 +97,20 @@ class DiffusionTask(Task):
 
     @cached_property
     def sampler(self) -> sampling.Sampler:
-        """Unless `sample` says otherwise, it makes clips of the size and rate that the data has most of."""
+        return sampling.Sampler.of(self.source, self.config.sample.over(self._usual_sample))
+
+    @cached_property
+    def _usual_sample(self) -> SampleConfig:
+        """The size and rate that the data has most of."""
         vae, indexes = self.source.autoencoder, [index for _, index in self.dataset.indexes]
         ((shape, _),) = Counter(tuple(s) for index in indexes for s in index.column("shape").tolist()).most_common(1)
         rates = Counter(fps for index in indexes for fps in index.column("fps").tolist() if fps)
-        usual = SampleConfig(
+        return SampleConfig(
             frames=min((shape[0] - 1) * vae.frame_stride + 1, MAX_FRAMES),
             height=min(shape[1] * vae.stride, MAX_SIDE),
             width=min(shape[2] * vae.stride, MAX_SIDE),
             fps=rates.most_common(1)[0][0] if rates else None,
         )
-        return sampling.Sampler.of(self.source, self.config.sample.over(usual))
 
     @cached_property
     def _captions(self) -> dict[str, Caption]:
@@ -198,8 +201,9 @@ class DiffusionTask(Task):
             origins.append([example.clip.origin for example in examples])
             samples = [as_sample(e, family, self.source.text_length, multiple) for e in examples or [self._filler()]]
             packs.append(Pack.of(pack_samples(samples), self._guidance, groups.cp.rank(), groups.cp.size()))
-        flops = costs.training_flops(self.source, lengths, is_frozen=self.adapters is not None)
-        return Batch(packs, sum(lengths), sum(lengths), flops, origins)
+        tokens = rows.column("labels").tolist()
+        flops = costs.training_flops(self.source, tokens, is_frozen=self.adapters is not None)
+        return Batch(packs, sum(tokens), sum(tokens), flops, origins)
 
     def _filler(self) -> Example:
         family = self.source.family
@@ -215,7 +219,7 @@ class DiffusionTask(Task):
         return (errors * pack.loss_weights).sum(), partial(summed_loss_function, pack.loss_count)
 
     def save_assets(self, folder: Path) -> None:
-        exporting.write_assets(self.sampler, hardware.precision(self.config), folder)
+        exporting.write_assets(self.source, self._usual_sample, folder)
 
     def export(
         self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
@@ -227,6 +231,7 @@ class DiffusionTask(Task):
         needed = source.frozen_identity() | (source.identity() if plan else {})
         checkpoint.require_same(needed, "An export needs the model's parts as they were in training.")
         shutil.copytree(assets, output, dirs_exist_ok=True)
+        exporting.write_settings(source, self.config.sample, precision, output)
         dtype, scale = hardware.dtype_of(precision), plan.scale if plan else None
         exporting.export_pipeline(checkpoint, source, scale, dtype, output, link=self.export_is_temporary)
 
@@ -239,7 +244,10 @@ class DiffusionTask(Task):
     def write_shards(self, output: Path, rows_per_shard: int | None, changed: Collection[str]) -> Findings:
         if others := [key for key in changed if ".".join(key.split(".")[:2]) not in _KEYS_OF_SHARDS]:
             raise ConfigError(f"{others[0]} has no effect on shards. Set it when you train.")
-        return prepare(self.source, self.config.data, output.expanduser(), rows_per_shard)
+        data = self.config.data
+        if "data.validation" not in changed:  # a recipe's own names shards, as its data.train does
+            data = data.model_copy(update={"validation": None})
+        return prepare(self.source, data, output.expanduser(), rows_per_shard)
 
     @torch.no_grad()
     def reference_loss(self, model: Path | None, step: int) -> float | None:

@@ -87,8 +87,8 @@ class CaptionEncoder:
         """Wan was trained on captions without HTML escapes or runs of white space."""
         return " ".join(html.unescape(html.unescape(text)).split()) if self.masks_padding else text
 
-    def count_tokens(self, text: str) -> int:
-        return len(self.t5.tokenizer(self._cleaned(text), verbose=False).input_ids)
+    def tokens(self, text: str) -> list[int]:
+        return self.t5.tokenizer(self._cleaned(text), verbose=False).input_ids
 
     def is_cut_by_clip(self, text: str) -> bool:
         tokenizer = self.clip.tokenizer if self.clip else None
@@ -96,7 +96,7 @@ class CaptionEncoder:
 
     @torch.no_grad()
     def __call__(self, text: str) -> Caption:
-        """Cuts the text to `length` tokens. Callers check `count_tokens` first."""
+        """Cuts the text to `length` tokens. Callers count its `tokens` first."""
         t5, *clip = self._models
         padding = False if self.masks_padding else "max_length"
         ids = self.t5.tokenizer(self._cleaned(text), padding=padding, max_length=self.length, truncation=True).input_ids
@@ -111,7 +111,7 @@ class CaptionEncoder:
         for text in texts:
             if text.encode(errors="replace").decode() != text:
                 raise ConfigError(f"The prompt {text[:40]!r} is not valid Unicode. Check your terminal's encoding.")
-            if (count := self.count_tokens(text)) > self.length:
+            if (count := len(self.tokens(text))) > self.length:
                 raise ConfigError(
                     f"The prompt {text[:40]!r}... has {count:,} tokens, and model.text_length is {self.length}. "
                     "Shorten it."

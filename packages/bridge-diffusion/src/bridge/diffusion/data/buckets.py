@@ -52,6 +52,9 @@ class Buckets:
         long = max(min(area // short // step, round(short * ratio / step)) * step, short)
         return (long, short) if width >= height else (short, long)
 
+    def tokens(self, cut: Cut) -> int:
+        return cut.width * cut.height // self.multiple**2 * ((cut.frame_count - 1) // self.frame_stride + 1)
+
     def _cut(self, width: int, height: int) -> Cut:
         size = self.size_for(width, height)
         scale = max(size[0] / width, size[1] / height)

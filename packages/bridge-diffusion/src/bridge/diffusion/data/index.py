@@ -38,7 +38,7 @@ _ENTRY = np.dtype(
         ("part", "<i4"),
         ("number", "<i4"),
         ("extents", "<i8", (len(FIELDS), 2)),
-        ("length", "<i4"),
+        ("labels", "<i4"),
         ("shape", "<i4", (3,)),
         ("fps", "<f8"),
     ]
@@ -95,8 +95,10 @@ class LatentIndex:
         return len(self.entries)
 
     def column(self, name: str) -> NDArray[Any]:
-        """`length`, `labels` (the same), a latent's `shape` without its channels, or `fps` (0 if unknown)."""
-        return self.entries["length" if name == "labels" else name]
+        """Latent tokens (`labels`), `length` in a pack, the latents' `shape` after channels, or `fps` (0 if unknown)."""
+        if name == "length":  # FLUX takes the whole caption through every block
+            return self.entries["labels"] + (0 if self._source.family.masks_text else self._source.text_length)
+        return self.entries[name]
 
     def __getitem__(self, row: int) -> Clip:
         entry = self.entries[row]

@@ -79,8 +79,9 @@ def _from_table(table: Path, config: DiffusionDataConfig, options: ReadOptions, 
             if not isinstance(value, dict):
                 raise value if isinstance(value, BadRowError) else BadRowError("is not an object with named columns")
             row = {plain_name(name): cell for name, cell in value.items()}
-            file = row.pop(_column(row, "file", config.columns.file, FILE_COLUMNS))
-            caption = row.pop(_column(row, "caption", config.columns.caption, CAPTION_COLUMNS))
+            file_column = _column(row, "file", config.columns.file, FILE_COLUMNS)
+            caption_column = _column(row, "caption", config.columns.caption, CAPTION_COLUMNS)
+            file, caption = row.pop(file_column), row.pop(caption_column, None)
             if not isinstance(file, str) or not file.strip() or "://" in file or not file.isprintable():
                 raise BadRowError(f"has {str(file)[:60]!r} where the path of a local file should be")
             unused |= dict.fromkeys(row)
@@ -92,11 +93,21 @@ def _from_table(table: Path, config: DiffusionDataConfig, options: ReadOptions, 
 
 
 def _files(path: Path) -> list[Path]:
-    if path.is_dir():
-        found = [file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts)]
-    else:
-        found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    return sorted(file for file in found if not file.is_dir())
+    if not path.is_dir():
+        matches = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        if not matches:
+            raise DataError(f"{path} does not exist, and matches no file.")
+        return sorted(file for file in matches if not file.is_dir())
+    found: list[Path] = []
+    seen = set()
+    for parent, folders, names in path.walk(follow_symlinks=True):
+        if parent.resolve() in seen:  # links may lead back
+            folders.clear()
+            continue
+        seen.add(parent.resolve())
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        found += [parent / name for name in names if not name.startswith(".")]
+    return sorted(found)
 
 
 def list_clips(source: SourceConfig, config: DiffusionDataConfig, findings: Findings) -> list[Listed]:

@@ -26,6 +26,7 @@ from bridge.diffusion.data.staging import Staging
 from bridge.diffusion.progress import with_progress
 from bridge.diffusion.source import PipelineSource
 from bridge.errors import ConfigError, DataError, some_of
+from bridge.training.runtime import hardware
 
 ROWS_PER_SHARD = 256
 _NAMED_BAD_ROWS = 20
@@ -70,37 +71,40 @@ class _Preparation:
         except BadRowError as error:
             return error
 
+    def _check_caption(self, caption: str) -> None:
+        captions, remarks = self.source.captions, self._remarks
+        if len(tokens := captions.tokens(caption)) > captions.length:
+            if self.config.overlong == "error":
+                raise BadRowError(
+                    f"has a caption of {len(tokens):,} tokens, more than model.text_length={captions.length} "
+                    "(shorten it, or set data.overlong=truncate)"
+                )
+            remarks[f"captions were cut to {captions.length} tokens"] += 1
+        remarks["captions have characters that the T5 does not know"] += captions.t5.tokenizer.unk_token_id in tokens
+        remarks["captions are longer than CLIP reads; the T5 reads them whole"] += captions.is_cut_by_clip(caption)
+
+    def _key(self, row: Listed, cut: Cut) -> str:
+        captions, stat = self.source.captions, row.path.stat()
+        encoders = self.source.frozen_identity(), captions.length, str(captions.dtype)
+        described = LATENT_FORMAT, encoders, str(row.path.resolve()), stat.st_size, stat.st_mtime_ns, row.caption
+        digest = hashlib.sha256(json.dumps([described, vars(cut)]).encode()).hexdigest()[:24]
+        self._occurrences[digest] += 1  # a table may list a row twice
+        return f"{digest}-{self._occurrences[digest]}"
+
     def _job(self, row: Listed, cut: Cut | BadRowError) -> _Job:
         if isinstance(cut, BadRowError):
             raise cut
-        captions, buckets = self.source.captions, self.buckets
-        tokens = cut.width * cut.height // buckets.multiple**2 * ((cut.frame_count - 1) // buckets.frame_stride + 1)
-        if tokens > self.config.max_length:
+        if (tokens := self.buckets.tokens(cut)) > self.config.max_length:
             raise BadRowError(
                 f"would have {tokens:,} tokens, more than data.max_length={self.config.max_length} "
                 "(raise it, or lower data.resolution or data.frames)"
             )
-        if (count := captions.count_tokens(row.caption)) > captions.length:
-            if self.config.overlong == "error":
-                raise BadRowError(
-                    f"has a caption of {count:,} tokens, more than model.text_length={captions.length} "
-                    "(shorten it, or set data.overlong=truncate)"
-                )
-            self._remarks[f"captions were cut to {captions.length} tokens"] += 1
-        self._remarks["captions are longer than CLIP reads; the T5 reads them whole"] += captions.is_cut_by_clip(
-            row.caption
-        )
-        self._remarks["clips lost their last frames, to data.frames or to reach a valid count"] += (
-            cut.frames_left_out > 0
-        )
+        self._check_caption(row.caption)
+        self._remarks["clips lost their last frames, to data.frames or to a valid count"] += cut.frames_left_out > 0
+        is_slow = bool(cut.fps and self.config.fps and cut.fps < 0.99 * self.config.fps)
+        self._remarks["clips are slower than data.fps, and keep their own rate"] += is_slow
         self._remarks["clips were cropped to fit a bucket"] += cut.scaled != (cut.width, cut.height)
-        stat, encoders = row.path.stat(), (self.source.frozen_identity(), captions.length, str(captions.dtype))
-        file = str(row.path.resolve()), stat.st_size, stat.st_mtime_ns
-        described = hashlib.sha256(
-            json.dumps([LATENT_FORMAT, encoders, file, row.caption, vars(cut)]).encode()
-        ).hexdigest()
-        self._occurrences[described] += 1  # a table may list a row twice
-        return _Job(f"{described[:24]}-{self._occurrences[described]}", row, cut)
+        return _Job(self._key(row, cut), row, cut)
 
     def plan(self, rows: list[Listed]) -> list[_Job]:
         jobs = []
@@ -157,6 +161,8 @@ def prepare(source: PipelineSource, config: DiffusionDataConfig, output: Path, r
             splits[split] = work.plan([row for s in as_list(sources) for row in list_clips(s, config, work.findings)])
     work.check_budget()
 
+    if hardware.device_type() == "cpu":
+        hardware.keep_freed_memory()
     scratch = output.resolve().with_name(f".{output.resolve().name}.partial")
     try:
         (folder := scratch / "dataset").mkdir(parents=True, exist_ok=True)
@@ -171,7 +177,7 @@ def prepare(source: PipelineSource, config: DiffusionDataConfig, output: Path, r
                     cause = "".join(f" {example}." for example in work.findings.bad_examples[:1])
                     raise DataError(f"data.{'train' if split == 'train' else 'validation'} has no usable clip.{cause}")
             for leftover in {*folder.iterdir()} - {folder / name for name in shards}:
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+                (shutil.rmtree if leftover.is_dir() else Path.unlink)(leftover)  # of an interrupted run
             write_metadata(folder, shards, min(worker_count(config), len(shards)))
             folder.rename(output.resolve())
         shutil.rmtree(scratch)

@@ -27,7 +27,7 @@ def memory(
         matrices = {name.removesuffix(".weight"): shape for name, shape in family.shapes.items() if len(shape) == 2}
         trained = plan.rank * sum(sum(shape) for name, shape in matrices.items() if plan.adapts(name))
     tokens = math.ceil(pack_tokens / parallel.ranks_per_replica)
-    block = family.kept_values(tokens, source.text_length) * (width if config.model.compile is True else 4)
+    block = family.kept_values(tokens) * (width if config.model.compile is True else 4)
     inputs = tokens * family.width * width * (5 if source.settings.keep_attention else 1)
     kept = inputs if config.model.recompute else block
     uses = {

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from bridge.diffusion.config import SampleConfig
@@ -54,11 +55,17 @@ class Family(ABC):
     takes_guidance: bool = False
 
     def __init__(self, settings: dict[str, Any], place: str = "model.source") -> None:
-        defaults = {key: value.default for key, value in inspect.signature(self.diffusers_class()).parameters.items()}
+        parameters = inspect.signature(self.diffusers_class(), eval_str=True).parameters
+        defaults = {key: parameter.default for key, parameter in parameters.items()}
         given = {key: value for key, value in settings.items() if not key.startswith("_")}
         for key in given.keys() - defaults.keys():
             raise ModelError(f"{place}: {self.transformer_class} has no setting {key}. {did_you_mean(key, defaults)}")
         self.settings: dict[str, Any] = defaults | given
+        for key, value in given.items():
+            try:  # also reads 1e-6, which YAML leaves as text
+                self.settings[key] = TypeAdapter(parameters[key].annotation).validate_python(value)
+            except ValidationError as error:
+                raise ModelError(f"{place}: {key} is {str(value)[:40]}. {error.errors()[0]['msg']}.") from None
         try:
             if any(type(value) is int and value < 1 for value in self.settings.values()):
                 raise ValueError("every size must be at least 1")
@@ -107,7 +114,7 @@ class Family(ABC):
         """Of one clip in the blocks: products with weights, and attention."""
 
     @abstractmethod
-    def kept_values(self, tokens: int, text_length: int) -> int:
+    def kept_values(self, tokens: int) -> int:
         """Roughly what one block keeps of a pack for the backward pass."""
 
     def timestep_options(self, scheduler: Any, steps: int, tokens: int) -> dict[str, Any]:

@@ -95,5 +95,5 @@ class Flux(Family):
         products = 2.0 * self.blocks * (4 + 2 * MLP_RATIO) * self.width**2 * joint
         return products, 4.0 * self.blocks * self.width * joint**2
 
-    def kept_values(self, tokens: int, text_length: int) -> int:
-        return (tokens + text_length) * (16 + 2 * MLP_RATIO) * self.width
+    def kept_values(self, tokens: int) -> int:
+        return tokens * (16 + 2 * MLP_RATIO) * self.width

@@ -84,5 +84,5 @@ class Wan(Family):
         per_token = self.width * (6 * self.width + 2 * self.settings["ffn_dim"])
         return 2.0 * self.blocks * per_token * tokens, 4.0 * self.blocks * self.width * tokens**2
 
-    def kept_values(self, tokens: int, text_length: int) -> int:
+    def kept_values(self, tokens: int) -> int:
         return tokens * (22 * self.width + 2 * self.settings["ffn_dim"])
