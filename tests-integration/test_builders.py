@@ -68,7 +68,7 @@ def test_sft_matches_trl(file, tmp_path, changes):
     assert_trained_alike(ours, theirs)
 
 
-@pytest.mark.parametrize("changes", [LORA, LORA | {"peft.lora_modules_to_save": ["norm"]}])
+@pytest.mark.parametrize("changes", [LORA | {"peft.lora_dropout": 0.5}, LORA | {"peft.lora_modules_to_save": ["norm"]}])
 def test_dpo_matches_trl(file, tmp_path, changes):
     settings = {"training.trainer_type": "TRL_DPO", "training.trainer_kwargs.beta": 0.2}
     ours = build_all(TrainingConfig.from_yaml(file(SCHEDULE | settings | changes, "pairs")))

@@ -12,14 +12,14 @@ import torch
 import transformers
 
 from bridge.builders import build_dataset_mixture, configs
-from bridge.builders.registry import RegistryType, register
+from bridge.builders.registry import RegistryType, register, register_dataset
 from bridge.errors import ConfigError, UserError
 from bridge.training import recipes
 from bridge.training.check import check
 from bridge.training.recipes import load_config
 from bridge.training.schedule import learning_rate
 from bridge.training.train import train
-from harness.builders import read_lines
+from harness.builders import chat, read_lines
 from harness.docs import ROOT, run_bridge, run_page
 from harness.runs import column, load_plainly, read_metrics, stored_tensors
 
@@ -101,7 +101,10 @@ def test_the_manual_has_every_field_once():
         ({"training.enable_mlflow": True}, "enable_wandb"),
         ({"training.resume_from_checkpoint": "checkpoint-5"}, "model.model_name"),
         ({"deepspeed": {"enable_deepspeed": True, "gradient_clipping": 2}}, "max_grad_norm"),
-        ({"training.use_peft": True, "peft.lora_init_weights": "PISSA"}, "MERGED"),
+        ({"training": {"use_peft": True, "trainer_type": "TRL_DPO"}, "peft.lora_init_weights": "PISSA"}, "reference"),
+        ({"data.train.datasets.0.dataset_kwargs.dataset_text_field": 5}, "should be a name"),
+        ({"data.train.datasets.0": {"dataset_path": None, "dataset_kwargs": {"data": 5}}}, "a list of rows"),
+        ({"data.train": [{"path": "a", "weight": "x"}]}, "should be a number"),
         ({"training.trainer_type": "TRL_DPO", "data.train.pack": True}, "Turn it off"),
         ({"training.max_stepz": 1}, "Did you mean training.max_steps"),
         ({"model.freeze_layers": ["vision_tower"]}, "neither the model nor"),
@@ -145,13 +148,14 @@ def test_without_the_package_the_file_names_it(oumi_file, monkeypatch, tmp_path)
         ("cosine_with_min_lr", {"min_lr_rate": 0.1}),
         ("cosine_with_min_lr", {"min_lr": 2e-4}),
         ("constant", {}),
+        ("constant_with_warmup", {}),
     ],
 )
 def test_schedules_are_those_of_transformers(oumi_file, name, options):
     changes = {"lr_scheduler_type": name, "lr_scheduler_kwargs": options, "warmup_ratio": 0.12, "max_steps": 20}
     config = load_config(oumi_file({"training": changes}))
     optimizer = torch.optim.SGD([torch.zeros(1)], 1e-3)
-    schedule = transformers.get_scheduler(name.replace("constant", "constant_with_warmup"), optimizer, 3, 20, options)
+    schedule = transformers.get_scheduler(re.sub("^constant$", "constant_with_warmup", name), optimizer, 3, 20, options)
     for step in range(1, 21):
         assert learning_rate(config.optimizer, step, 20) == pytest.approx(schedule.get_last_lr()[0], abs=1e-12)
         optimizer.step()
@@ -187,6 +191,24 @@ def test_check_shows_notices_and_masks(oumi_file):
         data = check(load_config(oumi_file({"data.train": changes}))).data
         assert [text for text, is_trained in data.examples[0].parts if is_trained] == [trained]
         assert "covers prompts" not in " ".join(data.notices)
+
+
+def test_fields_that_others_overrule_get_a_notice(oumi_file):
+    changes = {"training": {"save_epoch": True, "use_peft": True}, "model.freeze_layers": ["layers.0"]}
+    notices = " ".join(load_config(oumi_file(changes)).oumi.notices)
+    assert "save_epoch: no effect" in notices
+    assert "freeze_layers: no effect" in notices
+
+
+@pytest.mark.parametrize(
+    ("target", "trained"), [(None, ["A<|im_end|>", "B<|im_end|>"]), ("final_assistant_turn", ["B<|im_end|>"])]
+)
+def test_the_completions_collator_masks_a_registered_sets_tokens(oumi_file, target, trained):
+    messages = chat("Q", "A", "R", "B")["messages"]
+    register_dataset("tokens")(lambda tokenizer, **_: [tokenizer.apply_chat_template(messages)])
+    split = {"datasets": [{"dataset_name": "tokens"}], "collator_name": "text_completions_only_with_padding"}
+    data = check(load_config(oumi_file({"data.train": split | {"train_target": target}}))).data
+    assert [text for text, is_trained in data.examples[0].parts if is_trained] == trained
 
 
 def test_pretraining_counts_blocks(oumi_file, tokenizer, tmp_path):
@@ -225,6 +247,7 @@ def test_frozen_layers_stay_as_they_were(oumi_file, toy_model, tmp_path, capsys,
         ({"peft_save_mode": "MERGED", "lora_target_modules": ["v_proj", "qkv_proj"]}, "adapter", None),
         ({"peft_save_mode": "MERGED", "lora_modules_to_save": ["norm"]}, "adapter", None),
         ({"peft_save_mode": "ADAPTER_AND_BASE_MODEL", "lora_init_weights": "PISSA"}, "", "base_model"),
+        ({"lora_init_weights": "OLORA"}, "", None),
         ({"lora_exclude_modules": [r"layers\.0\..*"]}, "", None),
     ],
 )
@@ -234,14 +257,14 @@ def test_adapters_are_saved_as_asked(oumi_file, toy_model, tmp_path, options, ad
     run_bridge("export", str(run), str(tmp_path / "merged"))
     expected = load_plainly(tmp_path / "merged")(tokens).logits
     assert not torch.allclose(expected, load_plainly(toy_model())(tokens).logits, atol=1e-3)
-    settings = peft.LoraConfig.from_pretrained(run / adapter)
-    settings.init_lora_weights = True  # the saved base is already what PiSSA left of it
-    adapted = peft.PeftModel.from_pretrained(
-        load_plainly(run / base if base else toy_model()), run / adapter, config=settings
-    )
+    adapted = peft.PeftModel.from_pretrained(load_plainly(run / base if base else toy_model()), run / adapter)
     assert torch.allclose(adapted(tokens).logits, expected, atol=1e-4)
     if adapter:
         assert torch.equal(load_plainly(run)(tokens).logits, expected)
+    if base:
+        assert torch.allclose(
+            transformers.AutoModelForCausalLM.from_pretrained(run)(tokens).logits, expected, atol=1e-4
+        )
     assert any(".0." in name for name in stored_tensors(run / adapter)) != ("lora_exclude_modules" in options)
 
 

@@ -1,6 +1,7 @@
 import inspect
 import json
 import shutil
+import sys
 
 import peft
 import pytest
@@ -20,6 +21,7 @@ from bridge.builders import (
     is_image_text_llm,
 )
 from bridge.builders.configs import ModelParams, PeftParams, TrainingParams
+from bridge.builders.models import _device_map
 from bridge.builders.registry import REGISTRY, RegistryType, register, register_dataset
 from bridge.builders.templates import TEMPLATES
 from bridge.models.language.tiny import byte_tokenizer
@@ -219,6 +221,7 @@ def test_the_registry():
 
 
 def test_listed_files_are_imported_on_first_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setenv("OUMI_EXTRA_DEPS_FILE", str(listing := tmp_path / "extra.txt"))
     with pytest.raises(FileNotFoundError):
         REGISTRY.contains("mine", RegistryType.DATASET)
@@ -227,3 +230,15 @@ def test_listed_files_are_imported_on_first_use(tmp_path, monkeypatch):
         REGISTRY.contains("mine", RegistryType.DATASET)
     (tmp_path / "mine.py").write_text("from bridge.builders.registry import *\nregister_dataset('mine')(list)")
     assert REGISTRY["mine", RegistryType.DATASET] is list
+
+    REGISTRY.clear()
+    listing.write_text(str(named_like_a_library := tmp_path / "json.py"))
+    named_like_a_library.write_text("import json, mine\n@mine.register_dataset('json')\nclass Rows: read = json.loads")
+    kind = REGISTRY["json", RegistryType.DATASET]
+    assert (kind.read, inspect.getfile(kind)) == (json.loads, str(named_like_a_library))
+
+
+def test_only_an_automatic_device_map_follows_the_rank(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    assert [_device_map(ModelParams(device_map=given)) for given in ("auto", "cpu", None)] == ["cuda:3", "cpu", None]

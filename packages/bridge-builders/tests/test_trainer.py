@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 
 from bridge.builders import build_model, build_trainer, build_training_callbacks
 from bridge.builders.configs import ModelParams, TrainerType, TrainingParams
-from bridge.builders.registry import RegistryType, register, register_dataset
+from bridge.builders.registry import REGISTRY, RegistryType, register, register_dataset
 from bridge.errors import CheckpointError
 from bridge.training.export import export
 from bridge.training.recipes import load_config
@@ -44,6 +45,7 @@ def same_weights(first, second):
         ("llama", {"data.train.collator_name": "text_completions_only_with_padding"}, True),
         ("llama", {"data.train.pack": True, "model.model_max_length": 200, "training.trainer_type": "HF"}, True),
         ("mixtral", {"model.freeze_layers": ["layers.0"], "training.trainer_type": "OUMI"}, True),
+        ("llama", {"training.trainer_kwargs.packing": True, "training.max_steps": 1}, True),
         ("nemotron_h", {"training.max_steps": 1}, True),
         ("gpt2", {"model.model_kwargs": {"disable_dropout": True}}, False),
     ],
@@ -79,6 +81,8 @@ def test_a_script_resumes_exactly(oumi, tmp_path):
     assert logs[1]["mine"] == read_metrics(tmp_path / "parts/run")[1]["mine"] == 4
     whole.save_state()
     assert json.loads((tmp_path / "whole/run/trainer_state.json").read_text())["global_step"] == 4
+    script("whole", 3)[0].save_state()  # which has nothing left to train
+    assert json.loads((tmp_path / "whole/run/trainer_state.json").read_text())["log_history"] == whole.state.log_history
     with pytest.raises(CheckpointError, match="save_model"):
         export(tmp_path / "whole/run", tmp_path / "merged")
 
@@ -111,6 +115,28 @@ def test_a_changed_model_is_trained_as_it_is(oumi, tmp_path, capsys):
         model.lm_head.weight.add_(1)
     with pytest.raises(CheckpointError, match=r"model\.source has changed"):
         build_all(config, model=model).train()
+
+
+def test_no_gradient_hook_is_dropped(oumi, capsys):
+    model, calls = build_model((config := oumi({"training.max_steps": 1})).model), []
+    with model.lm_head.weight.register_hook(torch.zeros_like), pytest.raises(ValueError, match="gradient hook"):
+        build_all(config, model=model).train()
+    model.model.norm.register_full_backward_hook(lambda *_: calls.append(1))
+    build_all(config, model=model).train()
+    assert calls
+
+
+def test_an_adapter_never_replaces_a_model(oumi, toy_model, tmp_path):
+    base = shutil.copytree(toy_model(), tmp_path / "base")
+    with pytest.raises(ValueError, match="holds a whole model"):
+        build_all(oumi({"model.model_name": str(base), "training.use_peft": True})).save_model(base)
+    load_plainly(base)
+
+
+def test_the_configs_length_beats_trls_default(oumi):
+    for length, expected in [(None, 1024), (4096, 4096)]:
+        config = oumi({"training.trainer_type": "TRL_DPO", "model.model_max_length": length}, data="pairs")
+        assert build_all(config)._script().max_length == expected
 
 
 def test_a_users_own_rows_and_collators(oumi, tokenizer, rows, tmp_path):
@@ -173,6 +199,48 @@ def test_a_registered_model_data_set_and_metric(oumi_file, tmp_path):
     assert same_weights(saved, build_model(ModelParams(tmp_path / "more")))
 
 
+def test_running_statistics_are_resumed_and_exported_without_the_data(oumi_file, tmp_path):
+    @register("normed", RegistryType.MODEL)
+    def normed():
+        (model := Classifier(4)).layers.insert(0, nn.BatchNorm1d(2))
+        return model
+
+    points = torch.randn(16, 2, generator=torch.Generator().manual_seed(0)) + 5
+    register_dataset("points")(lambda **_: [{"point": point, "labels": 0} for point in points])
+    changes = {
+        "model": {"model_name": "normed", "load_pretrained_weights": False},
+        "data.train.datasets": [{"dataset_name": "points"}],
+        "training.lr_scheduler_type": "constant",
+    }
+    for folder, steps in [("whole", 3), ("parts", 1), ("parts", 3)]:
+        train(load_config(oumi_file(changes | {"training.max_steps": steps}, folder=folder)))
+    REGISTRY.clear()
+    register("normed", RegistryType.MODEL)(normed)
+    register_dataset("points")(lambda **_: pytest.fail("an export must run no code that the data names"))
+    export(tmp_path / "parts/run", tmp_path / "export")
+    whole, exported = (build_model(ModelParams(tmp_path / name)).state_dict() for name in ("whole/run", "export"))
+    assert whole["layers.0.running_mean"].min() > 1
+    torch.testing.assert_close(exported, whole, rtol=0, atol=0)
+
+
+def test_a_registered_language_model_gets_the_configs_length_and_mask(oumi_file, toy_model, tmp_path):
+    @register("bigram", RegistryType.MODEL)
+    class Bigram(nn.Embedding):
+        def forward(self, input_ids, attention_mask, labels):
+            return nn.functional.cross_entropy(super().forward(input_ids[:, :-1]).mT, labels[:, 1:])
+
+    shared = {
+        "model.model_max_length": 72,
+        "training": {"max_steps": 1, "trainer_kwargs": {"assistant_only_loss": True}},
+    }
+    own = {"model_name": "bigram", "load_pretrained_weights": False, "tokenizer_name": str(toy_model())}
+    own["model_kwargs"] = {"num_embeddings": 320, "embedding_dim": 320}
+    train(load_config(oumi_file(shared | {"model": own}, folder="own")))
+    train(load_config(oumi_file(shared)))
+    (ours,), (stock,) = read_metrics(tmp_path / "own/run"), read_metrics(tmp_path / "run")
+    assert (ours["tokens"], ours["label_tokens"]) == (stock["tokens"], stock["label_tokens"])
+
+
 def test_performance_callbacks_run(oumi, tmp_path, monkeypatch):
     changes = {"training.include_performance_metrics": True, "training.max_steps": 4, "model.model_max_length": 200}
     config, steps = oumi(changes | {"data.train.pack": True}), []
@@ -209,6 +277,7 @@ def test_trainer_errors(oumi, tokenizer):
         build_trainer(TrainerType.HF, object())(args=TrainingParams(), processor=object())
     cases = {
         "optimizers": {"optimizers": (object(), None)},
+        "reads args.load_best_model_at_end": {"callbacks": [transformers.EarlyStoppingCallback()]},
         "has no rows": {"train_dataset": []},
         "train_dataset, row 2: holds the token 999": {
             "train_dataset": [{"input_ids": [1, 2]}, {"input_ids": [1, 999]}]

@@ -128,3 +128,13 @@ def test_visual_questions_with_lora(file, folder, tmp_path):
     first, second = read_metrics(tmp_path / "run")
     assert second["loss"] < first["loss"]
     assert (tmp_path / "run/adapter_model.safetensors").exists()
+
+
+def test_the_collators_processor_options_apply(file, capsys):
+    options = {"processor_kwargs": {"do_normalize": False}}
+    path = file({"data.train": {"collator_name": "vision_language_sft", "collator_kwargs": options}})
+    assert load_config(path).model.processor_options == {"do_normalize": False}
+    config = TrainingConfig.from_yaml(path)
+    pixels = build_dataset_mixture(config, build_tokenizer(config.model), DatasetSplit.TRAIN)[0]["pixel_values"]
+    assert pixels.mean((0, 2, 3)).tolist() == pytest.approx([1, 0, 0])
+    assert "loss covers prompts" in capsys.readouterr().out

@@ -21,6 +21,11 @@ def _exclusions(patterns: list[str] | None) -> str | None:
     return rf"(.*\.)?({'|'.join(patterns)})" if patterns else None
 
 
+def changes_the_base(init_lora_weights: object) -> bool:
+    """Such adapters start as a part of the base weights, which PEFT takes out of those."""
+    return str(init_lora_weights).lower().startswith(("pissa", "olora", "corda", "loftq"))
+
+
 def lora_config(params: PeftParams) -> peft.LoraConfig:
     targets, start = params.lora_target_modules, params.lora_init_weights
     options: dict[str, Any] = {

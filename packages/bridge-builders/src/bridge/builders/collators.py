@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from bridge.builders.configs import DatasetSplitParams, TrainingConfig, TrainTar
 from bridge.builders.configs.data import COLLATORS, COMPLETIONS_COLLATOR
 from bridge.builders.data.encoding import MASK_COLUMNS, integers
 from bridge.builders.data.settings import MARKER_OPTIONS, NO_LIMIT, collator_options, trains_last_turn
-from bridge.builders.errors import DatasetError, OumiConfigError, warn
+from bridge.builders.errors import DatasetError, NoPaddingError, OumiConfigError, warn
 from bridge.builders.markers import ReplyFinder, choose_markers
 from bridge.builders.processing import IGNORE_INDEX
 from bridge.data.rows import BadRowError
@@ -23,6 +24,12 @@ type Columns = dict[str, NDArray[np.int64]]
 type Marker = str | Sequence[int] | None
 
 
+def is_numeric(value: Any) -> bool:
+    while isinstance(value, list) and value:
+        value = value[0]
+    return isinstance(value, Number | Tensor | np.ndarray)
+
+
 class TextCollatorWithPadding:
     """Pads to the longest row, on the tokenizer's side, and cuts tails at `max_length`."""
 
@@ -30,7 +37,7 @@ class TextCollatorWithPadding:
         self, tokenizer: Any, *, max_length: int | None = None, label_ignore_index: int | None = IGNORE_INDEX
     ) -> None:
         if getattr(tokenizer, "pad_token_id", None) is None or not getattr(tokenizer, "padding_side", None):
-            raise RuntimeError("A collator needs a tokenizer with a pad token and a padding side.")
+            raise NoPaddingError("A collator needs a pad token and a padding side. Set model.tokenizer_pad_token.")
         self.tokenizer, self.max_length = tokenizer, max_length if max_length and max_length > 0 else None
         self.ignore_index = tokenizer.pad_token_id if label_ignore_index is None else label_ignore_index
         self.tokens_cut = 0
@@ -169,11 +176,15 @@ def build_collator_from_config(config: TrainingConfig, tokenizer: Any) -> Callab
     return build_data_collator(split.collator_name, tokenizer, **derived | collator_options(split))
 
 
+def reply_collator(split: DatasetSplitParams, tokenizer: Any) -> TextCompletionsCollatorWithPadding:
+    """Masks as the split's collator does, and cuts nothing."""
+    options = collator_options(split)
+    chosen = {name: options.get(name) for name in ("train_target", *MARKER_OPTIONS)}
+    return TextCompletionsCollatorWithPadding(tokenizer, **chosen)
+
+
 def marker_collator(split: DatasetSplitParams, tokenizer: Any) -> TextCompletionsCollatorWithPadding | None:
     """For a split that gives its own markers. They can only narrow what Bridge's masks leave trained."""
     options = collator_options(split)
     is_masked = split.collator_name == COMPLETIONS_COLLATOR or options.get("train_on_completions_only")
-    if not (is_masked and any(map(options.get, MARKER_OPTIONS))):
-        return None
-    chosen = {name: options.get(name) for name in ("train_target", *MARKER_OPTIONS)}
-    return TextCompletionsCollatorWithPadding(tokenizer, **chosen)
+    return reply_collator(split, tokenizer) if is_masked and any(map(options.get, MARKER_OPTIONS)) else None

@@ -18,6 +18,10 @@ class UnusableModelError(ModelError, ValueError):
     """A model, tokenizer or processor cannot be loaded."""
 
 
+class NoPaddingError(UserError, RuntimeError):
+    """A tokenizer cannot pad."""
+
+
 class UnsupportedError(UserError, NotImplementedError):
     """Oumi has it and Bridge does not."""
 

@@ -128,9 +128,11 @@ def _quantisation(params: PeftParams) -> Any:
 
 
 def _device_map(params: ModelParams) -> str | None:
+    if params.device_map != "auto":
+        return params.device_map
     if not torch.cuda.is_available():
-        return None if params.device_map == "auto" else params.device_map
-    return f"cuda:{os.environ['LOCAL_RANK']}" if "LOCAL_RANK" in os.environ else params.device_map
+        return None
+    return f"cuda:{os.environ['LOCAL_RANK']}" if "LOCAL_RANK" in os.environ else "auto"
 
 
 def _transformers_model(params: ModelParams, peft_params: PeftParams | None, options: dict[str, Any]) -> Any:

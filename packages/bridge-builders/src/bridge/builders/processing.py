@@ -14,6 +14,8 @@ from bridge.builders.templates import build_chat_template
 from bridge.errors import UserError
 
 IGNORE_INDEX = -100
+LENGTH_WAS_SET = "_bridge_length_was_set"
+"""Marks a tokenizer whose `model_max_length` is the config's, since a trainer does not see the `model` section."""
 
 
 def located(name: str) -> str:
@@ -75,6 +77,7 @@ def load_tokenizer(params: ModelParams, notify: Callable[[str], None]) -> Any:
             raise UnusableModelError(f"{name} has no tokenizer. Save one there, or set model.tokenizer_name.")
         _choose_pad_token(tokenizer, params, defaults, notify)
         _choose_template(tokenizer, params, defaults, notify)
+    setattr(tokenizer, LENGTH_WAS_SET, "model_max_length" in options)
     return tokenizer
 
 

@@ -1,9 +1,11 @@
 """Users' own data sets, models and metrics, by name."""
 
+import importlib.util
 import os
-import runpy
+import sys
 from collections.abc import Callable
 from enum import Enum, auto
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +23,23 @@ class RegistryType(Enum):
     REWARD_FUNCTION = auto()
 
 
+def _import_file(path: Path, name: str) -> None:
+    """Not under its own name, which may be a library's. It can import the files beside it."""
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    loader = SourceFileLoader(name, str(path))
+    sys.modules[name] = module = importlib.util.module_from_spec(ModuleSpec(name, loader))
+    module.__file__ = str(path)
+    loader.exec_module(module)
+
+
 def _run_listed_files(listing: Path) -> None:
     if not listing.is_file():
         raise MissingFileError(f"{EXTRA_FILES} is {listing}, which is no file. It should list Python files.")
     for number, line in enumerate(listing.read_text("utf-8-sig", "replace").splitlines(), 1):
         if (name := line.strip()) and not name.startswith("#"):
             try:
-                runpy.run_path(str(Path(name).expanduser()), run_name=Path(name).stem)
+                _import_file(Path(name).expanduser().absolute(), f"oumi_extra_file_{number}")
             except Exception as error:  # the user's code can fail in any way
                 raise MissingPackageError(f"{listing}, line {number}: cannot import {name}: {error}") from error
 

@@ -5,7 +5,7 @@ import math
 import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from transformers.trainer_utils import TrainOutput
 
 from bridge.builders.configs import MixedPrecisionDtype, PeftSaveMode, TrainerType, TrainingConfig, TrainingParams
 from bridge.builders.configs.model import DTYPES
-from bridge.builders.data.settings import NO_LIMIT, length_given, masking_asked
+from bridge.builders.data.settings import NO_LIMIT, masking_asked
 from bridge.builders.engine import arguments, held, translation
 from bridge.builders.engine.collated_task import CollatedTask, Parts
 from bridge.builders.engine.config import OumiConfig
@@ -127,12 +127,18 @@ class Trainer:
             refuse("peft.q_lora", "Bridge does not train on quantised weights (QLoRA)", "Set q_lora: false")
         if is_dpo and self.compute_metrics and script.validation is not None:
             refuse("compute_metrics", "DPO forms no logits", "It logs its rewards by itself")
-        limits = [length_given(args) or getattr(script.tokenizer, "model_max_length", None), NO_LIMIT]
+        for name, parameter in script.model.named_parameters():
+            if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+                reason = "it has a gradient hook, which the copy that is trained would lack"
+                refuse(name, reason, "Hook its module instead, or use build_optimizer in a loop of your own")
         made.keys |= {
             "task": "oumi-custom" if not script.predicts_next_tokens else "oumi-dpo" if is_dpo else "oumi",
             "model.source": getattr(inner, "name_or_path", None) or type(inner).__name__,
             "model.recompute": made.keys["model.recompute"] or _recomputes(inner),
-            "data": {"max_length": min(filter(None, limits)), "overlong": "truncate"},
+            "data": {
+                "max_length": script.max_length if script.predicts_next_tokens else NO_LIMIT,
+                "overlong": "truncate",
+            },
             "data.loss_on": masking_asked(args) or "all",
             "oumi.from_script": True,
         }
@@ -193,20 +199,32 @@ class Trainer:
             return (ScriptedDpoTask if config.task == "oumi-dpo" else ScriptedTask)(config, script)
         task, sets = CollatedTask(config), (script.train, script.validation)
         rows = config.oumi.rows_per_pass
-        task.parts = Parts(script.model, *sets, script.collator, script.tokenizer, rows, script.ignore_index)
+        task.model = script.model
+        task.parts = Parts(*sets, script.collator, script.tokenizer, rows, script.ignore_index)
         return task
 
     def save_state(self) -> None:
         """Writes `trainer_state.json`, with the logs. What resuming needs is already in the checkpoints."""
         if _is_main_process():
             (folder := Path(self.args.output_dir).expanduser()).mkdir(parents=True, exist_ok=True)
-            self.state.save_to_json(str(folder / "trainer_state.json"))
+            path, state = str(folder / "trainer_state.json"), dataclasses.replace(self.state)
+            first = min((entry["step"] for entry in state.log_history), default=state.global_step + 1)
+            with suppress(OSError, ValueError, TypeError, KeyError):  # a resumed run keeps the logs saved before it
+                earlier = TrainerState.load_from_json(path)
+                state.log_history = [
+                    entry for entry in earlier.log_history if entry["step"] < first
+                ] + state.log_history
+                state.epoch = state.epoch or earlier.epoch
+            state.save_to_json(path)
 
     def save_model(self, config: TrainingConfig | str | Path | None = None, final: bool = True) -> None:
         """Into `config`'s `output_dir`, or the folder given, as `peft_save_mode` says. `final` changes nothing."""
         whole = config if isinstance(config, TrainingConfig) else self._whole_config
         folder = config.training.output_dir if isinstance(config, TrainingConfig) else config or self.args.output_dir
         model, mode = held.unwrapped(self.model), whole.peft.peft_save_mode if whole else PeftSaveMode.ADAPTER_ONLY
+        is_adapter = isinstance(model, peft.PeftModel) and mode != PeftSaveMode.MERGED
+        if is_adapter and any(Path(folder).expanduser().glob("model*.safetensors")):
+            raise OumiConfigError(f"{folder} holds a whole model, which the adapter would replace. Choose another.")
 
         def write(part: str, place: Path) -> None:
             if hasattr(model, "save_pretrained"):

@@ -11,7 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from bridge.builders.collators import Columns, Marker, TextCollatorWithPadding, TextCompletionsCollatorWithPadding
+from bridge.builders.collators import (
+    Columns,
+    Marker,
+    TextCollatorWithPadding,
+    TextCompletionsCollatorWithPadding,
+    is_numeric,
+)
 from bridge.builders.configs import DatasetSplitParams, TrainingConfig
 from bridge.builders.data import encoding
 from bridge.builders.data.mixing import MixedStream
@@ -43,14 +49,28 @@ def _frontend(processor: Any) -> Any:
     return ProcessorFrontend(processor, MediaDataConfig())
 
 
+def _processor_settings(config: TrainingConfig, split: DatasetSplitParams) -> list[dict[str, Any]]:
+    return [*(params.dataset_kwargs for params in split.datasets), config.data.train.collator_kwargs]
+
+
+def processor_names(config: TrainingConfig, split: DatasetSplitParams) -> list[str]:
+    return [name for given in _processor_settings(config, split) if (name := given.get("processor_name"))]
+
+
+def processor_options(config: TrainingConfig, split: DatasetSplitParams) -> dict[str, Any]:
+    """The model's, then those of the data sets, then the collator's."""
+    given = (settings.get("processor_kwargs") or {} for settings in _processor_settings(config, split))
+    return {key: value for options in (config.model.processor_kwargs, *given) for key, value in options.items()}
+
+
 def frontend_of(config: TrainingConfig, split: DatasetSplitParams, tokenizer: Any) -> Any:
     model, first = config.model, split.datasets[0]
-    name = first.dataset_kwargs.get("processor_name") or model.model_name or tokenizer.name_or_path
+    name = next(iter(processor_names(config, split)), model.model_name or tokenizer.name_or_path)
     processor = build_processor(
         name,
         tokenizer,
         trust_remote_code=model.trust_remote_code or first.trust_remote_code,
-        processor_kwargs=model.processor_kwargs | first.dataset_kwargs.get("processor_kwargs", {}),
+        processor_kwargs=processor_options(config, split),
         model_revision=model.model_revision if name == model.model_name else None,
     )
     return _frontend(processor)
@@ -102,7 +122,7 @@ def _image_fields(row: Mapping[str, Any]) -> dict[str, Tensor]:
     fields = {
         name: torch.as_tensor(np.asarray(value) if isinstance(value, list) else value)
         for name, value in row.items()
-        if name not in encoding.TOKEN_COLUMNS and isinstance(value, Tensor | np.ndarray | list) and _is_numeric(value)
+        if name not in encoding.TOKEN_COLUMNS and isinstance(value, Tensor | np.ndarray | list) and is_numeric(value)
     }
     fields = {name: t.float() if t.dtype == torch.float64 else t for name, t in fields.items()}
     axes = fields["pixel_values"].ndim if "pixel_values" in fields else 0
@@ -112,12 +132,6 @@ def _image_fields(row: Mapping[str, Any]) -> dict[str, Tensor]:
         name: torch.atleast_2d(t) if is_batched and not name.endswith(_PER_TOKEN) else t[None]
         for name, t in fields.items()
     }
-
-
-def _is_numeric(value: Any) -> bool:
-    while isinstance(value, list) and value:
-        value = value[0]
-    return isinstance(value, Tensor | np.ndarray | int | float)
 
 
 class VisionLanguageCollatorWithPadding(TextCollatorWithPadding):

@@ -18,7 +18,7 @@ from bridge.builders.configs import (
     TrainingConfig,
 )
 from bridge.builders.data.encoding import OumiEncoder
-from bridge.builders.data.mixing import MixedDataset, draw, open_split
+from bridge.builders.data.mixing import MixedDataset, draw, find_replies, open_split
 from bridge.builders.data.opening import Opened
 from bridge.builders.data.settings import data_settings
 from bridge.builders.data.tables import plain_table, token_table
@@ -59,14 +59,20 @@ def _is_tokenised_here(source: Opened) -> bool:
 
 
 def _tokenised(
-    config: TrainingConfig, split: DatasetSplitParams, sources: list[Opened], tokenizer: Any, seed: int
+    config: TrainingConfig,
+    split: DatasetSplitParams,
+    sources: list[Opened],
+    tokenizer: Any,
+    seed: int,
+    settings: DataConfig,
 ) -> Any:
-    settings = validated(DataConfig, data_settings(config))
     frontend = frontend_of(config, split, tokenizer) if uses_images(config, split) else None
     encoder = OumiEncoder(tokenizer, settings, vocab_size=np.iinfo(np.int32).max, pairs=False, media=frontend)
     mixed = MixedDataset(encoder.changed(collator=marker_collator(config.data.train, tokenizer)))
-    stream, is_masked = mixed.mix(split, sources, seed), settings.loss_on != "all"
-    for notice in mixed.notices():
+    stream = mixed.mix(split, find_replies(sources, config.data.train, tokenizer), seed)
+    is_masked = settings.loss_on != "all"
+    # A trainer finds that out itself for rows of text, once its collator has masked them.
+    for notice in mixed.notices() + (mixed.prompt_notices() if frontend else []):
         say(f"Note: {notice}")
     if frontend:
         return ImageRows(stream, frontend, is_masked)
@@ -75,18 +81,22 @@ def _tokenised(
     return table.with_format("torch") if wants_tensors else table
 
 
-def _build(config: TrainingConfig, tokenizer: Any, name: DatasetSplit, seed: int | None) -> Any:
+def build_split(
+    config: TrainingConfig, tokenizer: Any, name: DatasetSplit, seed: int | None, settings: DataConfig | None = None
+) -> Any:
+    """`settings` are those of a run, in place of the lengths and masks that `config` implies."""
     split = config.data.get_split(name)
     split.finalize_and_validate()
     if not split.datasets:
         raise DatasetError(f"data.{name}.datasets is empty, so there is nothing to build.")
     seed = next(value for value in (seed, split.seed, config.training.data_seed) if value is not None)
+    settings = settings or validated(DataConfig, data_settings(config))
     try:
-        sources = open_split(split, tokenizer, data_settings(config)["max_bad_rows"])
+        sources = open_split(split, tokenizer, settings.max_bad_rows)
         if split.pack and (tokenizer is None or uses_images(config, split) or sources[0].kind == "pair"):
             raise DatasetError(f"data.{name}.pack needs a tokenizer, and rows of chats or documents without images.")
         if tokenizer is not None and (split.pack or any(map(_is_tokenised_here, sources))):
-            rows = _tokenised(config, split, sources, tokenizer, seed)
+            rows = _tokenised(config, split, sources, tokenizer, seed, settings)
         else:
             rows = _as_given(split, sources, seed)
     except DataError as error:
@@ -104,7 +114,7 @@ def _mixture_of_data(
     seed: int | None = None,
 ) -> Any:
     config = TrainingConfig(data=data_params, model=ModelParams(model_max_length=seq_length))
-    return _build(config, tokenizer, dataset_split, seed)
+    return build_split(config, tokenizer, dataset_split, seed)
 
 
 def _with_newer_form[F: Callable[..., Any]](build: F) -> F:
@@ -124,7 +134,7 @@ def build_dataset_mixture(
 
     Oumi's newer form works too: `(data_params, tokenizer, dataset_split, seq_length=None, seed=None)`.
     """
-    return _build(config, tokenizer, dataset_split, seed)
+    return build_split(config, tokenizer, dataset_split, seed)
 
 
 def build_dataset_from_params(
@@ -137,7 +147,7 @@ def build_dataset_from_params(
 ) -> Any:
     """A training mixture of one data set. `use_torchdata` picks one of Oumi's loaders, and changes nothing."""
     split = DatasetSplitParams([dataset_params], stream=stream, pack=pack, use_torchdata=use_torchdata)
-    return _build(TrainingConfig(data=DataParams(train=split)), tokenizer, DatasetSplit.TRAIN, seed)
+    return build_split(TrainingConfig(data=DataParams(train=split)), tokenizer, DatasetSplit.TRAIN, seed)
 
 
 def build_dataset(

@@ -94,7 +94,7 @@ class Finished(Derived):
 
     @property
     def identity(self) -> Any:
-        return ["oumi", self.part.identity]
+        return ["oumi", self.part.identity, repr(getattr(self.collator, "markers", None))]
 
     def _records(self, row: dict[str, Any]) -> list[Any]:
         if self.collates_text or row.get("input_ids") is not None:

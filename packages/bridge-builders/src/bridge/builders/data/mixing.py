@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from bridge.builders.collators import reply_collator
 from bridge.builders.configs import DatasetParams, DatasetSplitParams, MixtureStrategy
+from bridge.builders.configs.data import COMPLETIONS_COLLATOR
 from bridge.builders.data.encoding import Finished, OumiEncoder
 from bridge.builders.data.opening import Opened, count_option, open_dataset
 from bridge.builders.errors import DatasetError
@@ -21,6 +23,10 @@ from bridge.errors import DataError
 
 MAX_EPOCH_ROWS = 500_000_000
 _SAMPLES_PACKED_TOGETHER = 4096
+_HOW_TO_MASK = {
+    False: "data.train.collator_name to text_completions_only_with_padding",
+    True: "data.train.collator_name to vision_language_sft, with train_on_completions_only in its collator_kwargs",
+}
 
 
 def _require_at_most(rows: float, remedy: str) -> None:
@@ -109,6 +115,14 @@ def open_split(split: DatasetSplitParams, tokenizer: object, spare: int) -> list
     return [open_dataset(params, tokenizer, split.stream, spare) for params in split.datasets]
 
 
+def find_replies(sources: list[Opened], train: DatasetSplitParams, tokenizer: object) -> list[Opened]:
+    """Rows that are already tokens have no turns, so the completions collator has to search them."""
+    for source in sources:
+        if train.collator_name == COMPLETIONS_COLLATOR and source.kind == "tokens":
+            source.parts = [Finished(part, reply_collator(train, tokenizer)) for part in source.parts]
+    return sources
+
+
 def _discard(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.with_suffix(".lock").unlink(missing_ok=True)
@@ -164,9 +178,11 @@ class MixedDataset(Dataset):
             index.findings.overlong_rows = index.findings.overlong_tokens = 0
         return index
 
-    @property
-    def trains_prompts(self) -> bool:
-        """Whether there are chats, and every token but the first of each has a label."""
+    def prompt_notices(self) -> list[str]:
+        """One, if there are chats and every token but the first of each has a label."""
         text = sum(int(index.column("length").sum() - index.column("image").sum()) for _, index in self.indexes)
         labels = sum(int(index.column("labels").sum()) + len(index) for _, index in self.indexes)
-        return self.has_chats and labels >= text
+        if not self.has_chats or labels < text:
+            return []
+        remedy = _HOW_TO_MASK[self.encoder.media is not None]
+        return [f"as in Oumi, the loss covers prompts as well as replies. To train on replies alone, set {remedy}"]

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
+from numbers import Number
 from pathlib import Path
 from typing import Any, Literal
 
 from bridge.builders.configs import DatasetParams
-from bridge.builders.data.shapes import COMMON_OPTIONS, KNOWN, TEXT_FORMATS, Known, shaped
+from bridge.builders.data.shapes import COMMON_OPTIONS, KNOWN, TEXT_FORMATS, TEXT_OPTIONS, Known, shaped
 from bridge.builders.errors import DatasetError
 from bridge.builders.registry import REGISTRY
 from bridge.data.config import ColumnsConfig, SourceConfig
@@ -20,6 +21,7 @@ from bridge.data.records import Chat, Document, recognise
 from bridge.data.rows import BadRowError, ReadOptions, Row
 from bridge.data.sources import HUB_PREFIX, Part, find_parts
 from bridge.errors import did_you_mean
+from bridge.training.console import say
 
 type Kind = Literal["chat", "document", "pair", "tokens", "other"]
 
@@ -179,7 +181,7 @@ def _hub(params: DatasetParams, name: str, streams: bool, options: Mapping[str, 
         loaded = datasets.load_dataset(name, params.subset, split=params.split, streaming=streams, **options)
     except Exception as error:  # datasets has no common base for its errors
         raise DatasetError(
-            f"dataset_name: {name} is not registered, and cannot be loaded from the Hub: {error.__cause__ or error}"
+            f"dataset_name: {name} is no file and is not registered. From the Hub: {error.__cause__ or error}"
         ) from None
     part = Objects(f"{name} ({params.split})", loaded)
     part.identity = part.identity if streams else loaded._fingerprint
@@ -215,18 +217,23 @@ def open_dataset(params: DatasetParams, tokenizer: Any, streams: bool = False, s
     others = {key: value for key, value in options.items() if key not in own}
     if others and (known or location or "data" in options):
         raise DatasetError(f"{name} takes no dataset_kwargs.{min(others)}. {did_you_mean(min(others), own)}")
+    for key in sorted(options.keys() & TEXT_OPTIONS):
+        if not isinstance(options[key], str | None):
+            raise DatasetError(f"{name}: dataset_kwargs.{key} is {options[key]!r}, but should be a name.")
     if options.get("format") not in (None, *TEXT_FORMATS):
         raise DatasetError(f"{name}: dataset_kwargs.format is {options['format']!r}. Choose from: oumi, alpaca.")
 
     is_on_hub = known is None or known.is_on_hub or "hf_dataset_path" in options
     if options.get("data") is not None:
-        if location or isinstance(options["data"], str | Mapping):
+        if location or isinstance(options["data"], str | Mapping | Number):
             raise DatasetError(f"{name}: give either dataset_path, or a list of rows as dataset_kwargs.data.")
         parts, opened.is_passing = list[Part]([Objects(name, options["data"])]), True
     elif location:
         parts = _files(params, location, opened.notices)
     elif is_on_hub:
         opened.is_passing = streams and needed is not None and "[" not in params.split
+        if streams and not opened.is_passing:  # said at once, since the download may take hours
+            say(f"Note: {name} is downloaded whole. To stream only its start, set sample_count and give no slice")
         parts = [_hub(params, options.get("hf_dataset_path", name).removeprefix(HUB_PREFIX), opened.is_passing, others)]
     else:
         raise DatasetError(f"{name} needs dataset_path, or its rows as dataset_kwargs.data.")

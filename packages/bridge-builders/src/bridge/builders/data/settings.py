@@ -8,6 +8,7 @@ from bridge.builders.data.opening import count_option
 from bridge.builders.errors import OumiConfigError
 
 TRL_MAX_LENGTH = 1024
+TRL_TRAINERS = (TrainerType.TRL_SFT, TrainerType.TRL_DPO)
 NO_LIMIT = 1 << 24
 MARKER_OPTIONS = ("response_template", "end_of_turn_template", "instruction_template")
 
@@ -50,7 +51,7 @@ def data_settings(config: TrainingConfig) -> dict[str, Any]:
     datasets = [*data.train.datasets, *data.validation.datasets, *data.test.datasets]
     given = [length_given(training) or config.model.model_max_length, data.train.collator_kwargs.get("max_length")]
     blocks = [length for params in datasets if (length := count_option(params, "seq_length", 2))]
-    is_limited = data.train.pack or training.trainer_type in (TrainerType.TRL_SFT, TrainerType.TRL_DPO)
+    is_limited = data.train.pack or training.trainer_kwargs.get("packing") or training.trainer_type in TRL_TRAINERS
     default = max(blocks, default=TRL_MAX_LENGTH if is_limited else NO_LIMIT)
     return {
         "max_length": min(filter(None, given), default=default),

@@ -17,6 +17,9 @@ COMMON_OPTIONS = frozenset(
         *("processor_name", "processor_kwargs", "return_conversations", "return_tensors"),
     }
 )
+TEXT_OPTIONS = frozenset(
+    {"data_column", "dataset_text_field", "hf_dataset_path", "processor_name", "prompt_column", "response_column"}
+)
 TEXT_FORMATS = ("oumi", "alpaca")
 _ALPACA_PREAMBLE = (
     "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."

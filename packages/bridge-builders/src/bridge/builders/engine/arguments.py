@@ -64,7 +64,7 @@ def _optimizer(made: Translation, args: TrainingParams) -> None:
 
 
 def _schedule(made: Translation, args: TrainingParams) -> None:
-    kind, options = args.lr_scheduler_type.lower(), args.lr_scheduler_kwargs
+    kind, options = args.lr_scheduler_type.lower().replace("constant_with_warmup", "constant"), args.lr_scheduler_kwargs
     if kind not in _SCHEDULES:
         refuse("training.lr_scheduler_type", f"there is no schedule {kind}", f"Choose from: {', '.join(_SCHEDULES)}")
     schedule, known = _SCHEDULES[SchedulerType(kind)]
@@ -92,6 +92,8 @@ def _saving(made: Translation, args: TrainingParams) -> None:
         "checkpoint": {"every": args.save_steps or None, "keep": args.trainer_kwargs.get("save_total_limit")},
     }
     made.keep(args, "save_final_model save_epoch")
+    if args.save_steps:
+        made.unused("training.save_steps is not 0", "training", args, "save_epoch")
     if args.resume_from_checkpoint:
         require_latest_checkpoint(args.output_dir, args.resume_from_checkpoint)
 

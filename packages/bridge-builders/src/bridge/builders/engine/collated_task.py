@@ -22,7 +22,7 @@ from transformers import default_data_collator
 
 from bridge.builders.collators import TextCollatorWithPadding, build_collator_from_config
 from bridge.builders.configs import DataParams, DatasetSplit, DatasetSplitParams, TrainingConfig, TrainingParams
-from bridge.builders.data.building import build_dataset_mixture
+from bridge.builders.data.building import build_split
 from bridge.builders.data.encoding import Collator
 from bridge.builders.engine import held
 from bridge.builders.engine.config import OumiConfig
@@ -50,7 +50,6 @@ _FINGERPRINTED_ROWS = 16
 
 @dataclass
 class Parts:
-    model: nn.Module
     train: Any
     validation: Any
     collator: Collator | None
@@ -67,31 +66,42 @@ class _MicroBatch:
     """What its mean loss is weighted by: 0 for the stand-in of a rank that has no rows left."""
 
 
+def _take_buffers(model: nn.Module, state: dict[str, Any] | None) -> None:
+    for name, values in state["buffers"].items() if state else ():
+        buffer = model.get_buffer(name)
+        buffer.data = buffer.new_tensor(values)
+
+
 class CollatedTask(Task):
     config: OumiConfig
     trained_copy: Any = None
 
     @cached_property
-    def parts(self) -> Parts:
-        """A script sets this. A config file describes a registered model."""
-        config, params = self.config, self.config.model_params()
+    def model(self) -> Any:
+        """A script sets this and `parts`. An export needs this alone, so it runs no code that the data names."""
+        config = self.config
         if config.oumi.from_script:
             raise CheckpointError("This run trained a script's model. Use the folder that trainer.save_model wrote.")
         if config.lora.enabled:
             raise OumiConfigError("A custom model takes no adapter from a config file. Add one in a script.")
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(config.train.seed)
+            return build_model(config.model_params())
+
+    @cached_property
+    def parts(self) -> Parts:
+        config, params = self.config, self.config.model_params()
         splits = {name: getattr(config.data, name) or DatasetSplitParams() for name in ("train", "validation")}
         params.model_max_length = config.data.max_length if splits["train"].collator_name else None
         oumi = TrainingConfig(DataParams(**splits), params, TrainingParams(data_seed=config.oumi.data_seed))
         tokenizer = build_tokenizer(params) if params.tokenizer_name else None
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(config.train.seed)
-            model = build_model(params)
         sets = [
-            build_dataset_mixture(oumi, tokenizer, DatasetSplit(n)) if s.datasets else None for n, s in splits.items()
+            build_split(oumi, tokenizer, DatasetSplit(n), None, config.data) if s.datasets else None
+            for n, s in splits.items()
         ]
         train, validation = (rows if rows is None or hasattr(rows, "__len__") else list(rows) for rows in sets)
         collator = build_collator_from_config(oumi, tokenizer)
-        return Parts(model, train, validation, collator, tokenizer, config.oumi.rows_per_pass)
+        return Parts(train, validation, collator, tokenizer, config.oumi.rows_per_pass)
 
     @property
     def rows_per_epoch(self) -> int:
@@ -99,7 +109,7 @@ class CollatedTask(Task):
 
     @property
     def parameter_count(self) -> int:
-        return sum(parameter.numel() for parameter in self.parts.model.parameters())
+        return sum(parameter.numel() for parameter in self.model.parameters())
 
     def layout_problem(self, parallel: ParallelConfig) -> str | None:
         is_split = parallel.ranks_per_replica * parallel.expert > 1
@@ -109,13 +119,16 @@ class CollatedTask(Task):
         self.config.parallel.overlap = False  # it waits for every parameter's gradient, and some may be unused
         if not self.rows_per_epoch:
             raise DatasetError("The training data set has no rows.")
-        if not any(parameter.requires_grad for parameter in self.parts.model.parameters()):
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
             raise OumiConfigError("The model has no trainable parameter.")
-        kind, rows = type(held.inner_model(self.parts.model)).__name__, self.parts.rows_per_pass
+        kind, rows = type(held.inner_model(self.model)).__name__, self.parts.rows_per_pass
         return [*settle(self.config, self.rows_per_epoch), f"{kind} is trained as it is, {rows} collated rows a pass"]
 
+    def _base_identity(self) -> dict[str, Any]:
+        return {"model.source": held.fingerprint_of(self.model, held.drawn_parameters(self.model))}
+
     def identity(self) -> dict[str, Any]:
-        rows, model = self.parts.train, self.parts.model
+        rows = self.parts.train
         digest = hashlib.sha256(f"{len(rows)}/{self.config.oumi.data_seed}".encode())
         if known := getattr(rows, "fingerprint", None):
             digest.update(known.encode())
@@ -123,8 +136,7 @@ class CollatedTask(Task):
             for place in np.linspace(0, len(rows) - 1, _FINGERPRINTED_ROWS).astype(int).reshape(-1, 1):
                 tensors = [t for t in self._collated(rows, place).inputs.values() if isinstance(t, Tensor)]
                 digest.update(repr([t.tolist() for t in tensors if not t.is_floating_point() and t.ndim < 3]).encode())
-        return {
-            "model.source": held.fingerprint_of(model, held.drawn_parameters(model)),
+        return self._base_identity() | {
             "data.train": f"sha256:{digest.hexdigest()}",
             "data.shuffle": self.config.data.shuffle,
         }
@@ -134,8 +146,8 @@ class CollatedTask(Task):
         from bridge.models.language.wrapped import disable_dropout
         from bridge.training.building import megatron_config
 
-        held.share_parameters(held.drawn_parameters(self.parts.model), runtime)
-        self.trained_copy = model = held.copy_to_train(self.parts.model, runtime.dtype).to(runtime.device)
+        held.share_parameters(held.drawn_parameters(self.model), runtime)
+        self.trained_copy = model = held.copy_to_train(self.model, runtime.dtype).to(runtime.device)
         if not self.config.model.dropout:
             disable_dropout(model)
         if self.config.model.recompute:
@@ -160,7 +172,8 @@ class CollatedTask(Task):
         if labels.ndim < 2:
             return _MicroBatch(inputs, int(real.sum()), len(rows))
         inputs["labels"] = labels = labels.masked_fill(labels == parts.ignore_index, IGNORE_INDEX)
-        is_causal = hasattr(parts.model, "generate") and not getattr(parts.model.config, "is_encoder_decoder", False)
+        settings = getattr(self.model, "config", None)
+        is_causal = hasattr(self.model, "generate") and not getattr(settings, "is_encoder_decoder", False)
         return _MicroBatch(inputs, int(real.sum()), int((labels[:, int(is_causal) :] != IGNORE_INDEX).sum()))
 
     def _batch(self, dataset: Any, places: Integers, runtime: Runtime) -> Batch:
@@ -214,13 +227,22 @@ class CollatedTask(Task):
     def callbacks(self) -> list[Callback]:
         return run_callbacks(self.config, self.predictions)
 
-    @torch.no_grad()
+    def data_state(self, step: int) -> dict[str, Any] | None:
+        """The buffers that training has changed, such as running statistics."""
+        stored = self.model.state_dict()
+        changed = {
+            name: buffer.tolist()
+            for name, buffer in self.trained_copy.named_buffers()
+            if name in stored and not torch.equal(buffer, stored[name].to(buffer))
+        }
+        return {"buffers": changed} if changed else None
+
+    def resume_data(self, step: int, state: dict[str, Any]) -> None:
+        _take_buffers(self.trained_copy, state)
+
     def take(self, checkpoint: Checkpoint) -> None:
-        """Buffers, such as running statistics, are in no checkpoint: they come from the copy that was trained."""
-        held.take_parameters(self.parts.model, checkpoint)
-        for name, buffer in self.trained_copy.named_buffers() if self.trained_copy else ():
-            if (own := self.parts.model.get_buffer(name)).shape == buffer.shape:
-                own.copy_(buffer)
+        held.take_parameters(self.model, checkpoint)
+        _take_buffers(self.model, checkpoint.data_state)
 
     def save_assets(self, folder: Path) -> None:
         if self.parts.tokenizer is not None:
@@ -229,9 +251,10 @@ class CollatedTask(Task):
     def export(
         self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
     ) -> None:
+        checkpoint.require_same(self._base_identity(), "What was not trained is exported from the source.")
         self.take(checkpoint)
         shutil.copytree(assets, output, dirs_exist_ok=True)
-        save_custom_model(held.copy_to_train(self.parts.model, hardware.dtype_of(precision)), output)
+        save_custom_model(held.copy_to_train(self.model, hardware.dtype_of(precision)), output)
 
     def reference_loss(self, model: Path | None, step: int) -> float | None:
         return None

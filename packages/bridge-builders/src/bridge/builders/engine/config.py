@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from bridge.builders.configs import DatasetSplitParams, LoraWeightInitialization, ModelParams, PeftParams, PeftSaveMode
+from bridge.builders.errors import OumiConfigError
 from bridge.data.config import DataConfig
 from bridge.settings import Location, Section
 from bridge.training.config import ConfigContainer
@@ -13,7 +14,10 @@ from bridge.training.config import ConfigContainer
 def as_datasets(sources: Any) -> list[dict[str, Any]]:
     """Bridge's sources, such as the file in `data.train=chats.jsonl`, as Oumi's data sets."""
     entries = [s if isinstance(s, dict) else {"path": s} for s in (sources if isinstance(sources, list) else [sources])]
-    total = sum(float(entry.get("weight") or 0) for entry in entries)
+    try:
+        total = sum(float(entry.get("weight") or 0) for entry in entries)
+    except (TypeError, ValueError):
+        raise OumiConfigError("The weight of a data source should be a number.") from None
     return [
         {"dataset_name": str(entry.get("path", ""))}
         | {key: value for key, value in entry.items() if key not in ("path", "weight") and value is not None}

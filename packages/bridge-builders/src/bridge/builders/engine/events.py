@@ -73,9 +73,16 @@ class TrainerEvents(Callback):
     def _fire(self, event: str, **details: Any) -> None:
         for callback in self._callbacks:
             if handler := getattr(callback, event, None):
-                self._control = (
-                    handler(self._args, self.state, self._control, **self._objects, **details) or self._control
-                )
+                try:
+                    control = handler(self._args, self.state, self._control, **self._objects, **details)
+                except AttributeError as error:
+                    if error.obj is not self._args:
+                        raise
+                    raise OumiConfigError(
+                        f"{type(callback).__name__} reads args.{error.name}, and args are TrainingParams, which have "
+                        "no such field. Leave that callback out, or set the attribute on them."
+                    ) from error
+                self._control = control or self._control
 
     def _follow(self, state: GlobalState) -> None:
         self.state.global_step = state.step

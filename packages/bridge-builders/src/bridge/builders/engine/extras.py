@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import json
 import math
 import os
 import shutil
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from bridge.builders.adapters import changes_the_base
 from bridge.builders.callbacks import MetricsLoggerCallback, TelemetryCallback
 from bridge.builders.configs import PeftSaveMode, TrainingParams
 from bridge.builders.engine.config import OumiConfig
@@ -22,6 +24,7 @@ from bridge.builders.engine.events import Metrics, TrainerEvents
 from bridge.builders.errors import OumiConfigError
 from bridge.builders.registry import REGISTRY, RegistryType
 from bridge.errors import CheckpointError
+from bridge.models.language.peft_files import CONFIG_FILE
 from bridge.training.callbacks import Callback
 from bridge.training.console import say
 
@@ -84,6 +87,14 @@ def replacing_files(folder: Path) -> Iterator[Path]:
         raise CheckpointError(f"Cannot save the model in {folder}: {error}. Its checkpoints are intact.") from None
 
 
+def _pair_with_saved_base(adapter: Path, base: Path) -> None:
+    """Loading a PiSSA adapter takes its part out of the base again, and the saved base has already lost it."""
+    settings = json.loads((adapter / CONFIG_FILE).read_bytes())
+    if changes_the_base(settings.get("init_lora_weights")):
+        settings |= {"init_lora_weights": True, "base_model_name_or_path": str(base.resolve())}
+        (adapter / CONFIG_FILE).write_text(json.dumps(settings, indent=2))
+
+
 def save_as(mode: PeftSaveMode | None, folder: Path, write: Callable[[str, Path], None]) -> None:
     """`write` takes `whole`, `adapter` or `base`, and a folder. `mode` is None for a model without adapters."""
     parts = {
@@ -96,6 +107,8 @@ def save_as(mode: PeftSaveMode | None, folder: Path, write: Callable[[str, Path]
         for part, name in parts.items():
             (scratch / name).mkdir(exist_ok=True)
             write(part, scratch / name)
+        if "base" in parts:
+            _pair_with_saved_base(scratch, folder / BASE_FOLDER)
     say(f"Saved the {'adapter' if parts.get('adapter') == '' else 'model'} in {folder}")
 
 

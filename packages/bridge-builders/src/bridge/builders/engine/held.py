@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from bridge.training.runtime.distributed import Runtime
 
 _SAMPLED_VALUES = 1 << 16
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _LIBRARIES = ("transformers.", "accelerate.", "peft.")
 
 
@@ -59,7 +60,7 @@ def is_plain_lora(model: peft.PeftModel) -> bool:
 
 
 def copy_to_train(model: Any, dtype: torch.dtype) -> Any:
-    """Megatron moves parameters into buffers of its own, so it gets a copy. Buffers keep their type."""
+    """Megatron moves parameters into buffers of its own, so it gets a copy. Most buffers keep their type."""
     from accelerate.hooks import remove_hook_from_module
 
     twin = remove_hook_from_module(copy.deepcopy(model), recurse=True)
@@ -67,6 +68,9 @@ def copy_to_train(model: Any, dtype: torch.dtype) -> Any:
         parameter.grad = None
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype)
+    for module in twin.modules():
+        if getattr(module, "track_running_stats", False):  # its kernel wants them in the type of its weights
+            module.to(dtype)
     return twin
 
 
@@ -174,7 +178,7 @@ class HeldSource(AdaptableSource):
         own = {
             name: m.get_base_layer() if isinstance(m, BaseTunerLayer) else m for name, m in self.inner.named_modules()
         }
-        hooks = [hook for m in own.values() for hook in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
+        hooks = [hook for module in own.values() for kind in _HOOKS for hook in getattr(module, kind).values()]
         hooks += [vars(module)["forward"] for module in own.values() if "forward" in vars(module)]
         return (
             all(type(own.get(name)) is type(module) for name, module in self._stock.named_modules())

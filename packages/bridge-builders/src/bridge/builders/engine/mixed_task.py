@@ -18,7 +18,7 @@ from bridge.builders.adapters import lora_config
 from bridge.builders.collators import marker_collator
 from bridge.builders.configs import DatasetSplitParams, LoraWeightInitialization
 from bridge.builders.data.encoding import OumiEncoder, as_token_row
-from bridge.builders.data.mixing import MixedDataset, open_split
+from bridge.builders.data.mixing import MixedDataset, find_replies, open_split
 from bridge.builders.data.opening import Opened
 from bridge.builders.engine.config import OumiConfig
 from bridge.builders.engine.extras import refuse_shards, run_callbacks, settle
@@ -34,11 +34,6 @@ from bridge.training.runtime import hardware
 if TYPE_CHECKING:
     from bridge.training.callbacks import Callback
     from bridge.training.state import GlobalState
-
-_HOW_TO_MASK = {
-    False: "data.train.collator_name to text_completions_only_with_padding",
-    True: "data.train.collator_name to vision_language_sft, with train_on_completions_only in its collator_kwargs",
-}
 
 
 class MixedTask(LanguageTask):
@@ -81,7 +76,8 @@ class MixedTask(LanguageTask):
         split = getattr(self.config.data, name)
         if split is None or not split.datasets:
             return None
-        return split, open_split(split, self.source.tokenizer, self.config.data.max_bad_rows)
+        sources = open_split(split, self.source.tokenizer, self.config.data.max_bad_rows)
+        return split, find_replies(sources, self.config.data.train or split, self.source.tokenizer)
 
     def _mixed(self, enforce_budget: bool) -> MixedDataset:
         dataset, seed = MixedDataset(self.encoder(), enforce_budget), self.config.oumi.data_seed
@@ -99,12 +95,7 @@ class MixedTask(LanguageTask):
         return self._mixed(enforce_budget=True)
 
     def own_notices(self, dataset: MixedDataset) -> list[str]:
-        notices, plan = list(getattr(self.source, "notices", ())), self.adapters
-        if dataset.trains_prompts:
-            notices.append(
-                "as in Oumi, the loss covers prompts as well as replies. "
-                f"To train on replies alone, set {_HOW_TO_MASK[self.media is not None]}"
-            )
+        notices, plan = [*getattr(self.source, "notices", ()), *dataset.prompt_notices()], self.adapters
         asked = [name for name in self.config.lora.targets or () if name != "all-linear"]
         if plan and plan.targets and (idle := [t for t in asked if not any(plan.matches(t, m) for m in plan.targets)]):
             notices.append(f"peft.lora_target_modules: no layer is adapted for {', '.join(idle)}")

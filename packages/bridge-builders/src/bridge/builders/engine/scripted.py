@@ -4,32 +4,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from numbers import Number
 from typing import Any
 
-import numpy as np
 import peft
-from torch import Tensor
 from transformers import PreTrainedModel
 
+from bridge.builders.collators import is_numeric
 from bridge.builders.configs import DatasetParams, DatasetSplitParams, TrainingParams
 from bridge.builders.data.encoding import TOKEN_COLUMNS, Collator, Finished, OumiEncoder, collated, sequences_of
 from bridge.builders.data.opening import Objects, Opened, View, items_of
+from bridge.builders.data.settings import NO_LIMIT, TRL_MAX_LENGTH, TRL_TRAINERS, length_given
 from bridge.builders.engine.config import OumiConfig
 from bridge.builders.engine.held import HeldSource, inner_model
 from bridge.builders.engine.text_task import OumiDpoTask, OumiTask
 from bridge.builders.errors import DatasetError
-from bridge.builders.processing import IGNORE_INDEX
+from bridge.builders.processing import IGNORE_INDEX, LENGTH_WAS_SET
 from bridge.data.rows import BadRowError
 
 # What a collator may add that says no more than `position_ids` do.
 _PACKING_HINTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-
-
-def _is_numeric(value: Any) -> bool:
-    return (
-        _is_numeric(value[0]) if isinstance(value, list) and value else isinstance(value, Number | Tensor | np.ndarray)
-    )
 
 
 def as_sequence(dataset: Any, name: str, most: int | None) -> Any:
@@ -77,7 +70,7 @@ class Script:
     def collator(self) -> Collator | None:
         if (collate := self.given_collator) is None or self.takes_rows_as_they_are:
             return collate
-        return lambda rows: collate([{name: v for name, v in row.items() if _is_numeric(v)} for row in rows])
+        return lambda rows: collate([{name: v for name, v in row.items() if is_numeric(v)} for row in rows])
 
     @cached_property
     def predicts_next_tokens(self) -> bool:
@@ -96,6 +89,17 @@ class Script:
         except (BadRowError, KeyError):
             return False
         return set(self.collator([row])) <= {*TOKEN_COLUMNS, *_PACKING_HINTS}
+
+    @property
+    def max_length(self) -> int:
+        """Where TRL would tokenise or pack the rows, its default beats a tokenizer's own limit, often a huge one."""
+        own = min(getattr(self.tokenizer, "model_max_length", None) or NO_LIMIT, NO_LIMIT)
+        tokenises = self.args.trainer_type in TRL_TRAINERS and "input_ids" not in self.first_row
+        if (tokenises or self.args.trainer_kwargs.get("packing")) and not getattr(
+            self.tokenizer, LENGTH_WAS_SET, False
+        ):
+            own = min(own, TRL_MAX_LENGTH)
+        return length_given(self.args) or own
 
 
 class ScriptedTask(OumiTask):

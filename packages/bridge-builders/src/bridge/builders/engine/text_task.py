@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from bridge.builders.adapters import changes_the_base
 from bridge.builders.engine.held import HeldSource, drawn_parameters, save_part, share_parameters
 from bridge.builders.engine.mixed_task import MixedTask
+from bridge.builders.engine.notes import refuse
 from bridge.builders.engine.sources import StoredSource
 from bridge.builders.errors import OumiConfigError
 from bridge.errors import CheckpointError
@@ -59,7 +62,8 @@ class OumiTask(MixedTask):
 
     @cached_property
     def adapters(self) -> AdapterPlan | None:
-        return self.source.adapters if isinstance(self.source, HeldSource) else self.planned_adapters(self._adapted)
+        plan = self.source.adapters if isinstance(self.source, HeldSource) else self.planned_adapters(self._adapted)
+        return replace(plan, dropout=0.0) if plan and not self.config.model.dropout else plan
 
     def own_notices(self, dataset: MixedDataset) -> list[str]:
         notices, source = super().own_notices(dataset), self.source
@@ -129,6 +133,11 @@ class OumiDpoTask(OumiTask, DpoTask):
     def prepare(self) -> list[str]:
         if self.config.oumi.metrics_function:
             raise OumiConfigError("training.metrics_function: DPO forms no logits. It logs its rewards by itself.")
+        if isinstance(self.source, HeldSource) and self.source.has_adapters:
+            start = getattr(self.source.model.active_peft_config, "init_lora_weights", None)
+            if changes_the_base(start):
+                reason = f"{start} takes a part out of the base weights, and those are DPO's reference"
+                refuse("peft.lora_init_weights", reason, "Use DEFAULT")
         return super().prepare()
 
     def build_reference(self, runtime: Runtime) -> nn.Module:

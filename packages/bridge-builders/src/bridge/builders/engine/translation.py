@@ -10,7 +10,6 @@ from bridge.builders.configs import (
     DatasetSplitParams,
     LoraWeightInitialization,
     MixedPrecisionDtype,
-    PeftSaveMode,
     TrainerType,
     TrainingConfig,
     TrainingParams,
@@ -25,7 +24,7 @@ from bridge.builders.errors import require_vision_extra
 from bridge.builders.families import is_image_text_llm
 from bridge.builders.models import is_custom_model
 from bridge.builders.templates import build_chat_template
-from bridge.builders.vision import uses_images
+from bridge.builders.vision import processor_names, processor_options, uses_images
 from bridge.training.overrides import config_class, config_keys, override
 
 _NOT_SHARDED = (
@@ -39,7 +38,6 @@ _DEEPSPEED_TWINS = {
     "train_batch_size": "training.per_device_train_batch_size",
     "train_micro_batch_size_per_gpu": "training.per_device_train_batch_size",
 }
-_BASE_CHANGING = (LoraWeightInitialization.PISSA, LoraWeightInitialization.OLORA)
 
 
 def translate_sharding(made: Translation, config: TrainingConfig) -> None:
@@ -93,6 +91,9 @@ def _adapters(made: Translation, config: TrainingConfig) -> None:
         refuse("peft.q_lora", f"Bridge does not train on {peft.q_lora_bits}-bit weights (QLoRA)", alternative)
     made.keys["lora.dropout"] = peft.lora_dropout
     made.keep(peft, "peft_save_mode")
+    made.unused(
+        "LoRA freezes the whole base, and frozen layers take adapters too", "model", config.model, "freeze_layers"
+    )
     quantising = "q_lora_bits bnb_4bit_quant_type bnb_4bit_quant_storage bnb_4bit_compute_dtype"
     made.unused("peft.q_lora is false", "peft", peft, quantising)
     options = "lora_exclude_modules lora_target_parameters lora_modules_to_save lora_bias lora_init_weights"
@@ -102,9 +103,6 @@ def _adapters(made: Translation, config: TrainingConfig) -> None:
         return
     if start in (LoraWeightInitialization.EVA, LoraWeightInitialization.LOFTQ):
         refuse("peft.lora_init_weights", f"{start.name} needs a pass over data or quantised weights", "Use PISSA")
-    if start in _BASE_CHANGING and peft.peft_save_mode == PeftSaveMode.ADAPTER_ONLY:
-        reason = f"{start.name} changes the base weights, so an adapter alone would be another model"
-        refuse("peft.lora_init_weights", reason, "Set peft_save_mode to MERGED or ADAPTER_AND_BASE_MODEL")
     made.keys["lora"] = {"rank": peft.lora_r, "alpha": peft.lora_alpha, "targets": peft.lora_target_modules or None}
     made.keep(peft, options)
 
@@ -127,8 +125,8 @@ def _split(made: Translation, config: TrainingConfig, name: str) -> DatasetSplit
         made.unused(OWN_LOADING, f"{section}.datasets", params, "transform_num_workers")
         if "dataset_text_field" in arguments:
             params.dataset_kwargs.setdefault("dataset_text_field", arguments["dataset_text_field"])
-        if params.dataset_kwargs.get("processor_name") not in (None, config.model.model_name):
-            made.note("dataset_kwargs.processor_name", "the model's own processor is used")
+    if made.keys["task"] != "oumi-custom" and set(processor_names(config, split)) - {config.model.model_name}:
+        made.unused_key("the model's own processor is used", "processor_name")
     return split
 
 
@@ -161,9 +159,7 @@ def _task(made: Translation, config: TrainingConfig) -> None:
         made.keys["task"] = "oumi-custom"
     elif uses_images(config, config.data.train) or (is_local and is_image_text_llm(model)):
         require_vision_extra("A vision-language config")
-        given = (params.dataset_kwargs.get("processor_kwargs", {}) for params in config.data.train.datasets)
-        options = {key: value for options in (model.processor_kwargs, *given) for key, value in options.items()}
-        made.keys |= {"task": "oumi-vlm", "model.processor_options": options}
+        made.keys |= {"task": "oumi-vlm", "model.processor_options": processor_options(config, config.data.train)}
     else:
         made.unused("the model takes no images", "model", model, "processor_kwargs")
     if is_dpo and made.keys["task"] != "oumi-dpo":
