@@ -222,7 +222,7 @@ def _video(source: Source) -> Iterator[tuple[Any, Any]]:
             if not video.streams.video:
                 raise BadRowError("has no pictures")
             stream = video.streams.best("video") or video.streams.video[0]
-            _check_pixels(stream.codec_context.width, stream.codec_context.height)  # type: ignore[attr-defined]
+            _check_pixels(stream.codec_context.width, stream.codec_context.height)  # type: ignore[union-attr]
             yield video, stream
 
 

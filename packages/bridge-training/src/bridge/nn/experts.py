@@ -1,6 +1,7 @@
 """Sends each token to its experts, on this rank or another, and brings the results back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,11 +16,37 @@ def _has_grouped_kernel(x: Tensor, weight: Tensor) -> bool:
     )
 
 
+def _products(lefts: Sequence[Tensor], rights: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    for left, right, output in zip(lefts, rights, outputs, strict=True):
+        torch.mm(left, right, out=output)
+
+
+class _ProductPerExpert(torch.autograd.Function):
+    """Each product lands in its place. Autograd would join the results, and copy every weight's gradient to do so."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, counts: list[int]) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        ctx.counts, output = counts, x.new_empty(len(x), weight.shape[1])
+        _products(x.split(counts), weight.mT.unbind(), output.split(counts))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight = ctx.saved_tensors
+        grad_x, grad_weight = grad.new_empty(len(grad), weight.shape[2]), None
+        _products(grad.split(ctx.counts), weight.unbind(), grad_x.split(ctx.counts))
+        if x is not None:
+            grad_weight = torch.empty_like(weight)
+            _products(grad.T.split(ctx.counts, dim=1), x.split(ctx.counts), grad_weight.unbind())
+        return grad_x, grad_weight, None
+
+
 def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     """`x` holds `counts[e]` rows for each expert e in turn; `weight` is [experts, out, in]."""
     if len(x) and _has_grouped_kernel(x, weight):
         return torch._grouped_mm(x, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
-    return torch.cat([rows @ w.T for rows, w in zip(x.split(counts.tolist()), weight.unbind(), strict=True)])
+    return _ProductPerExpert.apply(x, weight, counts.tolist())
 
 
 def _inverse(order: Tensor) -> Tensor:

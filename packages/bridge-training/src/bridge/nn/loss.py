@@ -36,9 +36,10 @@ def _statistics(logits: Tensor, labels: Tensor) -> Tensor:
 
 @fused(token_arguments=4)
 def _logit_gradient(logits: Tensor, labels: Tensor, log_total: Tensor, upstream: Tensor) -> Tensor:
+    """Written over the logits, so that a chunk needs one buffer."""
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
     probabilities = (logits.float() - log_total[:, None]).exp()
-    return (torch.where(is_label, probabilities - 1, probabilities) * upstream[:, None]).to(logits.dtype)
+    return logits.copy_(torch.where(is_label, probabilities - 1, probabilities) * upstream[:, None])
 
 
 def _head_pass(
@@ -66,12 +67,12 @@ def _head_pass(
         if upstream is None or grad_hidden is None:
             continue
         grad_logits = _logit_gradient(logits, targets, log_total, upstream[chunk].clone())
-        del logits
         torch.mm(grad_logits, rows, out=grad_hidden[chunk])
         if grad_weight is not None and weight.dtype == torch.float32:
             grad_weight[: len(rows)].addmm_(grad_logits.T, hidden[chunk])
         elif grad_weight is not None:
             grad_weight[: len(rows)].add_(grad_logits.T @ hidden[chunk])
+        del logits, grad_logits  # before the next chunk's are made
     return losses, grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype)
 
 
