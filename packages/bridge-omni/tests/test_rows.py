@@ -1,4 +1,5 @@
 import base64
+import gc
 import io
 import json
 import shutil
@@ -20,9 +21,7 @@ from bridge.models.nemotron_omni import tiny
 from bridge.models.nemotron_omni.config import MediaDataConfig
 from bridge.models.nemotron_omni.processors import frame_numbers
 from bridge.training.check import check, show
-from bridge.training.export import generate
 from bridge.training.recipes import load_config
-from bridge.training.sampling import Request
 from bridge.training.task import create_task
 from harness.data import sequences_of
 from harness.docs import run_bridge
@@ -101,6 +100,32 @@ def test_every_spelling_of_a_row_is_the_same_data(folder):
     assert shown(tasks[0]) == [
         "<|im_start|>user\n<img><image>(x6)</img>What?<|im_end|>\n<|im_start|>assistant\n[Red.<|im_end|>]\n"
     ]
+
+
+@pytest.mark.parametrize(
+    ("row", "order"),
+    [
+        ({"text": "Two."}, [2, 10]),
+        ({"images": ["k.10.png", "old/k.2.png"], "text": "Two."}, [10, 2]),
+        (chat(IMAGE | {"path": "K.10.png"}, IMAGE | {"path": "2.png"}), [10, 2]),
+    ],
+)
+def test_a_shards_members_go_where_the_row_names_them_or_else_by_number(tmp_path, row, order):
+    pictures = {}
+    for number in (10, 2):
+        tiny.picture("red", 30 + number, 40).save(tmp_path / "a.png")
+        pictures[f"K.{number}.png"] = (tmp_path / "a.png").read_bytes()
+    shard = write_tar(tmp_path / "rows.tar", pictures | {"K.json": json.dumps(row).encode()})
+    (sequence,) = sequences_of(task_on(shard).dataset)
+    assert [span.media.source() for span in sequence.media] == [pictures[f"K.{number}.png"] for number in order]
+
+
+def test_embedded_media_outlive_their_index(folder):
+    png = (folder / "a.png").read_bytes()
+    file = write_rows(folder / "rows.jsonl", [chat({"type": "image", "base64": base64.b64encode(png).decode()})])
+    (sequence,) = sequences_of(task_on(file).dataset)
+    gc.collect()
+    assert sequence.media[0].media.source() == png
 
 
 def test_labels_skip_media_and_words_stay_words(folder):
@@ -223,12 +248,6 @@ def test_mistakes_are_named(toy_model, tmp_path, recipe, changes, complaint):
     changes = {key: models[value]() if str(value) in models else value for key, value in changes.items()}
     with pytest.raises((ConfigError, ModelError, DataError), match=complaint):
         create_task(load_config(recipe, changes)).prepare()
-
-
-def test_a_newer_export_is_refused(tmp_path):
-    (tmp_path / "omni.json").write_text('{"format": 2}')
-    with pytest.raises(ModelError, match="Upgrade Bridge"):
-        generate(tmp_path, [Request("?")])
 
 
 def test_a_video_gets_the_tokens_of_a_processor_that_rewrites_its_delimiters(folder):

@@ -5,7 +5,6 @@ A message's content stays one string, in which a reserved character marks each i
 
 import base64
 import binascii
-import os
 import re
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
@@ -13,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from bridge.data.held_file import HeldFile
 from bridge.data.json_values import unpack_json
 from bridge.data.media import Source
 from bridge.data.messages import Message, with_plain_names
@@ -25,7 +25,7 @@ MARKS: dict[Kind, str] = {"image": "\U0010fffa", "video": "\U0010fffb", "audio":
 ANY_MARK = re.compile(f"[{''.join(MARKS.values())}]")
 MAX_ITEMS = 4096
 MEMBERS = "__members__"
-"""The column in which a shard's reader puts a sample's media, by the end of their names."""
+"""The column in which a shard's reader puts a sample's media, by their file names in lower case."""
 
 _MARKER = re.compile(f"<({'|'.join(KINDS)})>")
 _PART_TYPE = re.compile(f"(?:input_)?({'|'.join(KINDS)})(?:_url|_path|_binary)?")
@@ -41,8 +41,7 @@ class Extent:
     path: Path
     start: int
     size: int
-    descriptor: int | None = field(default=None, compare=False)
-    """Of `path`, where its owner holds it open because another process may replace it."""
+    held: HeldFile | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,8 @@ class Media:
         if not isinstance(extent := self.location, Extent):
             return extent
         try:
-            if extent.descriptor is not None:
-                return os.pread(extent.descriptor, extent.size, extent.start)
+            if extent.held:
+                return extent.held.read(extent.start, extent.size)
             with extent.path.open("rb") as file:
                 file.seek(extent.start)
                 return file.read(extent.size)
@@ -92,11 +91,23 @@ def _unmarked(text: str) -> str:
     return text
 
 
+def _ending(member: str) -> str:
+    return member.partition(".")[2]
+
+
+def _number(member: str) -> int:
+    """So that `KEY.2.jpg` comes before `KEY.10.jpg`, which tar puts first."""
+    found = re.search(r"\d{1,9}", _ending(member).rpartition(".")[0])
+    return int(found[0]) if found else 0
+
+
 class Attachments:
     """One row's media. Items of its columns go to the markers and to the parts that name no source, in order."""
 
     def __init__(self, cells: Mapping[Kind, Any], members: Mapping[str, Media], folder: Path) -> None:
-        self._members, self._unnamed_members, self._folder = members, dict(members), folder
+        self._members, self._folder = members, folder
+        self._unnamed_members = {name: members[name] for name in sorted(members, key=_number)}
+        self._member_endings = {_ending(name): name for name in members}
         self._bare_parts = Counter[Kind]()
         self._listed = {kind: deque(self._items(kind, cells.get(kind))) for kind in KINDS}
 
@@ -121,9 +132,10 @@ class Attachments:
             raise BadRowError(f"has {given} for its {kind}, which should be one file's path or bytes")
         if uri := _DATA_URI.match(value):
             return Media(kind, _decoded(value[uri.end() :], kind))
-        if (name := value.strip().removeprefix("file://")).lower() in self._members:
-            self._unnamed_members.pop(name.lower(), None)
-            return Media(kind, self._members[name.lower()].location)
+        name = value.strip().removeprefix("file://")
+        if (member := self._member_endings.get(name.lower(), name.lower().rpartition("/")[2])) in self._members:
+            self._unnamed_members.pop(member, None)
+            return Media(kind, self._members[member].location)
         if "://" in name[:_MAX_PATH]:
             raise BadRowError(f"names {name[:200]}, and Bridge does not fetch URLs. Download it and give the path")
         if len(name) > _MAX_PATH or not name.isprintable():
@@ -147,11 +159,11 @@ class Attachments:
             raise BadRowError(f"has a part of type {part['type']!r}; use text, image, video or audio")
         kind = KINDS[KINDS.index(known[1])]
         if trims := [key for key in part if _TRIM.search(key)]:
-            raise BadRowError(f"has a {kind} part with {trims[0]!r}, but files are used whole. Cut the file instead")
+            raise BadRowError(f"has {trims[0]!r} in its {kind} part, but files are used whole. Cut the file instead")
         if not all(key in ("type", "index") or value == "" for key, value in part.items()):
             return self._item(kind, part)
         if part.get("index", self._bare_parts[kind]) != self._bare_parts[kind]:
-            raise BadRowError(f"has a {kind} part with index {part['index']!r} out of turn. List the files in order")
+            raise BadRowError(f"has the {kind} index {part['index']!r} out of turn. List the files in order")
         self._bare_parts[kind] += 1
         return (kind,)
 

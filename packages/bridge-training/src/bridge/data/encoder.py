@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 # No real text averages more characters per token, so a row this long is over-long without tokenising it.
 MAX_CHARS_PER_TOKEN = 256
-MEDIA_VERSION = 1
+MEDIA_VERSION = 2
 """Part of the cache key of indexes with media alone."""
 _LITERAL = "special-token text was tokenised as ordinary characters"
 _LOST_REASONING = "the chat template leaves out the reasoning of earlier turns"

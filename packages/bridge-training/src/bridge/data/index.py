@@ -6,9 +6,7 @@ grow with the data. The price is one pass before the first run, and 5 bytes of d
 
 import hashlib
 import json
-import os
 import shutil
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
@@ -22,6 +20,7 @@ from numpy.typing import NDArray
 from bridge.data import media_index
 from bridge.data.attachments import KINDS
 from bridge.data.encoder import Encoder, Sequence
+from bridge.data.held_file import HeldFile
 from bridge.data.records import Chat, Document, Record
 from bridge.data.rows import BadRowError
 from bridge.data.scan import Findings, scan
@@ -186,9 +185,7 @@ class Index:
         )
         self._media = media_index.MediaReader(folder) if encoder.media else None
         # Read rather than mapped: shuffled access would soon make the whole file count as resident memory.
-        self._descriptors = {name: os.open(folder / name, os.O_RDONLY) for name in ("tokens", "trained")}
-        for descriptor in self._descriptors.values():
-            weakref.finalize(self, os.close, descriptor)
+        self._held = {name: HeldFile(folder / name) for name in ("tokens", "trained")}
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -209,6 +206,4 @@ class Index:
 
     def _read(self, name: str, start: int, count: int) -> NDArray[Any]:
         kind = _FILES[name]
-        return np.frombuffer(
-            os.pread(self._descriptors[name], count * kind.itemsize, start * kind.itemsize), kind
-        ).copy()
+        return np.frombuffer(self._held[name].read(start * kind.itemsize, count * kind.itemsize), kind).copy()

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +11,7 @@ import numpy as np
 
 from bridge.data.attachments import KINDS, Extent, Media
 from bridge.data.encoder import MediaSpan
+from bridge.data.held_file import HeldFile
 from bridge.errors import DataError
 
 _FILES = ("media_entries", "media", "embedded", "watched")
@@ -75,18 +74,16 @@ class MediaReader:
         self._folder, entries = folder, folder / "media_entries"
         self.entries = np.memmap(entries, _ENTRY, "r") if entries.stat().st_size else np.empty(0, _ENTRY)
         # Held open, since another run builds the index anew when a file changes.
-        self._descriptors = {name: os.open(folder / name, os.O_RDONLY) for name in ("media", "embedded")}
-        for descriptor in self._descriptors.values():
-            weakref.finalize(self, os.close, descriptor)
+        self._held = {name: HeldFile(folder / name) for name in ("media", "embedded")}
 
     def _location(self, path: str, *numbers: int) -> Path | Extent:
         if len(numbers) == 2:
-            return Extent(self._folder / path, numbers[0], numbers[1], self._descriptors.get(path))
+            return Extent(self._folder / path, numbers[0], numbers[1], self._held.get(path))
         if _state(path)[1:2] != list(numbers):
             raise DataError(f"{path} has changed or gone since the run began. Restore it, and start the run again.")
         return Path(path)
 
     def __getitem__(self, row: int) -> tuple[MediaSpan, ...]:
         offset, size, *_ = self.entries[row].tolist()
-        described = json.loads(os.pread(self._descriptors["media"], size, offset))
+        described = json.loads(self._held["media"].read(offset, size))
         return tuple(MediaSpan(Media(kind, self._location(*at)), start, stop) for kind, start, stop, *at in described)

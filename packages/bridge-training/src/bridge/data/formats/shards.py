@@ -81,9 +81,9 @@ def read_tar(path: Path, options: ReadOptions) -> Iterator[Row]:
         for number, members in enumerate(tar_samples(archive), 1):
             record: dict[str, Any] = {MEMBERS: {}} if options.media else {}
             try:
-                for field, member in members:
+                for _, member in members:
                     if options.media and (media := _media(path, member)):
-                        if record[MEMBERS].setdefault(field, media) is not media:
+                        if record[MEMBERS].setdefault(member.name.rpartition("/")[2].lower(), media) is not media:
                             raise BadRowError(f"{member.name} appears twice")
                         continue
                     columns = _decode(archive, member)
