@@ -95,7 +95,7 @@ class LatentIndex:
         return len(self.entries)
 
     def column(self, name: str) -> NDArray[Any]:
-        """Latent tokens (`labels`), `length` in a pack, the latents' `shape` after channels, or `fps` (0 if unknown)."""
+        """`labels` (latent tokens), `length` in a pack, `shape` (without channels), or `fps` (0 if unknown)."""
         if name == "length":  # FLUX takes the whole caption through every block
             return self.entries["labels"] + (0 if self._source.family.masks_text else self._source.text_length)
         return self.entries[name]
