@@ -20,7 +20,7 @@ from bridge.training.check import check
 from bridge.training.task import create_task
 from harness.diffusion import tiny_config, write_tar
 
-PINNED = Path(__file__).with_name("format-1")
+PINNED = Path(__file__).with_name("format-1") / "wan-latents"
 
 
 def saved(value):
@@ -171,6 +171,12 @@ def test_bad_samples_follow_the_bad_row_policy(configured, sample, problem):
         clips_of(configured([own(), sample], changes={"data.max_length": 10}))
     report = check(configured([own(), sample], changes={"data.max_length": 10, "data.max_bad_rows": 1})).data
     assert (report.sources[0].samples, report.sources[0].rows_refused, report.error) == (1, 1, None)
+
+
+def test_a_flux_pack_counts_its_captions(configured):
+    samples = [own(torch.ones(4, 1, 2, 4), torch.ones(8, 32))] * 4
+    report = check(configured(samples, "flux", {"model.text_length": 8, "train.micro_batch_tokens": 20})).data
+    assert (report.packs_per_step, report.largest_pack) == (2, 20)
 
 
 def test_latents_of_other_encoders_are_reported(configured):

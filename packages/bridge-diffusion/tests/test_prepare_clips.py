@@ -107,6 +107,25 @@ def test_linked_folders_are_followed_once_and_slow_clips_counted(prepare, clips,
     assert "1 clips are slower than data.fps, and keep their own rate" in findings.notices
 
 
+def test_only_the_command_line_adds_a_validation_split(clips, tmp_path):
+    task = create_task(tiny_config("wan", tmp_path, {"data.train": clips / "0001.png", "data.validation": clips}))
+    task.write_shards(tmp_path / "one", None, ["data.train"])
+    task.write_shards(tmp_path / "both", None, ["data.train", "data.validation"])
+    shards = [sorted(path.name for path in (tmp_path / name).glob("*.tar")) for name in ("one", "both")]
+    assert shards == [["train-000000.tar"], ["train-000000.tar", "val-000000.tar"]]
+
+
+def test_a_missing_source_is_named(prepare, tmp_path):
+    with pytest.raises(DataError, match="absent does not exist"):
+        prepare(tmp_path / "absent")
+
+
+def test_a_sample_beyond_the_models_positions_is_refused_before_training(tmp_path):
+    model = {"init": "random", "architecture": {"rope_max_seq_len": 3}}
+    with pytest.raises(ConfigError, match="the model's 3 positions"):
+        create_task(tiny_config("wan", tmp_path, {"model": model, "sample.width": 64})).prepare()
+
+
 def test_a_new_models_settings_are_typed(tmp_path):
     def settings(architecture):
         changes = {"model": {"init": "random", "architecture": architecture}}
