@@ -24,9 +24,13 @@ class ColumnsConfig(Section):
     """Column names, for rows whose shape is not recognised."""
 
     prompt: str | None = None
+    """The column of the user's text."""
     response: str | None = None
+    """The column of the reply."""
     messages: str | None = None
+    """The column of a whole chat."""
     text: str | None = None
+    """The column of a document."""
 
     def named(self) -> dict[str, str]:
         return self.model_dump(exclude_none=True)
@@ -34,19 +38,32 @@ class ColumnsConfig(Section):
 
 class DataConfig(Section):
     train: Sources | None = None
+    """A source or a list of sources."""
     validation: Sources | None = None
+    """The same, without weights."""
     validation_share: float = Field(default=0.0, ge=0, lt=1)
+    """Hold out this share of each training source instead."""
     columns: ColumnsConfig = Field(default_factory=ColumnsConfig)
     encoding: str | None = None
+    """A Python codec name, for text that is not Unicode or Windows-1252."""
     chat_template: Location | None = None
+    """A Jinja file in place of the tokenizer's; exports carry it."""
     template_options: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the template, such as `enable_thinking`."""
     loss_on: Literal["assistant", "last", "all"] = "assistant"
+    """Every reply, the `last` reply, or `all` tokens."""
     max_length: int = Field(default=2048, ge=2)
+    """Tokens in the longest sample."""
     overlong: Literal["error", "truncate", "split"] = "error"
+    """`truncate` cuts longer rows; `split` turns long documents into several samples."""
     max_bad_rows: NonNegativeInt = 0
+    """How many unusable rows may be skipped, over all sources."""
     pack: bool = True
+    """`false` gives each row a forward pass of its own."""
     shuffle: bool = True
+    """`false` is file order."""
     workers: PositiveInt | None = None
+    """Threads that read and tokenise; unset, one per core up to 16."""
 
     @field_validator("train", "validation")
     @classmethod
