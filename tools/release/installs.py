@@ -13,6 +13,7 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+from bridge.training.runtime.quiet import silence_libraries
 from harness.together import write_oumi_config
 from release.packages import ROOT, Package, build, read_packages, uv, with_siblings
 
@@ -104,6 +105,7 @@ def _check_removals(wheels: dict[str, Path], packages: dict[str, Package]) -> No
 
 
 def main(arguments: list[str] | None = None) -> None:
+    silence_libraries()
     packages = read_packages()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("packages", nargs="*", choices=packages, help="default: all")

@@ -36,11 +36,15 @@ def _finish(recipe: str, output: Path, steps: int) -> float:
     return seconds
 
 
-def _kill_after(seconds: float, recipe: str, output: Path, steps: int) -> str:
+def _kill_after(step: int, seconds: float, recipe: str, output: Path, steps: int) -> str:
+    folder = RunFolder(output)
     with _start(recipe, output, steps) as process:
+        while step and not (folder.metrics.exists() and folder.metrics.read_bytes().count(b"\n") >= step):
+            if process.poll() is not None:
+                raise SystemExit(f"{recipe} ended with status {process.returncode} before step {step}.")
+            time.sleep(0.005)
         time.sleep(seconds)
         process.kill()
-    folder = RunFolder(output)
     saving = any(folder.unfinished(step).exists() for step in range(steps + 1))
     return f"checkpoint {max(folder.saved_steps(), default=0)}{', saving another' * saving}"
 
@@ -58,9 +62,10 @@ def main(arguments: list[str] | None = None) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             unbroken, broken = Path(scratch, "unbroken"), Path(scratch, "broken")
             seconds = _finish(recipe, unbroken, options.steps)
-            # The waits add up to less than a run, so that each kill meets one that is still going.
-            waits = [generator.uniform(0, seconds / kills) for _ in range(kills)]
-            places = [_kill_after(wait, recipe, broken, options.steps) for wait in waits]
+            # After a random step, and up to an average step's time later.
+            moments = sorted(generator.choices(range(options.steps - 2), k=kills))
+            waits = [generator.uniform(0, seconds / options.steps) for _ in moments]
+            places = [_kill_after(*when, recipe, broken, options.steps) for when in zip(moments, waits, strict=True)]
             _finish(recipe, broken, options.steps)
             if column(read_metrics(broken)) != column(read_metrics(unbroken)):
                 raise SystemExit(f"{recipe} has other losses after kills at {places}.")
