@@ -6,8 +6,8 @@ from scipy import stats
 
 from bridge.diffusion.data.examples import Caption, Clip, draw_example
 from bridge.diffusion.flow import PRESETS, Flow, configured, shifted
-from bridge.diffusion.seeding import generator_for
 from bridge.errors import ConfigError
+from bridge.nn.seeding import generator_for
 from bridge.training.recipes import load_config
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from bridge.diffusion.config import FlowConfig, Sampler
-from bridge.diffusion.seeding import chance
 from bridge.errors import ConfigError
+from bridge.nn.seeding import chance
 
 TIMESTEPS = 1000
 """What Wan and FLUX multiply a level by before they embed it."""

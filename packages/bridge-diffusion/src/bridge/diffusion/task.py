@@ -40,11 +40,11 @@ from bridge.diffusion.models import costs
 from bridge.diffusion.models.family import Family
 from bridge.diffusion.models.flux import Flux
 from bridge.diffusion.models.wan import Wan
-from bridge.diffusion.seeding import generator_for
 from bridge.diffusion.source import PipelineSource
 from bridge.errors import ConfigError
 from bridge.models.language.peft_files import AdapterPlan
 from bridge.models.language.task import summed_loss_function
+from bridge.nn.seeding import generator_for
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.runtime import hardware
 from bridge.training.sampling import Request

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from bridge.errors import ModelError, some_of
 from bridge.nn.pieces import A, B, Piece, Shape, whole
+from bridge.nn.seeding import generator_for
 
 SHARD_BYTES = 2 << 30
 METADATA = {"format": "pt"}
@@ -85,8 +86,7 @@ class RandomWeights:
         self._seed, self._config = seed, config
 
     def read(self, piece: Piece) -> Tensor:
-        digest = hashlib.sha256(f"{self._seed}/{piece.name}".encode()).digest()
-        generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+        generator = generator_for(self._seed, piece.name)
         return self._draw(piece.name, torch.empty(piece.full_shape), generator)[piece.box]
 
     def _draw(self, name: str, tensor: Tensor, generator: torch.Generator) -> Tensor:

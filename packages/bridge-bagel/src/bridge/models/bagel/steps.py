@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from bridge.data.packing import plan_packs
-from bridge.diffusion.seeding import generator_for
 from bridge.models.bagel.architecture import Architecture
 from bridge.models.bagel.config import LossConfig
 from bridge.models.bagel.data.batches import PlacedSample, collate, image_shape
 from bridge.models.bagel.data.dataset import Dataset
 from bridge.models.bagel.data.report import Counts
 from bridge.models.bagel.nn.pack import Pack, Share
+from bridge.nn.seeding import generator_for
 from bridge.training.runtime import hardware
 
 if TYPE_CHECKING:

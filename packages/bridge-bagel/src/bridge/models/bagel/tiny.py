@@ -54,10 +54,10 @@ def write_model(folder: Path, dtype: str = "float32") -> Path:
     """A checkpoint in which no weight, norm or bias has its neutral value."""
     import torch
 
-    from bridge.diffusion.seeding import generator_for
     from bridge.models.bagel.config import BagelModelConfig
     from bridge.models.bagel.exporting import write_weights
     from bridge.models.bagel.source import WEIGHTS_FILE, BagelSource
+    from bridge.nn.seeding import generator_for
 
     write_configs(folder, DECODER, VIT)
     roughened(new_autoencoder).save_pretrained(folder / "vae")

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from bridge.diffusion.seeding import generator_for
 from bridge.models.bagel.architecture import GENERATION, VIT, Architecture
 from bridge.models.bagel.nn.model import Bagel, GridEmbedding
 from bridge.models.bagel.nn.parts import Parts
 from bridge.nn.pieces import Piece, Shape
+from bridge.nn.seeding import generator_for
 from bridge.nn.weights import RandomWeights, StoredWeights
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"

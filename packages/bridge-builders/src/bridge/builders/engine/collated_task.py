@@ -34,6 +34,7 @@ from bridge.data.order import Integers, cycle
 from bridge.errors import CheckpointError
 from bridge.models.language.task import summed_loss_function
 from bridge.nn.pieces import Layout, whole
+from bridge.nn.seeding import seeded
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.runtime import hardware
 from bridge.training.sampling import Request
@@ -84,8 +85,7 @@ class CollatedTask(Task):
             raise CheckpointError("This run trained a script's model. Use the folder that trainer.save_model wrote.")
         if config.lora.enabled:
             raise OumiConfigError("A custom model takes no adapter from a config file. Add one in a script.")
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(config.train.seed)
+        with seeded(config.train.seed):
             return build_model(config.model_params())
 
     @cached_property

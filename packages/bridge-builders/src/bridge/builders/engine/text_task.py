@@ -21,6 +21,7 @@ from bridge.errors import CheckpointError
 from bridge.models.language.dpo import DpoTask
 from bridge.models.language.peft_files import AdapterPlan
 from bridge.nn.pieces import Layout
+from bridge.nn.seeding import seeded
 from bridge.training.config import Precision
 from bridge.training.runtime import hardware
 
@@ -54,8 +55,7 @@ class OumiTask(MixedTask):
         keeps_drawn_weights = config.model.init == "random" and (config.lora.rank or config.oumi.freeze_layers)
         if not (keeps_drawn_weights or (config.lora.rank and self._adapted is None)):
             return stored
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(config.train.seed)
+        with seeded(config.train.seed):
             model = stored.load_in_transformers(torch.float32, config.train.seed)
             model = self.with_peft(model) if config.lora.rank else model
         return HeldSource(stored.settings, model, stored.tokenizer)

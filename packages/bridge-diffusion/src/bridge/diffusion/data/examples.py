@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bridge.diffusion.flow import TIMESTEPS, Flow, noised, velocity
-from bridge.diffusion.seeding import chance
+from bridge.nn.seeding import chance
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from bridge.diffusion.models.parts import Parts
-from bridge.diffusion.seeding import generator_for
 from bridge.diffusion.source import PipelineSource
 from bridge.models.language.peft_files import AdapterPlan
 from bridge.models.language.provider import add_lora
 from bridge.nn.layers import Layers
 from bridge.nn.pieces import Layout, Piece, fill
+from bridge.nn.seeding import generator_for
 from bridge.training.building import megatron_config
 from bridge.training.config import ConfigContainer
 from bridge.training.runtime.distributed import Runtime

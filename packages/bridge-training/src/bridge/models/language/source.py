@@ -16,6 +16,7 @@ from transformers.utils import cached_file
 from bridge.errors import ConfigError, ModelError, UserError, some_of
 from bridge.models.language.architecture import Architecture
 from bridge.models.language.families import Family, find_family
+from bridge.nn.seeding import seeded
 from bridge.nn.weights import StoredWeights
 from bridge.training.config import ModelConfig
 
@@ -171,8 +172,7 @@ class ModelSource:
 
     def load_in_transformers(self, dtype: torch.dtype, seed: int = 0) -> Any:
         if self.settings.init == "random":
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(seed)
+            with seeded(seed):
                 return self._new_model(dtype)
         _ = self.weights  # for its messages about missing and damaged files
         with self._loading("weights"):

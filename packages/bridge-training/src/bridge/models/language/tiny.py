@@ -40,8 +40,9 @@ def roughened(build: Callable[[], Any], seed: int = 0) -> Any:
     """The model that `build` makes, with no weight, norm or bias left at its neutral value."""
     import torch
 
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(seed)
+    from bridge.nn.seeding import seeded
+
+    with seeded(seed), torch.no_grad():
         model = build()
         for name, tensor in model.state_dict().items():
             if tensor.is_floating_point() and not name.endswith("dt_bias"):

@@ -1,6 +1,8 @@
-"""Random draws that follow from a row's place in the run, and so not from the layout or from a resumption."""
+"""Random draws that follow from a name or a place in the run, and so not from the layout or from a resumption."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -14,3 +16,11 @@ def generator_for(*key: object) -> torch.Generator:
 def chance(probability: float, generator: torch.Generator) -> bool:
     """Always draws once, so that later draws do not depend on the probability."""
     return bool(torch.rand((), generator=generator) < probability)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For libraries that draw from torch's own CPU generator. It gets its state back afterwards."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
