@@ -5,26 +5,20 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from bridge.data.config import ColumnsConfig, DataConfig
-from bridge.settings import Location, Section
+from bridge.settings import Location, Section, refuse_changes
 from bridge.training.config import ConfigContainer, DpoConfig, ModelConfig, TrainConfig
 
 MAX_SIDE, MAX_FRAMES, MAX_TEXT_LENGTH = 8192, 1024, 4096
 PREPARING_KEYS = ("resolution", "aspect_ratios", "frames", "fps", "columns", "encoding", "workers")
 """The keys of `data` that only `bridge prepare` reads."""
 
+_IDLE = "has no effect on a diffusion model"
+
 type Sampler = Literal["uniform", "logit_normal", "lognorm", "mix", "mode"]
 type Share = Annotated[float, Field(ge=0, le=1)]
 type Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 type Frames = Annotated[int, Field(ge=1, le=MAX_FRAMES)]
 type Rate = Annotated[float, Field(ge=0.1, le=1000)]
-
-
-def _refuse_others(section: Section, parent: type[Section], prefix: str, honoured: set[str]) -> None:
-    """Of the keys inherited from `parent`."""
-    defaults = parent()
-    for name in sorted(parent.model_fields.keys() - honoured):
-        if getattr(section, name) != getattr(defaults, name):
-            raise ValueError(f"{prefix}.{name} has no effect on a diffusion model; leave it unset")
 
 
 class DiffusionModelConfig(ModelConfig):
@@ -58,7 +52,7 @@ class CaptionColumns(ColumnsConfig):
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
-        _refuse_others(self, ColumnsConfig, "data.columns", set())
+        refuse_changes(self, ColumnsConfig, "data.columns", _IDLE)
         return self
 
 
@@ -83,7 +77,7 @@ class DiffusionDataConfig(DataConfig):
     def _supported(self) -> Self:
         sources = {"train", "validation", "validation_share"}
         policies = {"max_length", "overlong", "max_bad_rows", "pack", "shuffle"}
-        _refuse_others(self, DataConfig, "data", {*sources, *policies, *PREPARING_KEYS})
+        refuse_changes(self, DataConfig, "data", _IDLE, {*sources, *policies, *PREPARING_KEYS})
         return self
 
 
@@ -165,7 +159,7 @@ class DiffusionConfig(ConfigContainer):
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
-        _refuse_others(self.dpo, DpoConfig, "dpo", set())
+        refuse_changes(self.dpo, DpoConfig, "dpo", _IDLE)
         if self.model.keep_attention and self.task != "wan":
             raise ValueError("model.keep_attention is for Wan")
         return self

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from bridge.data.config import DataConfig, SourceConfig
-from bridge.settings import Location, Section
+from bridge.settings import Location, Section, refuse_changes
 from bridge.training.config import ConfigContainer, DpoConfig, LoraConfig, ModelConfig
 
 MAX_PACK_TOKENS = 1 << 22
@@ -22,6 +22,7 @@ MAX_GRID = 1024
 
 type Part = Literal["understanding", "generation", "vit", "connector"]
 
+_IDLE = "has no meaning for BAGEL"
 _DATA_KEYS = {"train", "validation", "encoding", "max_length", "max_bad_rows", "pack", "shuffle", "workers", "overlong"}
 
 
@@ -103,10 +104,7 @@ class BagelDataConfig(DataConfig):
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
-        plain = DataConfig()
-        for key in sorted(DataConfig.model_fields.keys() - _DATA_KEYS):
-            if getattr(self, key) != getattr(plain, key):
-                raise ValueError(f"data.{key} has no meaning for BAGEL; leave it unset")
+        refuse_changes(self, DataConfig, "data", _IDLE, _DATA_KEYS)
         if (train := self.groups()) and all(group.weight == 0 for group in train):
             raise ValueError("at least one group of data.train needs a weight above 0")
         if any(group.weight == 0 and not group.mandatory for group in train):
@@ -186,8 +184,7 @@ class BagelConfig(ConfigContainer):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.dpo != DpoConfig():
-            raise ValueError("dpo has no meaning for BAGEL; leave it unset")
+        refuse_changes(self.dpo, DpoConfig, "dpo", _IDLE)
         if self.train.preview:
             raise ValueError("train.preview is not available for BAGEL; use `bridge generate` on the run")
         if self.lora.enabled and self.model.freeze:
