@@ -19,6 +19,7 @@ from bridge.builders.families import defaults_of
 from bridge.builders.processing import loading, located
 from bridge.builders.registry import REGISTRY, RegistryType
 from bridge.errors import did_you_mean
+from bridge.training.versioned import require_format
 
 CUSTOM_FORMAT = 1
 DRAWN = "_bridge_weights_were_drawn"
@@ -102,8 +103,8 @@ def _custom_model(params: ModelParams, peft_params: PeftParams | None, arguments
             f"{name} is a registered class and has no weights. Set model.load_pretrained_weights=false, "
             "or give the folder that it was saved to as model.model_name."
         )
-    if stored and (version := stored.get("format", CUSTOM_FORMAT)) != CUSTOM_FORMAT:
-        raise UnusableModelError(f"{name} has format {version}; this Bridge reads format {CUSTOM_FORMAT}. Upgrade it.")
+    if stored:
+        require_format(name, stored.get("format", CUSTOM_FORMAT), CUSTOM_FORMAT, UnusableModelError)
     kind = str(stored.get("model_type")) if stored else name
     if not REGISTRY.contains(kind, RegistryType.MODEL):
         raise UnusableModelError(f"{name} holds a custom model of the class {kind}. Register that class first.")

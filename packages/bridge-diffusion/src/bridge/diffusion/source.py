@@ -19,6 +19,7 @@ from bridge.settings import Section
 from bridge.training.config import Precision
 from bridge.training.overrides import validated
 from bridge.training.runtime import hardware
+from bridge.training.versioned import require_format
 
 SCHEDULER_FILE, DEFAULTS_FILE = "scheduler_config.json", "bridge.json"
 DEFAULTS_FORMAT = 1
@@ -37,8 +38,7 @@ class Defaults(Section):
     @classmethod
     def read(cls, root: Component) -> Self:
         stored, place = root.json(DEFAULTS_FILE), f"{root}/{DEFAULTS_FILE}"
-        if (version := stored.get("format")) != DEFAULTS_FORMAT:
-            raise ModelError(f"{place} has format {version}; this Bridge reads {DEFAULTS_FORMAT}. Upgrade Bridge.")
+        require_format(place, stored.get("format"), DEFAULTS_FORMAT, ModelError)
         return validated(cls, stored, f"{place}: ")
 
     def write(self, folder: Path) -> None:

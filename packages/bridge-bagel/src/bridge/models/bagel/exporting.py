@@ -21,8 +21,8 @@ from bridge.models.bagel.weights import position_table
 from bridge.models.language import peft_files
 from bridge.nn.pieces import A, Shape
 from bridge.nn.weights import METADATA
-from bridge.training.checkpoint.folder import read_versioned
 from bridge.training.overrides import validated
+from bridge.training.versioned import read_versioned
 
 SIZES_FILE = "image_sizes.json"
 """In an export: the image sizes that the model was trained at."""

@@ -13,9 +13,10 @@ from torch import Tensor
 from bridge.models.language.exporting import Trained, export_wrapped, mapped_tensors, merger
 from bridge.models.language.source import GENERATION_FILE
 from bridge.models.nemotron_omni.names import PREFIXES, TrainedPart, nemotron_names
-from bridge.models.nemotron_omni.recognising import COMPOSITION_FILE, write_versioned
+from bridge.models.nemotron_omni.recognising import COMPOSITION_FILE, FORMAT
 from bridge.models.nemotron_omni.sources import PROJECTORS_FILE, NemotronSource, OmniSource, folder_of
 from bridge.nn.weights import METADATA, StoredWeights, write_shards
+from bridge.training.versioned import write_versioned
 
 _LANGUAGE = PREFIXES["language"]
 _INNER_CONFIGS = ("text_config", "vision_config", "audio_config")
@@ -29,7 +30,7 @@ def save_towers(source: OmniSource, folder: Path) -> None:
         config.save_pretrained(folder / folder_of(sense))
         tower.processor.save_pretrained(folder / folder_of(sense))
     sizes = {str(sense): {"merge": t.merge, "projector_width": t.projector_width} for sense, t in source.towers.items()}
-    write_versioned(folder / COMPOSITION_FILE, sizes)
+    write_versioned(folder / COMPOSITION_FILE, FORMAT, sizes)
 
 
 class _Current:

@@ -9,29 +9,15 @@ from bridge.errors import ModelError
 from bridge.models.nemotron_omni.config import VIDEO_SETTINGS, MediaConfig, MediaDataConfig, OmniConfig, VlmConfig
 from bridge.training.config import ModelConfig
 from bridge.training.overrides import override
+from bridge.training.versioned import read_versioned, write_versioned
 
 FORMAT = 1
 COMPOSITION_FILE, MEDIA_FILE = "omni.json", "bridge_media.json"
 NEMOTRON_OMNI = "nemotron_h_omni"
 
 
-def write_versioned(path: Path, values: dict[str, Any]) -> None:
-    path.write_text(json.dumps({"format": FORMAT, **values}, indent=2))
-
-
-def read_versioned(path: Path) -> dict[str, Any]:
-    try:
-        values: dict[str, Any] = json.loads(path.read_bytes())
-        version = values.pop("format")
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ModelError(f"{path} is damaged ({error}). Export the run again.") from None
-    if version != FORMAT:
-        raise ModelError(f"{path} has format {version}; this Bridge reads {FORMAT}. Upgrade Bridge.")
-    return values
-
-
 def save_video_settings(data: MediaDataConfig, folder: Path) -> None:
-    write_versioned(folder / MEDIA_FILE, data.model_dump(include=VIDEO_SETTINGS))
+    write_versioned(folder / MEDIA_FILE, FORMAT, data.model_dump(include=VIDEO_SETTINGS))
 
 
 def _stored(model: ModelConfig, name: str) -> dict[str, Any]:
@@ -60,4 +46,5 @@ def recognise(model: ModelConfig) -> MediaConfig | None:
     if (kind := _kind(model)) is None:
         return None
     file = Path(str(model.source), MEDIA_FILE).expanduser()
-    return override(kind(), {"model": model.model_dump(), "data": read_versioned(file) if file.is_file() else {}})
+    data = read_versioned(file, FORMAT, ModelError) if file.is_file() else {}
+    return override(kind(), {"model": model.model_dump(), "data": data})

@@ -15,10 +15,11 @@ from bridge.models.language.source import ModelSource
 from bridge.models.nemotron_omni.config import OmniModelConfig
 from bridge.models.nemotron_omni.names import PREFIXES, UNUSED, Renamed, nemotron_names, under
 from bridge.models.nemotron_omni.processors import option_names, require_known_options
-from bridge.models.nemotron_omni.recognising import COMPOSITION_FILE, NEMOTRON_OMNI, read_versioned
+from bridge.models.nemotron_omni.recognising import COMPOSITION_FILE, FORMAT, NEMOTRON_OMNI
 from bridge.models.nemotron_omni.towers import KINDS, RADIO, Sense, Tower
 from bridge.nn.weights import StoredWeights
 from bridge.training.config import ModelConfig
+from bridge.training.versioned import read_versioned
 
 SENSES: tuple[Sense, ...] = ("vision", "audio")
 PROJECTORS_FILE = "projectors.safetensors"
@@ -179,7 +180,7 @@ class ComposedSource(OmniSource):
     def __init__(self, settings: OmniModelConfig) -> None:
         self.settings, self._folder = settings, Path(str(settings.source)).expanduser()
         is_export = (self._folder / COMPOSITION_FILE).is_file()
-        self._saved = read_versioned(self._folder / COMPOSITION_FILE) if is_export else {}
+        self._saved = read_versioned(self._folder / COMPOSITION_FILE, FORMAT, ModelError) if is_export else {}
         changes = {"source": str(self._folder / folder_of("language"))} if is_export else {}
         self.decoder, self._sources = ModelSource(settings.model_copy(update=changes)), dict[Sense, _TowerSource]()
         if getattr(self.decoder.config, "vision_config", None):

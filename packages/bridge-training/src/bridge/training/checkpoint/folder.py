@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from bridge.errors import CheckpointError
+from bridge.training.versioned import read_versioned
 
 RUN_FORMAT = 1
 _OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "tensorboard", "assets", "inspect")
@@ -47,17 +48,6 @@ def drop_steps_after(path: Path, step: int) -> None:
     with path.open("a+b") as file:
         file.seek(0)
         file.truncate(sum(map(len, takewhile(is_kept, file))))
-
-
-def read_versioned(path: Path, supported: int) -> dict[str, Any]:
-    try:
-        content: dict[str, Any] = json.loads(path.read_bytes())
-        version = content["format"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise CheckpointError(f"{path} is missing or damaged ({error}).") from None
-    if version != supported:
-        raise CheckpointError(f"{path} has format {version}; this Bridge reads format {supported}. Upgrade Bridge.")
-    return content
 
 
 class RunFolder:

@@ -22,10 +22,10 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from bridge.errors import CheckpointError, some_of
 from bridge.nn.pieces import Shape, whole
-from bridge.training.checkpoint.folder import read_versioned
 from bridge.training.checkpoint.tensors import EMA, WEIGHT, sharded, sharded_state
 from bridge.training.config import Precision
 from bridge.training.optimizer import Optimizer
+from bridge.training.versioned import read_versioned
 
 CHECKPOINT_FORMAT = 1
 STATE_FILE = "state.json"

@@ -13,6 +13,7 @@ from bridge.errors import CheckpointError
 from bridge.models.bagel.data.batches import PlacedSample
 from bridge.models.bagel.data.energon import BagelSample
 from bridge.models.bagel.data.plans import plan_problem
+from bridge.training.versioned import require_format
 
 STATE_FORMAT = 1
 
@@ -95,10 +96,8 @@ def restore_buffered_sample(state: object) -> BagelSample:
 
 
 def checked_state(state: object) -> State:
-    if isinstance(state, Mapping) and (version := state.get("format", STATE_FORMAT)) != STATE_FORMAT:
-        raise PackerStateError(
-            f"The packer's state has format {version}; this Bridge reads {STATE_FORMAT}. Upgrade it."
-        )
+    if isinstance(state, Mapping):
+        require_format("The packer's state", state.get("format", STATE_FORMAT), STATE_FORMAT, PackerStateError)
     checked = _checked(_STATE, state, "The packer's state")
     if checked["status"]["fill"] != sum(sample["length"] for sample in checked["status"]["samples"]):
         raise PackerStateError("The packer's state is damaged: the open batch does not add up.")

@@ -7,6 +7,7 @@ from bridge.errors import CheckpointError
 from bridge.models.bagel.data.batches import PlacedSample
 from bridge.models.bagel.data.dataset import Dataset, Reader
 from bridge.models.bagel.data.plans import cost
+from bridge.training.versioned import require_format
 
 STREAM_FORMAT = 1
 _STATES_KEPT = 3  # a step is saved after the next has been made
@@ -29,10 +30,7 @@ class Stream:
         return {"format": STREAM_FORMAT, "positions": positions, "packer": self._packer.state_dict()}
 
     def resume(self, step: int, state: dict[str, Any]) -> None:
-        if (version := state.get("format")) != STREAM_FORMAT:
-            raise CheckpointError(
-                f"The data state has format {version}; this Bridge reads {STREAM_FORMAT}. Upgrade it."
-            )
+        require_format("The data state", state.get("format"), STREAM_FORMAT)
         match state.get("positions"):
             case list(positions) if [type(p) for p in positions] == [int] * len(self._readers) and min(positions) >= 0:
                 self._packer.load_state_dict(state.get("packer", {}))
