@@ -5,19 +5,15 @@ grow with the data. The price is one pass before the first run, and 5 bytes of d
 """
 
 import hashlib
-import json
-import shutil
-from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
-from bridge.data import media_index
+from bridge.data import cache, media_index
 from bridge.data.attachments import KINDS
 from bridge.data.encoder import Encoder, Sequence
 from bridge.data.held_file import HeldFile
@@ -25,8 +21,6 @@ from bridge.data.records import Chat, Document, Record
 from bridge.data.rows import BadRowError
 from bridge.data.scan import Findings, scan
 from bridge.data.sources import Part
-from bridge.errors import DataError
-from bridge.settings import cache_folder
 
 # Part of the cache key: raise it with any change to what a row becomes.
 INDEX_VERSION = 1
@@ -132,42 +126,10 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
     return findings
 
 
-def _read_findings(folder: Path) -> IndexFindings | None:
-    """None unless the folder holds a whole index, whose media have not changed."""
-    try:
-        summary = json.loads((folder / "summary.json").read_bytes())
-        is_whole = all((folder / name).stat().st_size == size for name, size in summary["sizes"].items())
-        is_current = is_whole and ("watched" not in summary["sizes"] or media_index.is_current(folder))
-        return IndexFindings(**summary["findings"]) if is_current else None
-    except (OSError, ValueError, KeyError):
-        return None
-
-
-def cached_index(folder: Path, write: Callable[[Path], IndexFindings]) -> IndexFindings:
-    """The findings of the index in `folder`, which `write` fills first unless it is whole."""
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):  # ranks start together; one builds and the rest wait
-            if findings := _read_findings(folder):
-                return findings
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            try:
-                findings = write(folder)
-                sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-                (folder / "summary.json").write_text(json.dumps({"sizes": sizes, "findings": asdict(findings)}))
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
-    except OSError as error:
-        raise DataError(f"Cannot write the data index {folder}: {error}. BRIDGE_CACHE moves the cache.") from None
-    return findings
-
-
-def _cache_key(parts: list[Part], encoder: Encoder) -> str:
+def _folder_for(parts: list[Part], encoder: Encoder) -> Path:
     config = encoder.config
     described = [[part.place, part.identity] for part in parts], config.columns.named(), config.encoding
-    return hashlib.sha256(json.dumps([INDEX_VERSION, encoder.identity, described]).encode()).hexdigest()[:32]
+    return cache.folder_for("index", [INDEX_VERSION, encoder.identity, described])
 
 
 class Index:
@@ -175,10 +137,12 @@ class Index:
 
     def __init__(self, parts: list[Part], encoder: Encoder, bad_row_budget: int | None) -> None:
         self._places = [part.place for part in parts]
-        self.folder = folder = cache_folder() / "index" / _cache_key(parts, encoder)
-        findings = _read_findings(folder)
+        self.folder = folder = _folder_for(parts, encoder)
+        findings = cache.stored_findings(folder, IndexFindings)
         self.was_cached = findings is not None
-        self.findings = findings or cached_index(folder, lambda new: _write(new, parts, encoder, bad_row_budget))
+        self.findings = findings or cache.cached_index(
+            folder, IndexFindings, lambda new: _write(new, parts, encoder, bad_row_budget)
+        )
         entries = folder / "entries"
         self.entries = (
             np.memmap(entries, _ENTRY, "r").view(np.ndarray) if entries.stat().st_size else np.empty(0, _ENTRY)

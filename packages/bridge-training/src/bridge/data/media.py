@@ -4,6 +4,7 @@ A source is a file or its bytes. Whatever cannot be used raises `BadRowError`, w
 sentence about the row. Sound and video need the `media` extra.
 """
 
+import hashlib
 import io
 import re
 import warnings
@@ -47,6 +48,14 @@ _STREAMED_WAV_SIZE = 0x7FFF0000  # programs that write to a pipe declare at leas
 
 def describe(source: Source) -> str:
     return f"{len(source):,} embedded bytes" if isinstance(source, bytes) else str(source)
+
+
+def digest(source: Source) -> bytes:
+    """The same for a file and for its bytes."""
+    if isinstance(source, bytes):
+        return hashlib.sha256(source).digest()
+    with source.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 @contextmanager

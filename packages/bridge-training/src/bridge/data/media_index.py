@@ -1,6 +1,5 @@
 """What an index keeps of each row's media. Files stay where they are; embedded bytes are copied once."""
 
-import hashlib
 import json
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -10,38 +9,19 @@ from typing import Any
 import numpy as np
 
 from bridge.data.attachments import KINDS, Extent, Media
+from bridge.data.cache import WATCHED, file_state, watch
 from bridge.data.encoder import MediaSpan
 from bridge.data.held_file import HeldFile
+from bridge.data.media import digest
 from bridge.errors import DataError
 
-_FILES = ("media_entries", "media", "embedded", "watched")
+_FILES = ("media_entries", "media", "embedded", WATCHED)
 _ENTRY = np.dtype([("start", "<i8"), ("size", "<i8"), *((kind, "<i4") for kind in KINDS)])
 
 
 def content_digest(media: Iterable[Media]) -> bytes:
     """The same for a file, a shard's member and embedded bytes."""
-    digests = []
-    for source in (item.source() for item in media):
-        if isinstance(source, bytes):
-            digests.append(hashlib.sha256(source).digest())
-        else:
-            with source.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").digest())
-    return b"".join(digests)
-
-
-def _state(path: str) -> list[Any]:
-    try:
-        stat = Path(path).stat()
-    except OSError:
-        return [path]
-    return [path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-
-
-def is_current(folder: Path) -> bool:
-    """Whether every file that the rows named, found or not, is as it was."""
-    with (folder / "watched").open("rb") as lines:
-        return all(_state(state[0]) == state for state in map(json.loads, lines))
+    return b"".join(digest(item.source()) for item in media)
 
 
 class MediaWriter:
@@ -50,12 +30,11 @@ class MediaWriter:
 
     def watch(self, media: Iterable[Media]) -> None:
         """Safe to call from several threads."""
-        paths = (str(item.location.absolute()) for item in media if isinstance(item.location, Path))
-        self._files["watched"].write("".join(json.dumps(_state(path)) + "\n" for path in paths).encode())
+        watch(self._files[WATCHED], (item.location for item in media if isinstance(item.location, Path)))
 
     def _place(self, location: Path | bytes | Extent) -> list[Any]:
         if isinstance(location, Path):
-            return [str(location.absolute()), *_state(str(location))[1:2]]
+            return [str(location.absolute()), *file_state(str(location))[1:2]]
         if isinstance(location, Extent):
             return [str(location.path.absolute()), location.start, location.size]
         return ["embedded", self._files["embedded"].tell(), self._files["embedded"].write(location)]
@@ -79,7 +58,7 @@ class MediaReader:
     def _location(self, path: str, *numbers: int) -> Path | Extent:
         if len(numbers) == 2:
             return Extent(self._folder / path, numbers[0], numbers[1], self._held.get(path))
-        if _state(path)[1:2] != list(numbers):
+        if file_state(path)[1:2] != list(numbers):
             raise DataError(f"{path} has changed or gone since the run began. Restore it, and start the run again.")
         return Path(path)
 

@@ -5,7 +5,6 @@ only places and sizes; the tensors stay in the shards.
 """
 
 import hashlib
-import json
 import tarfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bridge.data.cache import cached_index, folder_for
 from bridge.data.formats.shards import tar_samples
-from bridge.data.index import IndexFindings, cached_index
+from bridge.data.index import IndexFindings
 from bridge.data.rows import BadRowError
 from bridge.data.scan import bad_rows_error
 from bridge.data.sources import File, Part
@@ -28,7 +28,6 @@ from bridge.diffusion.data.shards import FIELDS, MAX_MEMBER_BYTES, check_values,
 from bridge.diffusion.progress import with_progress
 from bridge.diffusion.source import PipelineSource
 from bridge.errors import DataError
-from bridge.settings import cache_folder
 
 # Part of the cache key: raise it with any change to what a sample becomes.
 INDEX_VERSION = 1
@@ -87,8 +86,8 @@ class LatentIndex:
         family = source.family
         model = family.name, family.patch, family.pooled_width, source.text_length, source.frozen_identity()
         described = [INDEX_VERSION, model, config.max_length, config.overlong, [[p.place, p.identity] for p in parts]]
-        folder = cache_folder() / "latents" / hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
-        self.findings = cached_index(folder, lambda folder: self._write(folder, budget))
+        folder = folder_for("latents", described)
+        self.findings = cached_index(folder, IndexFindings, lambda folder: self._write(folder, budget))
         self.entries = np.fromfile(folder / "entries", _ENTRY)
 
     def __len__(self) -> int:

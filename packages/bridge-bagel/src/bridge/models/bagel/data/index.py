@@ -7,28 +7,24 @@ needs, so every rank can follow the one global stream while opening only its own
 import hashlib
 import json
 import mmap
-import shutil
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import batched
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import numpy as np
-from filelock import FileLock
-from rich.console import Console
-from rich.progress import track
 
+from bridge.data import cache
 from bridge.data.rows import BadRowError, ReadOptions
 from bridge.data.scan import LISTED_BAD_ROWS, Findings, bad_rows_error, worker_count
+from bridge.diffusion.progress import with_progress
 from bridge.errors import DataError
 from bridge.models.bagel.config import BagelDataConfig, GroupConfig
 from bridge.models.bagel.data.files import IMAGE_COLUMNS, RawRow, files_read, find_files, read_rows
 from bridge.models.bagel.data.records import CAPTION_COLUMNS, Checked, Record, pictures_of, recognise
-from bridge.settings import cache_folder
 
 # Part of the cache key: raise it with any change to what a row becomes.
 INDEX_VERSION = 1
@@ -41,16 +37,6 @@ class Summary(Findings):
     fingerprint: str = ""
     unit_starts: list[int] = field(default_factory=list)
     """The first row of each run of rows that is cheap to read in any order."""
-    refused_files: dict[str, Any] = field(default_factory=dict)
-    """The images of bad rows. Mending one makes a new index."""
-
-
-def _stamp(path: Path) -> list[int] | None:
-    try:
-        stat = path.stat()
-    except OSError:
-        return None
-    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
 def _outcome(row: RawRow) -> Checked | BadRowError:
@@ -66,15 +52,10 @@ class Index:
         self._data, self._budget, self.notices = data, budget, list[str]()
         self._files = find_files(group, validation, self.notices)
         self._images = Path(group.images).expanduser() if group.images else None
-        stamps = [[str(file), str(file.absolute()), _stamp(file)] for file in files_read(self._files)]
-        described = [INDEX_VERSION, stamps, self._images and str(self._images.absolute()), data.encoding]
-        self._folder = cache_folder() / "bagel" / hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
-        try:
-            self._folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._folder.with_suffix(".lock")):  # the first rank builds it, and the others wait
-                self.summary = self._cached() or self._build()
-        except OSError as error:
-            raise DataError(f"Cannot write the index {self._folder}: {error}. BRIDGE_CACHE moves the cache.") from None
+        states = [[str(file), cache.file_state(str(file.absolute()))] for file in files_read(self._files)]
+        described = [INDEX_VERSION, states, self._images and str(self._images.absolute()), data.encoding]
+        self._folder = cache.folder_for("bagel", described)
+        self.summary = cache.cached_index(self._folder, Summary, self._write)
         if not len(self):
             reason = f" {self.summary.bad_examples[0]}." if self.summary.bad_examples else ""
             raise DataError(f"{group.path} has no usable row.{reason}")
@@ -91,25 +72,13 @@ class Index:
 
     def discard(self) -> None:
         """Has the next run build it again. Looking at every image that rows name would slow each start too much."""
-        (self._folder / "summary.json").unlink(missing_ok=True)
-
-    def _cached(self) -> Summary | None:
-        try:
-            summary = Summary(**json.loads((self._folder / "summary.json").read_bytes()))
-            size = np.memmap(self._folder / "offsets", "<i8", "r")[summary.rows - summary.bad_rows]
-            is_whole = (self._folder / "records").stat().st_size == size
-        except (OSError, ValueError, TypeError, IndexError):
-            return None
-        is_current = all(_stamp(Path(file)) == stamp for file, stamp in summary.refused_files.items())
-        return summary if is_whole and is_current else None
+        cache.expire(self._folder)
 
     def _outcomes(self, summary: Summary) -> Iterator[tuple[RawRow, Checked | BadRowError]]:
         options = ReadOptions(self._data.encoding, _COLUMNS, summary.notices.append)
-        shown = {"console": Console(stderr=True), "transient": True, "disable": not sys.stderr.isatty()}
-        files = track(self._files, "Checking images", **shown)  # type: ignore[arg-type]
 
         def rows() -> Iterator[RawRow]:
-            for file in files:
+            for file in with_progress(self._files, "Checking images", len(self._files)):
                 row = None
                 for row in read_rows(file, self._images, options):
                     yield row
@@ -120,16 +89,18 @@ class Index:
             for some in batched(rows(), _ROWS_AT_ONCE):
                 yield from zip(some, pool.map(_outcome, some), strict=True)
 
-    def _build(self) -> Summary:
-        shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder.mkdir()
+    def _write(self, folder: Path) -> Summary:
         summary, digest, remarks, unit = Summary(), hashlib.sha256(), Counter[str](), None
-        with (self._folder / "records").open("wb") as records, (self._folder / "offsets").open("wb") as offsets:
+        with (
+            (folder / "records").open("wb") as records,
+            (folder / "offsets").open("wb") as offsets,
+            (folder / cache.WATCHED).open("wb") as watched,
+        ):
             offsets.write(bytes(8))
             for row, outcome in self._outcomes(summary):
                 summary.rows += 1
                 if isinstance(outcome, BadRowError):
-                    self._refuse(summary, row, outcome)
+                    self._refuse(summary, row, outcome, watched)
                     continue
                 if row.unit != unit or not summary.unit_starts:
                     unit = row.unit
@@ -140,13 +111,12 @@ class Index:
                 remarks.update(r for r in set(outcome.remarks) if r in remarks or len(remarks) < LISTED_BAD_ROWS)
         summary.notices += [f"{remark} ({count:,} rows)" for remark, count in sorted(remarks.items())]
         summary.fingerprint = digest.hexdigest()
-        (self._folder / "summary.json").write_text(json.dumps(asdict(summary)))
         return summary
 
-    def _refuse(self, summary: Summary, row: RawRow, error: BadRowError) -> None:
+    def _refuse(self, summary: Summary, row: RawRow, error: BadRowError, watched: IO[bytes]) -> None:
+        """Mending one of the row's images will make a new index."""
         summary.refuse(f"{row.origin}: {error}")
         if self._budget is not None and summary.bad_rows > self._budget:
             raise bad_rows_error(summary.bad_examples, self._data.max_bad_rows)
         images, videos = pictures_of(row.cells) if isinstance(row.cells, dict) else ([], [])
-        files = (picture.source for picture in images + videos if isinstance(picture.source, Path))
-        summary.refused_files |= {str(file.absolute()): _stamp(file) for file in files}
+        cache.watch(watched, (picture.source for picture in images + videos if isinstance(picture.source, Path)))

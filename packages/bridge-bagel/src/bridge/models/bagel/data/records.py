@@ -92,13 +92,6 @@ def _measured(picture: Picture, is_video: bool) -> Place:
     return picture.place | {"width": video.width, "height": video.height, "frames": video.frames}
 
 
-def _content_digest(source: media.Source) -> str:
-    if isinstance(source, bytes):
-        return hashlib.sha256(source).hexdigest()
-    with source.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def pictures_of(cells: dict[str, Any]) -> tuple[list[Picture], list[Picture]]:
     """The images, and the videos."""
     return next(filter(None, map(cells.get, IMAGE_COLUMNS)), []), cells.get("video", [])
@@ -132,7 +125,7 @@ def recognise(origin: str, cells: dict[str, Any]) -> Checked:
         raise BadRowError("holds invalid Unicode: stray bytes or half a surrogate pair") from None
 
     places = [_measured(picture, bool(videos)) for picture in images or videos]
-    contents = "".join(_content_digest(picture.source) for picture in images or videos)
+    contents = "".join(media.digest(picture.source).hex() for picture in images or videos)
     used = (column, *_SHARD_LABELS)
     unused = (name for name, cell in cells.items() if name not in used and cell and cell not in (images, videos))
     remarks += [f"the column {name:.40} is not used" for name in unused]
