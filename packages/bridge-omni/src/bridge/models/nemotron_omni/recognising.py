@@ -1,6 +1,5 @@
 """Tells which model folders are this package's, and keeps an export's video settings."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,11 +20,10 @@ def save_video_settings(data: MediaDataConfig, folder: Path) -> None:
 
 
 def _stored(model: ModelConfig, name: str) -> dict[str, Any]:
-    from transformers.utils import cached_file
+    from bridge.models.language.files import ModelFiles
 
-    with suppress(Exception):  # whoever loads the model says what is wrong with it
-        found = cached_file(str(Path(str(model.source)).expanduser()), name, revision=model.revision)
-        return dict(json.loads(Path(str(found)).read_bytes()))
+    with suppress(ModelError):  # whoever loads the model says what is wrong with it
+        return ModelFiles(str(model.source), revision=model.revision).json(name)
     return {}
 
 

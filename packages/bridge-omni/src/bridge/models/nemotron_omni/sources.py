@@ -1,7 +1,6 @@
 """The models that an `omni` run starts from: one Nemotron Omni, or a decoder and towers from several places."""
 
 import copy
-import json
 from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
@@ -99,10 +98,7 @@ class NemotronSource(OmniSource):
         return int(token)
 
     def _stored(self, name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads(file.read_bytes())) if (file := self.whole.file(name)) else {}
-        except (ValueError, TypeError) as error:
-            raise ModelError(f"{self.whole.name}: {name} is not a JSON object ({error}).") from None
+        return self.whole.files.json(name) if self.whole.file(name) else {}
 
     @cached_property
     def processor(self) -> Any:

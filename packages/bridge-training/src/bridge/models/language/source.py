@@ -3,26 +3,23 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.utils import cached_file
 
-from bridge.errors import ConfigError, ModelError, UserError, some_of
+from bridge.errors import ConfigError, ModelError, some_of
 from bridge.models.language.architecture import Architecture
 from bridge.models.language.families import Family, find_family
+from bridge.models.language.files import ModelFiles, loading
 from bridge.nn.seeding import seeded
 from bridge.nn.weights import StoredWeights
 from bridge.training.config import ModelConfig
 
-WEIGHTS_FILE = "model.safetensors"
 GENERATION_FILE = "generation_config.json"
-WEIGHTS_INDEX = "model.safetensors.index.json"
 _LAYER_NUMBER = re.compile(r"\.(\d+)\.")
 _NOISE = ("attention_dropout", "hidden_dropout", "router_jitter_noise")
 _NOT_THE_MODEL = ("transformers_version", "dtype", "torch_dtype", "_name_or_path", "use_cache")
@@ -41,32 +38,14 @@ class ModelSource:
             hint = " To start from a run, export it first." if (path / "run.json").exists() else ""
             hint = " For an adapter, use lora.adapter." if (path / "adapter_config.json").exists() else hint
             raise ModelError(f"{self.key}: {path} has no config.json.{hint}")
-        if not path.is_dir() and (path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", settings.source)):
-            raise ModelError(f"{self.key}: {path} is neither a folder nor a Hub name.")
-        self.name = str(path)
+        self.name, self.files = str(path), ModelFiles(settings.source, revision=settings.revision, key=self.key)
         self._options: dict[str, Any] = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
 
-    @contextmanager
-    def _loading(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except UserError:
-            raise
-        except Exception as error:  # transformers, the Hub client and the tokenizers each have their own kinds
-            if "trust_remote_code" in str(error):
-                raise ModelError(
-                    f"{self.name} needs its own Python code to run. If you trust it, set model.trust_remote_code=true "
-                    "(--trust-remote-code for export and generate)."
-                ) from None
-            reason = " ".join(str(error).split())[:400]
-            raise ModelError(f"{self.key}: cannot load the {what} of {self.name}. {reason}") from None
+    def _loading(self, what: str) -> AbstractContextManager[None]:
+        return loading(self.key, f"the {what}", self.name, may_have_code=True)
 
     def file(self, name: str) -> Path | None:
-        with self._loading(name):
-            found = cached_file(
-                self.name, name, revision=self.settings.revision, _raise_exceptions_for_missing_entries=False
-            )
-        return Path(found) if found else None
+        return self.files.file(name)
 
     @cached_property
     def config(self) -> Any:
@@ -129,19 +108,7 @@ class ModelSource:
 
     @cached_property
     def weights(self) -> StoredWeights:
-        names = [WEIGHTS_FILE]
-        if not self.file(WEIGHTS_FILE):
-            if not (index := self.file(WEIGHTS_INDEX)):
-                raise ModelError(
-                    f"{self.name} has no {WEIGHTS_FILE}. Bridge reads no pickled weights: convert them with "
-                    "transformers' save_pretrained, or set model.init=random."
-                )
-            with self._loading(WEIGHTS_INDEX):
-                names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        files = {name: self.file(name) for name in names}
-        if missing := [name for name, path in files.items() if path is None]:
-            raise ModelError(f"{self.name} lacks {some_of(missing)}.")
-        return StoredWeights(self.name, filter(None, files.values()))
+        return self.files.weights
 
     def generation_settings(self, stop_tokens: list[int]) -> dict[str, Any]:
         """The source's, also stopping at `stop_tokens`: a base model's do not know its template's end of turn."""
@@ -164,8 +131,7 @@ class ModelSource:
 
     @cached_property
     def fingerprint(self) -> str:
-        with self._loading("config"):
-            stored = json.loads((self.file("config.json") or Path()).read_bytes())
+        stored = self.files.json("config.json")
         config = {key: value for key, value in stored.items() if key not in _NOT_THE_MODEL}
         weights = self.weights.fingerprint if self.settings.init == "source" else "random"
         return "sha256:" + hashlib.sha256(json.dumps([config, weights], sort_keys=True).encode()).hexdigest()
