@@ -17,6 +17,7 @@ from bridge.models.bagel.nn.model import Bagel
 from bridge.models.bagel.nn.parts import Parts
 from bridge.models.bagel.sampling import Context, SamplingOptions, Session
 from bridge.models.bagel.source import BagelSource
+from bridge.models.language.inference import sampling_dtype
 from bridge.nn.pieces import fill
 from bridge.training.console import printable, say
 from bridge.training.runtime import hardware
@@ -28,9 +29,8 @@ _OFFICIAL_VIT_SIDES = 224, 980
 
 def load_model(source: BagelSource) -> Bagel:
     """Whole, on this machine's device, with no process group."""
-    is_narrow = torch.cuda.is_available() and hardware.is_fast_at_bf16()
     weights = source.weights  # checked before any memory is taken
-    parts = Parts(torch.bfloat16 if is_narrow else torch.float32, torch.device(hardware.device_type()))
+    parts = Parts(sampling_dtype(), torch.device(hardware.device_type()))
     model = Bagel(parts, source.architecture)
     fill(parts.layout, weights)
     return model.eval().requires_grad_(False)

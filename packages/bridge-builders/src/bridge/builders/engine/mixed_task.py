@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -106,11 +106,8 @@ class MixedTask(LanguageTask):
         return [*settle(self.config, self.rows_per_epoch), *self.own_notices(self.dataset), *notices]
 
     def describe_data(self, data_ranks: int, samples: int) -> report.DataReport:
-        dataset, capacity = self._mixed(enforce_budget=False), hardware.micro_batch_tokens(self.config)
-        decode = partial(self.source.tokenizer.decode, clean_up_tokenization_spaces=False)
-        described = report.describe(dataset, self.config.train.batch_size, capacity, data_ranks, samples, decode)
+        described = self._describe(dataset := self._mixed(enforce_budget=False), data_ranks, samples)
         described.notices[:0] = [*self.config.oumi.notices, *self.own_notices(dataset)]
-        described.notices += self._position_notices(dataset)
         return described
 
     def _base_identity(self) -> dict[str, Any]:

@@ -53,8 +53,4 @@ class OumiVlmTask(MixedTask, VlmTask):
         return self.planned_adapters(modules)
 
     def further_inputs(self, sequence: Sequence, model: Any) -> dict[str, Tensor]:
-        tokens = torch.from_numpy(sequence.tokens).long()[None]
-        inputs = self.frontend.model_inputs([[span.media for span in sequence.media]], tokens)
-        return {
-            name: t.to(model.device, model.dtype if t.is_floating_point() else t.dtype) for name, t in inputs.items()
-        }
+        return self.frontend.row_inputs(sequence, model)

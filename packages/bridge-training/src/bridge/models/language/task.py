@@ -279,6 +279,9 @@ class LanguageTask(Task):
 
     def describe_data(self, data_ranks: int, samples: int) -> report.DataReport:
         dataset = Dataset(self._encoder(self.source), self.config.train.seed, enforce_budget=False)
+        return self._describe(dataset, data_ranks, samples)
+
+    def _describe(self, dataset: Dataset, data_ranks: int, samples: int) -> report.DataReport:
         decode = partial(self.source.tokenizer.decode, clean_up_tokenization_spaces=False)
         capacity = hardware.micro_batch_tokens(self.config)
         described = report.describe(dataset, self.config.train.batch_size, capacity, data_ranks, samples, decode)

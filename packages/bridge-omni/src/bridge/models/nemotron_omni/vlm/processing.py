@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from bridge.data.attachments import Kind, Media
-from bridge.data.encoder import chat_template_source
+from bridge.data.encoder import Sequence, chat_template_source
 from bridge.data.media import MAX_DECODED_BYTES, image_size
 from bridge.data.rows import BadRowError
 from bridge.errors import ModelError
@@ -86,3 +86,11 @@ class ProcessorFrontend:
             elif name not in _TEXT_INPUTS:
                 inputs[name] = torch.as_tensor(value)
         return inputs
+
+    def row_inputs(self, sequence: Sequence, model: Any) -> dict[str, Tensor]:
+        """The same for one sequence, on the model's device and in its type."""
+        tokens = torch.from_numpy(sequence.tokens).long()[None]
+        inputs = self.model_inputs([[span.media for span in sequence.media]], tokens)
+        return {
+            name: t.to(model.device, model.dtype if t.is_floating_point() else t.dtype) for name, t in inputs.items()
+        }

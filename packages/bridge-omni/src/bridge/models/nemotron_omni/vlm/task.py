@@ -32,9 +32,7 @@ if TYPE_CHECKING:
 
 def _row_inputs(encoder: Encoder, sequence: Sequence, model: Any) -> dict[str, Tensor]:
     assert isinstance(encoder.media, ProcessorFrontend)
-    tokens = torch.from_numpy(sequence.tokens).long()[None]
-    inputs = encoder.media.model_inputs([[span.media for span in sequence.media]], tokens)
-    return {name: t.to(model.device, model.dtype if t.is_floating_point() else t.dtype) for name, t in inputs.items()}
+    return encoder.media.row_inputs(sequence, model)
 
 
 class VlmTask(MediaTask):
