@@ -11,6 +11,7 @@ from bridge.models.bagel.architecture import GENERATION, VIT, Architecture
 from bridge.models.bagel.config import BagelConfig, Part
 from bridge.models.bagel.data.batches import PlacedSample
 from bridge.models.bagel.data.report import Counts
+from bridge.models.language.costs import optimizer_bytes
 from bridge.models.language.peft_files import AdapterPlan
 from bridge.nn.loss import LOGITS_PER_CHUNK
 from bridge.nn.pieces import Shape
@@ -86,7 +87,7 @@ class Costs:
         uses = {
             "weights": width * sum(map(math.prod, self.shapes.values())) / tensor,
             "gradients": 4 * trained / tensor,
-            "optimizer": trained / ranks * ((8 if width == 4 else 12) + 4 * bool(config.ema.decay)),
+            "optimizer": trained / ranks * optimizer_bytes(config),
             "activations": (kept + 2 * wide * layers[0][2]) * width * tokens / tensor,
             "head": 8 * wide * logits + 4 * self._trained("language_model.lm_head.weight") / tensor,
             "autoencoder": _VAE_BYTES_PER_PIXEL * largest_image,

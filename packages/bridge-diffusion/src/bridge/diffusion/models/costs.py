@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from bridge.diffusion.source import PipelineSource
-from bridge.models.language.costs import RUNTIME_BYTES
+from bridge.models.language.costs import RUNTIME_BYTES, optimizer_bytes
 from bridge.models.language.peft_files import AdapterPlan
 from bridge.training.config import ConfigContainer
 from bridge.training.runtime import hardware
@@ -33,7 +33,7 @@ def memory(
     uses = {
         "weights": source.parameter_count * width / parallel.tensor,
         "gradients": 4 * trained / parallel.tensor,
-        "optimizer": trained * ((8 if width == 4 else 12) + 4 * bool(config.ema.decay)) / ranks,
+        "optimizer": trained * optimizer_bytes(config) / ranks,
         "activations": family.blocks * kept + 2 * block,
         "runtime": RUNTIME_BYTES[hardware.device_type()],
     }

@@ -8,6 +8,7 @@ from typing import Self
 from torch import nn
 
 from bridge.data.encoder import Sequence
+from bridge.models.language.costs import optimizer_bytes
 from bridge.models.language.peft_files import AdapterPlan
 from bridge.models.nemotron_omni.config import OmniConfig
 from bridge.models.nemotron_omni.towers import Tower
@@ -65,6 +66,6 @@ class TowerCosts:
         return {
             "weights": (self.weights + self.projector) * width / parallel.tensor,
             "gradients": 4 * trained / parallel.tensor,
-            "optimizer": trained * (8 if width == 4 else 12) * parallel.pipeline / ranks,
+            "optimizer": trained * optimizer_bytes(config) * parallel.pipeline / ranks,
             "activations": (kept * parallel.pipeline + layer) * features,
         }

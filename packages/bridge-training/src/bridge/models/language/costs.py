@@ -20,6 +20,11 @@ RUNTIME_BYTES = {"cpu": 1300 << 20, "cuda": 1500 << 20}
 _FRAGMENTATION = 0.15
 
 
+def optimizer_bytes(config: ConfigContainer) -> int:
+    """For each trained value, in fp32: Adam's two moments, a master copy below fp32, and any moving average."""
+    return 4 * (2 + (hardware.precision(config) != "fp32") + bool(config.ema.decay))
+
+
 def _as_if_llama(config: Any, vocab_size: int) -> Architecture:
     """A stand-in for a model that has no family."""
     hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", None) or 1
@@ -118,7 +123,7 @@ class Costs:
             uses = {
                 "weights": weights,
                 "gradients": 4 * (dense + experts),
-                "optimizer": owned * ((8 if width == 4 else 12) + (4 if config.ema.decay else 0)),
+                "optimizer": owned * optimizer_bytes(config),
                 "activations": activations * (1 + _FRAGMENTATION),
                 "head": is_last * (logits + head_gradient),
                 "runtime": RUNTIME_BYTES[device],
