@@ -3,26 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from megatron.core.enums import ModelType
-from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from bridge.builders.errors import UnusableModelError
+from bridge.nn.single_stage import SingleStage
 
 
-class CollatedModel(MegatronModule):
-    model_type = ModelType.encoder_or_decoder
-    pre_process = post_process = True
-    share_embeddings_and_output_weights = False
-
+class CollatedModel(SingleStage):
     def __init__(self, config: TransformerConfig, model: nn.Module) -> None:
         super().__init__(config)
         self.model = model
         if hasattr(settings := getattr(model, "config", None), "get_text_config"):
             settings.get_text_config().use_cache = False  # type: ignore[union-attr]  # a cache would join packed samples
-
-    def set_input_tensor(self, input_tensor: object) -> None:
-        """There is no earlier pipeline stage."""
 
     def _placed(self, value: Any) -> Any:
         if not isinstance(value, Tensor):

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core.enums import ModelType
-from megatron.core.transformer import MegatronModule
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -17,6 +15,7 @@ from bridge.diffusion.models.pack import Pack
 from bridge.nn.context import own_part
 from bridge.nn.layers import Layers, pieces_of, replicated
 from bridge.nn.pieces import Layout
+from bridge.nn.single_stage import SingleStage
 
 
 def call(function: Callable[..., Any], *inputs: Any, recompute: bool) -> Any:
@@ -91,12 +90,8 @@ class Mlp(nn.Module):
         return self.linear_fc2(self.activation(self.linear_fc1(x)[0]))[0]
 
 
-class Denoiser(MegatronModule):
+class Denoiser(SingleStage):
     """Takes a `Pack`, and gives the velocity of each of this context-parallel rank's tokens."""
-
-    model_type = ModelType.encoder_or_decoder
-    pre_process = post_process = True
-    share_embeddings_and_output_weights = False
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts.layers.config)
@@ -115,6 +110,3 @@ class Denoiser(MegatronModule):
         """For inspection: how to cut the padding from a tensor, if it has a row for each of the pack's tokens."""
         masks = {len(mask): mask for mask in (self._is_real, own_part(self._is_real, self.group))}
         return lambda values: values[masks[len(values)]] if len(values) in masks else values
-
-    def set_input_tensor(self, input_tensor: Any) -> None:
-        """Megatron's schedule calls this. There is one pipeline stage, so nothing arrives."""

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.enums import ModelType
-from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from bridge.errors import ModelError
 from bridge.models.language.pack import Pack
 from bridge.nn.loss import Vocabulary, summed_loss, token_losses
+from bridge.nn.single_stage import SingleStage
 
 _SHORTEST_SHARE_OF_BATCH = 0.8
 
@@ -45,11 +45,7 @@ def length_share(config: Any) -> float:
     return 1.0 if "dynamic" in rope or "longrope" in rope else _SHORTEST_SHARE_OF_BATCH
 
 
-class WrappedModel(MegatronModule):
-    model_type = ModelType.encoder_or_decoder
-    pre_process = post_process = True
-    share_embeddings_and_output_weights = False  # transformers ties them itself
-
+class WrappedModel(SingleStage):
     def __init__(self, config: TransformerConfig, model: Any) -> None:
         super().__init__(config)
         self.model = model
@@ -76,9 +72,6 @@ class WrappedModel(MegatronModule):
         # A soft cap leaves small logits exactly as they are, so it may not show in the probe.
         is_capped = any("softcap" in key and "attn" not in key and value for key, value in vars(text).items())
         return not is_capped and hidden.shape[-1] == head.in_features and torch.equal(head(hidden), logits)
-
-    def set_input_tensor(self, input_tensor: object) -> None:
-        """There is no earlier pipeline stage."""
 
     def real_values(self, like: Tensor) -> Callable[[Tensor], Tensor]:
         """For inspection: how to cut the padding from one of the current batch's tensors, in the usual shapes."""
