@@ -1,5 +1,9 @@
-"""Data sets over a byte tokenizer, without a model."""
+"""Data sets over a byte tokenizer, without a model, and shards written by hand."""
 
+import io
+import tarfile
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from bridge.data.config import DataConfig
@@ -21,3 +25,12 @@ def sequences_of(dataset: Dataset) -> list[Sequence]:
 
 def tokens_and_labels(dataset: Dataset) -> list[tuple[list[int], list[bool]]]:
     return [(sequence.tokens.tolist(), sequence.trained.tolist()) for sequence in sequences_of(dataset)]
+
+
+def write_tar(path: Path, members: Mapping[str, bytes]) -> Path:
+    with tarfile.open(path, "w") as archive:
+        for name, content in members.items():
+            header = tarfile.TarInfo(name)
+            header.size = len(content)
+            archive.addfile(header, io.BytesIO(content))
+    return path

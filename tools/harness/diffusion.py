@@ -1,7 +1,5 @@
 """Short diffusion runs, and shards written by hand."""
 
-import io
-import tarfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ from bridge.training.recipes import load_config
 from bridge.training.state import GlobalState
 from bridge.training.task import create_task
 from bridge.training.train import train
+from harness import data
 
 FLUX_TEXT_LENGTH = 32
 
@@ -54,10 +53,6 @@ def at_first_gradient[R](config: Any, look: Callable[[GlobalState], R]) -> R:
 
 
 def write_tar(path: Path, samples: list[dict[str, bytes]]) -> Path:
-    with tarfile.open(path, "w") as archive:
-        for number, members in enumerate(samples):
-            for field, content in members.items():
-                header = tarfile.TarInfo(f"{number:06d}.{field}")
-                header.size = len(content)
-                archive.addfile(header, io.BytesIO(content))
-    return path
+    """Each sample's members, by field."""
+    named = {f"{n:06d}.{field}": content for n, members in enumerate(samples) for field, content in members.items()}
+    return data.write_tar(path, named)

@@ -2,7 +2,6 @@ import io
 import json
 import random
 import shutil
-import tarfile
 from collections import Counter
 from types import SimpleNamespace
 
@@ -23,6 +22,7 @@ from bridge.models.language.tiny import write_rows
 from bridge.training.check import check
 from bridge.training.task import create_task
 from harness.bagel import tiny_config
+from harness.data import write_tar
 
 RED = tiny.picture("red", "rectangle")
 
@@ -49,15 +49,6 @@ def spelled(task, sample):
         + "!" * item["loss"]
         for item in sample.sequence_plan
     ]
-
-
-def write_tar(path, members):
-    with tarfile.open(path, "w") as archive:
-        for name, content in members.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return path
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import base64
 import gc
-import io
 import json
 import shutil
 import struct
@@ -23,7 +22,7 @@ from bridge.models.nemotron_omni.processors import frame_numbers
 from bridge.training.check import check, show
 from bridge.training.recipes import load_config
 from bridge.training.task import create_task
-from harness.data import sequences_of
+from harness.data import sequences_of, write_tar
 from harness.docs import run_bridge
 from harness.omni import processed, write_qwen, write_tower
 
@@ -58,15 +57,6 @@ def png_header(width, height):
     return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks
     )
-
-
-def write_tar(path, members):
-    with tarfile.open(path, "w") as archive:
-        for name, content in members.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return path
 
 
 def test_every_spelling_of_a_row_is_the_same_data(folder):

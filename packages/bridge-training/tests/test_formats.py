@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 import pickle
-import tarfile
 
 import datasets
 import pyarrow as pa
@@ -15,7 +14,7 @@ import pytest
 from bridge.data.formats import json_rows, text
 from bridge.errors import DataError
 from bridge.models.language.tiny import CHATML, byte_tokenizer, write_rows
-from harness.data import open_dataset, sequences_of, tokens_and_labels
+from harness.data import open_dataset, sequences_of, tokens_and_labels, write_tar
 
 AWKWARD = [
     'He said "no", twice; then\tleft',
@@ -60,15 +59,6 @@ def as_table(rows, **dialect):
     return out.getvalue()
 
 
-def write_tar(path, members):
-    with tarfile.open(path, "w") as archive:
-        for name, content in members:
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return path
-
-
 def write_arrow(path, rows, opener):
     table = pa.Table.from_pylist(rows)
     with opener(path, table.schema) as writer:
@@ -88,7 +78,7 @@ CONTAINERS = {
     "file.arrow": lambda path, rows: write_arrow(path, rows, pa.ipc.new_file),
     "stream.arrow": lambda path, rows: write_arrow(path, rows, pa.ipc.new_stream),
     "saved": lambda path, rows: datasets.Dataset.from_list(rows).save_to_disk(path),
-    "a.tar": lambda path, rows: write_tar(path, [(f"{n}.json", json.dumps(r).encode()) for n, r in enumerate(rows)]),
+    "a.tar": lambda path, rows: write_tar(path, {f"{n}.json": json.dumps(r).encode() for n, r in enumerate(rows)}),
 }
 SAVES = {
     "bom": lambda s: s.encode("utf-8-sig"),
@@ -278,7 +268,7 @@ def test_an_endless_line_is_refused_without_being_read(tmp_path, monkeypatch, op
 
 
 def test_a_cut_shard_is_not_taken_for_a_short_one(tmp_path):
-    path = write_tar(tmp_path / "a.tar", [(f"{n}.json", GOOD) for n in range(4)])
+    path = write_tar(tmp_path / "a.tar", {f"{n}.json": GOOD for n in range(4)})
     path.write_bytes(path.read_bytes()[:2048])
     with pytest.raises(DataError, match="cut short"):
         open_dataset(path)
@@ -290,5 +280,5 @@ def test_a_pickle_in_a_shard_is_never_loaded(tmp_path):
             return (tmp_path / "ran").touch, ()
 
     with pytest.raises(DataError, match=r"0\.pickle is neither JSON nor text"):
-        open_dataset(write_tar(tmp_path / "a.tar", [("0.pickle", pickle.dumps(Trap()))]))
+        open_dataset(write_tar(tmp_path / "a.tar", {"0.pickle": pickle.dumps(Trap())}))
     assert not (tmp_path / "ran").exists()
