@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
 from bridge.errors import ConfigError, ModelError
 from bridge.training.export import export, generate
@@ -71,6 +72,17 @@ def test_the_first_layers_alone(configure, run, tmp_path, model):
     run(config)
     export(config.output, tmp_path / "export")
     assert load_plainly(tmp_path / "export").config.num_hidden_layers == 2
+
+
+@pytest.mark.parametrize("pattern", ["M", "ME", "M-", "-"])
+def test_a_hybrid_without_attention_generates(toy_model, pattern):
+    folder = toy_model("nemotron_h", hybrid_override_pattern=pattern, vocab_size=258)
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), load_plainly(folder).eval().cpu()
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True).input_ids
+    reply = []
+    while len(reply) < 4 and tokenizer.eos_token_id not in reply:
+        reply.append(int(model(torch.tensor([prompt + reply]), use_cache=False).logits[0, -1].argmax()))
+    assert generate(folder, ["Hi"], max_new_tokens=4) == [tokenizer.decode(reply, skip_special_tokens=True)]
 
 
 @pytest.mark.parametrize("model", ["llama", "gpt2"])

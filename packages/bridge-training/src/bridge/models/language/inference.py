@@ -34,6 +34,13 @@ def reply(model: Any, tokenizer: Any, encoder: Encoder, request: Request) -> str
     return continuation(model, tokenizer, encoder, request, ids)
 
 
+def _cache_options(config: Any) -> dict[str, bool]:
+    """transformers keeps a cache's length in its attention layers, and the first layers of a hybrid may have none."""
+    kinds = getattr(config, "layers_block_type", None)
+    lacks_attention = kinds and set(kinds) <= {"linear_attention", "mamba", "mlp", "moe"}
+    return {"use_cache": False} if lacks_attention else {}
+
+
 @torch.no_grad()
 def continuation(model: Any, tokenizer: Any, encoder: Encoder, request: Request, ids: list[int], **inputs: Any) -> str:
     """`inputs` are the model's further arguments, such as pixels."""
@@ -50,6 +57,7 @@ def continuation(model: Any, tokenizer: Any, encoder: Encoder, request: Request,
         tokens,
         attention_mask=torch.ones_like(tokens),
         **inputs,
+        **_cache_options(model.config.get_text_config()),
         max_new_tokens=min(max_new_tokens, room - len(ids)),
         eos_token_id=stops or None,
         pad_token_id=stops[0] if stops else 0,
