@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -96,22 +96,22 @@ class Adapters(nn.ModuleList):
         self.host, self.settings, self.enabled = adapters[0].host, adapters[0].settings, True
 
     def forward(self, x: Tensor, base: Tensor) -> Tensor:
-        settings, width = self.settings, base.shape[-1]
+        settings, width, adapters = self.settings, base.shape[-1], cast(list[Adapter], list(self))
         if settings.dropout and self.training:  # as in PEFT, each adapter has a mask of its own
-            low = torch.cat([F.linear(F.dropout(x, settings.dropout), adapter.lora_a) for adapter in self], dim=-1)
+            low = torch.cat([F.linear(F.dropout(x, settings.dropout), adapter.lora_a) for adapter in adapters], dim=-1)
         else:
-            low = F.linear(x, torch.cat([adapter.lora_a for adapter in self]))
+            low = F.linear(x, torch.cat([adapter.lora_a for adapter in adapters]))
         if self.host.split == "output":
             low = tensor_parallel.gather_from_sequence_parallel_region(low, group=self.host.group)
         elif self.host.split == "input":
             low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low, group=self.host.group)
-        diagonal = torch.cat([adapter.among_outputs(adapter.lora_b, width) for adapter in self], dim=1)
+        diagonal = torch.cat([adapter.among_outputs(adapter.lora_b, width) for adapter in adapters], dim=1)
         adapted = torch.addmm(base.flatten(0, -2), low.flatten(0, -2) * settings.scale, diagonal.T).view(base.shape)
         if not settings.dora:
             return adapted
         bias = getattr(self.host.module, "bias", None)
         unbiased = adapted if bias is None or not bias.numel() else adapted - bias
-        stretch = torch.stack([adapter.among_outputs(adapter.stretch(), width) for adapter in self]).sum(0)
+        stretch = torch.stack([adapter.among_outputs(adapter.stretch(), width) for adapter in adapters]).sum(0)
         return adapted + (unbiased * stretch).to(base.dtype)
 
 
