@@ -81,7 +81,7 @@ class Optimizer:
     def __init__(
         self, model: DistributedDataParallel, layout: Layout, config: OptimizerConfig, runtime: Runtime, ema: bool
     ) -> None:
-        self._model, self._layout, self._config, self._device = model, layout, config, runtime.device
+        self._model, self._layout, self._config, self._runtime = model, layout, config, runtime
         settings = megatron_optimizer.OptimizerConfig(
             lr=1.0,  # so that each group's `max_lr` is its scale
             weight_decay=config.weight_decay,
@@ -98,8 +98,8 @@ class Optimizer:
         )
         self._parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
         for part in self._parts:
-            gather_weights = _nothing if _has_no_replica(runtime) else part.start_param_sync_for_bucket_group_subset
-            part.start_param_sync_for_bucket_group_subset = runtime.timer.phase(COMMUNICATION)(gather_weights)
+            # With experts there are two parts, and each would gather the weights of both. `update` does so once.
+            part.start_param_sync_for_bucket_group_subset = _nothing
             # Whichever Adam Megatron found installed, every host gets the same arithmetic and the same state.
             groups = [
                 {"params": g["params"], "weight_decay": config.weight_decay * g["wd_mult"], "lr_scale": g["max_lr"]}
@@ -119,9 +119,9 @@ class Optimizer:
         """Of the whole model's reduced gradient. Call once per step, before `update`."""
         self.megatron.prepare_grads()
         grads = [grad for part in self._parts for grad in part.get_grads_for_grad_norm()]
-        if self._device.type == "cpu":
+        if self._runtime.device.type == "cpu":
             grads = [chunk for grad in grads for chunk in grad.split(_CPU_NORM_CHUNK)]
-        norms = torch._foreach_norm(grads or [torch.zeros(1, device=self._device)])
+        norms = torch._foreach_norm(grads or [torch.zeros(1, device=self._runtime.device)])
         total = torch.stack(norms).double().square().sum()
         dist.all_reduce(total)
         return total.sqrt()
@@ -134,6 +134,12 @@ class Optimizer:
             if scale < 1 and (grads := [weight.grad for weight in part.get_parameters()]):
                 torch._foreach_mul_(grads, scale)
         self.megatron.step_with_ready_grads()
+        self._gather_weights()
+
+    def _gather_weights(self) -> None:
+        if not _has_no_replica(self._runtime):
+            with self._runtime.timer.phase(COMMUNICATION):
+                self._model.start_param_sync(force_sync=True)
 
     def averages(self) -> tuple[list[Tensor], list[Tensor]]:
         """This rank's moving averages, and the weights that they follow."""
@@ -157,4 +163,4 @@ class Optimizer:
             for state in part.optimizer.state.values():
                 state["step"].fill_(step)
             part._copy_main_params_to_model_params()
-        self._model.start_param_sync(force_sync=True)
+        self._gather_weights()
