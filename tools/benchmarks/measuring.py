@@ -18,6 +18,9 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _quietly[R](function: Callable[..., R], *arguments: Any) -> R:
+    from bridge.training.runtime.quiet import silence_libraries
+
+    silence_libraries()
     with contextlib.redirect_stdout(sys.stderr):
         return function(*arguments)
 
