@@ -1,6 +1,8 @@
 import functools
+import importlib.util
 import itertools
 import os
+import re
 
 import pytest
 
@@ -19,6 +21,13 @@ def pytest_configure(config):
     if not torch.cuda.is_available():
         pytest.exit("No CUDA GPU is visible, so no GPU test can run.", returncode=2)
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # the equalities are stated for true fp32
+
+
+def pytest_collection_modifyitems(items):
+    if importlib.util.find_spec("transformers.models.nemotron_h_omni") is None:
+        for item in items:
+            if re.search(r"bridge-omni/|test_omni\.py|\[omni]", item.nodeid):
+                item.add_marker(pytest.mark.skip("this version of transformers lacks Nemotron Omni"))
 
 
 @pytest.fixture(scope="session", autouse=True)

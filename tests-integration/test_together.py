@@ -1,5 +1,6 @@
 import torch
 
+from bridge.models.nemotron_omni.tiny import has_nemotron
 from bridge.training.overrides import override
 from bridge.training.recipes import load_config
 from harness.inspection import features, inspected, read_statistics
@@ -9,7 +10,13 @@ from harness.together import train_in_turn, write_oumi_config
 
 def test_every_package_trains_in_turn_on_one_runtime_and_leaves_nothing_behind(workers, tmp_path):
     ranks = torch.cuda.device_count() or 2
-    recipes = ["sft-tiny", "omni-tiny", "bagel-tiny", "wan-tiny", write_oumi_config(tmp_path)]
+    recipes = [
+        "sft-tiny",
+        "omni-tiny" if has_nemotron() else "vlm-tiny",
+        "bagel-tiny",
+        "wan-tiny",
+        write_oumi_config(tmp_path),
+    ]
     watching = inspected(features(tensors=["activation", "wgrad"], stats=["l2_norm"]))
 
     def config(recipe, name):

@@ -31,7 +31,7 @@ class Case:
     clips: tuple[tuple[int, int, int], ...] = _MIXED
     """Width, height and frames."""
     rows: int = 8
-    steps: int = 5
+    steps: int = 25
     precision: str = "fp32"
     compile: bool = True
     recompute: bool = False

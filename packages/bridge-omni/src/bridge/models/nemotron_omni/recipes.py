@@ -1,5 +1,6 @@
 """The recipes with media. Each first line is what `bridge recipes` shows."""
 
+from bridge.errors import ModelError
 from bridge.models.nemotron_omni.config import MediaConfig, OmniConfig, VlmConfig
 from bridge.training.overrides import override
 
@@ -32,6 +33,10 @@ def _tiny[C: MediaConfig](config: C, model: str, rows: str, freeze: list[str]) -
 
 def omni_tiny() -> OmniConfig:
     """omni on a toy Nemotron Omni and generated media: offline, in seconds."""
+    from bridge.models.nemotron_omni.tiny import has_nemotron
+
+    if not has_nemotron():
+        raise ModelError("This version of transformers lacks Nemotron Omni. Upgrade it: 5.27 has the model.")
     return _tiny(omni(), "nemotron", "mixed.jsonl", freeze=[])
 
 

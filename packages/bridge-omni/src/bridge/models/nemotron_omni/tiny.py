@@ -1,5 +1,6 @@
 """Toy models and media, made on the spot, for the tiny recipes and for tests."""
 
+import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,11 @@ def save_toy(folder: Path, build: Callable[[], Any], processor: Any) -> Path:
     roughened(build).save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
+
+
+def has_nemotron() -> bool:
+    """Older versions of transformers lack its config and processor."""
+    return importlib.util.find_spec("transformers.models.nemotron_h_omni") is not None
 
 
 def describe_nemotron(patches: tuple[int, int] = (8, 32), **changes: Any) -> tuple[Any, Any]:
@@ -166,8 +172,9 @@ def tiny_files() -> Path:
     """A folder in the cache with `nemotron`, `llava`, `mixed.jsonl` and `pictures.jsonl`."""
 
     def write(folder: Path) -> None:
-        write_nemotron(folder / "nemotron")
+        if has_nemotron():
+            write_nemotron(folder / "nemotron")
         write_llava(folder / "llava")
         write_media_rows(folder)
 
-    return cached_folder("tiny-omni-1", write)
+    return cached_folder("tiny-omni-1" if has_nemotron() else "tiny-vlm-1", write)
