@@ -1,5 +1,4 @@
 import functools
-import importlib.util
 import itertools
 import os
 import re
@@ -24,7 +23,9 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    if importlib.util.find_spec("transformers.models.nemotron_h_omni") is None:
+    from bridge.models.nemotron_omni.tiny import has_nemotron
+
+    if not has_nemotron():
         for item in items:
             if re.search(r"bridge-omni/|test_omni\.py|\[omni]", item.nodeid):
                 item.add_marker(pytest.mark.skip("this version of transformers lacks Nemotron Omni"))

@@ -18,7 +18,6 @@ from bridge.errors import ConfigError, did_you_mean
 from bridge.settings import Section
 from bridge.training.config import ConfigContainer, ParallelConfig, Precision
 from bridge.training.overrides import config_class
-from bridge.training.plugins import PACKAGES, how_to_install
 from bridge.training.sampling import NoOptions, Request
 
 if TYPE_CHECKING:
@@ -170,14 +169,13 @@ class Task(ABC):
 
 
 def create_task(config: ConfigContainer) -> Task:
+    kind = config_class(config.task)  # names the package to install, for a task of Bridge's own
     installed = entry_points(group=GROUP)
     if config.task not in installed.names:
-        if config.task in PACKAGES:
-            raise ConfigError(f"task={config.task} {how_to_install(PACKAGES[config.task])}")
         raise ConfigError(
             f"task: no installed package offers {config.task!r}. {did_you_mean(config.task, installed.names)}"
         )
-    if not isinstance(config, config_class(config.task)):
+    if not isinstance(config, kind):
         raise ConfigError(f"task={config.task} has settings of its own. Start from one of its recipes.")
     task: Task = installed[config.task].load()(config)
     return task
