@@ -75,21 +75,36 @@ class Adapter(nn.Module):
             squares = summed(squares, self.host.group)
         return squares.sqrt()
 
-    def among_outputs(self, rows: Tensor, width: int) -> Tensor:
-        """Values for this adapter's outputs, with zeros for the rest of the layer's."""
-        return F.pad(rows, (*[0, 0] * (rows.ndim - 1), self.outputs.start, width - self.outputs.stop))
-
-    def stretch(self) -> Tensor:
-        """How much DoRA adds to each output, as a part of it."""
+    def stretch(self, width: int) -> Tensor:
+        """How much DoRA adds to each of the layer's `width` outputs, as a part of it."""
         assert self.magnitude is not None
-        return self.magnitude / self._row_norms() - 1
+        return F.pad(self.magnitude / self._row_norms() - 1, (self.outputs.start, width - self.outputs.stop))
+
+
+class _AddProducts(torch.autograd.Function):
+    """Adds each adapter's product into its columns of the layer's output, in place: a copy would cost more."""
+
+    @staticmethod
+    def forward(ctx: Any, base: Tensor, low: Tensor, outputs: list[slice], *ups: Tensor) -> Tensor:
+        ctx.save_for_backward(low, *ups)
+        # Not `mark_dirty`, which refuses the views that Megatron's layers return. Autograd still sees the change.
+        ctx.outputs, result = outputs, base.detach().contiguous()
+        for columns, part, up in zip(outputs, low.chunk(len(ups), dim=1), ups, strict=True):
+            result.view(-1, result.shape[-1])[:, columns].addmm_(part, up.T)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        low, *ups = ctx.saved_tensors
+        grads = [grad.reshape(-1, grad.shape[-1])[:, columns] for columns in ctx.outputs]
+        grad_low = torch.cat([own @ up for own, up in zip(grads, ups, strict=True)], dim=1)
+        # On a CPU, a product with few rows is faster than its transpose.
+        grad_ups = ((part.T @ own).T for own, part in zip(grads, low.chunk(len(ups), dim=1), strict=True))
+        return grad, grad_low, None, *grad_ups
 
 
 class Adapters(nn.ModuleList):
-    """All of one layer's, as two products: the A matrices stacked, and the B matrices along a diagonal.
-
-    Products this thin take the time of reading their inputs, so the zeros cost less than cutting the output would.
-    """
+    """All of one layer's. Their A matrices are stacked, so that the input is read once."""
 
     def __init__(self, adapters: list[Adapter]) -> None:
         super().__init__(adapters)
@@ -105,13 +120,13 @@ class Adapters(nn.ModuleList):
             low = tensor_parallel.gather_from_sequence_parallel_region(low, group=self.host.group)
         elif self.host.split == "input":
             low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low, group=self.host.group)
-        diagonal = torch.cat([adapter.among_outputs(adapter.lora_b, width) for adapter in adapters], dim=1)
-        adapted = torch.addmm(base.flatten(0, -2), low.flatten(0, -2) * settings.scale, diagonal.T).view(base.shape)
+        outputs, ups = [adapter.outputs for adapter in adapters], [adapter.lora_b for adapter in adapters]
+        adapted: Tensor = _AddProducts.apply(base, low.flatten(0, -2) * settings.scale, outputs, *ups)
         if not settings.dora:
             return adapted
         bias = getattr(self.host.module, "bias", None)
         unbiased = adapted if bias is None or not bias.numel() else adapted - bias
-        stretch = torch.stack([adapter.among_outputs(adapter.stretch(), width) for adapter in adapters]).sum(0)
+        stretch = torch.stack([adapter.stretch(width) for adapter in adapters]).sum(0)
         return adapted + (unbiased * stretch).to(base.dtype)
 
 
