@@ -1,9 +1,12 @@
 """The kernels that a device picks by itself, against plain references."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from bridge.nn.attention import attend, reference_attention
+from bridge.nn.compiling import compiled_kernels
 from bridge.nn.experts import grouped_linear
 from bridge.nn.segments import Segments
 from bridge.training.export import export
@@ -31,12 +34,13 @@ def assert_close_in_bf16(fast, plain, *inputs):
 
 @pytest.mark.parametrize("options", [{}, {"window": 50}, {"causal": False}], ids=str)
 @pytest.mark.parametrize(("key_heads", "size"), [(4, 64), (2, 128)])
-def test_attention_in_bf16(device, options, key_heads, size):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_attention_in_bf16(device, options, key_heads, size, compiled):
     segments = Segments.of([1, 130, 7, 300]).to(device)
     inputs = [torch.randn(438, heads, size, device=device) for heads in (4, key_heads, key_heads)]
-    assert_close_in_bf16(
-        lambda *x: attend(*x, segments, **options), lambda *x: reference_attention(*x, segments, **options), *inputs
-    )
+    fast, plain = (partial(kernel, segments=segments, **options) for kernel in (attend, reference_attention))
+    with compiled_kernels(compiled):
+        assert_close_in_bf16(fast, plain, *inputs)
 
 
 def test_grouped_products_in_bf16(device):

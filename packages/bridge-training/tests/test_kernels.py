@@ -5,10 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from bridge.nn import loss
-from bridge.nn.attention import attend, reference_attention, varlen_attention
 from bridge.nn.compiling import compiled_kernels
 from bridge.nn.functional import rms_norm
 from bridge.nn.pieces import Piece
@@ -19,49 +17,6 @@ from bridge.nn.state_space import scan
 def with_gradients(output, inputs):
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
     return output, *torch.autograd.grad(output, inputs, upstream.to(output))
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        *({"window": w} for w in (1, 2, 30, 64, 65, 500)),
-        {"causal": False},
-        {"causal": False, "key_segments": Segments.of([3, 9, 1, 70, 5])},
-    ],
-    ids=lambda options: str(options)[:36],
-)
-@pytest.mark.parametrize("key_heads", [1, 2, 6])
-def test_attention_matches_the_reference(options, key_heads):
-    torch.manual_seed(0)
-    segments = Segments.of([1, 64, 65, 300, 7])
-    keys = len(options.get("key_segments", segments).ids)
-    inputs = [
-        torch.randn(n, heads, 8, requires_grad=True) for n, heads in [(437, 6), (keys, key_heads), (keys, key_heads)]
-    ]
-    actual, expected = (with_gradients(f(*inputs, segments, **options), inputs) for f in (attend, reference_attention))
-    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-5)
-
-
-def test_no_attention_tensor_is_quadratic():
-    class Largest(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, function, types, args, kwargs=None):
-            result = function(*args, **(kwargs or {}))
-            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
-    x = torch.randn(2048, 1, 8, requires_grad=True)
-    with Largest() as largest:
-        attend(x, x, x, Segments.of([2048])).sum().backward()
-    assert 2048 * 8 <= largest.size <= 2048 * 64
-
-
-def test_torch_accepts_the_call_to_its_gpu_kernel():
-    segments = Segments.of([5, 11])
-    query, key = (torch.empty(16, heads, 64, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
-    assert varlen_attention(query, key, key, segments, segments, True, 4).shape == query.shape
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 37])

@@ -22,6 +22,10 @@ def compiled_kernels(enabled: bool) -> Iterator[None]:
         _enabled = previous
 
 
+def are_kernels_compiled() -> bool:
+    return _enabled
+
+
 def fused[**P, R](token_arguments: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Compiles a function whose first `token_arguments` tensors have tokens as their first axis."""
 

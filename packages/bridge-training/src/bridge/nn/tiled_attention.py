@@ -1,4 +1,4 @@
-"""Attention as batched matrix products over tiles of queries, for CPUs and for fp32 on GPUs.
+"""Attention as batched matrix products over tiles of queries, for eager runs on CPUs and for fp32 on GPUs.
 
 A tile meets only the keys it can see, and query heads that share keys go through one product.
 Probabilities are computed again in the backward pass, so memory is linear in the pack's length.
