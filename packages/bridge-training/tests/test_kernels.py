@@ -31,6 +31,15 @@ def test_the_fused_loss_matches_cross_entropy(monkeypatch, tokens, per_token):
     torch.testing.assert_close(with_gradients(actual, inputs), with_gradients(expected, inputs))
 
 
+def test_all_chunks_of_logits_share_one_buffer(monkeypatch):
+    monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", 500)
+    seen, statistics = [], loss._statistics
+    monkeypatch.setattr(loss, "_statistics", lambda logits, labels: seen.append(logits) or statistics(logits, labels))
+    loss.token_losses(torch.randn(37, 16), torch.randn(50, 16), torch.zeros(37).long(), loss.Vocabulary(50))
+    assert len(seen) == 4
+    assert len({logits.data_ptr() for logits in seen}) == 1
+
+
 @pytest.mark.parametrize("lengths", [[5], [64, 64], [63, 2, 200, 1, 30]])
 def test_the_scan_matches_the_recurrence(lengths):
     torch.manual_seed(0)

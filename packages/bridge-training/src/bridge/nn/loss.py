@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bridge.nn.compiling import fused
 
-LOGITS_PER_CHUNK = {"cpu": 1 << 25, "cuda": 1 << 29}
+LOGITS_PER_CHUNK = {"cpu": 1 << 26, "cuda": 1 << 29}
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,12 @@ def _head_pass(
     grad_weight = torch.zeros_like(weight, dtype=torch.float32) if upstream is not None and trains_weight else None
     chunks = -(-len(hidden) * len(weight) // LOGITS_PER_CHUNK[hidden.device.type])
     size = -(-len(hidden) // chunks) if chunks else 1
+    # One buffer for all chunks: glibc often cannot reuse a freed aligned block for another of the same size.
+    logits = hidden.new_empty(size, len(rows))
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
-        logits, targets = hidden[chunk] @ rows.T, labels[chunk].clone()
+        targets = labels[chunk].clone()
+        torch.mm(hidden[chunk], rows.T, out=logits.resize_(len(targets), len(rows)))
         statistics = _statistics(logits, targets)[None]
         if group:
             local, statistics = statistics, statistics.new_empty(group.size(), *statistics.shape[1:])
@@ -72,7 +75,6 @@ def _head_pass(
             grad_weight[: len(rows)].addmm_(grad_logits.T, hidden[chunk])
         elif grad_weight is not None:
             grad_weight[: len(rows)].add_(grad_logits.T @ hidden[chunk])
-        del logits, grad_logits  # before the next chunk's are made
     return losses, grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype)
 
 
