@@ -26,10 +26,12 @@ def test_the_official_outputs_on_this_device():
         torch.testing.assert_close(output, case.expected[name], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", [attention.BatchedAttention, attention.VariableLengthAttention])
+@pytest.mark.parametrize(
+    "kind", [attention.BatchedAttention, attention.CompiledCpuAttention, attention.VariableLengthAttention]
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.1)])
 def test_attention_equals_the_dense_mask(kind, dtype, tolerance):
-    if kind is attention.BatchedAttention and device_type() == "cuda":
+    if kind is not attention.VariableLengthAttention and device_type() == "cuda":
         pytest.skip("only CPUs use it")
     torch.manual_seed(0)
     for draw in map(random.Random, range(6)):
@@ -62,6 +64,11 @@ def test_attention_equals_the_dense_mask(kind, dtype, tolerance):
 def test_verify_passes_on_two_ranks(tmp_path, run, changes):
     results = list(verify(tiny_config(tmp_path, changes | {"packing.expected_tokens": 120}), 2, launcher=run))
     assert [result.name for result in results if not result.holds or result.loss_difference is None] == []
+
+
+def test_compiled_kernels_change_nothing(tmp_path, run):
+    eager, compiled = (run(tiny_config(tmp_path / str(c), {"model.compile": c})) for c in (False, True))
+    assert_same_run(compiled, eager)
 
 
 def test_lora_on_tensor_ranks(tmp_path, run):

@@ -10,8 +10,7 @@ import inspect
 import torch
 from torch import Tensor
 
-from bridge.nn.compiling import are_kernels_compiled
-from bridge.nn.cpu_attention import cpu_attention
+from bridge.nn.cpu_attention import cpu_attention, has_cpu_kernel
 from bridge.nn.segments import Segments
 from bridge.nn.tiled_attention import tiled_attention
 
@@ -32,12 +31,10 @@ def attend(
         raise ValueError("a window needs causal attention")
     if causal and key_segments is not None:
         raise ValueError("cross attention cannot be causal")
-    kernel = varlen_attention if _has_flash(query) else cpu_attention if _has_cpu_kernel(query) else tiled_attention
+    kernel = (
+        varlen_attention if _has_flash(query) else cpu_attention if has_cpu_kernel(query.device) else tiled_attention
+    )
     return kernel(query, key, value, segments, key_segments or segments, causal, window)
-
-
-def _has_cpu_kernel(query: Tensor) -> bool:
-    return query.is_cpu and are_kernels_compiled() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def _has_flash(query: Tensor) -> bool:

@@ -97,18 +97,18 @@ struct Tile {
   Index rows, width;         // the real rows, and those rounded up to whole panels
   Index key_begin, key_end;  // in the segment: what any of the rows sees
   Index place[kRows];        // of each row among the [tokens, key heads, group]
-  int32_t position[kRows];
+  int32_t position[kRows];   // among the keys, of which causal queries are the last
 
   Tile(const Problem &problem, const Task &task, Index first_row) : p(problem) {
     rows = std::min(kRows, task.length * p.group - first_row);
     width = (rows + kPanel - 1) / kPanel * kPanel;
     for (Index r = 0; r < kRows; r++) {
       const Index row = first_row + std::min(r, rows - 1);  // spare rows repeat the last, and are never written back
-      position[r] = row / p.group;
-      place[r] = ((task.start + position[r]) * p.key_heads + task.key_head) * p.group + row % p.group;
+      position[r] = task.key_length - task.length + row / p.group;
+      place[r] = ((task.start + row / p.group) * p.key_heads + task.key_head) * p.group + row % p.group;
     }
     key_begin = p.window ? std::max<Index>(position[0] - p.window + 1, 0) : 0;
-    key_end = p.causal ? std::min<Index>(position[rows - 1] + 1, task.key_length) : task.key_length;
+    key_end = p.causal ? position[rows - 1] + 1 : task.key_length;
   }
 
   void copy_row(const float *source, float scale, float *target) const {

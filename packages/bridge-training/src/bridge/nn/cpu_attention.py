@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bridge.nn.compiling import are_kernels_compiled
 from bridge.nn.segments import Segments
 
 # Each thread on one segment and key head needs its own copy of the keys' and values' gradients.
@@ -22,6 +23,11 @@ _TENSORS = "query", "key", "value", "output", "log_total", "grad_output", "grad_
 
 class _Problem(ctypes.Structure):
     _fields_ = (*((name, ctypes.c_int64) for name in _SIZES), *((name, ctypes.c_void_p) for name in _TENSORS))
+
+
+def has_cpu_kernel(device: torch.device) -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return device.type == "cpu" and is_x86 and are_kernels_compiled()
 
 
 @functools.cache
@@ -79,6 +85,7 @@ class _CpuAttention(torch.autograd.Function):
 def cpu_attention(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, keys: Segments, causal: bool, window: int | None
 ) -> Tensor:
+    """Where a causal segment has more keys than queries, its queries are the last of them."""
     (key_tokens, key_heads, size), panel = key.shape, _library().panel_width()
     group = query.shape[1] // key_heads
     # The kernel takes the shapes on trust.

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from bridge.data.order import Integers
 from bridge.nn.attention import attend
+from bridge.nn.cpu_attention import cpu_attention, has_cpu_kernel
 from bridge.nn.segments import Segments, send
 
 
@@ -81,7 +82,7 @@ class SplitAttention(ABC):
 
 
 class BatchedAttention(SplitAttention):
-    """For CPUs: one call of torch's flash kernel for all runs of a shape."""
+    """For eager runs on CPUs: one call of torch's flash kernel for all runs of a shape."""
 
     def __init__(self, runs: Iterator[Run], rows: int) -> None:
         by_shape = defaultdict(list)
@@ -113,7 +114,10 @@ class VariableLengthAttention(SplitAttention):
     def __init__(self, runs: Iterator[Run], rows: int) -> None:
         listed = list(runs)
         texts = {run.sample: run._replace(queries=run.keys) for run in listed if run.is_causal}
-        calls = [call for call in (list(texts.values()), [run for run in listed if not run.is_causal]) if call]
+        self._plan(list(texts.values()), [run for run in listed if not run.is_causal], rows)
+
+    def _plan(self, texts: list[Run], images: list[Run], rows: int) -> None:
+        calls = [call for call in (texts, images) if call]
         self._segments = [
             (Segments.of([len(run.queries) for run in call]), Segments.of([len(run.keys) for run in call]))
             for call in calls
@@ -131,5 +135,18 @@ class VariableLengthAttention(SplitAttention):
         return moved
 
 
+class CompiledCpuAttention(VariableLengthAttention):
+    """The CPU kernel lets causal queries follow other keys, so nothing is computed twice."""
+
+    def __init__(self, runs: Iterator[Run], rows: int) -> None:
+        listed = list(runs)
+        self._plan([run for run in listed if run.is_causal], [run for run in listed if not run.is_causal], rows)
+
+    def _call(self, number: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return cpu_attention(query, key, value, *self._segments[number], self._is_causal[number], None)
+
+
 def plan_attention(runs: Iterator[Run], rows: int, device: torch.device) -> SplitAttention:
-    return VariableLengthAttention(runs, rows) if device.type == "cuda" else BatchedAttention(runs, rows)
+    if device.type == "cuda":
+        return VariableLengthAttention(runs, rows)
+    return CompiledCpuAttention(runs, rows) if has_cpu_kernel(device) else BatchedAttention(runs, rows)
