@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import breakdown, chart
 from benchmarks.cluster import traffic
 from benchmarks.gpu import runner
 from bridge.training.task import create_task
@@ -43,6 +44,20 @@ def test_a_call_that_runs_out_of_time_is_continued(tmp_path, monkeypatch, capsys
         runner.main(arguments, failing)
     assert measured == ["Bridge", "TRL with Liger", "TRL, compiled"]
     assert "failed: MemoryError too large" in (tmp_path / "results.md").read_text()
+
+
+def test_the_breakdown_finds_each_kind_of_work_and_counts_none_twice(configure):
+    shares = breakdown.profile(configure())
+    assert len(shares) == 4
+    assert {"attention", "matrix products", "optimizer"} < set(shares)
+    assert min(shares.values()) > 0
+
+
+def test_the_chart_is_drawn_from_the_page(tmp_path):
+    table = "Text.\n\n| Work | Bridge | Peer | Peer at its fastest |\n|-|-|-|-|\n| A | 1,200 | 400 | 600 |\n\n| B |"
+    assert chart.relative_speeds(table) == {"A": {"Bridge": 3, "Peer": 1, "Peer at its fastest": 1.5}}
+    chart.main([f"--out={tmp_path}/chart.png"])
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.measuring import Timing, isolated, time_bridge
+from benchmarks.measuring import Timing, isolated, print_comparison, time_bridge
 
 _SHAPES = ((1, 1), (1, 0.75), (0.75, 1), (1, 0.5625))
 
@@ -120,6 +120,7 @@ class Job:
     """Divides the images' sides, and the pack's tokens by its square."""
     precision: str = "fp32"
     recompute: bool = False
+    compile: bool = True
 
     def _sides(self) -> dict[str, list[int]]:
         slot, patch = 2 ** len(self.vae_widths), self.vit["patch_size"]
@@ -160,6 +161,7 @@ class Job:
                 "init": "random",
                 "precision": self.precision,
                 "recompute": self.recompute,
+                "compile": self.compile,
             },
             "data": {"train": groups, **self._sides()},
             "packing.expected_tokens": 32768 // self.shrink**2,
@@ -197,13 +199,7 @@ def _step(job: Job) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         isolated(job.write, folder := Path(scratch))
         sides = {"by splits": isolated(job.time, folder, False), "dense masks": isolated(job.time, folder, True)}
-    print("| Training step, attention | Tokens/s | Peak GiB | Last loss |\n|---|---|---|---|")
-    for name, timing in sides.items():
-        print(
-            f"| {name} | {timing.tokens_per_second:,.0f} | {timing.peak_bytes / 2**30:.1f} | {timing.losses[-1]:.5f} |"
-        )
-    ratio = sides["by splits"].tokens_per_second / sides["dense masks"].tokens_per_second
-    print(f"\nAttention by splits is {ratio:.2f} times as fast.")
+    print_comparison(sides)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -6,7 +6,7 @@ import random
 import tempfile
 from pathlib import Path
 
-from benchmarks.measuring import SMOLLM, Timing, isolated, peak_memory, time_bridge, word_problem
+from benchmarks.measuring import SMOLLM, Timing, isolated, peak_memory, print_comparison, time_bridge, word_problem
 
 LEARNING_RATE = 5e-5
 
@@ -68,16 +68,8 @@ def main(arguments: list[str] | None = None) -> None:
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         recipe, script = (isolated(side, options, folder) for side in (run_recipe, run_script))
 
-    if script.tokens != recipe.tokens:
-        raise SystemExit(f"The two saw different tokens: {script.tokens} and {recipe.tokens}.")
-    print(f"\n{options.model} in {options.precision}: {options.steps} steps, {sum(recipe.tokens):,} tokens\n")
-    print(f"{'':<14}{'tokens/s':>10}{'vs recipe':>11}{'peak GiB':>10}{'first loss':>12}{'last loss':>11}")
-    for name, timing in {"sft recipe": recipe, "Oumi script": script}.items():
-        speed = timing.tokens_per_second
-        print(
-            f"{name:<14}{speed:>10,.1f}{speed / recipe.tokens_per_second:>10.2f}x"
-            f"{timing.peak_bytes / 2**30:>10.2f}{timing.losses[0]:>12.4f}{timing.losses[-1]:>11.4f}"
-        )
+    print(f"\n{options.model} in {options.precision}: {options.steps} steps, {sum(recipe.tokens):,} tokens")
+    print_comparison({"sft recipe": recipe, "Oumi script": script})
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import Timing, isolated, peak_memory, time_bridge
+from benchmarks.measuring import Timing, compile_layers, isolated, peak_memory, print_comparison, time_bridge
 
 LEARNING_RATE = 2e-5
 CAPTION_TOKENS = 10, 60
@@ -77,8 +77,11 @@ def run_bridge(case: Case, folder: Path) -> Timing:
     return time_bridge(_config(case, folder))
 
 
-def run_diffusers(case: Case, folder: Path, keep_freed_memory: bool = False) -> Timing:
-    """Clips of one size share a batch; the model has no mask to pad others with. Data are ready before the clock."""
+def run_diffusers(case: Case, folder: Path, fastest: bool = False) -> Timing:
+    """Clips of one size share a batch; the model has no mask to pad others with. Data are ready before the clock.
+
+    At its `fastest` it has also met every shape by then, so that no compiling is timed.
+    """
     import diffusers
     import torch
     import torch.nn.functional as F
@@ -86,36 +89,45 @@ def run_diffusers(case: Case, folder: Path, keep_freed_memory: bool = False) -> 
     from bridge.training.runtime import hardware
     from bridge.training.task import create_task
 
-    if keep_freed_memory:
-        hardware.keep_freed_memory()
     task: Any = create_task(_config(case, folder))
     device, timing = hardware.device_type(), Timing([], [], [], 0)
     model = diffusers.WanTransformer3DModel.from_pretrained(folder / "model/transformer").to(device).train()
     if case.recompute:
         model.enable_gradient_checkpointing()
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0.0, fused=True)
-    for step in range(1, case.steps + 1):
+
+    def batches_of(step: int) -> list[list[torch.Tensor]]:
         by_size = defaultdict(list)
         for example in task.examples(step):
             text = F.pad(text := example.clip.caption.text, (0, 0, 0, task.source.text_length - len(text)))
             row = example.clip.latents, example.timestep, text, example.target, torch.tensor(example.weight)
             by_size[example.target.shape].append(row)
-        batches = [[torch.stack(part).to(device) for part in zip(*rows, strict=True)] for rows in by_size.values()]
-        values = sum(batch[0].numel() for batch in batches)
+        return [[torch.stack(part).to(device) for part in zip(*rows, strict=True)] for rows in by_size.values()]
 
-        started, total = time.perf_counter(), torch.zeros((), device=device)
+    def compute_gradients(batches: list[list[torch.Tensor]]) -> torch.Tensor:
+        values, total = sum(batch[0].numel() for batch in batches), torch.zeros((), device=device)
         for latents, timesteps, text, targets, weights in batches:
             with torch.autocast(device, torch.bfloat16, enabled=case.precision == "bf16"):
                 output = model(latents, timesteps, text).sample
             loss = ((output.float() - targets).square().flatten(1).sum(1) * weights).sum() / values
             loss.backward()
             total += loss.detach()
+        return total
+
+    steps = range(1, case.steps + 1)
+    if fastest:
+        compile_layers(model.blocks)
+        compute_gradients(list({batch[0].shape: batch for step in steps for batch in batches_of(step)}.values()))
+        optimizer.zero_grad()
+    for batches in map(batches_of, steps):
+        started = time.perf_counter()
+        total = compute_gradients(batches)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         timing.losses.append(total.item())  # waits for the device
         timing.seconds.append(time.perf_counter() - started)
-        timing.tokens.append(values // 64)
+        timing.tokens.append(sum(batch[0].numel() for batch in batches) // 64)
     timing.peak_bytes = peak_memory()
     return timing
 
@@ -128,31 +140,19 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--scale", type=int, default=1, help="multiplies each clip's width and height")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default=default.precision)
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="Bridge's kernels")
-    parser.add_argument("--tuned-peer", action="store_true", help="also run diffusers with Bridge's allocator setting")
     options = vars(parser.parse_args(arguments))
-    scale, is_tuned = options.pop("scale"), options.pop("tuned_peer")
+    scale = options.pop("scale")
     case = replace(default, clips=tuple((w * scale, h * scale, frames) for w, h, frames in default.clips), **options)
 
     with tempfile.TemporaryDirectory() as scratch:
         isolated(write_case, case, folder := Path(scratch))
         results = {"Bridge": isolated(run_bridge, case, folder), "diffusers": isolated(run_diffusers, case, folder)}
-        if is_tuned:
-            results["diffusers, allocator tuned"] = isolated(run_diffusers, case, folder, True)
+        results["diffusers at its fastest"] = isolated(run_diffusers, case, folder, True)
 
-    bridge, peer = results["Bridge"], results["diffusers"]
-    if bridge.tokens != peer.tokens:
-        raise SystemExit(f"The trainers saw different tokens: {bridge.tokens} and {peer.tokens}.")
+    per_clip = sum(results["Bridge"].tokens) / case.steps / case.rows
     print(f"\nWan of width {case.heads * case.head_size}, {case.layers} layers, in {case.precision}: ", end="")
-    print(
-        f"{case.steps} steps of {case.rows} clips, {sum(bridge.tokens) / case.steps / case.rows:,.0f} tokens a clip\n"
-    )
-    print(f"{'':<28}{'tokens/s':>10}{'vs diffusers':>14}{'peak GiB':>10}{'first loss':>12}{'last loss':>11}")
-    for name, timing in results.items():
-        speed = timing.tokens_per_second
-        print(
-            f"{name:<28}{speed:>10,.1f}{speed / peer.tokens_per_second:>13.2f}x{timing.peak_bytes / 2**30:>10.2f}"
-            f"{timing.losses[0]:>12.4f}{timing.losses[-1]:>11.4f}"
-        )
+    print(f"{case.steps} steps of {case.rows} clips, {per_clip:,.0f} tokens a clip")
+    print_comparison(results)
 
 
 if __name__ == "__main__":

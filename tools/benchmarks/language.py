@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import Timing, peak_memory, time_bridge
+from benchmarks.measuring import Timing, compile_layers, peak_memory, time_bridge
 
 LEARNING_RATE = 5e-5
 
@@ -46,10 +46,11 @@ def run_bridge(job: Job) -> Timing:
 
 
 def run_trl(job: Job, fastest: bool = False, liger: bool = False) -> Timing:
-    """Padding-free and without recomputation. `fastest` adds Bridge's allocator setting and compiles each layer."""
+    """Padding-free and without recomputation."""
     import torch
     from datasets import Dataset
     from peft import LoraConfig
+    from torch._dynamo.utils import counters
     from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
@@ -59,18 +60,18 @@ def run_trl(job: Job, fastest: bool = False, liger: bool = False) -> Timing:
     dtype = hardware.dtype_of(job.precision) if job.lora_rank else torch.float32
     model = AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype, device_map=hardware.device_type())
     if fastest:
-        hardware.keep_freed_memory()
-        for layer in model.model.layers:
-            layer.compile(dynamic=True)
+        compile_layers(model.model.layers)
     adapters = job.lora_rank and LoraConfig(r=job.lora_rank, lora_alpha=2 * job.lora_rank, target_modules="all-linear")
     chats = [json.loads(line)["messages"] for line in job.rows.read_text().splitlines()]
     ends: list[float] = []
+    graphs: list[int] = []
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             ends.append(time.perf_counter())
+            graphs.append(counters["stats"]["unique_graphs"])
 
         on_train_begin = on_step_end
 
@@ -103,6 +104,8 @@ def run_trl(job: Job, fastest: bool = False, liger: bool = False) -> Timing:
             peft_config=adapters or None,
         )
         trainer.train()
+    if graphs[-1] > graphs[1]:
+        print("Note: TRL compiled again after its first step, and that time counts against it.")
     log = trainer.state.log_history[: job.steps]
     seen = [0, *(round(entry["num_tokens"]) for entry in log)]
     seconds, tokens = ([after - before for before, after in pairwise(totals)] for totals in (ends, seen))

@@ -8,7 +8,7 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,6 +46,19 @@ def peak_memory() -> int:
     import torch
 
     return torch.cuda.max_memory_reserved() if torch.cuda.is_available() else process_memory()
+
+
+def compile_layers(layers: Iterable[Any]) -> None:
+    """A peer at its fastest has these compiled for any shape, and Bridge's allocator setting."""
+    import torch
+
+    from bridge.training.runtime import hardware
+
+    hardware.keep_freed_memory()
+    torch._dynamo.config.recompile_limit = 64
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # or layers would silently run eagerly
+    for layer in layers:
+        layer.compile(dynamic=True)
 
 
 def product_rate(precision: str) -> float:
@@ -96,6 +109,24 @@ class Timing:
     @property
     def tokens_per_second(self) -> float:
         return self.rate(self.tokens)
+
+
+def print_comparison(results: dict[str, Timing], limit: float | None = None) -> None:
+    """Bridge comes first. `limit` is in tokens/s."""
+    bridge, width = next(iter(results.values())), max(map(len, results))
+    if any(timing.tokens != bridge.tokens for timing in results.values()):
+        raise SystemExit(f"The trainers saw different tokens: {[timing.tokens for timing in results.values()]}.")
+    titles = ["tokens/s", "Bridge is", *["of limit"] * bool(limit), "peak GiB", "first loss", "last loss"]
+    print(f"\n{'':<{width}}", *(f"{title:>11}" for title in titles))
+    for name, timing in results.items():
+        speed = timing.tokens_per_second
+        cells = [
+            f"{speed:,.1f}",
+            f"{bridge.tokens_per_second / speed:.2f}x",
+            *([f"{speed / limit:.0%}"] if limit else []),
+        ]
+        cells += [f"{timing.peak_bytes / 2**30:.2f}", f"{timing.losses[0]:.4f}", f"{timing.losses[-1]:.4f}"]
+        print(f"{name:<{width}}", *(f"{cell:>11}" for cell in cells))
 
 
 class _FinishedError(Exception):

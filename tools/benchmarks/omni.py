@@ -5,6 +5,7 @@ The towers are frozen, as the recipe has them. Both sides decode and preprocess 
 
 import argparse
 import random
+import re
 import string
 import tempfile
 import time
@@ -13,7 +14,7 @@ from itertools import batched
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import Timing, isolated, peak_memory, time_bridge
+from benchmarks.measuring import Timing, compile_layers, isolated, peak_memory, print_comparison, time_bridge
 
 LEARNING_RATE = 5e-5
 _MIXTURES = ("", "image", "audio", "image audio", "image", "video", "image image", "audio")
@@ -105,8 +106,11 @@ def run_bridge(job: Job, folder: Path) -> Timing:
     return time_bridge(load_config("omni", settings))
 
 
-def run_transformers(job: Job, folder: Path, rows_per_pass: int) -> Timing:
-    """fp32 weights, under autocast for bf16. A row with a video goes alone, as the processor requires."""
+def run_transformers(job: Job, folder: Path, rows_per_pass: int, fastest: bool = False) -> Timing:
+    """fp32 weights, under autocast for bf16. A row with a video goes alone, as the processor requires.
+
+    At its `fastest` it meets every row before the clock starts, so that no compiling is timed.
+    """
     import torch
 
     from bridge.training.runtime.quiet import silence_libraries
@@ -119,8 +123,10 @@ def run_transformers(job: Job, folder: Path, rows_per_pass: int) -> Timing:
         tower.requires_grad_(False).eval()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer, timing = torch.optim.AdamW(trainable, LEARNING_RATE, weight_decay=0.0, fused=True), Timing([], [], [], 0)
-    for chats in batched(read_chats(folder / "rows.jsonl"), job.rows):
-        started, alone = time.perf_counter(), [chat for chat in chats if chat[0]["content"][0]["type"] == "video"]
+
+    def compute_gradients(chats: tuple[Any, ...]) -> tuple[Any, int]:
+        """The loss, and the real tokens."""
+        alone = [chat for chat in chats if chat[0]["content"][0]["type"] == "video"]
         groups = [*batched(alone, 1), *batched((chat for chat in chats if chat not in alone), rows_per_pass)]
         batches = [processed(processor, list(group), folder) for group in groups]
         labels, loss = sum((batch["labels"] >= 0).sum() for batch in batches), 0.0
@@ -129,11 +135,23 @@ def run_transformers(job: Job, folder: Path, rows_per_pass: int) -> Timing:
                 share = model(**batch, use_cache=False).loss * (batch["labels"] >= 0).sum() / labels
             share.backward()
             loss += share.detach()
+        return loss, int(sum(batch["attention_mask"].sum() for batch in batches))
+
+    steps = list(batched(read_chats(folder / "rows.jsonl"), job.rows))
+    if fastest:
+        # Whole decoder layers had not compiled after eight minutes on two cores.
+        compile_layers(part for part in model.modules() if re.search("RMSNorm|MLP$", type(part).__name__))
+        for chats in steps:
+            compute_gradients(chats)
+        optimizer.zero_grad()
+    for chats in steps:
+        started = time.perf_counter()
+        loss, tokens = compute_gradients(chats)
         torch.nn.utils.clip_grad_norm_(trainable, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         timing.losses.append(float(loss))
-        timing.tokens.append(int(sum(batch["attention_mask"].sum() for batch in batches)))
+        timing.tokens.append(tokens)
         timing.seconds.append(time.perf_counter() - started)
     return replace(timing, peak_bytes=peak_memory())
 
@@ -150,21 +168,13 @@ def main(arguments: list[str] | None = None) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         write(job, folder := Path(scratch))
-        bridge = isolated(run_bridge, job, folder)
-        peers = {
-            "transformers, padded": isolated(run_transformers, job, folder, job.rows),
-            "transformers, row by row": isolated(run_transformers, job, folder, 1),
-        }
-    if any(peer.tokens != bridge.tokens for peer in peers.values()):
-        raise SystemExit(f"The trainers saw different tokens: {bridge.tokens}, {[p.tokens for p in peers.values()]}.")
-    speeds = {name: (t.rate([job.rows] * job.steps), t) for name, t in {"Bridge": bridge, **peers}.items()}
-    print(f"\nNemotron Omni at 1/8 of its widths: {job.steps} steps of {job.rows} rows, {sum(bridge.tokens):,} tokens")
-    print(f"{'':<26}{'samples/s':>10}{'Bridge is':>11}{'peak GiB':>10}{'first loss':>12}{'last loss':>11}")
-    for name, (speed, timing) in speeds.items():
-        print(
-            f"{name:<26}{speed:>10.2f}{speeds['Bridge'][0] / speed:>10.2f}x{timing.peak_bytes / 2**30:>10.2f}"
-            f"{timing.losses[0]:>12.4f}{timing.losses[-1]:>11.4f}"
-        )
+        results = {"Bridge": isolated(run_bridge, job, folder)}
+        for name, rows in {"transformers, padded": job.rows, "transformers, row by row": 1}.items():
+            results[name] = isolated(run_transformers, job, folder, rows)
+            results[f"{name}, at its fastest"] = isolated(run_transformers, job, folder, rows, True)
+    tokens = sum(results["Bridge"].tokens)
+    print(f"\nNemotron Omni at 1/8 of its widths: {job.steps} steps of {job.rows} rows, {tokens:,} tokens")
+    print_comparison(results)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from benchmarks.language import Job, run_bridge, run_trl
-from benchmarks.measuring import SMOLLM, isolated, product_rate, word_problem
+from benchmarks.measuring import SMOLLM, isolated, print_comparison, product_rate, word_problem
 
 
 def write_rows(options: argparse.Namespace, path: Path) -> None:
@@ -37,7 +37,6 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rows", type=int, default=16, help="per step")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16" if is_fast_at_bf16() else "fp32")
     parser.add_argument("--lora", type=int, metavar="RANK", help="train adapters, with PEFT in TRL")
-    parser.add_argument("--tuned-trl", action="store_true", help="also run TRL compiled, with our allocator setting")
     options = parser.parse_args(arguments)
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -45,25 +44,16 @@ def main(arguments: list[str] | None = None) -> None:
         job = Job(options.model, rows, options.steps, options.rows, options.precision, options.lora)
         rate = isolated(product_rate, options.precision)
         results = {"Bridge": isolated(run_bridge, job), "TRL": isolated(run_trl, job)}
-        if options.tuned_trl:
-            results["TRL, tuned"] = isolated(run_trl, job, True)
+        results["TRL at its fastest"] = isolated(run_trl, job, True)
 
-    bridge, baseline = results["Bridge"], results["TRL"]
-    if bridge.tokens != baseline.tokens:
-        raise SystemExit(f"The trainers saw different tokens: {bridge.tokens} and {baseline.tokens}.")
+    bridge = results["Bridge"]
     limit = rate * bridge.tokens_per_second / bridge.rate(bridge.flops)
     print(
         f"\n{options.model} on {options.data or 'generated rows'}: {options.steps} steps, {sum(bridge.tokens):,} tokens"
     )
     print(f"{options.precision}, {f'LoRA of rank {options.lora}' if options.lora else 'all weights'}")
-    print(f"Matrix products reach {rate / 1e9:,.0f} GFLOP/s, which would allow {limit:,.0f} tokens/s\n")
-    print(f"{'':<22}{'tokens/s':>10}{'vs TRL':>8}{'of limit':>10}{'peak GiB':>10}{'first loss':>12}{'last loss':>11}")
-    for name, timing in results.items():
-        speed = timing.tokens_per_second
-        print(
-            f"{name:<22}{speed:>10,.1f}{speed / baseline.tokens_per_second:>7.2f}x{speed / limit:>10.0%}"
-            f"{timing.peak_bytes / 2**30:>10.2f}{timing.losses[0]:>12.4f}{timing.losses[-1]:>11.4f}"
-        )
+    print(f"Matrix products reach {rate / 1e9:,.0f} GFLOP/s, which would allow {limit:,.0f} tokens/s")
+    print_comparison(results, limit)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """BAGEL at the 7B widths with three decoder layers, the whole ViT and FLUX's autoencoder, against dense masks."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.bagel import Job, narrow_job
@@ -15,7 +16,7 @@ VAE = {"latent_channels": 16, "layers_per_block": 2, "norm_num_groups": 32, "mid
 
 def _job(small: bool) -> Job:
     real = Job(DECODER, VIT | {"patch_size": 14}, (128, 256, 512, 512), VAE, 10, precision="bf16", recompute=True)
-    return narrow_job(steps=3, shrink=8) if small else real
+    return replace(narrow_job(steps=3, shrink=8), compile=False) if small else real
 
 
 def write(folder: Path, small: bool) -> None:

@@ -15,12 +15,8 @@ def write(folder: Path, small: bool) -> None:
     write_case(_SMALL if small else _FULL, folder)
 
 
-def bridge(folder: Path, small: bool) -> Timing:
-    return run_bridge(_SMALL if small else _FULL, folder)
-
-
-def diffusers(folder: Path, small: bool) -> Timing:
-    return run_diffusers(_SMALL if small else _FULL, folder)
-
-
-SIDES: dict[str, Callable[[Path, bool], Timing]] = {"Bridge": bridge, "diffusers": diffusers}
+SIDES: dict[str, Callable[[Path, bool], Timing]] = {
+    "Bridge": lambda folder, small: run_bridge(_SMALL if small else _FULL, folder),
+    "diffusers": lambda folder, small: run_diffusers(_SMALL if small else _FULL, folder),
+    "diffusers, compiled": lambda folder, small: run_diffusers(_SMALL if small else _FULL, folder, fastest=not small),
+}

@@ -21,4 +21,5 @@ SIDES: dict[str, Callable[[Path, bool], Timing]] = {
     "Bridge": lambda folder, small: omni.run_bridge(_job(small), folder),
     "transformers, padded": lambda folder, small: omni.run_transformers(_job(small), folder, rows_per_pass=4),
     "transformers, row by row": lambda folder, small: omni.run_transformers(_job(small), folder, rows_per_pass=1),
+    "transformers, compiled": lambda folder, small: omni.run_transformers(_job(small), folder, 4, fastest=not small),
 }
