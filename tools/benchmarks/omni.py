@@ -113,10 +113,8 @@ def run_transformers(job: Job, folder: Path, rows_per_pass: int, fastest: bool =
     """
     import torch
 
-    from bridge.training.runtime.quiet import silence_libraries
     from harness.omni import load_image_text, processed, read_chats
 
-    silence_libraries()
     model, processor = load_image_text(folder / "model")
     model.train()
     for tower in (model.vision_model, model.audio_tower):

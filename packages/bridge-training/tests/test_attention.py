@@ -8,6 +8,7 @@ from bridge.nn.attention import attend, reference_attention, varlen_attention
 from bridge.nn.compiling import compiled_kernels
 from bridge.nn.cpu_attention import cpu_attention
 from bridge.nn.segments import Segments
+from harness.gradients import with_gradients
 
 
 @pytest.fixture(params=[False, True], ids=["eager", "compiled"])
@@ -25,9 +26,7 @@ def set_threads():
 
 
 def results(kernel, inputs, segments, **options):
-    output = kernel(*inputs, segments, **options)
-    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
-    return output, *torch.autograd.grad(output, inputs, upstream)
+    return with_gradients(kernel(*inputs, segments, **options), inputs)
 
 
 def random_inputs(segments, heads, key_heads, size, key_segments=None, **_):

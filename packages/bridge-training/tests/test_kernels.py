@@ -12,11 +12,7 @@ from bridge.nn.functional import rms_norm
 from bridge.nn.pieces import Piece
 from bridge.nn.segments import Segments
 from bridge.nn.state_space import scan
-
-
-def with_gradients(output, inputs):
-    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
-    return output, *torch.autograd.grad(output, inputs, upstream.to(output))
+from harness.gradients import with_gradients
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 37])

@@ -6,6 +6,7 @@ see itself and the w - 1 before it. Cross attention passes `key_segments`, one f
 
 import functools
 import inspect
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -31,10 +32,13 @@ def attend(
         raise ValueError("a window needs causal attention")
     if causal and key_segments is not None:
         raise ValueError("cross attention cannot be causal")
-    kernel = (
-        varlen_attention if _has_flash(query) else cpu_attention if has_cpu_kernel(query.device) else tiled_attention
-    )
-    return kernel(query, key, value, segments, key_segments or segments, causal, window)
+    return _kernel_for(query)(query, key, value, segments, key_segments or segments, causal, window)
+
+
+def _kernel_for(query: Tensor) -> Callable[..., Tensor]:
+    if _has_flash(query):
+        return varlen_attention
+    return cpu_attention if has_cpu_kernel(query.device) else tiled_attention
 
 
 def _has_flash(query: Tensor) -> bool:

@@ -96,7 +96,8 @@ class _AddProducts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         low, *ups = ctx.saved_tensors
-        grads = [grad.reshape(-1, grad.shape[-1])[:, columns] for columns in ctx.outputs]
+        flat = grad.reshape(-1, grad.shape[-1])
+        grads = [flat[:, columns] for columns in ctx.outputs]
         grad_low = torch.cat([own @ up for own, up in zip(grads, ups, strict=True)], dim=1)
         # On a CPU, a product with few rows is faster than its transpose.
         grad_ups = ((part.T @ own).T for own, part in zip(grads, low.chunk(len(ups), dim=1), strict=True))
