@@ -15,6 +15,7 @@ import pytest
 from bridge.errors import CheckpointError
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.overrides import override
+from harness.forks import BRIDGE, Forked
 from harness.runs import assert_same_run, column, read_metrics
 
 ENDLESS = {"train.steps": 100_000}
@@ -48,11 +49,14 @@ main()
 def start(tmp_path):
     started = []
 
-    def process(config, *arguments, program=("-m", "bridge.training.cli"), **environment):
+    def process(config, *arguments, program=BRIDGE, fresh=False, **environment):
         (path := tmp_path / f"{len(started)}.yaml").write_text(config.to_yaml())
-        command = [sys.executable, *map(str, program), "train", str(path), *arguments]
+        command = [*program, "train", path, *arguments]
         with (log := path.with_suffix(".log")).open("w") as output:
-            started.append(psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=os.environ | environment))
+            options = {"stdout": output, "stderr": subprocess.STDOUT, "env": os.environ | environment}
+            started.append(
+                subprocess.Popen([sys.executable, *command], **options) if fresh else Forked(command, **options)
+            )
         started[-1].log = log
         return started[-1]
 
@@ -61,12 +65,18 @@ def start(tmp_path):
         kill_with_children(leftover)
 
 
+def children(process):
+    return psutil.Process(process.pid).children(recursive=True)
+
+
 def kill_with_children(process):
+    if process.poll() is not None:
+        return
     with suppress(psutil.NoSuchProcess):
-        for member in [process, *process.children(recursive=True)]:
+        for member in [process, *children(process)]:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
-        process.wait()
+    process.wait()
 
 
 def wait_until(condition, process):
@@ -112,7 +122,8 @@ def test_sigkill_costs_nothing_but_time(configure, run, start, moment):
 def test_a_signal_saves_and_exits(configure, run, start, need_devices, number, ranks):
     need_devices(ranks)
     config = configure(ENDLESS | {"checkpoint.every": None, "logging.tensorboard": True})
-    wait_until(lambda: steps_done(config) >= 2, process := start(config, "--nproc", str(ranks)))
+    process = start(config, "--nproc", str(ranks), fresh=True)  # so that it has to silence the libraries itself
+    wait_until(lambda: steps_done(config) >= 2, process)
     process.send_signal(number)
     assert process.wait(PATIENCE) == 128 + number
     assert RunFolder(config.output).saved_steps() == [steps_done(config)]
@@ -126,7 +137,7 @@ def test_ranks_die_with_their_launcher(configure, start, need_devices):
     need_devices(2)
     config = configure(ENDLESS)
     wait_until(lambda: steps_done(config) >= 1, process := start(config, "--nproc", "2"))
-    ranks = process.children()
+    ranks = children(process)
     process.kill()
     _, alive = psutil.wait_procs(ranks, 30)
     assert len(ranks) == 2
@@ -165,7 +176,7 @@ def two_nodes(start, need_devices, pytestconfig):
 
 def test_losing_a_node_loses_only_the_steps_since_the_last_save(configure, run, two_nodes):
     config = configure(ENDLESS | {"checkpoint.every": 3, "parallel.pipeline": 2})
-    first, second = two_nodes(config, "-m", "bridge.training.cli")
+    first, second = two_nodes(config, *BRIDGE)
     wait_until(lambda: steps_done(config) >= 5, first)
     kill_with_children(second)
     assert first.wait(PATIENCE) != 0
@@ -180,7 +191,7 @@ def test_a_rank_that_falls_silent_is_given_up(configure, two_nodes, tmp_path):
     config = configure(ENDLESS)
     first, second = two_nodes(config, tmp_path / "impatient.py")
     wait_until(lambda: steps_done(config) >= 1, first)
-    for rank in second.children():
+    for rank in children(second):
         rank.suspend()  # its sockets stay open, as those of a node without power seem to
     assert first.wait(PATIENCE) != 0
     assert "Rank 1 has not answered" in first.log.read_text()

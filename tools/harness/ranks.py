@@ -1,6 +1,5 @@
-"""Worker processes that outlive a test, since each takes ten seconds to import its libraries."""
+"""Worker processes that outlive a test, and keep what they have imported and compiled."""
 
-import multiprocessing
 import os
 import tempfile
 import traceback
@@ -8,21 +7,23 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 from bridge.errors import UserError
+from harness.forks import process_context, replace_environment
 
 TIMEOUT_SECONDS = 240
 
 
 def _serve(rank: int, connection: Connection) -> None:
-    os.environ |= {"OMP_NUM_THREADS": "1", "RANK": str(rank), "LOCAL_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
-    import torch
-    import torch.distributed as dist
-
+    own = {"OMP_NUM_THREADS": "1", "RANK": str(rank), "LOCAL_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
     while True:
         try:
-            store, ranks, function, arguments = connection.recv()
+            store, ranks, environment, function, arguments = connection.recv()
         except EOFError:
             return
+        replace_environment(environment | own)
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
         try:
@@ -42,7 +43,7 @@ class Ranks:
 
     def run(self, ranks: int, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         """Calls an importable function on every rank of a new process group. A user error must reach them all."""
-        context = multiprocessing.get_context("spawn")
+        context = process_context()
         while len(self._workers) < ranks:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(len(self._workers), theirs))
@@ -53,7 +54,7 @@ class Ranks:
         connections = [connection for _, connection in self._workers[:ranks]]
         with tempfile.TemporaryDirectory() as folder:
             for connection in connections:
-                connection.send((f"{folder}/store", ranks, function, arguments))
+                connection.send((f"{folder}/store", ranks, dict(os.environ), function, arguments))
             try:
                 outcomes = _collect(connections)
             except BaseException:
