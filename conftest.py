@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 import re
@@ -8,11 +9,19 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where the tests train")
+    parser.addoption("--precision", choices=["fp32", "bf16"], help="for runs that set none; on a CPU, fp32 by default")
 
 
 def pytest_configure(config):
     os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    if config.getoption("device") == "cpu":
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # toy models gain nothing from a second thread
+    gc.disable()  # until the tests and their libraries are imported
+    on_cpu = config.getoption("device") == "cpu"
+    # A run's default follows from the processor, and no test's result may.
+    precision = config.getoption("precision") or ("fp32" if on_cpu else None)
+    if precision:
+        os.environ["BRIDGE_FAST_BF16"] = "1" if precision == "bf16" else "0"
+    if on_cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         return
     import torch
@@ -29,6 +38,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if re.search(r"bridge-omni/|test_omni\.py|\[omni]", item.nodeid):
                 item.add_marker(pytest.mark.skip("this version of transformers lacks Nemotron Omni"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run ends with a collection, which need not search the libraries
+    gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -74,7 +88,11 @@ def configure(toy_model, tmp_path_factory):
     def config(changes=None, model="llama", recipe="sft-tiny"):
         defaults = {
             "output": root / str(next(numbers)),
-            "model": {"source": toy_model(model), "precision": "fp32", "compile": False, "dropout": False},
+            # Dotted keys, so that a test's own `model` mapping adds to these and does not replace them.
+            "model.source": toy_model(model),
+            "model.precision": "fp32",
+            "model.compile": False,
+            "model.dropout": False,
             "data.shuffle": False,
             "train.steps": 3,
             "train.batch_size": 6,

@@ -28,6 +28,8 @@ def device_type() -> str:
 
 def is_fast_at_bf16() -> bool:
     """Without bf16 instructions, torch's products can be a hundred times slower than in fp32."""
+    if told := os.environ.get("BRIDGE_FAST_BF16"):
+        return told != "0"
     if torch.cuda.is_available():
         return torch.cuda.get_device_capability() >= (8, 0)
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(_cpu_description().split())
