@@ -178,6 +178,9 @@ def test_a_damaged_or_hostile_checkpoint_is_named_and_runs_nothing(configure, ru
     config = configure({"train.steps": 1})
     run(config)
     folder = RunFolder(config.output).checkpoint(1)
+    # Whoever plants code can write checksums too, so these must be refused without them.
+    (folder / "checksums.json").unlink()
+    (folder / "state.json").write_text(json.dumps(json.loads((folder / "state.json").read_text()) | {"format": 1}))
     (tensors,) = folder.glob("*.distcp")
     if damage == "index":
         (folder / ".metadata").write_bytes(pickle.dumps(Trap()))
@@ -191,8 +194,8 @@ def test_a_damaged_or_hostile_checkpoint_is_named_and_runs_nothing(configure, ru
     elif damage == "missing":
         tensors.unlink()
     else:
-        (folder / "state.json").write_text(json.dumps({"format": 2}))
+        (folder / "state.json").write_text(json.dumps({"format": 3}))
     for action in (lambda: run(override(config, {"train.steps": 2})), lambda: export(config.output, tmp_path / "out")):
-        with pytest.raises(CheckpointError, match="has format 2" if damage == "newer" else "step-1 is damaged"):
+        with pytest.raises(CheckpointError, match="has format 3" if damage == "newer" else "step-1 is damaged"):
             action()
     assert list(tmp_path.iterdir()) == []

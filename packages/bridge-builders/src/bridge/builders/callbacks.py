@@ -15,6 +15,7 @@ from transformers import TrainerCallback, TrainerState
 from bridge.builders.configs import MixedPrecisionDtype, TrainingConfig
 from bridge.builders.errors import warn
 from bridge.errors import NonFiniteError
+from bridge.training.callbacks.logger import Outage
 from bridge.training.checkpoint.folder import drop_steps_after, write_atomically
 from bridge.training.config import ConfigContainer, ModelConfig
 from bridge.training.layouts import current_ranks
@@ -35,6 +36,7 @@ class MetricsLoggerCallback(TrainerCallback):
 
     def __init__(self, output_dir: str | Path) -> None:
         self._output_dir = output_dir
+        self._outage = Outage(output_dir)
 
     @property
     def path(self) -> Path:
@@ -44,7 +46,7 @@ class MetricsLoggerCallback(TrainerCallback):
         drop_steps_after(self.path, state.global_step)
 
     def on_log(self, args: Any, state: TrainerState, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        with self.path.open("a") as file:
+        with self._outage.tolerated(), self.path.open("a") as file:
             file.write(json.dumps({"step": getattr(state, "global_step", 0), **(logs or {})}, default=float) + "\n")
 
 

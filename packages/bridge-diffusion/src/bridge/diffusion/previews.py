@@ -13,6 +13,7 @@ from bridge.diffusion.models.pack import Pack
 from bridge.diffusion.pictures import write_sample
 from bridge.diffusion.sampling import Sampler
 from bridge.training.callbacks import Callback
+from bridge.training.callbacks.logger import Outage
 from bridge.training.state import GlobalState
 
 
@@ -27,7 +28,8 @@ def log_picture(state: GlobalState, name: str, path: Path, prompt: str) -> None:
         import wandb
 
         kind = partial(wandb.Video, format="gif") if path.suffix == ".gif" else wandb.Image
-        state.wandb_logger.log({"step": state.step, name: kind(str(path), caption=prompt)})
+        with Outage("W&B").tolerated():
+            state.wandb_logger.log({"step": state.step, name: kind(str(path), caption=prompt)})
 
 
 class Previews(Callback):

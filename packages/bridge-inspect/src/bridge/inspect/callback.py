@@ -5,6 +5,7 @@ from pathlib import Path
 from bridge.errors import ConfigError
 from bridge.training import tensor_inspect
 from bridge.training.callbacks import Callback
+from bridge.training.callbacks.logger import Outage
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer
 from bridge.training.runtime.distributed import Runtime
@@ -16,6 +17,7 @@ class _RunLoggers:
 
     def __init__(self, state: GlobalState) -> None:
         self._state = state
+        self._outage = Outage("W&B")
 
     def add_scalar(self, name: str, value: float, step: int) -> None:
         if self._state.tensorboard_logger is not None:
@@ -23,7 +25,8 @@ class _RunLoggers:
 
     def log(self, values: dict[str, float], step: int) -> None:
         if self._state.wandb_logger is not None:
-            self._state.wandb_logger.log(values, commit=False)
+            with self._outage.tolerated():
+                self._state.wandb_logger.log(values, commit=False)
 
 
 def _claim(log_dir: Path, folder: RunFolder) -> None:

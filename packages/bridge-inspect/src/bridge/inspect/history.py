@@ -21,9 +21,9 @@ def _spelled(value: Any) -> Any:
     return value if math.isfinite(value) else str(value)
 
 
-def append(folder: Path, step: int, layers: dict[str, Any]) -> None:
-    with (folder / FILE).open("a") as file:
-        file.write(json.dumps({"format": STATISTICS_FORMAT, "step": step, "layers": _spelled(layers)}) + "\n")
+def line_of(step: int, layers: dict[str, Any]) -> bytes:
+    entry = {"format": STATISTICS_FORMAT, "step": step, "layers": _spelled(layers)}
+    return f"{json.dumps(entry)}\n".encode()
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:

@@ -17,6 +17,7 @@ from bridge.inspect import history, library
 from bridge.inspect.collector import Collector, Layer, Results
 from bridge.inspect.features import FeatureSection, read_features
 from bridge.inspect.shares import Shares
+from bridge.training.callbacks.logger import LogFile
 from bridge.training.checkpoint.folder import drop_steps_after
 from bridge.training.config import TensorInspectConfig
 from bridge.training.console import say
@@ -75,6 +76,7 @@ class Session:
         config.finalize()
         self._sections = read_features(config.features)
         self._folder = Path(config.log_dir or ".").expanduser()
+        self._history = LogFile(self._folder / history.FILE)
         self._steps_done = config.init_training_step
         self._layers: list[Layer] = []
         self._collector: Collector | None = None
@@ -146,7 +148,7 @@ class Session:
             self._reported_empty.add(role)
             say(f"Note: tensor_inspect has nothing to log for the {role} of the selected layers")
         if results and _is_main():
-            history.append(self._folder, step, results)
+            self._history.append(history.line_of(step, results))
             for name, value in _scalars(results):
                 MetricLogger.log_scalar(name, value, step)
 

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from bridge.data.report import DataReport, Example
+from bridge.training.checkpoint import MAX_PART_BYTES
 from bridge.training.config import ConfigContainer
 from bridge.training.console import printable, say
 from bridge.training.layouts import check_layout, fewest_ranks
@@ -29,6 +30,8 @@ class Report:
     precision: str
     memory: dict[str, int]
     """Estimated bytes on the fullest device, by use."""
+    save_host_bytes: int = 0
+    """The most host memory that saving a checkpoint adds on a rank."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self) | {"memory_bytes": sum(self.memory.values())}, indent=2)
@@ -42,7 +45,9 @@ def check(config: ConfigContainer, ranks: int | None = None, samples: int = 2) -
     check_layout(task, ranks)
     data = task.describe_data(ranks // config.parallel.ranks_per_replica, samples)
     memory = task.estimate_memory(ranks, data.largest_pack)
-    return Report(data, config.data.max_length, ranks, hardware.device_type(), hardware.precision(config), memory)
+    report = Report(data, config.data.max_length, ranks, hardware.device_type(), hardware.precision(config), memory)
+    report.save_host_bytes = min(4 * task.parameter_count, MAX_PART_BYTES)
+    return report
 
 
 def _show_example(example: Example) -> None:
@@ -87,5 +92,6 @@ def show(report: Report) -> None:
     say(f"\nMemory per device: about {sum(report.memory.values()) / 2**30:.1f} GiB ({setting})")
     for use, size in report.memory.items():
         say(f"  {use:<12} {size / 2**30:7.2f} GiB")
+    say(f"Saving adds at most {report.save_host_bytes / 2**20:.1f} MiB of host memory per rank")
     for example in data.examples:
         _show_example(example)

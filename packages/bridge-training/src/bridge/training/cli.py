@@ -50,8 +50,12 @@ def train(
 ) -> None:
     """Train, or resume if `output` holds a checkpoint."""
     from bridge.training.runtime.process import train_as_process
+    from bridge.training.runtime.slurm import find_step
 
-    raise typer.Exit(train_as_process(_config(recipe, overrides, nproc if nproc > 1 else None), nproc))
+    step = find_step()
+    ranks = nproc * (step.tasks if step else 1)
+    config = _config(recipe, overrides, ranks if ranks > 1 else None)
+    raise typer.Exit(train_as_process(config, nproc))
 
 
 @app.command()

@@ -191,6 +191,8 @@ class EmaConfig(Section):
 class CheckpointConfig(Section):
     every: PositiveInt | None = 100
     """Steps between saves, or `null`; the last step is always saved."""
+    every_minutes: PositiveFloat | None = None
+    """Also save once this many minutes have passed since the last save."""
     keep: PositiveInt | None = 2
     """How many of the latest to keep; `null` keeps all."""
     background: bool = False

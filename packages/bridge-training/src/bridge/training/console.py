@@ -3,6 +3,10 @@
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any, TextIO
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -17,6 +21,50 @@ def say(message: str = "") -> None:
         print(printable(message), flush=True)
 
 
+def say_warning(message: str) -> None:
+    """Prints on any rank."""
+    _LossyStream(sys.stderr).write(f"Warning: {printable(message)}\n")
+
+
 def say_error(message: str) -> None:
-    sys.stderr.write(f"Error: {printable(message)}\n")
-    sys.stderr.flush()
+    _LossyStream(sys.stderr).write(f"Error: {printable(message)}\n")
+    _flush_or_discard(sys.stderr)
+
+
+class _LossyStream:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+
+def _flush_or_discard(stream: TextIO) -> None:
+    """What a dead stream still holds would fail again when Python exits, and change the exit status."""
+    try:
+        stream.flush()
+    except OSError:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+@contextmanager
+def lossy_output() -> Iterator[None]:
+    """Inside, printing to a closed pipe, a closed terminal or a full disk loses the text and nothing else."""
+    stdout: Any = _LossyStream(sys.stdout)
+    stderr: Any = _LossyStream(sys.stderr)
+    try:
+        with redirect_stdout(sys.stdout and stdout), redirect_stderr(sys.stderr and stderr):
+            yield
+    finally:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            _flush_or_discard(stream)

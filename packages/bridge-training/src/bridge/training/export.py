@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from bridge.errors import CheckpointError, ConfigError
-from bridge.training.checkpoint.folder import RunFolder
+from bridge.training.checkpoint.assets import verify_assets
+from bridge.training.checkpoint.folder import RunFolder, give_usual_permissions
 from bridge.training.config import ConfigContainer, ModelConfig, Precision
 from bridge.training.overrides import override, read_yaml, validated
 from bridge.training.plugins import offered
@@ -53,6 +54,8 @@ def export(
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ConfigError(f"{output} already exists. Choose a new folder.")
 
+    verify_assets(folder)
+
     from safetensors import SafetensorError
 
     from bridge.training.checkpoint.reader import Checkpoint
@@ -64,6 +67,7 @@ def export(
             (written := Path(scratch, "model")).mkdir()
             chosen: Any = precision or (None if task.keeps_source_dtypes else checkpoint.precision)
             task.export(checkpoint, folder.assets, written, adapter=adapter, precision=chosen)
+            give_usual_permissions(written)
             written.rename(target)
     except (OSError, SafetensorError, shutil.Error) as error:
         raise CheckpointError(f"Cannot write {output}: {error}.") from None

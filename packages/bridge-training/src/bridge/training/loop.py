@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from itertools import chain
 
 import torch
@@ -14,6 +14,7 @@ from bridge.errors import NonFiniteError, some_of
 from bridge.training.addons import find_addon
 from bridge.training.callbacks import Callback
 from bridge.training.passes import run_pass, take_means
+from bridge.training.rescue import saving_on_error
 from bridge.training.schedule import learning_rate
 from bridge.training.state import GlobalState
 from bridge.training.task import Batch
@@ -21,30 +22,35 @@ from bridge.training.timing import COMMUNICATION, COMPUTE, DATA, OPTIMIZER
 
 
 def run_loop(state: GlobalState, callbacks: Sequence[Callback]) -> None:
-    timer = state.runtime.timer
+    runtime = state.runtime
+    timer = runtime.timer
     with ExitStack() as cleanup:
         loader = cleanup.enter_context(ThreadPoolExecutor(1, "bridge-data"))
-        upcoming = loader.submit(state.task.batch, state.step + 1, state.runtime)
+        upcoming = loader.submit(state.task.batch, state.step + 1, runtime)
         for callback in callbacks:
             cleanup.callback(callback.close, state)
             callback.on_train_start(state)
 
         while not state.is_last_step:
-            for callback in callbacks:
-                callback.on_step_start(state)
-            started, state.paused_seconds = time.perf_counter(), 0.0
-            timer.reset()
-            with timer.phase(DATA):
-                state.batch = upcoming.result()
-            upcoming = loader.submit(state.task.batch, state.step + 2, state.runtime)
+            with saving_on_error(state, callbacks):
+                for callback in callbacks:
+                    callback.on_step_start(state)
+                started = time.perf_counter()
+                state.paused_seconds = 0.0
+                timer.reset()
+                with timer.phase(DATA):
+                    state.batch = upcoming.result()
+                    runtime.check_peers()  # no rank enters the model unless all do
+            upcoming = loader.submit(state.task.batch, state.step + 2, runtime)
             state.metrics = train_step(state, state.batch, callbacks)
             state.step += 1
-            state.stopping = state.runtime.any(state.stop_requested)
-            state.runtime.synchronize()
+            state.stopping = runtime.any(state.stop_requested)
+            runtime.synchronize()
             state.metrics["seconds"] = time.perf_counter() - started - state.paused_seconds
             state.metrics |= {f"{phase}_seconds": seconds for phase, seconds in timer.seconds().items()}
-            for callback in callbacks:
-                callback.on_step_end(state)
+            with saving_on_error(state, callbacks):
+                for callback in callbacks:
+                    callback.on_step_end(state)
 
         for callback in callbacks:
             callback.on_train_end(state)
@@ -61,13 +67,15 @@ def compute_gradients(state: GlobalState, batch: Batch) -> None:
 
 def train_step(state: GlobalState, batch: Batch, callbacks: Sequence[Callback]) -> dict[str, float]:
     step, timer = state.step + 1, state.runtime.timer
-    compute_gradients(state, batch)
-    with timer.phase(COMMUNICATION):  # also where a rank waits for slower ones
-        means = take_means(state)
-    with timer.phase(OPTIMIZER):
-        grad_norm = state.optimizer.grad_norm().item()
-    for callback in callbacks:
-        callback.before_update(state)
+    # The weights are sound until the update, but a rank that fails here leaves the others inside a collective.
+    with saving_on_error(state, callbacks) if state.runtime.size == 1 else nullcontext():
+        compute_gradients(state, batch)
+        with timer.phase(COMMUNICATION):  # also where a rank waits for slower ones
+            means = take_means(state)
+        with timer.phase(OPTIMIZER):
+            grad_norm = state.optimizer.grad_norm().item()
+        for callback in callbacks:
+            callback.before_update(state)
     if not (math.isfinite(means["loss"]) and math.isfinite(grad_norm)):
         trace = find_addon("trace_non_finite")
         origin = (

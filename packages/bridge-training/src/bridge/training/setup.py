@@ -1,13 +1,11 @@
 """From a prepared task to a finished run: join the ranks, claim the folder, build, resume, loop."""
 
 import gc
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from bridge.errors import CheckpointError, ConfigError
 from bridge.nn.compiling import compiled_kernels
 from bridge.training.addons import load_addon
 from bridge.training.callbacks import Callback
@@ -20,8 +18,9 @@ from bridge.training.callbacks.stopping import StopOnSignal
 from bridge.training.callbacks.tensorboard import TensorBoard
 from bridge.training.callbacks.validation import Validation
 from bridge.training.callbacks.wandb import WeightsAndBiases
+from bridge.training.checkpoint.assets import mend_assets, write_assets
 from bridge.training.checkpoint.folder import RunFolder, write_atomically
-from bridge.training.checkpoint.reader import Checkpoint
+from bridge.training.checkpoint.resuming import checkpoint_to_resume, require_agreement, require_shared
 from bridge.training.config import ConfigContainer
 from bridge.training.console import say
 from bridge.training.layouts import describe
@@ -40,11 +39,15 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
         with runtime.together():
             if runtime.is_main:
                 held.enter_context(folder.claimed())
+        require_shared(folder, runtime)
         with runtime.together():
             identity = _identity(task)
-            checkpoint = _checkpoint_to_resume(folder, identity, task)
-        _check_ranks_agree(runtime, identity, checkpoint)
+            checkpoint = checkpoint_to_resume(folder, identity, task)
+        require_agreement(runtime, identity, checkpoint)
         if checkpoint and checkpoint.step == task.steps:
+            with runtime.together(), folder.writing():
+                if runtime.is_main:
+                    mend_assets(task, folder)
             say(f"{folder.path} has finished its {task.steps} steps. Raise train.steps to continue it.")
             return checkpoint.step, None
 
@@ -89,7 +92,7 @@ def _callbacks(config: ConfigContainer, identity: dict[str, Any], extra: Sequenc
     loggers += [WeightsAndBiases()] if config.logging.wandb_project else []
     averaging = [Ema()] if config.ema.decay else []
     profiling = [Profiling()] if config.logging.trace_steps else []
-    return [StopOnSignal(), *profiling, *averaging, Validation(), *extra, *loggers, Saving(identity)]
+    return [StopOnSignal(), *averaging, *profiling, Validation(), *extra, *loggers, Saving(identity)]
 
 
 def _identity(task: Task) -> dict[str, Any]:
@@ -100,29 +103,6 @@ def _identity(task: Task) -> dict[str, Any]:
         "train.batch_size": config.train.batch_size,
         **task.identity(),
     }
-
-
-def _checkpoint_to_resume(folder: RunFolder, identity: dict[str, Any], task: Task) -> Checkpoint | None:
-    if not (steps := folder.saved_steps()):
-        return None
-    checkpoint = Checkpoint(folder.checkpoint(steps[-1]))
-    checkpoint.require_same(identity, f"Restore it to resume {folder.path}, or choose another output to start afresh.")
-    if checkpoint.has_ema != (task.config.ema.decay is not None):
-        remedy = "Set it again" if checkpoint.has_ema else "Unset it, or export the run and start a new one from that"
-        raise CheckpointError(f"ema.decay cannot be turned on or off after step {checkpoint.step}. {remedy}.")
-    if checkpoint.step > task.steps:
-        raise ConfigError(f"train.steps is {task.steps}, but {folder.path} is already at step {checkpoint.step}.")
-    return checkpoint
-
-
-def _check_ranks_agree(runtime: Runtime, identity: dict[str, Any], checkpoint: Checkpoint | None) -> None:
-    """Nodes can see different files under the same path."""
-    views = runtime.gather(identity | {"output": checkpoint and checkpoint.step})
-    for rank, view in enumerate(views):
-        if differing := [key for key in view if view[key] != views[0].get(key)]:
-            raise CheckpointError(
-                f"Ranks 0 and {rank} see a different {differing[0]}. Every node needs the same files."
-            )
 
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -156,7 +136,7 @@ def _portable(config: ConfigContainer) -> ConfigContainer:
 
 def _record(task: Task, folder: RunFolder, is_new: bool) -> None:
     write_atomically(folder.config, _portable(task.config).to_yaml())
-    if is_new or not folder.assets.exists():
-        shutil.rmtree(folder.assets, ignore_errors=True)
-        folder.assets.mkdir()
-        task.save_assets(folder.assets)
+    if is_new:
+        write_assets(task, folder)
+    else:
+        mend_assets(task, folder)

@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# SIGHUP is a closed terminal, and SIGUSR1 is what Slurm is asked to send before a time limit.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 @contextmanager
@@ -13,6 +14,8 @@ def handling(signals: Iterable[signal.Signals], handler: Callable[[int], None]) 
     """Does nothing outside the main thread, where Python allows no handlers."""
     if threading.current_thread() is not threading.main_thread():
         signals = ()
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        signals = set(signals) - {signal.SIGHUP}
     previous = {number: signal.signal(number, lambda received, _: handler(received)) for number in signals}
     try:
         yield

@@ -12,7 +12,7 @@ from bridge.errors import ConfigError
 from bridge.training.addons import require_addon
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer
-from bridge.training.console import say
+from bridge.training.console import lossy_output, say
 from bridge.training.layouts import check_devices, check_layout, current_ranks
 from bridge.training.runtime import hardware
 from bridge.training.runtime.quiet import silence_libraries
@@ -50,6 +50,7 @@ def preflight(task: Task, ranks: int) -> list[str]:
     return notices
 
 
+@lossy_output()
 def train(config: ConfigContainer | Task, callbacks: Sequence[Callback] = ()) -> Outcome:
     """Trains in this process, as one rank of its process group if it has one. Resumes if `output` has a checkpoint."""
     silence_libraries()
@@ -62,10 +63,11 @@ def train(config: ConfigContainer | Task, callbacks: Sequence[Callback] = ()) ->
 
     assert task.config.output is not None
     folder = RunFolder(task.config.output)
+    was_finished = task.steps in folder.saved_steps()
     step, signal = run_task(task, folder, callbacks)
     if step < task.steps:
         say(f"Stopped and saved at step {step} of {task.steps}. The same command resumes.")
-    else:
+    elif not was_finished:
         say(f"Saved {folder.checkpoint(step)}")
         if task.config.train.preview and "out" not in task.accepts and os.environ.get("RANK", "0") == "0":
             _preview(task, folder)

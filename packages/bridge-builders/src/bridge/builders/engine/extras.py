@@ -26,6 +26,7 @@ from bridge.builders.registry import REGISTRY, RegistryType
 from bridge.errors import CheckpointError
 from bridge.models.language.peft_files import CONFIG_FILE
 from bridge.training.callbacks import Callback
+from bridge.training.checkpoint.folder import give_usual_permissions
 from bridge.training.console import say
 
 if TYPE_CHECKING:
@@ -75,12 +76,15 @@ def replacing_files(folder: Path) -> Iterator[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".model-", dir=folder) as scratch:
-            yield Path(scratch)
+            written = Path(scratch, "model")
+            written.mkdir()
+            yield written
+            give_usual_permissions(written)
             # Loaders would prefer what an earlier save in another form left behind.
             for pattern in ("model*.safetensors*", "adapter_model.safetensors", "adapter_config.json", "config.json"):
                 for old in folder.glob(pattern):
                     old.unlink()
-            for path in Path(scratch).iterdir():
+            for path in written.iterdir():
                 shutil.rmtree(folder / path.name, ignore_errors=True)
                 path.replace(folder / path.name)
     except OSError as error:

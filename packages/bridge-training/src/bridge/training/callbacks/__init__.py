@@ -24,5 +24,8 @@ class Callback:
     def on_train_end(self, state: GlobalState) -> None:
         """The run finished, or was asked to stop. Not called after an error."""
 
+    def on_error(self, state: GlobalState) -> None:
+        """An error is ending the run. Called only if every rank knows, and the weights are those of `state.step`."""
+
     def close(self, state: GlobalState) -> None:
         """Always called, in reverse order. Must not wait for other ranks, which may be gone."""

@@ -2,19 +2,18 @@
 
 import json
 
-from bridge.training.callbacks import Callback
+from bridge.training.callbacks.logger import LogFile, Logger
 from bridge.training.checkpoint.folder import drop_steps_after
 from bridge.training.state import GlobalState
 
 
-class MetricsFile(Callback):
+class MetricsFile(Logger):
     def on_train_start(self, state: GlobalState) -> None:
+        super().on_train_start(state)
+        self._file = LogFile(state.folder.metrics)
         with state.runtime.together(), state.folder.writing():
             if state.runtime.is_main:
                 drop_steps_after(state.folder.metrics, state.step)
 
-    def on_step_end(self, state: GlobalState) -> None:
-        with state.runtime.together(), state.folder.writing():
-            if state.runtime.is_main:
-                with state.folder.metrics.open("a") as file:
-                    file.write(json.dumps(state.metrics) + "\n")
+    def log(self, state: GlobalState) -> None:
+        self._file.append(f"{json.dumps(state.metrics)}\n".encode())

@@ -5,6 +5,7 @@ import os
 import torch
 
 from bridge.training.callbacks import Callback
+from bridge.training.callbacks.logger import Outage
 from bridge.training.console import say
 from bridge.training.state import GlobalState
 
@@ -28,10 +29,10 @@ class Profiling(Callback):
             return
         self.close(state)
         path = state.folder.traces / f"step-{state.step}-rank-{state.runtime.rank}.json.gz"
-        with state.runtime.together(), state.folder.writing():
+        with Outage(path).tolerated():
             path.parent.mkdir(exist_ok=True)
             profiler.export_chrome_trace(str(path))
-        say(f"Wrote {path}")
+            say(f"Wrote {path}")
 
     def close(self, state: GlobalState) -> None:
         profiler, self._profiler = self._profiler, None

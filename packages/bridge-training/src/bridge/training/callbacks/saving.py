@@ -1,10 +1,11 @@
-"""Saves every `checkpoint.every` steps, and at the last."""
+"""Saves by the step's number, by the clock, at the last step, and before an error ends the run."""
 
 import time
 from typing import Any
 
 from bridge.training.callbacks import Callback
 from bridge.training.checkpoint.writer import PendingCheckpoint
+from bridge.training.console import say
 from bridge.training.state import GlobalState
 
 
@@ -13,10 +14,22 @@ class Saving(Callback):
         self._identity = identity
         self._pending: PendingCheckpoint | None = None
 
+    def on_train_start(self, state: GlobalState) -> None:
+        self._last_step = state.step
+        self._last_time = time.monotonic()
+
+    def _is_due(self, state: GlobalState) -> bool:
+        settings = state.cfg.checkpoint
+        minutes = (time.monotonic() - self._last_time) / 60
+        by_step = settings.every is not None and state.step % settings.every == 0
+        by_clock = settings.every_minutes is not None and minutes >= settings.every_minutes
+        return by_step or by_clock
+
     def on_step_end(self, state: GlobalState) -> None:
-        every = state.cfg.checkpoint.every
-        if state.is_last_step or (every and state.step % every == 0):
-            self._pending = PendingCheckpoint(state, self._identity)
+        # Clocks differ between ranks, and an earlier callback may just have asked to stop on one of them.
+        is_due, state.stopping = state.runtime.any_of(self._is_due(state), state.stopping or state.stop_requested)
+        if is_due or state.is_last_step:
+            self._start(state)
             if state.is_last_step or not state.cfg.checkpoint.background:
                 self._finish()
 
@@ -25,7 +38,20 @@ class Saving(Callback):
         self._finish()
         state.paused_seconds += time.perf_counter() - started
 
+    def on_error(self, state: GlobalState) -> None:
+        self._finish()
+        if state.step > self._last_step:
+            self._start(state)
+            self._finish()
+            say(f"Saved step {state.step} before stopping. The same command resumes.")
+
+    def _start(self, state: GlobalState) -> None:
+        self._last_step = state.step  # also if this save fails, since another try would fail alike
+        self._pending = PendingCheckpoint(state, self._identity)
+
     def _finish(self) -> None:
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending:
             pending.finish()
+            self._last_time = time.monotonic()

@@ -1,8 +1,8 @@
-"""SIGTERM and Ctrl-C finish the step, save and stop. A second Ctrl-C stops at once."""
+"""A signal to stop has the run finish its step and save. A second Ctrl-C stops at once."""
 
 import os
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from bridge.training.callbacks import Callback
 from bridge.training.signals import STOP_SIGNALS, handling
@@ -18,8 +18,10 @@ class StopOnSignal(Callback):
             if number == state.stop_signal == signal.SIGINT:
                 raise KeyboardInterrupt
             if state.runtime.is_main and not state.stop_requested:
-                os.write(2, b"\nSaving after this step, then stopping.\n")  # `print` may be what was interrupted
-            state.stop_requested, state.stop_signal = True, number
+                with suppress(OSError):  # the reader may have had the same signal
+                    os.write(2, b"\nSaving after this step, then stopping.\n")  # `print` may be what was interrupted
+            state.stop_requested = True
+            state.stop_signal = number
 
         self._handlers.enter_context(handling(STOP_SIGNALS, request_stop))
 

@@ -1,30 +1,30 @@
 """Every metric as a TensorBoard scalar."""
 
-import contextlib
-
-from bridge.training.callbacks import Callback
+from bridge.training.callbacks.logger import Logger, Outage
 from bridge.training.state import GlobalState
 
 
-class TensorBoard(Callback):
+class TensorBoard(Logger):
+    def __init__(self) -> None:
+        self._outage = Outage("TensorBoard")
+
     def on_train_start(self, state: GlobalState) -> None:
-        with state.runtime.together(), state.folder.writing():
-            if state.runtime.is_main:
-                from torch.utils.tensorboard import SummaryWriter
+        super().on_train_start(state)
+        if state.runtime.is_main:
+            with self._outage.tolerated():
+                from bridge.training.callbacks.event_file import EventWriter  # slow to import
 
-                # `purge_step` hides what an interrupted run logged after its last checkpoint.
-                state.tensorboard_logger = SummaryWriter(
-                    state.folder.tensorboard, purge_step=state.step + 1, flush_secs=10
-                )
+                state.tensorboard_logger = EventWriter(state.folder.tensorboard, first_step=state.step + 1)
 
-    def on_step_end(self, state: GlobalState) -> None:
-        with state.runtime.together(), state.folder.writing():
-            if state.tensorboard_logger is not None:
-                for name, value in state.metrics.items():
-                    if name != "step":
-                        state.tensorboard_logger.add_scalar(name, value, state.step)
+    def log(self, state: GlobalState) -> None:
+        if state.tensorboard_logger is None:
+            return
+        with self._outage.tolerated():
+            for name, value in state.metrics.items():
+                if name != "step":
+                    state.tensorboard_logger.add_scalar(name, value, state.step)
+            state.tensorboard_logger.flush()
 
     def close(self, state: GlobalState) -> None:
         if state.tensorboard_logger is not None:
-            with contextlib.suppress(OSError):  # a full disk is already being reported
-                state.tensorboard_logger.close()
+            state.tensorboard_logger.close()

@@ -15,7 +15,7 @@ class Validation(Callback):
             return
         batches = 0
         for batch in state.task.validation_batches(state.runtime):
-            # After a signal there may be little time left to save.
+            # After a signal there may be little time left to save. A rank that could not read its rows says so here.
             state.stopping = state.runtime.any(state.stop_requested)
             if state.stopping:
                 return

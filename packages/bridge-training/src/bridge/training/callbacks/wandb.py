@@ -3,7 +3,8 @@
 from typing import Any
 
 from bridge.errors import ConfigError
-from bridge.training.callbacks import Callback
+from bridge.training.callbacks.logger import Logger, Outage
+from bridge.training.console import say_warning
 from bridge.training.state import GlobalState
 
 
@@ -21,29 +22,36 @@ def _start_run(state: GlobalState) -> Any:
             dir=state.folder.path,
             config=state.cfg.model_dump(mode="json"),
         )
-    except wandb.Error as error:
+    except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
         raise ConfigError(f"logging.wandb_project: {error} (WANDB_MODE=offline needs no account.)") from None
+    except Exception as error:  # such as an outage just as a job is requeued
+        say_warning(f"Cannot start W&B, and training goes on without it: {error}")
+        return None
     # W&B's own counter cannot go back, and a resumed run repeats the steps after its checkpoint.
     run.define_metric("*", step_metric="step")
     return run
 
 
-class WeightsAndBiases(Callback):
+class WeightsAndBiases(Logger):
     def __init__(self) -> None:
         self._exit_code = 1
+        self._outage = Outage("W&B")
 
     def on_train_start(self, state: GlobalState) -> None:
+        super().on_train_start(state)
         with state.runtime.together():
             if state.runtime.is_main:
                 state.wandb_logger = _start_run(state)
 
-    def on_step_end(self, state: GlobalState) -> None:
+    def log(self, state: GlobalState) -> None:
         if state.wandb_logger is not None:
-            state.wandb_logger.log(dict(state.metrics))
+            with self._outage.tolerated():
+                state.wandb_logger.log(dict(state.metrics))
 
     def on_train_end(self, state: GlobalState) -> None:
         self._exit_code = 0
 
     def close(self, state: GlobalState) -> None:
         if state.wandb_logger is not None:
-            state.wandb_logger.finish(self._exit_code)
+            with self._outage.tolerated():
+                state.wandb_logger.finish(self._exit_code)

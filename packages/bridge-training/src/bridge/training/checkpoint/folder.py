@@ -7,8 +7,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import takewhile
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -36,18 +35,43 @@ def write_atomically(path: Path, text: str) -> None:
     scratch.replace(path)
 
 
+def give_usual_permissions(folder: Path) -> None:
+    """safetensors writes files that only their owner can read. The folder's own mode shows what the umask allows."""
+    mode = folder.stat().st_mode & 0o666
+    for path in folder.rglob("*"):
+        if path.is_file() and not path.is_symlink():
+            with suppress(PermissionError):  # some file systems have no modes
+                path.chmod(mode)
+
+
+def _step_in(line: str) -> int | None:
+    try:
+        return int(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
 def drop_steps_after(path: Path, step: int) -> None:
     """From a file of JSON lines. Steps after a checkpoint will run again, and a kill can leave half a line."""
+    path.touch()
+    scratch = path.with_name(_UNFINISHED + path.name)
+    with (
+        path.open(encoding="utf-8-sig", errors="surrogateescape") as lines,
+        scratch.open("w", encoding="utf-8", errors="surrogateescape") as kept,
+    ):
+        for line in filter(str.strip, lines):
+            logged = _step_in(line)
+            is_kept = line.endswith("\n") if logged is None else logged <= step
+            if is_kept:
+                kept.write(line.removesuffix("\n") + "\n")
+    flush_to_disk(scratch)
+    scratch.replace(path)
 
-    def is_kept(line: bytes) -> bool:
-        try:
-            return line.endswith(b"\n") and bool(json.loads(line)["step"] <= step)
-        except (ValueError, KeyError, TypeError):
-            return False
 
-    with path.open("a+b") as file:
-        file.seek(0)
-        file.truncate(sum(map(len, takewhile(is_kept, file))))
+def step_of(checkpoint: Path) -> int | None:
+    """What the name of a complete checkpoint says."""
+    match = _COMPLETE.fullmatch(checkpoint.name)
+    return int(match[1]) if match else None
 
 
 class RunFolder:
@@ -59,6 +83,7 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.traces = self.path / "traces"
         self.assets = self.path / "assets"
+        self.asset_checksums = self.path / "asset-checksums.json"
         self.inspection = self.path / "inspect"
         self.checkpoints = self.path / "checkpoints"
 
@@ -76,14 +101,15 @@ class RunFolder:
         return str(read_versioned(self.marker, RUN_FORMAT).get("id"))
 
     def saved_steps(self) -> list[int]:
-        names = (path.name for path in self.checkpoints.glob("step-*"))
-        return sorted(int(match[1]) for name in names if (match := _COMPLETE.fullmatch(name)))
+        steps = map(step_of, self.checkpoints.glob("step-*"))
+        return sorted(step for step in steps if step is not None)
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"
 
-    def unfinished(self, step: int) -> Path:
-        return self.checkpoints / f"{_UNFINISHED}{step}"
+    def unfinished(self, name: int | str) -> Path:
+        """Where a checkpoint is written. The next run removes what a kill leaves there."""
+        return self.checkpoints / f"{_UNFINISHED}{name}"
 
     def describe_latest(self) -> str:
         steps = self.saved_steps()
@@ -136,8 +162,10 @@ class RunFolder:
 
     def publish(self, step: int, keep: int | None) -> None:
         """Makes a written checkpoint visible. Only then do older ones go, each by a rename first."""
-        for path in [*self.unfinished(step).iterdir(), self.unfinished(step), *filter(Path.exists, [self.metrics])]:
+        for path in [*self.unfinished(step).iterdir(), self.unfinished(step)]:
             flush_to_disk(path)
+        with suppress(OSError):  # a log that fails must not cost a checkpoint
+            flush_to_disk(self.metrics)
         self.unfinished(step).rename(self.checkpoint(step))
         flush_to_disk(self.checkpoints)
         for old in self.saved_steps()[:-keep] if keep else ():

@@ -1,13 +1,12 @@
 """Reads a checkpoint: whole tensors in one process, or each rank's pieces into its optimizer.
 
-torch's index is unpickled against Megatron's allow-list, and tensors are loaded with `weights_only`.
-A checkpoint that holds anything but tensors is refused.
+Every byte is compared with its checksum before it is used. torch's index is unpickled against Megatron's
+allow-list, and tensors are loaded with `weights_only`. A checkpoint that holds anything but tensors is refused.
 """
 
 import io
-import pickle
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,20 +14,24 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing import ShardedTensor
-from megatron.core.dist_checkpointing.strategies.checkpointable import CheckpointableShardedTensor, LocalShardsContainer
 from megatron.core.safe_globals import SafeDCPUnpickler
 from torch import Tensor
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from bridge.errors import CheckpointError, some_of
+from bridge.checksums import LISTING, DamageError, Listing, new_hash
+from bridge.errors import CheckpointError, UserError, some_of
 from bridge.nn.pieces import Shape, whole
+from bridge.training.checkpoint.folder import RunFolder, step_of
 from bridge.training.checkpoint.tensors import EMA, WEIGHT, sharded, sharded_state
 from bridge.training.config import Precision
 from bridge.training.optimizer import Optimizer
-from bridge.training.versioned import read_versioned
+from bridge.training.versioned import require_format
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
+_FORMAT_WITHOUT_CHECKSUMS = 1
 STATE_FILE = "state.json"
+INDEX_FILE = ".metadata"
 
 
 class _Unused:
@@ -43,33 +46,64 @@ class _IndexUnpickler(SafeDCPUnpickler):
         return _Unused if name == "TensorProperties" else super().find_class(module, name)
 
 
+def _box(tensor: Tensor, corner: Sequence[int], shape: Sequence[int]) -> Tensor:
+    return tensor[tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))]
+
+
 class Checkpoint:
     def __init__(self, path: Path, ema: bool = False) -> None:
         """With `ema`, `weight` gives a tensor's moving average where the run kept one."""
-        self.path, self._ema = path, ema
-        described = read_versioned(path / STATE_FILE, CHECKPOINT_FORMAT)
+        self.path = path
+        self._ema = ema
         with self._reading():
+            self._part_checksums = self._verify_descriptions()
+            described = self._read_state()
             self.step = int(described["step"])
             self.precision: Precision = described["precision"]
             self.identity: dict[str, Any] = described["identity"]
             self.data_state: dict[str, Any] | None = described.get("data")
-            self._reader = dcp.FileSystemReader(path)
-            self._index = _IndexUnpickler(io.BytesIO((path / ".metadata").read_bytes())).load()
+
+            self._index = _IndexUnpickler(io.BytesIO((path / INDEX_FILE).read_bytes())).load()
             entries = self._index.state_dict_metadata
             self._tensors = {k: e for k, e in entries.items() if isinstance(e, dcp.TensorStorageMetadata)}
             self._shapes = {key: tuple(entry.size) for key, entry in self._tensors.items()}
             if others := entries.keys() - self._shapes.keys():
-                raise ValueError(f"{some_of(others)} is not a tensor")
+                raise DamageError(f"{some_of(others)} is not a tensor")
+
+    def _verify_descriptions(self) -> dict[str, dict[str, str]] | None:
+        """Checks every file but those of tensors, and returns the checksums of their parts if there are any."""
+        if not (self.path / LISTING).exists():
+            return None
+        listing = Listing(self.path / LISTING, self.path)
+        listing.verify_all()
+        return listing.content["parts"]
+
+    def _read_state(self) -> dict[str, Any]:
+        described: dict[str, Any] = json.loads((self.path / STATE_FILE).read_bytes())
+        if described["format"] != _FORMAT_WITHOUT_CHECKSUMS:
+            require_format(self.path / STATE_FILE, described["format"], CHECKPOINT_FORMAT)
+            if self._part_checksums is None:
+                raise DamageError(f"{LISTING} is missing")
+        if step_of(self.path) not in (None, described["step"]):
+            raise DamageError(f"{STATE_FILE} says that it is of step {described['step']}")
+        return described
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, KeyError, AttributeError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            reason = str(error).partition("\n")[0]
-            raise CheckpointError(
-                f"{self.path} is damaged ({reason}). Move it away to use the one before it."
-            ) from None
+        except UserError:
+            raise
+        except Exception as error:  # a damaged pickle without a checksum can raise anything
+            reason = str(error).partition("\n")[0] or type(error).__name__
+            raise CheckpointError(f"{self.path} is damaged ({reason}). {self._fallback()}") from None
+
+    def _fallback(self) -> str:
+        folder = RunFolder(self.path.parent.parent)
+        earlier = [step for step in folder.saved_steps() if step < (step_of(self.path) or 0)]
+        if not earlier:
+            return "The run has no earlier checkpoint. Restore this one from a copy, or move it away to start afresh."
+        return f"Move it out of {folder.checkpoints} to fall back on {folder.checkpoint(earlier[-1]).name}."
 
     @property
     def weights(self) -> dict[str, Shape]:
@@ -81,16 +115,22 @@ class Checkpoint:
     def has_ema(self) -> bool:
         return any(key.startswith(f"{EMA}/") for key in self._shapes)
 
+    def first_difference(self, identity: dict[str, Any]) -> str | None:
+        """The first key that was saved with another value."""
+        return next((key for key, value in identity.items() if self.identity.get(key, value) != value), None)
+
     def require_same(self, identity: dict[str, Any], remedy: str) -> None:
-        for key, value in identity.items():
-            if (saved := self.identity.get(key, value)) != value:
-                is_digest = str(value).startswith("sha256:")
-                change = "its content differs" if is_digest else f"it was {saved} and is now {value}"
-                raise CheckpointError(f"{key} has changed since step {self.step} was saved: {change}. {remedy}")
+        key = self.first_difference(identity)
+        if key is None:
+            return
+        is_digest = str(identity[key]).startswith("sha256:")
+        change = "its content differs" if is_digest else f"it was {self.identity[key]} and is now {identity[key]}"
+        raise CheckpointError(f"{key} has changed since step {self.step} was saved: {change}. {remedy}")
 
     def weight(self, name: str) -> Tensor:
         kind = EMA if self._ema and f"{EMA}/{name}" in self._shapes else WEIGHT
-        tensor = torch.empty(self._shapes[f"{kind}/{name}"])
+        with self._reading():
+            tensor = torch.empty(self._shapes[f"{kind}/{name}"])
         self._load([sharded(kind, whole(name, tensor.shape), tensor)])
         return tensor
 
@@ -98,19 +138,30 @@ class Checkpoint:
         self._load(sharded_state(optimizer.state_pieces()))
 
     def _load(self, shards: Iterable[ShardedTensor]) -> None:
-        by_key = defaultdict(list)
         with self._reading():
             for shard in shards:
-                if self._shapes.get(shard.key) != shard.global_shape:
-                    raise ValueError(f"it has no {shard.key} of shape {shard.global_shape}")
-                by_key[shard.key].append(CheckpointableShardedTensor.from_sh_ten(shard))
-            # torch's `load` would read the index again for every call, and an export makes one per tensor.
-            planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-            planner.state_dict = {key: LocalShardsContainer(parts) for key, parts in by_key.items()}
-            items = [
-                item
-                for key, parts in planner.state_dict.items()
-                for item in create_read_items_for_chunk_list(key, self._tensors[key], parts.__create_chunk_list__())
-            ]
-            self._reader.set_up_storage_reader(self._index, True)
-            self._reader.read_data(dcp.LoadPlan(items), planner).wait()
+                self._fill(shard)
+
+    def _fill(self, shard: ShardedTensor) -> None:
+        """Copies from each stored part that overlaps the shard."""
+        if self._shapes.get(shard.key) != shard.global_shape:
+            raise DamageError(f"it has no {shard.key} of shape {shard.global_shape}")
+        wanted = dcp.ChunkStorageMetadata(torch.Size(shard.global_offset), torch.Size(shard.local_shape))
+        filled = 0
+        for overlap in create_read_items_for_chunk_list(shard.key, self._tensors[shard.key], [wanted]):
+            source = _box(self._read_part(overlap.storage_index), overlap.storage_offsets, overlap.lengths)
+            _box(shard.data, overlap.dest_offsets, overlap.lengths).copy_(source)
+            filled += source.numel()
+        if filled != shard.data.numel():
+            raise DamageError(f"it holds only some of {shard.key}")
+
+    def _read_part(self, index: MetadataIndex) -> Tensor:
+        place = self._index.storage_data[index]
+        with (self.path / place.relative_path).open("rb") as file:
+            file.seek(place.offset)
+            content = file.read(place.length)
+        if self._part_checksums is not None:
+            expected = self._part_checksums[place.relative_path][str(place.offset)]
+            if new_hash(content).hexdigest() != expected:
+                raise DamageError(f"{index.fqn} in {place.relative_path} does not match its checksum")
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)

@@ -10,6 +10,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from torch import Tensor
 
 from bridge.nn.pieces import Layout, Piece
+from bridge.training.checkpoint import MAX_PART_BYTES
 from bridge.training.optimizer import StatePiece
 
 WEIGHT, EMA = "weight", "ema"
@@ -19,8 +20,7 @@ KINDS = (WEIGHT, "exp_avg", "exp_avg_sq", EMA)
 def sharded(kind: str, piece: Piece, data: Tensor) -> ShardedTensor:
     return ShardedTensor(
         key=f"{kind}/{piece.name}",
-        # torch clones a view of a larger storage and keeps every clone until the file is closed.
-        # DLPack gives the same memory a storage of its own.
+        # A view of a larger storage would have to be copied. DLPack gives the same memory a storage of its own.
         data=torch.from_dlpack(data) if data.is_cpu else data,
         dtype=data.dtype,
         local_shape=piece.shape,
@@ -30,18 +30,30 @@ def sharded(kind: str, piece: Piece, data: Tensor) -> ShardedTensor:
     )
 
 
+def _in_parts(kind: str, piece: Piece, data: Tensor) -> list[ShardedTensor]:
+    if data.nbytes <= MAX_PART_BYTES:
+        return [sharded(kind, piece, data)]
+    part_size = MAX_PART_BYTES // data.element_size()
+    starts = range(piece.start, piece.stop, part_size)
+    boxes = [box for start in starts for box in piece.within(start, start + part_size)]
+    return [sharded(kind, box, box.view(data.view(-1), piece.start)) for box in boxes]
+
+
 def sharded_frozen(layout: Layout) -> list[ShardedTensor]:
     """Weights that no optimizer holds. A resumed run loads them from the source again; an export needs them."""
-    frozen = (
-        (parameter, piece) for parameter, pieces in layout.items() if not parameter.requires_grad for piece in pieces
-    )
-    return [
-        sharded(WEIGHT, piece, piece.view(parameter.detach().view(-1)))
-        for parameter, piece in frozen
-        if not piece.is_copy
-    ]
+    shards = []
+    for parameter, pieces in layout.items():
+        for piece in pieces:
+            if not parameter.requires_grad and not piece.is_copy:
+                shards += _in_parts(WEIGHT, piece, piece.view(parameter.detach().view(-1)))
+    return shards
 
 
 def sharded_state(pieces: Iterable[StatePiece]) -> list[ShardedTensor]:
-    held = ((kind, state.piece, getattr(state, kind)) for state in pieces for kind in KINDS)
-    return [sharded(kind, piece, data) for kind, piece, data in held if data is not None]
+    shards = []
+    for state in pieces:
+        for kind in KINDS:
+            data = getattr(state, kind)
+            if data is not None:
+                shards += _in_parts(kind, state.piece, data)
+    return shards

@@ -25,15 +25,18 @@ from megatron.core.dist_checkpointing.strategies.torch import (
     mcore_to_pyt_state_dict,
 )
 
+from bridge.checksums import LISTING, listing_of
 from bridge.errors import NonFiniteError
-from bridge.training.checkpoint.reader import CHECKPOINT_FORMAT, STATE_FILE
+from bridge.training.checkpoint.reader import CHECKPOINT_FORMAT, INDEX_FILE, STATE_FILE
+from bridge.training.checkpoint.storage import ChecksummedWriter
 from bridge.training.checkpoint.tensors import sharded_frozen, sharded_state
 from bridge.training.state import GlobalState
 
 
 @dataclass
 class _Request:
-    written: Future[None] = field(default_factory=Future)
+    written: Future[dict[str, dict[str, str]]] = field(default_factory=Future)
+    """On rank 0, gives the checksums of every rank's parts."""
     finalize_fns: list[Callable[[], None]] = field(default_factory=list)
 
 
@@ -58,8 +61,9 @@ class _ThreadedSave(TorchDistSaveShardedStrategy):
             if self._device.type == "cuda":
                 torch.cuda.set_device(self._device)
             planner = MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder), planner=planner, process_group=self._group)
-            request.written.set_result(None)
+            storage = ChecksummedWriter(Path(folder), self._group.rank())
+            dcp.save(tensors, storage_writer=storage, planner=planner, process_group=self._group)
+            request.written.set_result(storage.checksums)
         except BaseException as error:  # torch's CheckpointException is not an Exception
             request.written.set_exception(error)
 
@@ -86,6 +90,7 @@ class PendingCheckpoint:
             )
         with runtime.together(), folder.writing():
             if runtime.is_main:
+                folder.checkpoints.mkdir(exist_ok=True)  # it may have been deleted to make room
                 folder.unfinished(self.step).mkdir()
         described: dict[str, Any] = {"format": CHECKPOINT_FORMAT, "step": self.step}
         described["precision"] = state.cfg.model.precision
@@ -106,7 +111,7 @@ class PendingCheckpoint:
     def finish(self) -> None:
         runtime, folder = self._state.runtime, self._state.folder
         try:
-            self._request.written.result()
+            part_checksums = self._request.written.result()
         except dcp.CheckpointException as error:  # raised on every rank
             failure = folder.write_error(_cause(error))
             if runtime.is_main:
@@ -118,4 +123,6 @@ class PendingCheckpoint:
                 scratch = folder.unfinished(self.step)
                 save_config(CheckpointingConfig("torch_dist", 1), str(scratch))
                 (scratch / STATE_FILE).write_text(self._description)
+                descriptions = [scratch / STATE_FILE, scratch / INDEX_FILE]
+                (scratch / LISTING).write_text(listing_of(scratch, descriptions, parts=part_checksums))
                 folder.publish(self.step, self._state.cfg.checkpoint.keep)

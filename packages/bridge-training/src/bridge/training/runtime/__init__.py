@@ -1,1 +1,5 @@
 """Processes, devices and process groups."""
+
+
+class PeerError(RuntimeError):
+    """Another rank has failed."""

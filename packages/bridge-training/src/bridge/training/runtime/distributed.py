@@ -15,7 +15,7 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
 from bridge.errors import UserError
 from bridge.training.config import ConfigContainer
-from bridge.training.runtime import cpu, hardware
+from bridge.training.runtime import PeerError, cpu, hardware
 from bridge.training.timing import StepTimer
 
 # Long, because rank 0 may download or generate while the others wait. A dead rank is noticed by the watchdog.
@@ -46,14 +46,34 @@ class Runtime:
         return self.rank == 0
 
     def gather[T](self, value: T) -> list[T]:
+        self.check_peers()
         values = [value] * self.size
         dist.all_gather_object(values, value, group=self.control)
         return values
 
     def any(self, flag: bool) -> bool:
-        count = torch.tensor(int(flag))
-        dist.all_reduce(count, group=self.control)
-        return bool(count)
+        return self.any_of(flag, False)[0]
+
+    def check_peers(self) -> None:
+        """Waits for every rank, and raises `PeerError` if one has failed."""
+        self.any(False)
+
+    def any_of(self, first: bool, second: bool) -> tuple[bool, bool]:
+        """Whether any rank has set each flag. Raises `PeerError` if a rank has called `announce_failure` instead."""
+        counts = torch.tensor([first, second, False], dtype=torch.int64)
+        dist.all_reduce(counts, group=self.control)
+        any_first, any_second, any_failure = counts.bool().tolist()
+        if any_failure:
+            raise PeerError("Another rank has failed.")
+        return any_first, any_second
+
+    def announce_failure(self, patience: timedelta) -> bool:
+        """Answers the other ranks' next `any_of`. False if they ask none, being dead or inside the model."""
+        work = dist.all_reduce(torch.tensor([0, 0, 1]), group=self.control, async_op=True)
+        try:
+            return bool(work.wait(patience))
+        except RuntimeError:
+            return False
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -77,7 +97,7 @@ class Runtime:
 
 def _join_ranks(device: torch.device) -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
-    if "WORLD_SIZE" in os.environ:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         dist.init_process_group(backend, timeout=TIMEOUT)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=TIMEOUT)

@@ -6,20 +6,27 @@ leaves its cause there for the others to print.
 
 import contextlib
 import ctypes
+import json
 import os
 import signal
 import threading
 import time
+from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-from torch.distributed import DistError, PrefixStore, Store, TCPStore
+from torch.distributed import DistError, PrefixStore, Store, TCPStore, is_initialized
 
-from bridge.training.console import say_error
+from bridge.errors import ConfigError
+from bridge.training.console import say_error, say_warning
 from bridge.training.runtime.launch import LAUNCHER_PID
 
 BEAT_SECONDS = 1.0
+GRACE_SECONDS = 5.0
 SILENCE_SECONDS = 45.0
+STARTUP_SECONDS = 1800.0
+"""The silence allowed before a rank has joined the others. One that downloads or indexes is not silent."""
+_VARIABLES = ("RANK", "MASTER_ADDR", "MASTER_PORT")
 _PR_SET_PDEATHSIG = 1
 
 
@@ -31,63 +38,122 @@ def die_with_launcher() -> None:
             os._exit(1)
 
 
+class Failure(NamedTuple):
+    cause: str
+    status: int
+    """What every rank exits with."""
+
+
+def _open_store(address: str, port: int) -> TCPStore:
+    """torch would open it only once rank 0 has read its data, and will share this one."""
+    try:
+        return TCPStore(address, port, is_master=True, wait_for_workers=False, multi_tenant=True)
+    except DistError as error:
+        reason = str(error).partition("\n")[0]
+        raise ConfigError(f"Rank 0 cannot listen on port {port}. Set MASTER_PORT to another. {reason}") from None
+
+
 class Watchdog:
+    """Beats from the start of the process, so that a mistake on one node also ends the ranks that wait for it."""
+
     def __init__(self) -> None:
-        self._rank, self._ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if missing := [name for name in _VARIABLES if name not in os.environ]:
+            raise ConfigError(f"WORLD_SIZE says that this is one of several ranks, but {missing[0]} is not set.")
+        self._rank = int(os.environ["RANK"])
+        self._ranks = int(os.environ["WORLD_SIZE"])
+        self._neighbour = (self._rank + 1) % self._ranks
+        self._address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        is_host = self._rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        self._server = _open_store(*self._address) if is_host else None
+
         self._store: Store | None = None
+        self._has_joined = False
         self._stopped = threading.Event()
         threading.Thread(target=self._watch, name="bridge-watchdog", daemon=True).start()
 
+    def blame(self, cause: str, status: int = 1) -> Failure:
+        """Records `cause` unless another rank failed first, and returns the first."""
+        failure = Failure(cause, status)
+        _wait_until(lambda: self._store is not None, SILENCE_SECONDS)
+        with contextlib.suppress(DistError):
+            if self._store is not None:
+                return Failure(*json.loads(self._store.compare_set("failure", "", json.dumps(failure))))
+        return failure
+
+    def wait_for(self, ranks: Iterable[int], seconds: float) -> None:
+        """Until those ranks have stopped, or for that long."""
+        store = self._store
+        keys = [f"stopped/{rank}" for rank in ranks]
+        with contextlib.suppress(DistError):
+            if store is not None:
+                _wait_until(lambda: store.check(keys), seconds)
+
     def stop(self) -> None:
-        """This rank has finished, and its silence from here on is no failure."""
+        """This rank is about to exit, and its silence from here on is no failure."""
         self._stopped.set()
         with contextlib.suppress(DistError):
             if self._store is not None:
-                self._store.set(f"finished/{self._rank}", "")
+                self._store.set(f"stopped/{self._rank}", "")
+        if self._server is not None:  # the store goes with this process, and the others may not have read it yet
+            self.wait_for(range(self._ranks), 2 * BEAT_SECONDS if self._has_joined else SILENCE_SECONDS)
 
-    def blame(self, cause: str) -> str:
-        """Records `cause` unless another rank failed first, and returns the first."""
-        with contextlib.suppress(DistError):
-            if self._store is not None:
-                return bytes(self._store.compare_set("cause", "", cause)).decode()
-        return cause
+    def exit_now(self, failure: Failure) -> NoReturn:
+        """Without the interpreter's cleanup, in which process groups wait for ranks that are gone."""
+        say_error(f"Rank {self._rank} is stopping. {failure.cause}")
+        self.stop()
+        os._exit(failure.status)
 
     def _connect(self) -> Store:
-        from torch.distributed import is_initialized
-
-        while not is_initialized():  # until then the store may not be listening
-            time.sleep(BEAT_SECONDS / 10)
-        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        store = TCPStore(*address, timeout=timedelta(seconds=SILENCE_SECONDS))
+        store = TCPStore(*self._address, timeout=timedelta(seconds=STARTUP_SECONDS))
+        store.set_timeout(timedelta(seconds=SILENCE_SECONDS))
         return PrefixStore(f"bridge/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
 
     def _watch(self) -> None:
-        neighbour = (self._rank + 1) % self._ranks
         try:
-            self._store = store = self._connect()
-            last_count, silent_beats = 0, 0
-            while not self._stopped.is_set():
-                store.add(f"beats/{self._rank}", 1)
-                count = store.add(f"beats/{neighbour}", 0)
-                # Counted in beats, not by the clock, so that a job suspended as a whole survives.
-                last_count, silent_beats = count, silent_beats + 1 if count == last_count else 0
-                if silent_beats * BEAT_SECONDS > SILENCE_SECONDS and not store.check([f"finished/{neighbour}"]):
-                    self.blame(
-                        f"Rank {neighbour} has not answered for {SILENCE_SECONDS:.0f} s; it or its node is gone."
-                    )
-                if store.check(["cause"]):
-                    self._abort(store.get("cause").decode())
-                self._stopped.wait(BEAT_SECONDS)
+            self._store = self._connect()
+            failure = self._beat(self._store)
         except DistError:
-            self._abort("The connection to the first node was lost.")
-
-    def _abort(self, cause: str) -> None:
+            host, port = self._address
+            failure = Failure(f"The first node does not answer at {host}:{port}.", 1)
         # The main thread gets a moment to finish, or to report a failure of its own.
-        if not self._stopped.wait(5 * BEAT_SECONDS):
-            exit_now(f"Rank {self._rank} is stopping. {cause}")
+        if failure and not self._stopped.wait(GRACE_SECONDS):
+            self.exit_now(failure)
+
+    def _beat(self, store: Store) -> Failure | None:
+        """Returns once this rank has stopped, or any has failed."""
+        last_count = 0
+        silent_beats = 0
+        while not self._stopped.is_set():
+            store.add(f"beats/{self._rank}", 1)
+            if is_initialized() and not self._has_joined:
+                self._has_joined = True
+                store.set(f"joined/{self._rank}", "")
+
+            # Counted in beats, not by the clock, so that a job suspended as a whole survives.
+            count = store.add(f"beats/{self._neighbour}", 0)
+            silent_beats = silent_beats + 1 if count == last_count else 0
+            last_count = count
+            if silent_beats * BEAT_SECONDS > SILENCE_SECONDS:
+                self._judge_silence(store, silent_beats * BEAT_SECONDS)
+
+            if store.check(["failure"]):
+                return Failure(*json.loads(store.get("failure")))
+            self._stopped.wait(BEAT_SECONDS)
+        return None
+
+    def _judge_silence(self, store: Store, seconds: float) -> None:
+        neighbour = self._neighbour
+        if store.check([f"stopped/{neighbour}"]):
+            return
+        # NCCL's start waits for no other rank, so the neighbour may be starting still, however far this rank is.
+        has_joined = store.check([f"joined/{neighbour}"])
+        if has_joined or seconds > STARTUP_SECONDS:
+            self.blame(f"Rank {neighbour} has not answered for {seconds:.0f} s; it or its node is gone.")
+        elif seconds <= SILENCE_SECONDS + BEAT_SECONDS:
+            say_warning(f"Rank {self._rank} is still waiting for rank {neighbour} to start.")
 
 
-def exit_now(message: str) -> NoReturn:
-    """Without the interpreter's cleanup, in which process groups wait for ranks that are gone."""
-    say_error(message)
-    os._exit(1)
+def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(BEAT_SECONDS / 20)

@@ -1,0 +1,49 @@
+"""A run's `assets/`: what an export needs beside weights, and the checksums of those files."""
+
+import shutil
+
+from bridge.checksums import DamageError, Listing, listing_of
+from bridge.errors import CheckpointError
+from bridge.training.checkpoint.folder import RunFolder, flush_to_disk, give_usual_permissions, write_atomically
+from bridge.training.console import say
+from bridge.training.task import Task
+
+
+def write_assets(task: Task, folder: RunFolder) -> None:
+    """`assets/` appears only once it is complete."""
+    scratch = folder.assets.with_name(".unfinished-assets")
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    task.save_assets(scratch)
+    give_usual_permissions(scratch)
+    files = [path for path in scratch.rglob("*") if path.is_file()]
+    for path in files:
+        flush_to_disk(path)
+    write_atomically(folder.asset_checksums, listing_of(scratch, files))
+    shutil.rmtree(folder.assets, ignore_errors=True)
+    scratch.rename(folder.assets)
+
+
+def _damage(folder: RunFolder) -> str | None:
+    if not folder.assets.is_dir():
+        return "the folder is missing"
+    if not folder.asset_checksums.exists():  # a run from before there were checksums
+        return None
+    try:
+        Listing(folder.asset_checksums, folder.assets).verify_all()
+    except DamageError as error:
+        return str(error)
+    return None
+
+
+def mend_assets(task: Task, folder: RunFolder) -> None:
+    if damage := _damage(folder):
+        say(f"Note: {folder.assets} was damaged ({damage}), so it is written again")
+        write_assets(task, folder)
+
+
+def verify_assets(folder: RunFolder) -> None:
+    if damage := _damage(folder):
+        raise CheckpointError(
+            f"{folder.assets} is damaged ({damage}). Run the training command again, which writes it anew."
+        )
