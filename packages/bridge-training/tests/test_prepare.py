@@ -59,6 +59,7 @@ def test_metadata_cannot_run_code_and_a_newer_format_is_refused(tmp_path, monkey
     (meta / "dataset.yaml").write_text("__module__: trap\n__class__: Trap\n")
     assert len(open_dataset(tmp_path / "shards").train) == 25
 
+    (meta / "checksums.json").unlink()
     (meta / "bridge.json").write_text('{"format": 2}')
     with pytest.raises(DataError, match="shard format 2"):
         open_dataset(tmp_path / "shards")

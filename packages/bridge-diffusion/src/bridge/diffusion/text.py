@@ -7,19 +7,21 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
+from bridge.data.cache import cached_index, folder_for
+from bridge.data.scan import Findings
 from bridge.diffusion.components import Component
 from bridge.diffusion.data.examples import Caption
 from bridge.errors import ConfigError, ModelError
-from bridge.settings import cache_folder
 from bridge.training.runtime import hardware
 
+_PROMPTS_FILE = "prompts.safetensors"
 _CLASSES = {
     "t5": "T5EncoderModel",
     "umt5": "UMT5EncoderModel",
@@ -124,17 +126,14 @@ class CaptionEncoder:
         """For a run's few fixed prompts: one rank loads the encoders, once, and every later start reads a file."""
         if not texts:
             return []
-        described = json.dumps([self.fingerprint, self.length, self.masks_padding, str(self.dtype), *texts])
-        path = cache_folder() / "prompts" / f"{hashlib.sha256(described.encode()).hexdigest()[:32]}.safetensors"
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
-                if not path.exists():
-                    captions = enumerate(self.prompts(texts))
-                    parts = {f"{n}.{k}": t.clone() for n, c in captions for k, t in vars(c).items() if t is not None}
-                    save_file(parts, scratch := path.with_suffix(".partial"))
-                    scratch.replace(path)
-        except OSError as error:
-            raise ConfigError(f"Cannot write {path}: {error}. BRIDGE_CACHE moves the cache.") from None
-        stored = load_file(path)
+
+        def write(folder: Path) -> Findings:
+            captions = enumerate(self.prompts(texts))
+            parts = {f"{n}.{k}": t.clone() for n, c in captions for k, t in vars(c).items() if t is not None}
+            save_file(parts, folder / _PROMPTS_FILE)
+            return Findings()
+
+        folder = folder_for("prompts", [self.fingerprint, self.length, self.masks_padding, str(self.dtype), *texts])
+        cached_index(folder, Findings, write)
+        stored = load_file(folder / _PROMPTS_FILE)
         return [Caption(stored[f"{n}.text"], stored.get(f"{n}.pooled")) for n in range(len(texts))]

@@ -1,27 +1,33 @@
-"""Folders in the cache that hold an index. One process builds each, and none is used unless whole and current."""
+"""Folders in the cache that hold an index. One process builds each, and none is used unless sound and current."""
 
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
 from filelock import FileLock
 
+from bridge.checksums import DamageError, Listing, listing_of
 from bridge.data.scan import Findings
 from bridge.errors import DataError
 from bridge.settings import cache_folder
 
 WATCHED = "watched"
 """An index may hold a file of this name, filled by `watch`."""
+MAX_BYTES_CHECKED_AT_START = 1 << 30
+"""Every rank would read all of a larger file at every start, so its rows are checked only as they are used."""
 _SUMMARY = "summary.json"
+# Keeps indexes apart from those of Bridge 0.1.0, which have no checksums.
+_LAYOUT = 2
 
 
 def folder_for(group: str, described: Any) -> Path:
     """`described` are plain values that change whenever the index may."""
-    return cache_folder() / group / hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
+    return cache_folder() / group / hashlib.sha256(json.dumps([_LAYOUT, described]).encode()).hexdigest()[:32]
 
 
 def file_state(path: str) -> list[Any]:
@@ -43,38 +49,74 @@ def _is_current(folder: Path) -> bool:
         return all(file_state(state[0]) == state for state in map(json.loads, lines))
 
 
-def stored_findings[F: Findings](folder: Path, kind: type[F]) -> F | None:
-    """None unless the folder holds a whole index, whose watched files have not changed."""
+def _verified_summary(folder: Path, checked_by_row: Collection[str]) -> Listing:
+    summary = Listing(folder / _SUMMARY, folder)
+    for name, described in summary.files.items():
+        if name in checked_by_row and described["size"] > MAX_BYTES_CHECKED_AT_START:
+            summary.verify_size(name)
+        else:
+            summary.verify(name)
+    return summary
+
+
+def _stored_findings[F: Findings](folder: Path, kind: type[F], checked_by_row: Collection[str]) -> F | None:
+    if not (folder / _SUMMARY).exists():
+        return None
+    summary = _verified_summary(folder, checked_by_row)
+    is_current = WATCHED not in summary.files or _is_current(folder)
+    return kind(**summary.content["findings"]) if is_current else None
+
+
+def stored_findings[F: Findings](folder: Path, kind: type[F], checked_by_row: Collection[str] = ()) -> F | None:
+    """None unless the folder holds a sound index, whose watched files have not changed.
+
+    `checked_by_row` names the files whose readers compare each row with a checksum of its own.
+    """
     try:
-        summary = json.loads((folder / _SUMMARY).read_bytes())
-        is_whole = all((folder / name).stat().st_size == size for name, size in summary["sizes"].items())
-        is_current = is_whole and (WATCHED not in summary["sizes"] or _is_current(folder))
-        return kind(**summary["findings"]) if is_current else None
-    except (OSError, ValueError, KeyError, TypeError):
+        return _stored_findings(folder, kind, checked_by_row)
+    except (DamageError, OSError, ValueError, TypeError):  # another process may be building it anew
         return None
 
 
-def cached_index[F: Findings](folder: Path, kind: type[F], write: Callable[[Path], F]) -> F:
-    """The findings of the index in `folder`, which `write` fills first unless it is whole."""
+def _build[F: Findings](folder: Path, write: Callable[[Path], F]) -> F:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        findings = write(folder)
+        summary = listing_of(folder, folder.iterdir(), findings=asdict(findings))
+        scratch = folder / f"{_SUMMARY}.partial"
+        scratch.write_text(summary)
+        scratch.rename(folder / _SUMMARY)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return findings
+
+
+def cached_index[F: Findings](
+    folder: Path, kind: type[F], write: Callable[[Path], F], checked_by_row: Collection[str] = ()
+) -> F:
+    """The findings of the index in `folder`, which `write` fills first unless it is sound."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):  # ranks start together; one builds and the rest wait
-            if findings := stored_findings(folder, kind):
-                return findings
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
             try:
-                findings = write(folder)
-                sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-                (folder / _SUMMARY).write_text(json.dumps({"sizes": sizes, "findings": asdict(findings)}))
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
+                return _stored_findings(folder, kind, checked_by_row) or _build(folder, write)
+            except DamageError as damage:
+                findings = _build(folder, write)
+                findings.notices.append(f"its index in the cache was damaged ({damage}), and has been built again")
+                return findings
     except OSError as error:
         raise DataError(f"Cannot write the data index {folder}: {error}. BRIDGE_CACHE moves the cache.") from None
-    return findings
 
 
 def expire(folder: Path) -> None:
     """Has the next run build the index again. Whoever has it open reads on."""
-    (folder / _SUMMARY).unlink(missing_ok=True)
+    with suppress(OSError):
+        (folder / _SUMMARY).unlink()
+
+
+def damaged(folder: Path) -> DataError:
+    """For a row that does not match its checksum. Expires the index."""
+    expire(folder)
+    return DataError(f"The data index {folder} is damaged. Run the same command again, which builds it anew.")

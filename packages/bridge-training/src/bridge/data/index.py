@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bridge.checksums import checksum
 from bridge.data import cache, media_index
 from bridge.data.attachments import KINDS
 from bridge.data.encoder import Encoder, Sequence
@@ -26,8 +27,17 @@ from bridge.data.sources import Part
 INDEX_VERSION = 1
 
 _ENTRY = np.dtype(
-    [("start", "<i8"), ("number", "<i8"), ("part", "<i4"), ("length", "<i4"), ("first", "<i4"), ("labels", "<i4")]
+    [
+        ("start", "<i8"),
+        ("number", "<i8"),
+        ("part", "<i4"),
+        ("length", "<i4"),
+        ("first", "<i4"),
+        ("labels", "<i4"),
+        ("checksum", "<u8"),
+    ]
 )
+_CHECKED_BY_ROW = ("tokens", "trained", *media_index.CHECKED_BY_ROW)
 _FILES: dict[str, np.dtype[Any]] = {"entries": _ENTRY, "tokens": np.dtype("<i4"), "trained": np.dtype(np.bool_)}
 
 
@@ -54,7 +64,7 @@ class _Fitted:
     samples: list[list[Sequence]]
     excess: int
     is_document: bool
-    media_digest: bytes = b""
+    media_digests: list[bytes] = field(default_factory=list)
 
 
 def _fit(encoder: Encoder, excesses: list[int], record: Record) -> _Fitted:
@@ -99,11 +109,11 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
             if media:
                 media.watch(items)
             fitted = _fit(encoder, refused_excesses, record)
-            fitted.media_digest = media_index.content_digest(items)
+            fitted.media_digests = media_index.content_digests(items)
             return fitted
 
         for part, number, fitted in scan(parts, encoder.config, convert, findings, budget, media is not None):
-            digest.update(fitted.media_digest)
+            digest.update(b"".join(fitted.media_digests))
             findings.documents += fitted.is_document
             for remark in {remark for sequence in fitted.samples[0] for remark in sequence.remarks}:
                 findings.remarks[remark] = findings.remarks.get(remark, 0) + 1
@@ -111,15 +121,17 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
             findings.overlong_tokens += fitted.excess
             for sequences in fitted.samples:
                 length, labels = sum(map(len, sequences)), sum(np.count_nonzero(s.trained) for s in sequences)
-                files["entries"].write(np.array((start, number, part, length, len(sequences[0]), labels), _ENTRY).data)
+                sizes = start, number, part, length, len(sequences[0]), labels
+                tokens = [sequence.tokens.astype("<i4").tobytes() for sequence in sequences]
+                trained = [sequence.trained.tobytes() for sequence in sequences]
+                files["entries"].write(np.array((*sizes, checksum(*tokens, *trained)), _ENTRY).data)
+                files["tokens"].writelines(tokens)
+                files["trained"].writelines(trained)
                 start += length
                 if media:
-                    media.add(sequences[0].media)
-                for sequence in sequences:
-                    tokens, trained = sequence.tokens.astype("<i4").tobytes(), sequence.trained.tobytes()
-                    files["tokens"].write(tokens)
-                    files["trained"].write(trained)
-                    digest.update(tokens + trained)
+                    media.add(sequences[0].media, fitted.media_digests)
+                for sequence_tokens, sequence_trained in zip(tokens, trained, strict=True):
+                    digest.update(sequence_tokens + sequence_trained)
     findings.overlong_rows += len(refused_excesses)
     findings.overlong_tokens += sum(refused_excesses)
     findings.fingerprint = digest.hexdigest()
@@ -138,10 +150,10 @@ class Index:
     def __init__(self, parts: list[Part], encoder: Encoder, bad_row_budget: int | None) -> None:
         self._places = [part.place for part in parts]
         self.folder = folder = _folder_for(parts, encoder)
-        findings = cache.stored_findings(folder, IndexFindings)
+        findings = cache.stored_findings(folder, IndexFindings, _CHECKED_BY_ROW)
         self.was_cached = findings is not None
         self.findings = findings or cache.cached_index(
-            folder, IndexFindings, lambda new: _write(new, parts, encoder, bad_row_budget)
+            folder, IndexFindings, lambda new: _write(new, parts, encoder, bad_row_budget), _CHECKED_BY_ROW
         )
         entries = folder / "entries"
         self.entries = (
@@ -155,8 +167,10 @@ class Index:
         return len(self.entries)
 
     def __getitem__(self, row: int) -> Sample:
-        start, number, part, length, first, _ = self.entries[row].tolist()
+        start, number, part, length, first, _, expected = self.entries[row].tolist()
         tokens, trained = (self._read(name, start, length) for name in ("tokens", "trained"))
+        if checksum(tokens.data, trained.data) != expected:
+            raise cache.damaged(self.folder)
         spans = [slice(first), slice(first, None)] if length > first else [slice(None)]
         media = self._media[row] if self._media else ()
         sequences = [Sequence(tokens[span], trained[span], media=media) for span in spans]
@@ -170,4 +184,5 @@ class Index:
 
     def _read(self, name: str, start: int, count: int) -> NDArray[Any]:
         kind = _FILES[name]
-        return np.frombuffer(self._held[name].read(start * kind.itemsize, count * kind.itemsize), kind).copy()
+        content = self._held[name].read(start * kind.itemsize, count * kind.itemsize)
+        return np.frombuffer(content, kind, len(content) // kind.itemsize).copy()

@@ -2,26 +2,29 @@
 
 import json
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bridge.data.attachments import KINDS, Extent, Media
-from bridge.data.cache import WATCHED, file_state, watch
+from bridge.checksums import checksum
+from bridge.data.attachments import KINDS, Extent, Kind, Media
+from bridge.data.cache import WATCHED, damaged, watch
 from bridge.data.encoder import MediaSpan
 from bridge.data.held_file import HeldFile
 from bridge.data.media import digest
+from bridge.data.rows import BadRowError
 from bridge.errors import DataError
 
+CHECKED_BY_ROW = ("media", "embedded")
 _FILES = ("media_entries", "media", "embedded", WATCHED)
-_ENTRY = np.dtype([("start", "<i8"), ("size", "<i8"), *((kind, "<i4") for kind in KINDS)])
+_ENTRY = np.dtype([("start", "<i8"), ("size", "<i8"), ("checksum", "<u8"), *((kind, "<i4") for kind in KINDS)])
 
 
-def content_digest(media: Iterable[Media]) -> bytes:
+def content_digests(media: Iterable[Media]) -> list[bytes]:
     """The same for a file, a shard's member and embedded bytes."""
-    return b"".join(digest(item.source()) for item in media)
+    return [digest(item.source()) for item in media]
 
 
 class MediaWriter:
@@ -34,18 +37,22 @@ class MediaWriter:
 
     def _place(self, location: Path | bytes | Extent) -> list[Any]:
         if isinstance(location, Path):
-            return [str(location.absolute()), *file_state(str(location))[1:2]]
+            return [str(location.absolute())]
         if isinstance(location, Extent):
             return [str(location.path.absolute()), location.start, location.size]
         return ["embedded", self._files["embedded"].tell(), self._files["embedded"].write(location)]
 
-    def add(self, spans: Iterable[MediaSpan]) -> None:
+    def add(self, spans: Iterable[MediaSpan], digests: list[bytes]) -> None:
+        """`digests` are those of the spans' items."""
         described: list[Any] = [
-            [span.media.kind, span.start, span.stop, *self._place(span.media.location)] for span in spans
+            [span.media.kind, span.start, span.stop, content.hex(), *self._place(span.media.location)]
+            for span, content in zip(spans, digests, strict=True)
         ]
         tokens = [sum(stop - start for of, start, stop, *_ in described if of == kind) for kind in KINDS]
-        start, size = self._files["media"].tell(), self._files["media"].write(json.dumps(described).encode())
-        self._files["media_entries"].write(np.array((start, size, *tokens), _ENTRY).data)
+        record = json.dumps(described).encode()
+        entry = self._files["media"].tell(), len(record), checksum(record), *tokens
+        self._files["media"].write(record)
+        self._files["media_entries"].write(np.array(entry, _ENTRY).data)
 
 
 class MediaReader:
@@ -53,16 +60,22 @@ class MediaReader:
         self._folder, entries = folder, folder / "media_entries"
         self.entries = np.memmap(entries, _ENTRY, "r") if entries.stat().st_size else np.empty(0, _ENTRY)
         # Held open, since another run builds the index anew when a file changes.
-        self._held = {name: HeldFile(folder / name) for name in ("media", "embedded")}
+        self._held = {name: HeldFile(folder / name) for name in CHECKED_BY_ROW}
 
-    def _location(self, path: str, *numbers: int) -> Path | Extent:
-        if len(numbers) == 2:
-            return Extent(self._folder / path, numbers[0], numbers[1], self._held.get(path))
-        if file_state(path)[1:2] != list(numbers):
-            raise DataError(f"{path} has changed or gone since the run began. Restore it, and start the run again.")
-        return Path(path)
+    def _item(self, kind: Kind, expected: str, path: str, *extent: int) -> Media:
+        """Reads the item to see that it is what was indexed. Its decoder then finds it in the page cache."""
+        location = Extent(self._folder / path, extent[0], extent[1], self._held.get(path)) if extent else Path(path)
+        item = Media(kind, location)
+        with suppress(OSError, BadRowError):
+            if digest(item.source()).hex() == expected:
+                return item
+        if path in self._held:
+            raise damaged(self._folder)
+        raise DataError(f"{path} has changed or gone since the run began. Restore it, and start the run again.")
 
     def __getitem__(self, row: int) -> tuple[MediaSpan, ...]:
-        offset, size, *_ = self.entries[row].tolist()
-        described = json.loads(self._held["media"].read(offset, size))
-        return tuple(MediaSpan(Media(kind, self._location(*at)), start, stop) for kind, start, stop, *at in described)
+        offset, size, expected, *_ = self.entries[row].tolist()
+        record = self._held["media"].read(offset, size)
+        if checksum(record) != expected:
+            raise damaged(self._folder)
+        return tuple(MediaSpan(self._item(kind, *at), start, stop) for kind, start, stop, *at in json.loads(record))

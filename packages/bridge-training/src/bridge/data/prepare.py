@@ -13,6 +13,7 @@ from typing import Any
 from bridge.data import media
 from bridge.data.attachments import Media, as_parts
 from bridge.data.config import DataConfig, SourceConfig, as_list
+from bridge.data.formats.shard_checksums import write_checksums
 from bridge.data.formats.shards import (
     ENERGON_FOLDER,
     MANIFEST,
@@ -98,6 +99,7 @@ def write_metadata(folder: Path, shards: list[str], workers: int) -> None:
         BaseWebdatasetFactory.prepare_dataset(folder, shards, split_parts_patterns=splits, workers=workers)
     (folder / ENERGON_FOLDER / "dataset.yaml").write_text("__module__: megatron.energon\n__class__: CrudeWebdataset\n")
     (folder / ENERGON_FOLDER / MANIFEST).write_text(json.dumps({"format": SHARD_FORMAT}))
+    write_checksums(folder, [folder / ENERGON_FOLDER / MANIFEST, *(folder / name for name in shards)])
 
 
 def write_dataset(output: Path, splits: Mapping[str, Iterable[Members]], rows_per_shard: int, workers: int) -> None:

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from bridge.data.config import DataConfig
+from bridge.data.formats.shard_checksums import DamagedShardError
 from bridge.data.records import Record, recognise
 from bridge.data.rows import BadRowError, ReadOptions, Row, plain_name
 from bridge.data.sources import Part
@@ -58,6 +59,8 @@ def _rows_until_damage(part: Part, options: ReadOptions) -> Iterator[Row]:
         for row in part.rows(options):
             count += 1
             yield row
+    except DamagedShardError:
+        raise
     except DataError as error:
         if count:
             options.notify(

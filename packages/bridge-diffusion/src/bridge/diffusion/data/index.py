@@ -15,7 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from bridge.checksums import checksum
 from bridge.data.cache import cached_index, folder_for
+from bridge.data.formats.shard_checksums import open_shard
 from bridge.data.formats.shards import tar_samples
 from bridge.data.index import IndexFindings
 from bridge.data.rows import BadRowError
@@ -40,6 +42,7 @@ _ENTRY = np.dtype(
         ("labels", "<i4"),
         ("shape", "<i4", (3,)),
         ("fps", "<f8"),
+        ("checksum", "<u8"),
     ]
 )
 
@@ -58,7 +61,7 @@ def _shard_path(part: Part) -> Path:
 
 def _extents(path: Path) -> Iterator[_Extents]:
     try:
-        with tarfile.open(path, "r:") as archive:
+        with open_shard(path) as archive:
             for members in tar_samples(archive):
                 found = {field: (member.offset_data, member.size) for field, member in members}
                 yield [found.get(field, (0, 0)) for field in FIELDS]
@@ -103,9 +106,14 @@ class LatentIndex:
         entry = self.entries[row]
         path = self._paths[entry["part"]]
         try:
-            return self._fitted(self._decode(_read(path, entry["extents"].tolist()), path, entry["number"]))[0]
+            members = _read(path, entry["extents"].tolist())
+            if checksum(*members.values()) != entry["checksum"]:
+                raise BadRowError(f"sample {entry['number']} does not match its checksum")
+            return self._fitted(self._decode(members, path, entry["number"]))[0]
         except (OSError, BadRowError) as error:
-            raise DataError(f"{path} has changed since the run began: {error}.") from None
+            raise DataError(
+                f"{path} has changed since the run began: {error}. Restore it, and start the run again."
+            ) from None
 
     def _check_channels(self, latents: Tensor) -> Tensor:
         if len(latents) != (channels := self._source.family.channels):
@@ -180,7 +188,8 @@ class LatentIndex:
                         if budget is not None and findings.bad_rows > budget:
                             raise bad_rows_error(findings.bad_examples, self._config.max_bad_rows) from None
                         continue
-                    entries.write(np.array((part, number, extents, *sizes), _ENTRY).tobytes())
+                    entry = part, number, extents, *sizes, checksum(*members.values())
+                    entries.write(np.array(entry, _ENTRY).tobytes())
                     for field in sorted(members.keys() - {"json"}):
                         digest.update(members[field])
         findings.fingerprint = digest.hexdigest()

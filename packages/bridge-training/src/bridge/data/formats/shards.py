@@ -15,12 +15,12 @@ import yaml
 from braceexpand import braceexpand
 
 from bridge.data.attachments import MEMBERS, Extent, Kind, Media
+from bridge.data.formats.shard_checksums import ENERGON_FOLDER, open_shard, require_all_named, verify
 from bridge.data.json_values import parse_json
 from bridge.data.media import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, BadRowError, ReadOptions, Row
 from bridge.errors import DataError, some_of
 
-ENERGON_FOLDER = ".nv-meta"
 MANIFEST = "bridge.json"
 SHARD_FORMAT = 1
 MAX_MEDIA_SIZE = 2 << 30
@@ -77,7 +77,7 @@ def tar_samples(archive: tarfile.TarFile) -> Iterator[Iterator[tuple[str, tarfil
 
 
 def read_tar(path: Path, options: ReadOptions) -> Iterator[Row]:
-    with tarfile.open(path, "r:") as archive:
+    with open_shard(path) as archive:
         for number, members in enumerate(tar_samples(archive), 1):
             record: dict[str, Any] = {MEMBERS: {}} if options.media else {}
             try:
@@ -99,6 +99,7 @@ def read_tar(path: Path, options: ReadOptions) -> Iterator[Row]:
 def energon_shards(folder: Path, split: str) -> list[Path]:
     """The tar files of one split of a prepared dataset."""
     listing, manifest = folder / ENERGON_FOLDER / "split.yaml", folder / ENERGON_FOLDER / MANIFEST
+    verify(folder, f"{ENERGON_FOLDER}/{MANIFEST}")
     try:
         version = json.loads(manifest.read_bytes())["format"] if manifest.exists() else SHARD_FORMAT
         splits = yaml.safe_load(listing.read_bytes())
@@ -110,10 +111,11 @@ def energon_shards(folder: Path, split: str) -> list[Path]:
         raise DataError(f"{listing.parent} does not describe an Energon dataset ({error}). Prepare it again.") from None
     if version != SHARD_FORMAT:
         raise DataError(f"{folder} has shard format {version}; this Bridge reads {SHARD_FORMAT}. Upgrade Bridge.")
-    if samples := excluded.difference(*parts.values()):
+    if samples := [name for name in excluded.difference(*parts.values()) if not (folder / str(name)).is_file()]:
         raise DataError(f"{listing} excludes single samples ({some_of(sorted(samples))}); only whole shards can be.")
+    require_all_named(folder, excluded.union(*parts.values()))
     shards = [folder / name for name in parts.get(split, ()) if name not in excluded]
     if not shards:
-        filled = ", ".join(name for name, names in parts.items() if names)
+        filled = ", ".join(str(name) for name, names in parts.items() if names)
         raise DataError(f"{folder} has no shards in the split {split!r}. Its splits are: {filled}.")
     return shards

@@ -92,8 +92,6 @@ class Group:
             images = (
                 [*map(Image.fromarray, media.read_frames(source, frames))] if frames else [media.read_image(source)]
             )
-            if not frames and images[0].size != (place["width"], place["height"]):
-                raise BadRowError("has an image of another size")
         except BadRowError as error:
             self.index.discard()
             raise DataError(

@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 from bridge.data import media
 from bridge.data.attachments import Extent, Media
 from bridge.data.formats import read_file, reader_for
+from bridge.data.formats.shard_checksums import DamagedShardError, open_shard
 from bridge.data.formats.shards import ENERGON_FOLDER, MAX_MEDIA_SIZE, energon_shards, tar_samples
 from bridge.data.formats.text import text_chunks
 from bridge.data.json_values import parse_json, unpack_json
@@ -186,7 +187,7 @@ def _shard_sample(path: Path, members: Iterator[tuple[str, tarfile.TarInfo]]) ->
 
 
 def _shard_rows(path: Path) -> Iterator[RawRow]:
-    with tarfile.open(path, "r:") as archive:
+    with open_shard(path) as archive:
         for number, members in enumerate(tar_samples(archive), 1):
             origin = f"{path}, row {number}"
             try:
@@ -219,6 +220,8 @@ def read_rows(path: Path, images: Path | None, options: ReadOptions) -> Iterator
         else:
             place = File(path).place
             yield from (RawRow(f"{place} {n}", _cells(value, folder, None)) for n, value in read_file(path, options))
+    except DamagedShardError:
+        raise
     except (DataError, OSError, UnicodeError, tarfile.TarError, pa.ArrowException) as error:
         reason = str(error).removesuffix(".")
         options.notify(f"the rest of {path.name} is skipped, and counts as one bad row: {reason}")
@@ -243,6 +246,17 @@ class Fetcher:
             return file.read_row_group(group, columns=[column]).column(0)
 
     def __call__(self, place: Place) -> media.Source:
+        """Of a record, which also has the `digest` of what was there."""
+        source = self._source(place)
+        try:
+            digest = media.digest(source).hex()
+        except OSError as error:
+            raise BadRowError(f"has {place['file']}, which cannot be read: {error.strerror}") from None
+        if digest != place["digest"]:
+            raise BadRowError(f"has other content in {place['file']}")
+        return source
+
+    def _source(self, place: Place) -> media.Source:
         if "start" in place:
             return _extent(place)
         if "row_group" not in place:

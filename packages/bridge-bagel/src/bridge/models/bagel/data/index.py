@@ -6,7 +6,6 @@ needs, so every rank can follow the one global stream while opening only its own
 
 import hashlib
 import json
-import mmap
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,9 @@ from typing import IO
 
 import numpy as np
 
+from bridge.checksums import checksum
 from bridge.data import cache
+from bridge.data.held_file import HeldFile
 from bridge.data.rows import BadRowError, ReadOptions
 from bridge.data.scan import LISTED_BAD_ROWS, Findings, bad_rows_error, worker_count
 from bridge.diffusion.progress import with_progress
@@ -28,6 +29,7 @@ from bridge.models.bagel.data.records import CAPTION_COLUMNS, Checked, Record, p
 
 # Part of the cache key: raise it with any change to what a row becomes.
 INDEX_VERSION = 1
+_ENTRY = np.dtype([("start", "<i8"), ("size", "<i8"), ("checksum", "<u8")])
 _ROWS_AT_ONCE = 128
 _COLUMNS = frozenset({*IMAGE_COLUMNS, *CAPTION_COLUMNS, "conversations", "instruction_list"})
 
@@ -55,20 +57,23 @@ class Index:
         states = [[str(file), cache.file_state(str(file.absolute()))] for file in files_read(self._files)]
         described = [INDEX_VERSION, states, self._images and str(self._images.absolute()), data.encoding]
         self._folder = cache.folder_for("bagel", described)
-        self.summary = cache.cached_index(self._folder, Summary, self._write)
+        self.summary = cache.cached_index(self._folder, Summary, self._write, checked_by_row=["records"])
         if not len(self):
             reason = f" {self.summary.bad_examples[0]}." if self.summary.bad_examples else ""
             raise DataError(f"{group.path} has no usable row.{reason}")
         self.notices += [f"{group.path}: {notice}" for notice in self.summary.notices]
-        self._offsets = np.memmap(self._folder / "offsets", "<i8", "r")
-        with (self._folder / "records").open("rb") as file:
-            self._records = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._entries = np.memmap(self._folder / "entries", _ENTRY, "r")
+        self._records = HeldFile(self._folder / "records")
 
     def __len__(self) -> int:
         return self.summary.rows - self.summary.bad_rows
 
     def __getitem__(self, row: int) -> Record:
-        return json.loads(self._records[self._offsets[row] : self._offsets[row + 1]])
+        start, size, expected = self._entries[row].tolist()
+        record = self._records.read(start, size)
+        if checksum(record) != expected:
+            raise cache.damaged(self._folder)
+        return json.loads(record)
 
     def discard(self) -> None:
         """Has the next run build it again. Looking at every image that rows name would slow each start too much."""
@@ -93,10 +98,9 @@ class Index:
         summary, digest, remarks, unit = Summary(), hashlib.sha256(), Counter[str](), None
         with (
             (folder / "records").open("wb") as records,
-            (folder / "offsets").open("wb") as offsets,
+            (folder / "entries").open("wb") as entries,
             (folder / cache.WATCHED).open("wb") as watched,
         ):
-            offsets.write(bytes(8))
             for row, outcome in self._outcomes(summary):
                 summary.rows += 1
                 if isinstance(outcome, BadRowError):
@@ -105,8 +109,9 @@ class Index:
                 if row.unit != unit or not summary.unit_starts:
                     unit = row.unit
                     summary.unit_starts.append(summary.rows - summary.bad_rows - 1)
-                records.write(json.dumps(outcome.record).encode() + b"\n")
-                offsets.write(records.tell().to_bytes(8, "little"))
+                record = json.dumps(outcome.record).encode() + b"\n"
+                entries.write(np.array((records.tell(), len(record), checksum(record)), _ENTRY).data)
+                records.write(record)
                 digest.update(outcome.digest)
                 remarks.update(r for r in set(outcome.remarks) if r in remarks or len(remarks) < LISTED_BAD_ROWS)
         summary.notices += [f"{remark} ({count:,} rows)" for remark, count in sorted(remarks.items())]

@@ -26,7 +26,7 @@ class Record(TypedDict):
     texts: list[Any]
     """Captions; or the wordings of each step; or turns with `from` and `value`."""
     images: list[Place]
-    """Each also has its `width` and `height`, and a video its number of `frames`."""
+    """Each also has its `digest`, `width` and `height`, and a video its number of `frames`."""
 
 
 class Checked(NamedTuple):
@@ -125,7 +125,9 @@ def recognise(origin: str, cells: dict[str, Any]) -> Checked:
         raise BadRowError("holds invalid Unicode: stray bytes or half a surrogate pair") from None
 
     places = [_measured(picture, bool(videos)) for picture in images or videos]
-    contents = "".join(media.digest(picture.source).hex() for picture in images or videos)
+    for place, picture in zip(places, images or videos, strict=True):
+        place["digest"] = media.digest(picture.source).hex()
+    contents = "".join(place["digest"] for place in places)
     used = (column, *_SHARD_LABELS)
     unused = (name for name, cell in cells.items() if name not in used and cell and cell not in (images, videos))
     remarks += [f"the column {name:.40} is not used" for name in unused]
