@@ -24,9 +24,9 @@ def python(session: nox.Session, *arguments: str, **environment: str) -> None:
     session.run(sys.executable, "-m", *arguments, env=environment)
 
 
-def tool(session: nox.Session, module: str, *arguments: str) -> None:
+def tool(session: nox.Session, module: str, *arguments: str, **environment: str) -> None:
     path = os.pathsep.join(filter(None, [str(ROOT / "tools"), os.environ.get("PYTHONPATH")]))
-    python(session, module, *arguments, PYTHONPATH=path)
+    python(session, module, *arguments, PYTHONPATH=path, **environment)
 
 
 @nox.session
@@ -80,8 +80,14 @@ def installs(session: nox.Session) -> None:
 
 @nox.session
 def kills(session: nox.Session) -> None:
-    """Kills the tiny recipes at random moments. Each must end with the losses of an unbroken run."""
-    tool(session, "release.kills", *session.posargs)
+    """Kills the tiny recipes, hangs up on them and fails their writes. Each must give an unbroken run's losses."""
+    tool(session, "release.kills", *session.posargs, **ONE_THREAD)
+
+
+@nox.session
+def damage(session: nox.Session) -> None:
+    """Damages checkpoints, indexes, shards and assets. Each time gives the clean result or one message."""
+    tool(session, "release.damage", *session.posargs, **ONE_THREAD)
 
 
 @nox.session

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ import pytest
 from bridge.errors import CheckpointError
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.overrides import override
+from harness.accidents import free_port
 from harness.forks import BRIDGE, Forked
 from harness.runs import assert_same_run, column, read_metrics
 
@@ -142,12 +142,6 @@ def test_ranks_die_with_their_launcher(configure, start, need_devices):
     _, alive = psutil.wait_procs(ranks, 30)
     assert len(ranks) == 2
     assert [rank for rank in alive if rank.status() != psutil.STATUS_ZOMBIE] == []
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 
 from bridge.data.cache import cached_index, folder_for
 from bridge.data.scan import Findings
@@ -135,5 +135,5 @@ class CaptionEncoder:
 
         folder = folder_for("prompts", [self.fingerprint, self.length, self.masks_padding, str(self.dtype), *texts])
         cached_index(folder, Findings, write)
-        stored = load_file(folder / _PROMPTS_FILE)
+        stored = load((folder / _PROMPTS_FILE).read_bytes())  # not mapped, or later damage to the file would show
         return [Caption(stored[f"{n}.text"], stored.get(f"{n}.pooled")) for n in range(len(texts))]

@@ -3,6 +3,19 @@
 import os
 import weakref
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MAX_COPIED_BYTES = 16 << 20
+
+
+def read_entries(path: Path, kind: np.dtype[Any]) -> NDArray[Any]:
+    """A small table is copied, and so is safe from whatever happens to its file. A large one is mapped."""
+    if path.stat().st_size <= _MAX_COPIED_BYTES:
+        return np.fromfile(path, kind)
+    return np.memmap(path, kind, "r").view(np.ndarray)
 
 
 class HeldFile:

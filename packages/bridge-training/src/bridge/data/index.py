@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from bridge.checksums import checksum
 from bridge.data import cache, media_index
-from bridge.data.attachments import KINDS
+from bridge.data.attachments import KINDS, Media
 from bridge.data.encoder import Encoder, Sequence
-from bridge.data.held_file import HeldFile
+from bridge.data.held_file import HeldFile, read_entries
 from bridge.data.records import Chat, Document, Record
 from bridge.data.rows import BadRowError
 from bridge.data.scan import Findings, scan
@@ -64,7 +64,8 @@ class _Fitted:
     samples: list[list[Sequence]]
     excess: int
     is_document: bool
-    media_digests: list[bytes] = field(default_factory=list)
+    media: list[Media] = field(default_factory=list)
+    media_digests: dict[Media, bytes] = field(default_factory=dict)
 
 
 def _fit(encoder: Encoder, excesses: list[int], record: Record) -> _Fitted:
@@ -109,11 +110,12 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
             if media:
                 media.watch(items)
             fitted = _fit(encoder, refused_excesses, record)
+            fitted.media = items
             fitted.media_digests = media_index.content_digests(items)
             return fitted
 
         for part, number, fitted in scan(parts, encoder.config, convert, findings, budget, media is not None):
-            digest.update(b"".join(fitted.media_digests))
+            digest.update(b"".join(fitted.media_digests[item] for item in fitted.media))
             findings.documents += fitted.is_document
             for remark in {remark for sequence in fitted.samples[0] for remark in sequence.remarks}:
                 findings.remarks[remark] = findings.remarks.get(remark, 0) + 1
@@ -155,10 +157,7 @@ class Index:
         self.findings = findings or cache.cached_index(
             folder, IndexFindings, lambda new: _write(new, parts, encoder, bad_row_budget), _CHECKED_BY_ROW
         )
-        entries = folder / "entries"
-        self.entries = (
-            np.memmap(entries, _ENTRY, "r").view(np.ndarray) if entries.stat().st_size else np.empty(0, _ENTRY)
-        )
+        self.entries = read_entries(folder / "entries", _ENTRY)
         self._media = media_index.MediaReader(folder) if encoder.media else None
         # Read rather than mapped: shuffled access would soon make the whole file count as resident memory.
         self._held = {name: HeldFile(folder / name) for name in ("tokens", "trained")}

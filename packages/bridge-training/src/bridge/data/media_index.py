@@ -1,7 +1,7 @@
 """What an index keeps of each row's media. Files stay where they are; embedded bytes are copied once."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from bridge.checksums import checksum
 from bridge.data.attachments import KINDS, Extent, Kind, Media
 from bridge.data.cache import WATCHED, damaged, watch
 from bridge.data.encoder import MediaSpan
-from bridge.data.held_file import HeldFile
+from bridge.data.held_file import HeldFile, read_entries
 from bridge.data.media import digest
 from bridge.data.rows import BadRowError
 from bridge.errors import DataError
@@ -22,9 +22,9 @@ _FILES = ("media_entries", "media", "embedded", WATCHED)
 _ENTRY = np.dtype([("start", "<i8"), ("size", "<i8"), ("checksum", "<u8"), *((kind, "<i4") for kind in KINDS)])
 
 
-def content_digests(media: Iterable[Media]) -> list[bytes]:
+def content_digests(media: Iterable[Media]) -> dict[Media, bytes]:
     """The same for a file, a shard's member and embedded bytes."""
-    return [digest(item.source()) for item in media]
+    return {item: digest(item.source()) for item in media}
 
 
 class MediaWriter:
@@ -42,11 +42,10 @@ class MediaWriter:
             return [str(location.path.absolute()), location.start, location.size]
         return ["embedded", self._files["embedded"].tell(), self._files["embedded"].write(location)]
 
-    def add(self, spans: Iterable[MediaSpan], digests: list[bytes]) -> None:
-        """`digests` are those of the spans' items."""
+    def add(self, spans: Iterable[MediaSpan], digests: Mapping[Media, bytes]) -> None:
         described: list[Any] = [
-            [span.media.kind, span.start, span.stop, content.hex(), *self._place(span.media.location)]
-            for span, content in zip(spans, digests, strict=True)
+            [span.media.kind, span.start, span.stop, digests[span.media].hex(), *self._place(span.media.location)]
+            for span in spans
         ]
         tokens = [sum(stop - start for of, start, stop, *_ in described if of == kind) for kind in KINDS]
         record = json.dumps(described).encode()
@@ -57,8 +56,8 @@ class MediaWriter:
 
 class MediaReader:
     def __init__(self, folder: Path) -> None:
-        self._folder, entries = folder, folder / "media_entries"
-        self.entries = np.memmap(entries, _ENTRY, "r") if entries.stat().st_size else np.empty(0, _ENTRY)
+        self._folder = folder
+        self.entries = read_entries(folder / "media_entries", _ENTRY)
         # Held open, since another run builds the index anew when a file changes.
         self._held = {name: HeldFile(folder / name) for name in CHECKED_BY_ROW}
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from bridge.checksums import checksum
 from bridge.data import cache
-from bridge.data.held_file import HeldFile
+from bridge.data.held_file import HeldFile, read_entries
 from bridge.data.rows import BadRowError, ReadOptions
 from bridge.data.scan import LISTED_BAD_ROWS, Findings, bad_rows_error, worker_count
 from bridge.diffusion.progress import with_progress
@@ -62,7 +62,7 @@ class Index:
             reason = f" {self.summary.bad_examples[0]}." if self.summary.bad_examples else ""
             raise DataError(f"{group.path} has no usable row.{reason}")
         self.notices += [f"{group.path}: {notice}" for notice in self.summary.notices]
-        self._entries = np.memmap(self._folder / "entries", _ENTRY, "r")
+        self._entries = read_entries(self._folder / "entries", _ENTRY)
         self._records = HeldFile(self._folder / "records")
 
     def __len__(self) -> int:
