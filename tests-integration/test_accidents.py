@@ -111,9 +111,8 @@ def test_a_callback_that_raises_on_one_rank_saves_first(configure, run, need_dev
 
 def test_one_rank_also_saves_when_a_step_fails(configure, run):
     config = configure(ENDLESS)
-    with Training(
-        config, program=with_callback("raise __import__('torch').OutOfMemoryError", "before_update")
-    ) as alone:
+    out_of_memory = with_callback("import torch; raise torch.OutOfMemoryError", "before_update")
+    with Training(config, program=out_of_memory) as alone:
         assert alone.finish() == 2
     assert alone.folder.saved_steps() == [2]
     assert_continues_as_if_unbroken(config, alone.folder, run)
@@ -139,8 +138,8 @@ def test_an_image_that_changes_stops_the_run_and_costs_no_step(run, need_devices
     image = tmp_path / "23.bmp"
     original = image.read_bytes()
     action = {
-        "renamed": f"__import__('os').rename('{image}', '{image}.old')",
-        "replaced": f"__import__('shutil').copyfile('{tmp_path}/0.bmp', '{image}')",
+        "renamed": f"import os; os.rename('{image}', '{image}.old')",
+        "replaced": f"import shutil; shutil.copyfile('{tmp_path}/0.bmp', '{image}')",
     }[harm]
     with slurm_tasks(config, with_callback(action), ranks) as trainings:
         assert {training.finish() for training in trainings} == {2}

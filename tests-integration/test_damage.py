@@ -149,7 +149,7 @@ def test_an_index_too_large_to_check_at_the_start_is_checked_by_row(stopped, ind
     flip_bit_at(index.folder / "tokens", 0)
     damaged = create_task(stopped).dataset.indexes[0][1]
     assert damaged.was_cached
-    with pytest.raises(DataError, match="is damaged. Run the same command again"):
+    with pytest.raises(DataError, match=r"is damaged\. Run the same command again"):
         damaged[0]
     assert create_task(stopped).dataset.indexes[0][1][0].sequences[0].tokens.tolist() == expected
 

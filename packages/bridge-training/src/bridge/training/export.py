@@ -11,7 +11,7 @@ from typing import Any
 
 from bridge.errors import CheckpointError, ConfigError
 from bridge.training.checkpoint.assets import verify_assets
-from bridge.training.checkpoint.folder import RunFolder, give_usual_permissions
+from bridge.training.checkpoint.folder import RunFolder, new_folder
 from bridge.training.config import ConfigContainer, ModelConfig, Precision
 from bridge.training.overrides import override, read_yaml, validated
 from bridge.training.plugins import offered
@@ -64,10 +64,9 @@ def export(
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
-            (written := Path(scratch, "model")).mkdir()
             chosen: Any = precision or (None if task.keeps_source_dtypes else checkpoint.precision)
-            task.export(checkpoint, folder.assets, written, adapter=adapter, precision=chosen)
-            give_usual_permissions(written)
+            with new_folder(Path(scratch, "model")) as written:
+                task.export(checkpoint, folder.assets, written, adapter=adapter, precision=chosen)
             written.rename(target)
     except (OSError, SafetensorError, shutil.Error) as error:
         raise CheckpointError(f"Cannot write {output}: {error}.") from None

@@ -26,7 +26,7 @@ from bridge.builders.registry import REGISTRY, RegistryType
 from bridge.errors import CheckpointError
 from bridge.models.language.peft_files import CONFIG_FILE
 from bridge.training.callbacks import Callback
-from bridge.training.checkpoint.folder import give_usual_permissions
+from bridge.training.checkpoint.folder import new_folder
 from bridge.training.console import say
 
 if TYPE_CHECKING:
@@ -76,10 +76,8 @@ def replacing_files(folder: Path) -> Iterator[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".model-", dir=folder) as scratch:
-            written = Path(scratch, "model")
-            written.mkdir()
-            yield written
-            give_usual_permissions(written)
+            with new_folder(Path(scratch, "model")) as written:
+                yield written
             # Loaders would prefer what an earlier save in another form left behind.
             for pattern in ("model*.safetensors*", "adapter_model.safetensors", "adapter_config.json", "config.json"):
                 for old in folder.glob(pattern):

@@ -4,7 +4,7 @@ import shutil
 
 from bridge.checksums import DamageError, Listing, listing_of
 from bridge.errors import CheckpointError
-from bridge.training.checkpoint.folder import RunFolder, flush_to_disk, give_usual_permissions, write_atomically
+from bridge.training.checkpoint.folder import RunFolder, flush_to_disk, new_folder, write_atomically
 from bridge.training.console import say
 from bridge.training.task import Task
 
@@ -13,9 +13,8 @@ def write_assets(task: Task, folder: RunFolder) -> None:
     """`assets/` appears only once it is complete."""
     scratch = folder.assets.with_name(".unfinished-assets")
     shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
-    task.save_assets(scratch)
-    give_usual_permissions(scratch)
+    with new_folder(scratch):
+        task.save_assets(scratch)
     files = [path for path in scratch.rglob("*") if path.is_file()]
     for path in files:
         flush_to_disk(path)

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -35,13 +36,19 @@ def write_atomically(path: Path, text: str) -> None:
     scratch.replace(path)
 
 
-def give_usual_permissions(folder: Path) -> None:
-    """safetensors writes files that only their owner can read. The folder's own mode shows what the umask allows."""
-    mode = folder.stat().st_mode & 0o666
-    for path in folder.rglob("*"):
-        if path.is_file() and not path.is_symlink():
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Makes a folder, and afterwards gives all that was written in it the modes that the umask allows.
+
+    safetensors writes files that only their owner can read, and a copy keeps the mode of its original.
+    """
+    path.mkdir()
+    folder_mode = stat.S_IMODE(path.stat().st_mode)
+    yield path
+    for member in [path, *path.rglob("*")]:
+        if not member.is_symlink():
             with suppress(PermissionError):  # some file systems have no modes
-                path.chmod(mode)
+                member.chmod(folder_mode if member.is_dir() else folder_mode & 0o666)
 
 
 def _step_in(line: str) -> int | None:
