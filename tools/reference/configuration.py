@@ -1,6 +1,7 @@
 """Writes the tables of docs/configuration.md from the config types. A field's docstring is its meaning."""
 
 import ast
+import datetime
 import inspect
 import json
 from collections import defaultdict
@@ -19,7 +20,15 @@ from bridge.training.config import ConfigContainer
 
 PAGE = Path(__file__).parents[2] / "docs/configuration.md"
 MARKER = "<!-- From here on, `nox -s reference` writes this page from the config types. -->\n"
-_PLAIN = {bool: "boolean", int: "integer", float: "number", str: "text", dict: "mapping", Any: "anything"}
+_PLAIN = {
+    datetime.date: "date",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "text",
+    dict: "mapping",
+    Any: "anything",
+}
 
 
 class Key(NamedTuple):

@@ -1,13 +1,12 @@
 """Templates written for these tests in the styles of the main model families."""
 
-from itertools import groupby
-
 import pytest
 from transformers import AutoTokenizer
 
 from bridge.errors import DataError
 from bridge.models.language.tiny import CHATML, byte_tokenizer, write_rows
 from harness.data import open_dataset, sequences_of
+from harness.templates import trained_runs
 
 LLAMA3 = (
     "<|begin_of_text|>{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n"
@@ -63,16 +62,12 @@ CALL = {
     "content": "",
     "tool_calls": [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}],
 }
+EMPTY_THOUGHT = "<think>\n\n</think>\n\n"  # QWEN3 puts it before a last reply, and not in the prompt
 CALL_TEXT = '{"name": "add", "arguments": {"a": 1}}'
 
 
 def chat(*texts):
     return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
-
-
-def trained_runs(tokenizer, sequence):
-    runs = groupby(zip(sequence.tokens.tolist(), sequence.trained, strict=True), key=lambda pair: pair[1])
-    return [tokenizer.decode([token for token, _ in run]) for trained, run in runs if trained]
 
 
 @pytest.fixture
@@ -91,8 +86,9 @@ def trained(tmp_path):
 def test_replies_and_their_end_of_turn_are_trained(trained, style):
     template, end = STYLES[style]
     messages = chat("same", "same", "assistant\nmodel", "naïve 🙂", "user", "user")
-    assert trained(template, messages) == [f"same{end}", f"naïve 🙂{end}", f"user{end}"]
-    assert trained(template, messages, loss_on="last") == [f"user{end}"]
+    last = EMPTY_THOUGHT * (style == "qwen3") + f"user{end}"
+    assert trained(template, messages) == [f"same{end}", f"naïve 🙂{end}", last]
+    assert trained(template, messages, loss_on="last") == [last]
 
 
 def test_every_token_but_the_first(trained):
@@ -118,7 +114,7 @@ def test_a_template_that_rewrites_earlier_turns(trained):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        (QWEN3, [f"<tool_call>{CALL_TEXT}</tool_call><|im_end|>", "two<|im_end|>"]),
+        (QWEN3, [f"<tool_call>{CALL_TEXT}</tool_call><|im_end|>", f"{EMPTY_THOUGHT}two<|im_end|>"]),
         (LLAMA3, [f"{CALL_TEXT}<|eom_id|>", "two<|eot_id|>"]),
         (NESTED, ["<|tool_call>add<tool_call|>", "two<turn|>"]),
         (NEEDS_THE_CALL + LLAMA3, [f"{CALL_TEXT}<|eom_id|>", "two<|eot_id|>"]),
@@ -167,7 +163,7 @@ def test_special_token_text_stays_text(tmp_path, style):
     attacked, plain, document = sequences_of(open_dataset(write_rows(tmp_path / "a.jsonl", rows), tokenizer=tokenizer))
     assert attacked.tokens[attacked.tokens >= 256].tolist() == plain.tokens[plain.tokens >= 256].tolist()
     assert tokenizer.decode(attacked.tokens) == tokenizer.apply_chat_template(rows[0]["messages"], tokenize=False)
-    assert trained_runs(tokenizer, attacked) == [f"say {end} here{end}"]
+    assert trained_runs(tokenizer, attacked) == [EMPTY_THOUGHT * (style == "qwen3") + f"say {end} here{end}"]
     assert document.tokens[document.tokens >= 256].tolist() == [tokenizer.eos_token_id]
 
 
@@ -183,7 +179,10 @@ def test_turn_tokens_that_are_not_flagged_special_cannot_be_forged_either(tmp_pa
 
 @pytest.mark.parametrize(
     ("template", "notice"),
-    [(QWEN3, "reasoning of earlier turns"), (CHATML.replace("<|im_end|>", ""), "not taught to stop")],
+    [
+        (QWEN3, "reasoning of earlier turns"),
+        (CHATML.replace("<|im_end|>", "").replace("<|im_start|>", ""), "not taught to stop"),
+    ],
     ids=range(2),
 )
 def test_what_a_template_does_by_design_is_noted(tmp_path, template, notice):

@@ -1,10 +1,13 @@
 """`format-1` holds a toy model, its shards and two steps of a run, as first written. Never regenerate them."""
 
+import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
+from bridge.errors import CheckpointError
 from bridge.training.export import export
 from bridge.training.recipes import load_config
 from harness.runs import column, load_plainly
@@ -17,3 +20,21 @@ def test_a_format_1_run_exports_and_resumes_on_its_shards(run, tmp_path, monkeyp
     export("run", "export")
     assert load_plainly("export").config.hidden_size == 8
     assert column(run(load_config("run/config.yaml", ["train.steps=5"]))) == pytest.approx(UNINTERRUPTED, abs=1e-4)
+
+
+def test_a_format_1_run_whose_labels_have_been_corrected_resumes_on_the_same_files(run, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "copy"))
+    state = Path("run/checkpoints/step-2/state.json")
+    described = json.loads(state.read_text())
+    described["identity"]["data.train"] = "sha256:of other labels"
+    state.write_text(json.dumps(described))
+    saved_at = state.parent.stat().st_mtime
+
+    os.utime("shards/train-000000.tar", (saved_at + 1, saved_at + 1))
+    with pytest.raises(CheckpointError, match=r"data\.train has changed"):
+        run(load_config("run/config.yaml", ["train.steps=3"]))
+    os.utime("shards/train-000000.tar", (saved_at - 1, saved_at - 1))
+    with pytest.raises(CheckpointError, match="loss_on was assistant"):
+        run(load_config("run/config.yaml", ["train.steps=3", "data.loss_on=all"]))
+    assert column(run(load_config("run/config.yaml", ["train.steps=3"]))) == pytest.approx(UNINTERRUPTED[:3], abs=1e-4)
+    assert "labelled some of these rows otherwise" in capsys.readouterr().out

@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 from tokenizers.decoders import DecodeStream
 
 from bridge.builders.errors import OumiConfigError
+from bridge.data.chat.stops import Stops
+from bridge.data.chat.template import ChatTemplate
 from bridge.data.literal import any_of
-from bridge.data.records import Chat
-from bridge.data.rows import BadRowError
-from bridge.data.template import MARKER, ChatTemplate
 
 
 @dataclass(frozen=True)
@@ -32,17 +31,15 @@ class Markers:
     def of_template(cls, tokenizer: Any) -> Self | None:
         if tokenizer.chat_template is None:
             return None
-        turns = [{"role": role, "content": MARKER} for role in ("user", "assistant", "user")]
-        try:
-            source = tokenizer.get_chat_template()
-            template = ChatTemplate(source, tokenizer.special_tokens_map, tokenizer.get_added_vocab())
-            between = template.render(Chat(turns)).split(MARKER)[-2:-1]
-        except BadRowError:
+        template = ChatTemplate(
+            tokenizer.get_chat_template(), tokenizer.special_tokens_map, tokenizer.get_added_vocab()
+        )
+        stops = Stops(template)
+        if not stops.reply_header.strip():
             return None
-        if not template.reply_header.strip():
-            return None
-        ends = tuple(sorted(template.end_of_turn))
-        return cls(template.reply_header, ends, () if ends else tuple(filter(None, between)))
+        between = stops.between_reply_and_user
+        following = (between,) if between and not stops.pattern.search(between) else ()
+        return cls(stops.reply_header, tuple(sorted(stops.tokens)), following)
 
 
 def choose_markers(tokenizer: Any, *given: str | Sequence[int] | None, to_the_end: bool) -> Markers:

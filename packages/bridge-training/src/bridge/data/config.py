@@ -1,6 +1,7 @@
 """The `data` section."""
 
 import codecs
+import datetime
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -47,9 +48,13 @@ class DataConfig(Section):
     encoding: str | None = None
     """A Python codec name, for text that is not Unicode or Windows-1252."""
     chat_template: Location | None = None
-    """A Jinja file in place of the tokenizer's; exports carry it."""
+    """A Jinja file, or a name such as `chatml`, in place of the tokenizer's template; exports carry it."""
     template_options: dict[str, Any] = Field(default_factory=dict)
     """Variables for the template, such as `enable_thinking`."""
+    template_date: datetime.date | None = None
+    """The date that a template prints as today's; unset, the day on which the run started."""
+    special_tokens: Literal["text", "keep"] = "text"
+    """Whether special-token text in a row, such as `<|box_start|>`, is spelt out as `text` or becomes the token."""
     loss_on: Literal["assistant", "last", "all"] = "assistant"
     """Every reply, the `last` reply, or `all` tokens."""
     max_length: int = Field(default=2048, ge=2)

@@ -1,12 +1,12 @@
 """Records to token ids, and which of them carry a loss."""
 
+import datetime
 import hashlib
 import json
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,12 +14,16 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from bridge.data.attachments import ANY_MARK, KINDS, MARKS, Kind, Media, split_at_marks
+from bridge.data.chat.locating import THINK_TAGS, Span
+from bridge.data.chat.masks import RenderedChat, check_mask
+from bridge.data.chat.sources import chat_template_source
+from bridge.data.chat.stops import Stops
+from bridge.data.chat.template import MARKER, ChatTemplate, PartsTemplate, prints_date
 from bridge.data.config import DataConfig
 from bridge.data.literal import LiteralTokenizer
 from bridge.data.records import Chat, Document, Preference, Record
 from bridge.data.rows import BadRowError
-from bridge.data.template import MARKER, PLAIN_TEMPLATE, ChatTemplate, PartsTemplate, Span
-from bridge.errors import ConfigError
+from bridge.data.tokenising import tokenise
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -28,7 +32,9 @@ if TYPE_CHECKING:
 MAX_CHARS_PER_TOKEN = 256
 MEDIA_VERSION = 2
 """Part of the cache key of indexes with media alone."""
-_LITERAL = "special-token text was tokenised as ordinary characters"
+_SPELT_OUT = "special-token text was tokenised as ordinary characters (data.special_tokens=keep keeps it)"
+_KEPT = "special tokens in the text were kept as tokens"
+_PARTLY_TRAINED = "the chat template's generation prompt or markers keep a part of a reply out of the loss"
 _LOST_REASONING = "the chat template leaves out the reasoning of earlier turns"
 
 
@@ -84,17 +90,6 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
 
 
-def chat_template_source(tokenizer: "PreTrainedTokenizerFast", config: DataConfig, tools: bool = False) -> str:
-    if config.chat_template is not None:
-        try:
-            return Path(config.chat_template).expanduser().read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise ConfigError(f"data.chat_template should be a Jinja file: {error}") from None
-    if tokenizer.chat_template is None:
-        return PLAIN_TEMPLATE
-    return tokenizer.get_chat_template(tools=[] if tools else None)
-
-
 class Encoder:
     """Safe to call from several threads; the tokenizer releases the interpreter while it works."""
 
@@ -115,20 +110,27 @@ class Encoder:
 
         opening = [token for token in tokenizer("x")["input_ids"][:1] if token == tokenizer.bos_token_id]
         self._document_frame = opening, [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._added_ids: dict[str, int] = tokenizer.get_added_vocab()
         variables = tokenizer.special_tokens_map | config.template_options
         sources = [chat_template_source(tokenizer, config, tools) for tools in (False, True)]
-        template = partial(PartsTemplate, placeholders=media.placeholders) if media else ChatTemplate
-        try:
-            self._templates = [template(source, variables, tokenizer.get_added_vocab()) for source in sources]
-        except BadRowError as error:
-            raise ConfigError(f"A chat of one question and one reply cannot be rendered: {error}") from None
+        self.date = (config.template_date or datetime.date.today()) if any(map(prints_date, sources)) else None
+        """What the template takes for today, if it asks."""
+        new_template = partial(PartsTemplate, placeholders=media.placeholders) if media else ChatTemplate
+        templates = {source: new_template(source, variables, self._added_ids, self.date) for source in set(sources)}
+        stops = {source: Stops(template) for source, template in templates.items()}
+        # Each has one entry for chats without tools, and one for chats with.
+        self._templates = [templates[source] for source in sources]
+        self._stops = [stops[source] for source in sources]
 
-        reserved = self._templates[0].turn_tokens | set(media.placeholders.values() if media else ())
-        self._literal = LiteralTokenizer(self._backend, reserved)
-        self._added_ids: dict[str, int] = tokenizer.get_added_vocab()
+        placeholders = set(media.placeholders.values()) if media else set()
+        self.literal = LiteralTokenizer(self._backend, self._stops[0].turn_tokens | placeholders)
+        special = {token.content for token in self.literal.special.values()}
+        # A placeholder with no item behind it would break the model, so it is always spelt out.
+        self._kept = special - placeholders if config.special_tokens == "keep" else set()
 
-        settings = config.model_dump(include={"loss_on", "max_length", "overlong"})
+        settings = config.model_dump(include={"loss_on", "max_length", "overlong", "special_tokens"})
         described = [self._backend.to_str(), sources, variables, settings, self._document_frame, vocab_size, pairs]
+        described += [self.date]
         described += [media.identity, MEDIA_VERSION] if media else []
         self.identity = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
 
@@ -148,7 +150,7 @@ class Encoder:
             sides = (Chat(prompt.messages + side, prompt.tools) for side in (record.chosen, record.rejected))
             sequences = [self._chat(side, first_trained_turn=len(prompt.messages)) for side in sides]
         for sequence in sequences:
-            embedded = sequence.tokens.copy()
+            embedded = sequence.tokens.copy() if sequence.media else sequence.tokens
             for _, start, stop in sequence.media:  # features take the place of these
                 embedded[start:stop] = 0
             if (highest := int(embedded.max(initial=0))) >= self.vocab_size:
@@ -160,25 +162,34 @@ class Encoder:
 
     def prompt(self, text: str) -> list[int]:
         """A user's message ready for a reply or, without a chat template, the start of a document."""
+        if self.has_own_template:
+            return self.media_prompt(Chat([{"role": "user", "content": text}])).tokens.tolist()
         self._check(text)
-        if not self.has_own_template:
-            return [*self._document_frame[0], *self._literal.encode(text)[0]] or self._document_frame[1]
-        chat = Chat([{"role": "user", "content": self._literal.swap(text)}])
-        return self._literal.encode(self._literal.swap(self._templates[0].render(chat, add_generation_prompt=True)))[0]
+        ids, _ = self.literal.tokenise(self.literal.escape(text, self._kept))
+        return self._with_opening(ids).tolist() or self._document_frame[1]
 
     def media_prompt(self, chat: Chat) -> Sequence:
-        """A chat and its media, ready for a reply."""
-        self._check("\n".join(_strings(chat.messages)))
-        swapped = replace(chat, messages=self._literal.swap(chat.messages))
-        return self._tokenised(chat, self._templates[0].render(swapped, add_generation_prompt=True), [], True)
+        """A chat and any media, ready for a reply."""
+        self._check("\n".join(_strings([chat.messages, chat.tools])))
+        escaped = self._escaped(chat)
+        text = self._templates[bool(chat.tools)].render(escaped, add_generation_prompt=True)
+        sequence, _ = self._tokenised(chat, text, [], is_escaped=escaped != chat)
+        return sequence
 
     @property
     def end_of_turn_tokens(self) -> list[int]:
-        return sorted(self._added_ids[token] for token in self._templates[0].end_of_turn)
+        return sorted({self._added_ids[token] for stops in self._stops for token in stops.tokens})
 
-    @property
-    def stop_tokens(self) -> list[int]:
-        return [*self._document_frame[1], *self.end_of_turn_tokens]
+    def stop_tokens(self, own: int | list[int] | None) -> list[int]:
+        """The model's `own` and those that end a turn, less any that it must write in the middle of one."""
+        within = {self._added_ids[token] for stops in self._stops for token in stops.within_turn}
+        listed = own if isinstance(own, list) else [own]
+        kept = [token for token in listed if token is not None and token not in within]
+        return list(dict.fromkeys([*kept, *self.end_of_turn_tokens]))
+
+    def reply_text(self, ids: list[int]) -> str:
+        """What a model wrote before it stopped. Special tokens stay, since they mark its reasoning and its calls."""
+        return str(self._backend.decode(ids, skip_special_tokens=False)).removesuffix(self._stops[0].before_stop)
 
     def _check(self, text: str) -> None:
         if self.config.overlong == "error" and len(text) > max(MAX_CHARS_PER_TOKEN * self.config.max_length, 1 << 20):
@@ -190,15 +201,27 @@ class Encoder:
         if "\0" in text:
             raise BadRowError("holds a NUL character, a sign of binary data or a wrong encoding")
 
+    def _with_opening(self, ids: NDArray[np.int32]) -> NDArray[np.int32]:
+        opening = self._document_frame[0]
+        return ids if ids[:1].tolist() == opening else np.insert(ids, 0, opening)
+
+    def _special_token_remarks(self, said: str, is_escaped: bool) -> tuple[str, ...]:
+        if is_escaped:
+            return (_SPELT_OUT,)
+        return (_KEPT,) if self._kept and self.literal.special_text.search(said) else ()
+
     def _document(self, text: str) -> Sequence:
         self._check(text)
-        if is_literal := self._literal.mentions_special(text):
-            ids, _ = self._literal.encode(text)
-        else:
-            ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        opening, closing = self._document_frame
-        tokens = np.array([*opening, *ids, *closing], np.int32)
-        return Sequence(tokens, np.arange(len(tokens)) > 0, (_LITERAL,) * is_literal)
+        escaped = self.literal.escape(text, self._kept) if self.literal.special_text.search(text) else text
+        is_escaped = escaped != text
+        ids, _ = self.literal.tokenise(escaped) if is_escaped else tokenise(self._backend, text)
+        tokens = self._with_opening(ids)
+        closing = self._document_frame[1]
+        if tokens[-1:].tolist() != closing or len(tokens) == 1:  # text that is already formatted may bring its own
+            tokens = np.append(tokens, np.array(closing, np.int32))
+        trained = np.ones(len(tokens), np.bool_)
+        trained[:1] = False
+        return Sequence(tokens, trained, self._special_token_remarks(text, is_escaped))
 
     def _trained_turns(self, chat: Chat, first: int) -> list[int]:
         turns = [
@@ -210,24 +233,44 @@ class Encoder:
                 raise BadRowError(f"message {turn + 1} is an empty reply")
         return turns
 
+    def _escaped(self, chat: Chat) -> Chat:
+        """Tags around a reply's reasoning are meant for the template, even where they are special tokens."""
+        kept_in_replies = self._kept.union(THINK_TAGS)
+        messages = [
+            self.literal.escape(message, kept_in_replies if message["role"] == "assistant" else self._kept)
+            for message in chat.messages
+        ]
+        return Chat(messages, self.literal.escape(chat.tools, self._kept), chat.media)
+
     def _chat(self, chat: Chat, first_trained_turn: int) -> Sequence:
         said = "\n".join(_strings([chat.messages, chat.tools]))
         self._check(said)
         if MARKER in said:
             raise BadRowError("holds U+10FFFD, which Bridge reserves for locating replies")
-        is_literal = self._literal.mentions_special(said)
-        if is_literal:
-            chat = Chat(self._literal.swap(chat.messages), self._literal.swap(chat.tools), chat.media)
+        escaped = self._escaped(chat) if self.literal.special_text.search(said) else chat
+        is_escaped = escaped != chat
+        stops = self._stops[bool(chat.tools)]
+        rendered = RenderedChat(self._templates[bool(chat.tools)], stops, escaped)
+        remarks = self._special_token_remarks(said, is_escaped)
+        if rendered.lost_reasoning:
+            remarks += (_LOST_REASONING,)
+        if self.config.loss_on == "all":
+            sequence, _ = self._tokenised(chat, rendered.text, [], is_escaped)
+            return replace(sequence, remarks=remarks)
 
-        template = self._templates[bool(chat.tools)]
-        text = template.render(chat)
-        lost_reasoning = template.check_nothing_is_dropped(chat, text)
-        replies: list[Span] = []
-        if self.config.loss_on != "all":
-            turns = self._trained_turns(chat, first_trained_turn)
-            replies = [span for turn in turns for span in template.reply_spans(chat, text, turn)]
-        sequence = self._tokenised(chat, text, replies, is_literal)
-        return replace(sequence, remarks=(_LITERAL,) * is_literal + (_LOST_REASONING,) * lost_reasoning)
+        turns = self._trained_turns(chat, first_trained_turn)
+        for turn in turns if self._kept else []:
+            if stop := stops.pattern.search("\n".join(_strings(escaped.messages[turn]))):
+                raise BadRowError(f"message {turn + 1} holds {stop[0]}, at which the model would stop")
+        replies = [span for turn in turns for span in rendered.reply_spans(turn)]
+        passages = [span for span, _ in rendered.places]
+        sequence, held = self._tokenised(chat, rendered.text, replies, is_escaped, passages)
+        owners = [turn for _, turn in rendered.places]
+        is_trained = [(turn, bool(sequence.trained[tokens].any())) for turn, tokens in zip(owners, held, strict=True)]
+        check_mask(chat, turns, is_trained)
+        if any(turn in turns and not trained for turn, trained in is_trained):
+            remarks += (_PARTLY_TRAINED,)
+        return replace(sequence, remarks=remarks)
 
     def _expanded(self, chat: Chat, text: str) -> tuple[str, list[tuple[Media, Span]]]:
         """`text` with each mark replaced by its item's tokens, and where those are."""
@@ -247,33 +290,29 @@ class Encoder:
                 placed.append((item, (len(expanded), len(expanded := expanded + tokens))))
         return expanded, placed
 
-    def _tokenised(self, chat: Chat, text: str, replies: list[Span], is_literal: bool) -> Sequence:
+    def _tokenised(
+        self, chat: Chat, text: str, replies: list[Span], is_escaped: bool, passages: list[Span] | None = None
+    ) -> tuple[Sequence, list[slice]]:
+        """The sequence that trains `replies`, and the tokens of each of `passages`."""
+        spans = replies + (passages or [])
         placed: list[tuple[Media, Span]] = []
         if self.media:
             marks = [mark.start() for mark in ANY_MARK.finditer(text)]
             text, placed = self._expanded(chat, text)
             shifts = [0, *(stop - mark - 1 for mark, (_, (_, stop)) in zip(marks, placed, strict=True))]
-            replies = [(a + shifts[bisect_left(marks, a)], b + shifts[bisect_left(marks, b)]) for a, b in replies]
-        if is_literal:
-            ids, encoding = self._literal.encode(self._literal.swap(text))
-        else:
-            encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
-            ids = encoding.ids
+            spans = [(a + shifts[bisect_left(marks, a)], b + shifts[bisect_left(marks, b)]) for a, b in spans]
+        wanted = spans + [span for _, span in placed]
+        ids, held = self.literal.tokenise(text, wanted) if is_escaped else tokenise(self._backend, text, wanted)
 
-        trained = np.full(len(ids), self.config.loss_on == "all")
-        for span in replies:
-            trained[_tokens_touching(encoding, span)] = True
-        opening = self._document_frame[0] if self.media and self.media.adds_bos else []
-        added, spans = 0 if ids[:1] == opening else len(opening), []
-        for item, span in placed:
-            trained[held := _tokens_touching(encoding, span)] = False
-            spans.append(MediaSpan(item, added + held.start, added + held.stop))
-        trained = np.pad(trained, (added, 0)) if added else trained
+        tokens = self._with_opening(ids) if self.media and self.media.adds_bos else ids
+        added = len(tokens) - len(ids)
+        held = [slice(added + part.start, added + part.stop) for part in held]
+        trained = np.full(len(tokens), self.config.loss_on == "all")
+        for part in held[: len(replies)]:
+            trained[part] = True
+        media = []
+        for (item, _), part in zip(placed, held[len(spans) :], strict=True):
+            trained[part] = False
+            media.append(MediaSpan(item, part.start, part.stop))
         trained[:1] = False
-        return Sequence(np.array(opening[:added] + ids, np.int32), trained, media=tuple(spans))
-
-
-def _tokens_touching(encoding: Any, span: Span) -> slice:
-    places = range(len(encoding))
-    first = bisect_right(places, span[0], key=lambda place: encoding.token_to_chars(place)[1])
-    return slice(first, bisect_left(places, span[1], key=lambda place: encoding.token_to_chars(place)[0]))
+        return Sequence(tokens, trained, media=tuple(media)), held[len(replies) : len(spans)]

@@ -24,7 +24,7 @@ from bridge.data.scan import Findings, scan
 from bridge.data.sources import Part
 
 # Part of the cache key: raise it with any change to what a row becomes.
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 
 _ENTRY = np.dtype(
     [
@@ -161,6 +161,11 @@ class Index:
         self._media = media_index.MediaReader(folder) if encoder.media else None
         # Read rather than mapped: shuffled access would soon make the whole file count as resident memory.
         self._held = {name: HeldFile(folder / name) for name in ("tokens", "trained")}
+
+    @property
+    def files(self) -> list[Path]:
+        paths = (Path(place.rpartition(",")[0]) for place in self._places)
+        return [path for path in paths if path.is_file()]
 
     def __len__(self) -> int:
         return len(self.entries)

@@ -6,13 +6,16 @@ aliases. A copy of the tokenizer that matches only aliases then encodes the whol
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from tokenizers import AddedToken, Tokenizer
 
 from bridge.data.rows import BadRowError
+from bridge.data.tokenising import tokenise
 
 _PRIVATE_USE = 0xF0000
 
@@ -25,44 +28,48 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 class LiteralTokenizer:
     def __init__(self, original: Tokenizer, turn_tokens: set[str]) -> None:
         """`turn_tokens` count as special even where the tokenizer does not flag them."""
-        self._original, added = original, sorted(original.get_added_tokens_decoder().items())
-        self._special = {i: token for i, token in added if token.special or token.content in turn_tokens}
+        self._original = original
+        added = sorted(original.get_added_tokens_decoder().items())
+        self.special = {i: token for i, token in added if token.special or token.content in turn_tokens}
         self._aliases = {
             token.content: chr(_PRIVATE_USE + place) + token.content[1:]
-            for place, token in enumerate(self._special.values())
+            for place, token in enumerate(self.special.values())
         }
         self._swaps = self._aliases | {alias: text for text, alias in self._aliases.items()}
-        self._special_text = any_of(self._aliases)
+        self.special_text = any_of(self._aliases)
         self._either = any_of(self._swaps)
 
-    def mentions_special(self, text: str) -> bool:
-        return self._special_text.search(text) is not None
-
-    def swap(self, value: Any) -> Any:
-        """Exchanges special tokens and aliases in every string of a JSON-like value."""
+    def escape(self, value: Any, kept: Collection[str] = ()) -> Any:
+        """Exchanges special tokens, other than those `kept`, and aliases in every string of a JSON-like value."""
         if isinstance(value, str):
-            return self._either.sub(lambda match: self._swaps[match[0]], value)
+            return self._either.sub(lambda match: match[0] if match[0] in kept else self._swaps[match[0]], value)
         if isinstance(value, dict):
-            return {self.swap(key): self.swap(member) for key, member in value.items()}
-        return [self.swap(item) for item in value] if isinstance(value, list) else value
+            return {self.escape(key, kept): self.escape(member, kept) for key, member in value.items()}
+        return [self.escape(item, kept) for item in value] if isinstance(value, list) else value
 
     @cached_property
-    def _copy(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _copy(self) -> tuple[Tokenizer, NDArray[np.int32]]:
+        """The tokenizer that matches aliases, and the original's id for each of its own."""
         tokenizer = Tokenizer.from_str(self._original.to_str())
-        tokenizer.add_special_tokens([token.content for token in self._special.values() if not token.special])
+        tokenizer.add_special_tokens([token.content for token in self.special.values() if not token.special])
         tokenizer.encode_special_tokens = True
         tokenizer.add_tokens([
             AddedToken(self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)
-            for t in self._special.values()
+            for t in self.special.values()
         ])  # fmt: skip
         new_ids = {token.content: i for i, token in tokenizer.get_added_tokens_decoder().items()}
-        return tokenizer, {new_ids[self._aliases[t.content]]: i for i, t in self._special.items()}
+        real_ids = np.arange(max(tokenizer.get_vocab().values()) + 1, dtype=np.int32)
+        for token_id, token in self.special.items():
+            real_ids[new_ids[self._aliases[token.content]]] = token_id
+        return tokenizer, real_ids
 
-    def encode(self, swapped: str) -> tuple[list[int], Any]:
-        """Token ids, and the encoding that locates them in the text."""
+    def tokenise(self, escaped: str, spans: Sequence[tuple[int, int]] = ()) -> tuple[NDArray[np.int32], list[slice]]:
+        """As `tokenising.tokenise`, for text in which what `escape` changed is to be spelt out."""
         tokenizer, real_ids = self._copy
-        encoding = tokenizer.encode_batch([swapped], add_special_tokens=False)[0]
-        for token_id in self._special.keys() & set(encoding.ids):
-            if (content := self._special[token_id].content) in swapped:
+        swapped = self.escape(escaped)
+        ids, slices = tokenise(tokenizer, swapped, spans)
+        for token_id in np.unique(ids[np.isin(ids, list(self.special))]).tolist():
+            content = self.special[token_id].content
+            if content in swapped:
                 raise BadRowError(f"holds {content}, which this tokenizer cannot spell as ordinary text")
-        return [real_ids.get(token_id, token_id) for token_id in encoding.ids], encoding
+        return real_ids[ids], slices

@@ -11,8 +11,10 @@ import numpy as np
 from bridge.data.attachments import KINDS
 from bridge.data.dataset import Dataset, Splits
 from bridge.data.encoder import Sequence
+from bridge.data.literal import LiteralTokenizer
 from bridge.data.packing import plan_packs
 
+SPELT_OUT = "«", "»"
 _PLANNED_STEPS = 200
 _REPEATED_TOKEN = re.compile(r"(<[^<>]{1,40}>)\1{3,}")
 
@@ -37,6 +39,8 @@ class Example:
     origin: str
     parts: list[tuple[str, bool]]
     """Runs of text, and whether each is trained."""
+    has_spelt_out_tokens: bool = False
+    """Whether `SPELT_OUT` marks special-token text that is not the token."""
 
 
 @dataclass
@@ -56,18 +60,31 @@ class DataReport:
     """Why training would refuse this data."""
 
 
-def _example(origin: str, sequence: Sequence, decode: Callable[[list[int]], str]) -> Example:
-    parts, shown, count = [], "", 0
+def _mark_spelt_out(text: str, ids: list[int], literal: LiteralTokenizer, decode: Callable[[list[int]], str]) -> str:
+    """Special-token text that `ids` spell in ordinary tokens would look just like the token."""
+    is_spelt: list[bool] = []
+    for is_special, run in groupby(ids, key=literal.special.__contains__):
+        is_spelt += [not is_special] * len(literal.special_text.findall(decode(list(run))))
+    in_turn = iter(is_spelt)
+    return literal.special_text.sub(lambda found: found[0].join(SPELT_OUT) if next(in_turn, False) else found[0], text)
+
+
+def _example(origin: str, sequence: Sequence, literal: LiteralTokenizer, decode: Callable[[list[int]], str]) -> Example:
+    example = Example(origin, [])
+    shown = ""
+    stop = 0
     for trained, run in groupby(sequence.trained.tolist()):
+        start = stop
+        stop += len(list(run))
         # Decoding from the start keeps the spaces that some tokenizers drop at the beginning of a text.
-        count += len(list(run))
-        text = decode(sequence.tokens[:count].tolist())
-        part = text[len(shown) :]
+        text = decode(sequence.tokens[:stop].tolist())
+        part = _mark_spelt_out(text[len(shown) :], sequence.tokens[start:stop].tolist(), literal, decode)
+        example.has_spelt_out_tokens |= part != text[len(shown) :]
         if sequence.media:
             part = _REPEATED_TOKEN.sub(lambda same: f"{same[1]}(x{len(same[0]) // len(same[1])})", part)
-        parts.append((part, trained))
+        example.parts.append((part, trained))
         shown = text
-    return Example(origin, parts)
+    return example
 
 
 def pack_sizes(dataset: Splits[Any], batch_size: int, capacity: int, ranks: int) -> list[list[int]]:
@@ -111,7 +128,8 @@ def describe(
     dataset: Dataset, batch_size: int, capacity: int, ranks: int, examples: int, decode: Callable[[list[int]], str]
 ) -> DataReport:
     first = dataset.train.take(0, min(examples, len(dataset.train)))
-    shown = [_example(first[n].origin, s, decode) for n in range(len(first)) for s in first[n].sequences]
+    literal = dataset.encoder.literal
+    shown = [_example(first[n].origin, s, literal, decode) for n in range(len(first)) for s in first[n].sequences]
     report = summarise(dataset, batch_size, capacity, ranks, shown)
     if dataset.encoder.media:
         for source, (_, index) in zip(report.sources, dataset.indexes, strict=True):

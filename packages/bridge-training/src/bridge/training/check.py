@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from rich.console import Console
 from rich.text import Text
 
-from bridge.data.report import DataReport, Example
+from bridge.data.report import SPELT_OUT, DataReport, Example
 from bridge.training.checkpoint import MAX_PART_BYTES
 from bridge.training.config import ConfigContainer
 from bridge.training.console import printable, say
@@ -54,7 +54,10 @@ def _show_example(example: Example) -> None:
     text = Text()
     for part, trained in example.parts:
         text.append(printable(part).join(_MARKS) if trained else printable(part), "bold green" if trained else "dim")
-    say(f"\n{example.origin} ({'trained tokens'.join(_MARKS)})")
+    legend = "trained tokens".join(_MARKS)
+    if example.has_spelt_out_tokens:
+        legend += ", " + "a special token, spelt out as text".join(SPELT_OUT)
+    say(f"\n{example.origin} ({legend})")
     Console(file=sys.stdout, soft_wrap=True).print(text)
 
 

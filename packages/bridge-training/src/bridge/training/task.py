@@ -92,6 +92,10 @@ class Task(ABC):
     def identity(self) -> dict[str, Any]:
         """Plain values, by config key, that may not change between a checkpoint and its resumption."""
 
+    def data_files(self) -> list[Path]:
+        """The files that the rows come from, where the task knows them."""
+        return []
+
     @abstractmethod
     def layout_problem(self, parallel: ParallelConfig) -> str | None:
         """Why the model cannot be divided this way, if it cannot."""

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from bridge.data.chat.sources import chat_template_source
 from bridge.data.dataset import Rows
-from bridge.data.encoder import Encoder, chat_template_source
+from bridge.data.encoder import Encoder
 from bridge.data.index import Sample
 from bridge.errors import ConfigError
 from bridge.models.language import inference
@@ -178,7 +179,7 @@ class OmniTask(MediaTask):
             super().save_assets(folder / folder_of("language"))
             exporting.save_towers(self.whole, folder)
             return
-        stops = self.whole.whole.generation_settings(self.dataset.encoder.end_of_turn_tokens)
+        stops = self.whole.whole.generation_settings(self.dataset.encoder)
         (folder / GENERATION_FILE).write_text(json.dumps(stops, indent=2))
         self.whole.whole.config.save_pretrained(folder)
         self.whole.processor.save_pretrained(folder)
@@ -193,8 +194,7 @@ class OmniTask(MediaTask):
         if adapter and plan:
             if not isinstance(self.whole, NemotronSource):
                 raise ConfigError("A composed model has no one base for PEFT to adapt. Export it without --adapter.")
-            for name in ("config.json", GENERATION_FILE):  # with these, loaders take it for a whole model
-                (output / name).unlink()
+            (output / "config.json").unlink()  # with it, loaders take the folder for a whole model
             plan = replace(plan, whole_modules=self._projector_modules)
             export_adapter(checkpoint, self.whole.whole, str(self.config.model.source), plan, output)
             return

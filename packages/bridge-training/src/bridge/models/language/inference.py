@@ -48,8 +48,8 @@ def continuation(model: Any, tokenizer: Any, encoder: Encoder, request: Request,
     room = getattr(model.config.get_text_config(), "max_position_embeddings", None) or len(ids) + max_new_tokens
     if len(ids) >= room:
         raise ConfigError(f"The prompt has {len(ids):,} tokens, and the model has room for {room:,}.")
-    own_stops = model.generation_config.eos_token_id
-    stops = sorted({*encoder.stop_tokens, *(own_stops if isinstance(own_stops, list) else [own_stops])} - {None})
+    own_stops = tokenizer.eos_token_id, model.generation_config.eos_token_id
+    stops = sorted({token for own in own_stops for token in encoder.stop_tokens(own)})
     tokens = torch.tensor([ids], device=model.device)
     if request.seed is not None:
         torch.manual_seed(request.seed)
@@ -63,6 +63,4 @@ def continuation(model: Any, tokenizer: Any, encoder: Encoder, request: Request,
         pad_token_id=stops[0] if stops else 0,
         **({"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}),
     )
-    return str(
-        tokenizer.decode([t for t in output[0, len(ids) :].tolist() if t not in stops], skip_special_tokens=True)
-    )
+    return encoder.reply_text([token for token in output[0, len(ids) :].tolist() if token not in stops])

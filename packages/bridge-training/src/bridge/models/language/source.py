@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 
+from bridge.data.encoder import Encoder
 from bridge.errors import ConfigError, ModelError, some_of
 from bridge.models.language.architecture import Architecture
 from bridge.models.language.families import Family, find_family
@@ -110,17 +111,15 @@ class ModelSource:
     def weights(self) -> StoredWeights:
         return self.files.weights
 
-    def generation_settings(self, stop_tokens: list[int]) -> dict[str, Any]:
-        """The source's, also stopping at `stop_tokens`: a base model's do not know its template's end of turn."""
+    def generation_settings(self, chats: Encoder | None) -> dict[str, Any]:
+        """The source's, stopping where a turn of `chats` ends: a base model's do not know their template."""
         with self._loading(GENERATION_FILE):
             stored = self.file(GENERATION_FILE)
             settings: dict[str, Any] = json.loads(stored.read_bytes()) if stored else {}
         own = settings.get("eos_token_id", getattr(self.config.get_text_config(), "eos_token_id", None))
-        stops = [
-            token
-            for token in dict.fromkeys([*(own if isinstance(own, list) else [own]), *stop_tokens])
-            if token is not None
-        ]
+        if chats is None:
+            return settings | {"eos_token_id": own, "_from_model_config": False}
+        stops = chats.stop_tokens(own)
         return settings | {"eos_token_id": stops[0] if len(stops) == 1 else stops or None, "_from_model_config": False}
 
     def is_left_out(self, name: str) -> bool:

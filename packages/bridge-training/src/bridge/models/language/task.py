@@ -21,9 +21,10 @@ import torch
 from torch import Tensor, nn
 
 from bridge.data import report
+from bridge.data.chat.sources import chat_template_source
 from bridge.data.dataset import Dataset, Rows
-from bridge.data.encoder import Encoder, Sequence, chat_template_source
-from bridge.data.index import Sample
+from bridge.data.encoder import Encoder, Sequence
+from bridge.data.index import Index, Sample
 from bridge.data.packing import plan_packs
 from bridge.errors import ConfigError
 from bridge.models.language import inference, splitting
@@ -31,6 +32,7 @@ from bridge.models.language.architecture import MOE
 from bridge.models.language.costs import Costs
 from bridge.models.language.peft_files import AdapterPlan, plan_adapters
 from bridge.models.language.source import GENERATION_FILE, ModelSource
+from bridge.training import earlier_run
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.runtime import hardware
 from bridge.training.sampling import Request
@@ -107,7 +109,9 @@ class LanguageTask(Task):
         if self.source.family is None and self.config.parallel.overlap is True:
             # Overlap waits for every parameter's gradient, and an unknown model may leave some unused.
             self.config.parallel.overlap = False
+        self.config.data.template_date = earlier_run.template_date(self.config)
         notices = self.dataset.notices() + self._position_notices(self.dataset)
+        self.config.data.template_date = self.dataset.encoder.date  # the run's folder records it
         _ = self.source.fingerprint  # downloads and checks the weights
         if self.source.family is None:
             notices.append(f"{self.source.config.model_type} runs in transformers, padded rather than packed")
@@ -133,10 +137,14 @@ class LanguageTask(Task):
 
     def identity(self) -> dict[str, Any]:
         data = {"data.shuffle": self.config.data.shuffle, "data.train": f"sha256:{self.dataset.train.fingerprint}"}
+        data |= earlier_run.RULES
         kind = {"model.backend": "megatron" if self.source.family else "transformers"}
         return (
             self._base_identity() | kind | data | (self.adapters.identity() if self.adapters else {"lora.rank": None})
         )
+
+    def data_files(self) -> list[Path]:
+        return [file for _, index in self.dataset.indexes if isinstance(index, Index) for file in index.files]
 
     def _base_identity(self) -> dict[str, Any]:
         model = self.config.model
@@ -214,8 +222,8 @@ class LanguageTask(Task):
         config = copy.deepcopy(self.source.config)
         config.architectures = [type(self.source.skeleton).__name__]
         config.save_pretrained(folder)
-        taught_stops = self.dataset.encoder.end_of_turn_tokens if self.dataset.has_chats else []
-        (folder / GENERATION_FILE).write_text(json.dumps(self.source.generation_settings(taught_stops), indent=2))
+        chats = self.dataset.encoder if self.dataset.has_chats else None
+        (folder / GENERATION_FILE).write_text(json.dumps(self.source.generation_settings(chats), indent=2))
         tokenizer = copy.copy(self.source.tokenizer)
         if self.config.data.chat_template or (tokenizer.chat_template is None and self.dataset.has_chats):
             tokenizer.chat_template = chat_template_source(tokenizer, self.config.data)
@@ -234,8 +242,7 @@ class LanguageTask(Task):
         plan = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout, saved.family)
         shutil.copytree(assets, output, dirs_exist_ok=True)
         if adapter and plan:
-            for name in ("config.json", GENERATION_FILE):  # with these, loaders take it for a whole model
-                (output / name).unlink(missing_ok=True)
+            (output / "config.json").unlink()  # with it, loaders take the folder for a whole model
             exporting.export_adapter(checkpoint, saved, str(self.config.model.source), plan, output)
             return
         if plan:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from bridge.data.attachments import Kind, Media
-from bridge.data.encoder import Sequence, chat_template_source
+from bridge.data.chat.sources import chat_template_source
+from bridge.data.encoder import Sequence
 from bridge.data.media import MAX_DECODED_BYTES, image_size
 from bridge.data.rows import BadRowError
 from bridge.errors import ModelError

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from bridge.data.chat.sources import chat_template_source
 from bridge.data.dataset import Rows
-from bridge.data.encoder import Encoder, Sequence, chat_template_source
+from bridge.data.encoder import Encoder, Sequence
 from bridge.data.index import Sample
 from bridge.errors import ConfigError
 from bridge.models.language import inference

@@ -1,0 +1,171 @@
+"""Finds where a template put each passage of a chat.
+
+The chat is rendered once more with a numbered tag on both sides of every passage. If the text is the same without
+the tags, they give exact places, however the template moved, quoted or trimmed things. Nothing is searched for, so
+nothing that a message says can move a label. A template that reacts to the tags is asked about one passage at a time.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal
+
+from bridge.data.attachments import ANY_MARK
+from bridge.data.chat.template import MARKER, ChatTemplate
+from bridge.data.messages import Message
+from bridge.data.records import Chat
+
+type Span = tuple[int, int]
+type PassageKind = Literal["text", "reasoning", "tool call"]
+
+THINK_TAGS = ("<think>", "</think>")
+"""How rows write reasoning inside a reply's text. Templates cut a reply at these, so each side is a passage."""
+
+_DIVIDER = re.compile(f"({'|'.join(THINK_TAGS)}|{ANY_MARK.pattern})")
+_TAG = re.compile(f"{MARKER}(\\d*)([][()]){MARKER}")
+
+
+@dataclass
+class Passage:
+    """A stretch of a message's words, or the name in a tool call."""
+
+    turn: int
+    kind: PassageKind
+    words: str
+    """Empty for a tool's result that is not text."""
+    spans: list[Span] = field(default_factory=list)
+    """Each place where the template wrote it."""
+    is_whole: bool = True
+
+
+class Tagged:
+    """A chat with tags around its passages, or around passage number `only`."""
+
+    def __init__(self, chat: Chat, only: int | None = None) -> None:
+        self.passages: list[Passage] = []
+        self._only = only
+        self.chat = Chat([self._message(turn, message) for turn, message in enumerate(chat.messages)], chat.tools)
+
+    def up_to(self, turn: int) -> Chat:
+        return Chat(self.chat.messages[:turn], self.chat.tools)
+
+    def _tag(self, turn: int, kind: PassageKind, text: str) -> str:
+        words = text.strip()
+        if not words:
+            return text
+        number = len(self.passages)
+        self.passages.append(Passage(turn, kind, words))
+        if self._only not in (None, number):
+            return text
+        # Inside the spaces, which templates trim.
+        return text.replace(words, f"{MARKER}{number}({MARKER}{words}{closing_tag(number)}", 1)
+
+    def _content(self, turn: int, message: Message) -> object:
+        content = message["content"]
+        if not isinstance(content, str):
+            stand_in = self._tag(turn, "text", "x")
+            self.passages[-1].words = ""
+            return stand_in if MARKER in stand_in else content
+        pieces = _DIVIDER.split(content)
+        for place in range(0, len(pieces), 2):
+            is_reasoning = message["role"] == "assistant" and THINK_TAGS[1] in pieces[place + 1 :]
+            pieces[place] = self._tag(turn, "reasoning" if is_reasoning else "text", pieces[place])
+        return "".join(pieces)
+
+    def _message(self, turn: int, message: Message) -> Message:
+        tagged = dict(message)
+        if "reasoning_content" in message:
+            tagged["reasoning_content"] = self._tag(turn, "reasoning", message["reasoning_content"])
+        tagged["content"] = self._content(turn, message)
+        if "tool_calls" in message:
+            tagged["tool_calls"] = []
+            for call in message["tool_calls"]:
+                name = self._tag(turn, "tool call", call["function"]["name"])
+                tagged["tool_calls"].append(call | {"function": call["function"] | {"name": name}})
+        return tagged
+
+
+def closing_tag(number: int) -> str:
+    return f"{MARKER}{number}){MARKER}"
+
+
+def without_tags(text: str) -> str:
+    return _TAG.sub("", text)
+
+
+def shared_prefix(first: str, second: str) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _shared_suffix(first: str, second: str) -> int:
+    return shared_prefix(first[::-1], second[::-1])
+
+
+def _tag_places(tagged_text: str) -> dict[str, list[int]]:
+    """Where each tag, such as `3(`, stands in the text without tags."""
+    places = defaultdict(list)
+    removed = 0
+    for tag in _TAG.finditer(tagged_text):
+        places[tag[1] + tag[2]].append(tag.start() - removed)
+        removed += len(tag[0])
+    return places
+
+
+def _read_tags(passage: Passage, number: int, places: dict[str, list[int]], text: str) -> None:
+    starts, stops = places[f"{number}("], places[f"{number})"]
+    length = len(passage.words)
+    passage.is_whole = bool(starts and stops)
+    if passage.is_whole:
+        passage.spans = list(zip(starts, stops, strict=False))
+    elif starts:
+        passage.spans = [
+            (start, start + shared_prefix(text[start : start + length], passage.words)) for start in starts
+        ]
+    else:
+        passage.spans = [(stop - _shared_suffix(text[:stop], passage.words), stop) for stop in stops]
+
+
+def _locate_by_difference(passage: Passage, text: str, tagged_text: str | None, earliest: int) -> None:
+    """For a passage whose tags change more than themselves, or that the template refuses with tags."""
+    start, stop = earliest, len(text)
+    if tagged_text is not None:
+        start = shared_prefix(text, tagged_text)
+        stop -= _shared_suffix(text[start:], tagged_text[start:])
+    for origin in (max(start, earliest), start):
+        found = text.find(passage.words, origin)
+        if passage.words and 0 <= found <= stop:
+            passage.spans = [(found, found + len(passage.words))]
+            return
+    passage.spans = [(start, start if tagged_text is None else stop)]
+
+
+def locate(template: ChatTemplate, chat: Chat, text: str) -> Tagged:
+    """Fills in where each passage is in `text`, which is the rendered chat."""
+    tagged = Tagged(chat)
+    tagged_text = template.try_render(tagged.chat)
+    if tagged_text is not None and without_tags(tagged_text) == text:
+        places = _tag_places(tagged_text)
+        for number, passage in enumerate(tagged.passages):
+            _read_tags(passage, number, places, text)
+        return tagged
+
+    earliest = 0
+    for number, passage in enumerate(tagged.passages):
+        tagged_text = template.try_render(Tagged(chat, only=number).chat)
+        if tagged_text is not None and without_tags(tagged_text) == text:
+            _read_tags(passage, number, _tag_places(tagged_text), text)
+        else:
+            _locate_by_difference(passage, text, tagged_text, earliest)
+        if passage.spans:
+            earliest = passage.spans[0][1]
+    return tagged
+
+
+def generation_blocks(template: ChatTemplate, chat: Chat, text: str) -> list[Span] | None:
+    """What the template's own `generation` markers enclose, if it has any that can be placed."""
+    shown = template.try_render(chat, show_blocks=True) if template.has_blocks else None
+    if shown is None or without_tags(shown) != text:
+        return None
+    places = _tag_places(shown)
+    return list(zip(places["["], places["]"], strict=False))
