@@ -27,6 +27,8 @@ def permute(places: Integers, size: int, key: str) -> Integers:
 
     A Feistel network permutes the next power of four; results past `size` go through it again.
     """
+    if size == 1:  # the loop below would go round many times to find this
+        return np.zeros_like(places)
     half = np.uint64(max(((size - 1).bit_length() + 1) // 2, 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
     round_keys = np.frombuffer(hashlib.shake_128(key.encode()).digest(8 * _ROUNDS), "<u8")
