@@ -6,6 +6,8 @@ import re
 
 import pytest
 
+from harness.plugins import remember_entry_points
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="where the tests train")
@@ -14,7 +16,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # toy models gain nothing from a second thread
+    os.environ["OMP_NUM_THREADS"] = "1"  # on any number of cores, sums are then added in one order
+    remember_entry_points()
     gc.disable()  # until the tests and their libraries are imported
     on_cpu = config.getoption("device") == "cpu"
     # A run's default follows from the processor, and no test's result may.
@@ -41,8 +44,19 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # every run ends with a collection, which need not search the libraries
+    gc.freeze()
     gc.enable()
+
+
+def pytest_runtest_setup():
+    # Every run ends with a collection, which takes a second if it has to search the libraries.
+    # Once is not enough: tests import more of them, and Energon's loader unfreezes everything.
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -114,16 +128,16 @@ def workers():
 
 @pytest.fixture(scope="session")
 def run(need_devices, workers):
-    """Trains a config on real ranks, and returns its metrics."""
-    from bridge.training.train import train
+    """Trains a config on real ranks, and returns its metrics. A run that is set to compile fails unless it does."""
+    from harness.compiling import train_as_configured
     from harness.runs import read_metrics
 
     def train_on(config, ranks=1, callbacks=()):
         need_devices(ranks)
         if ranks == 1:
-            train(config, callbacks)
+            train_as_configured(config, callbacks)
         else:
-            workers.run(ranks, train, config, callbacks)
+            workers.run(ranks, train_as_configured, config, callbacks)
         return read_metrics(config.output)
 
     return train_on

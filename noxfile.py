@@ -13,11 +13,11 @@ import nox
 ROOT = Path(__file__).parent.resolve()
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
 # Toy models gain nothing from a second thread, so a second core runs other tests.
-SIDE_BY_SIDE, ONE_THREAD = ("--numprocesses=2", "--dist=worksteal"), {"OMP_NUM_THREADS": "1"}
+SIDE_BY_SIDE = ("--numprocesses=2", "--dist=worksteal")
 OLDEST = ("torch==2.11.*", "transformers==5.17.*")
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "tests", "integration"]
+nox.options.sessions = ["lint", "types", "tests"]
 
 
 def python(session: nox.Session, *arguments: str, **environment: str) -> None:
@@ -40,36 +40,42 @@ def lint(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("package", PACKAGES, ids=PACKAGES)
-def types(session: nox.Session, package: str) -> None:
-    """mypy on one package's source."""
-    sources = os.pathsep.join(f"packages/{name}/src" for name in PACKAGES)
-    python(session, "mypy", f"packages/{package}/src", MYPYPATH=sources)
+def types(session: nox.Session) -> None:
+    """mypy on every package's source."""
+    sources = [f"packages/{package}/src" for package in PACKAGES]
+    python(session, "mypy", *sources, MYPYPATH=os.pathsep.join(sources))
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Each package's tests, or those of the paths given."""
-    python(session, "pytest", *SIDE_BY_SIDE, *(session.posargs or ["packages"]), **ONE_THREAD)
+    """Every test that is not marked slow, or those of the paths given."""
+    python(session, "pytest", *SIDE_BY_SIDE, *session.posargs)
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """The tests marked slow, such as the rest of the matrix of models and layouts."""
+    python(session, "pytest", *SIDE_BY_SIDE, "-m", "slow", *session.posargs)
 
 
 @nox.session
 def integration(session: nox.Session) -> None:
-    """The equalities, on real CPU ranks."""
-    python(session, "pytest", *SIDE_BY_SIDE, "tests-integration", *session.posargs, **ONE_THREAD)
+    """The part of `tests` that checks the equalities, on real CPU ranks."""
+    python(session, "pytest", *SIDE_BY_SIDE, "tests-integration", *session.posargs)
 
 
 @nox.session
 def gpu_integration(session: nox.Session) -> None:
-    """The same on CUDA, with models made on the spot."""
-    python(session, "pytest", "tests-integration", "--device=cuda", *session.posargs, HF_HUB_OFFLINE="1")
+    """The same on CUDA, slow tests included, with models made on the spot."""
+    options = ("--device=cuda", "-m", "slow or not slow")
+    python(session, "pytest", "tests-integration", *options, *session.posargs, HF_HUB_OFFLINE="1")
 
 
 @nox.session(venv_backend="uv")
 def oldest(session: nox.Session) -> None:
-    """Every test, on the oldest torch and transformers that are supported."""
+    """`tests`, on the oldest torch and transformers that are supported."""
     session.install("--group=dev", *(f"--editable=packages/{package}" for package in PACKAGES), *OLDEST)
-    session.run("pytest", *SIDE_BY_SIDE, *session.posargs, env=ONE_THREAD)
+    session.run("pytest", *SIDE_BY_SIDE, *session.posargs)
 
 
 @nox.session
@@ -81,13 +87,13 @@ def installs(session: nox.Session) -> None:
 @nox.session
 def kills(session: nox.Session) -> None:
     """Kills the tiny recipes, hangs up on them and fails their writes. Each must give an unbroken run's losses."""
-    tool(session, "release.kills", *session.posargs, **ONE_THREAD)
+    tool(session, "release.kills", *session.posargs, OMP_NUM_THREADS="1")
 
 
 @nox.session
 def damage(session: nox.Session) -> None:
     """Damages checkpoints, indexes, shards and assets. Each time gives the clean result or one message."""
-    tool(session, "release.damage", *session.posargs, **ONE_THREAD)
+    tool(session, "release.damage", *session.posargs, OMP_NUM_THREADS="1")
 
 
 @nox.session

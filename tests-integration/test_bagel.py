@@ -16,6 +16,7 @@ from bridge.training.sampling import Request
 from bridge.training.task import create_task
 from bridge.training.verify import verify
 from harness.bagel import model_case, run_case, tiny_config
+from harness.compiling import need_cpu_attention
 from harness.inspection import features, flattened, inspected, read_statistics
 from harness.runs import assert_same_run, column, stored_tensors
 
@@ -33,6 +34,8 @@ def test_the_official_outputs_on_this_device():
 def test_attention_equals_the_dense_mask(kind, dtype, tolerance):
     if kind is not attention.VariableLengthAttention and device_type() == "cuda":
         pytest.skip("only CPUs use it")
+    if kind is attention.CompiledCpuAttention:
+        need_cpu_attention()
     torch.manual_seed(0)
     for draw in map(random.Random, range(6)):
         lengths = [[draw.choice([2, 3, 7, 70]) for _ in range(draw.randint(0, 5))] for _ in range(4)] + [[2, 600]]

@@ -1,5 +1,6 @@
 """The kernels that a device picks by itself, against plain references."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from bridge.nn.experts import grouped_linear
 from bridge.nn.segments import Segments
 from bridge.training.export import export
 from bridge.training.overrides import override
+from harness.compiling import really_cpu_attention
 from harness.runs import assert_same_run, column, load_plainly
 
 
@@ -39,7 +41,8 @@ def test_attention_in_bf16(device, options, key_heads, size, compiled):
     segments = Segments.of([1, 130, 7, 300]).to(device)
     inputs = [torch.randn(438, heads, size, device=device) for heads in (4, key_heads, key_heads)]
     fast, plain = (partial(kernel, segments=segments, **options) for kernel in (attend, reference_attention))
-    with compiled_kernels(compiled):
+    uses_cpu_kernel = compiled and device.type == "cpu"
+    with compiled_kernels(compiled), really_cpu_attention() if uses_cpu_kernel else nullcontext():
         assert_close_in_bf16(fast, plain, *inputs)
 
 
@@ -57,6 +60,12 @@ def test_grouped_products_in_bf16(device):
 def test_compiled_equals_eager(configure, run, model):
     packs = {"train.micro_batch_tokens": 200}
     assert_same_run(run(configure(packs | {"model.compile": True}, model)), run(configure(packs, model)))
+
+
+def test_that_comparison_fails_without_a_compiler(configure, run, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(AssertionError, match="nothing compiled has run"):
+        run(configure({"model.compile": True, "train.steps": 1}))
 
 
 @pytest.mark.parametrize("fp8", [None, "tensorwise"])

@@ -5,6 +5,7 @@ import signal
 import subprocess
 
 import pytest
+import torch.distributed as dist
 
 from bridge.training.runtime.hardware import is_fast_at_bf16
 from harness.forks import BRIDGE, Forked, run_forked
@@ -39,6 +40,22 @@ def test_it_launches_ranks_that_train_as_any_others(configure, run, need_devices
     result = run_forked([*BRIDGE, "train", tmp_path / "run.yaml", "--nproc", 2])
     assert (result.returncode, result.stderr) == (0, "")
     assert_same_run(read_metrics(config.output), run(configure()))
+
+
+def test_the_ranks_of_torchrun_need_no_imports_either(pytestconfig, tmp_path):
+    if pytestconfig.getoption("device") == "cuda":
+        pytest.skip("CUDA does not survive a fork")
+    script = tmp_path / "rank.py"
+    script.write_text("import sys; print('megatron.core' in sys.modules)")
+    on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    result = run_forked(["-m", "torch.distributed.run", *on_loopback, script])
+    assert (result.returncode, result.stdout) == (0, "True\n")
+
+
+def test_ranks_that_leave_at_once_do_not_cut_off_those_still_joining(workers, need_devices):
+    need_devices(3)
+    for _ in range(20):
+        assert workers.run(3, dist.get_rank) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("is_fast", [False, True])

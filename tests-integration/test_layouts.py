@@ -1,6 +1,7 @@
 """How a step is packed and divided changes its speed and nothing else."""
 
 import functools
+import itertools
 
 import pytest
 
@@ -28,6 +29,24 @@ EXPERT_LAYOUTS = {
     "expert-2-pipeline-2": (4, {"expert": 2, "pipeline": 2}),
     "expert-4-context-2-overlapped": (4, {"expert": 4, "context": 2, "overlap": True}),
 }
+MATRIX = [*itertools.product(MODELS, LAYOUTS), *itertools.product(MODELS[1:], EXPERT_LAYOUTS)]
+# Every layout once, and every model with every kind of parallelism. The rest of the matrix is marked slow.
+PAIRWISE = [
+    ("llama", "data-3-overlapped"),
+    ("llama", "pipeline-2"),
+    ("llama", "context-4"),
+    ("llama", "tensor-2-pipeline-2"),
+    ("qwen3_moe", "tensor-2-context-2"),
+    ("qwen3_moe", "data-2-pipeline-2-overlapped"),
+    ("qwen3_moe", "expert-2"),
+    ("qwen3_moe", "expert-2-tensor-2"),
+    ("nemotron_h", "data-2"),
+    ("nemotron_h", "tensor-2"),
+    ("nemotron_h", "pipeline-3"),
+    ("nemotron_h", "context-2"),
+    ("nemotron_h", "expert-2-pipeline-2"),
+    ("nemotron_h", "expert-4-context-2-overlapped"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +72,8 @@ def test_packing_accumulation_and_recomputation(configure, run, one_process, mod
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        *((model, layout) for model in MODELS for layout in LAYOUTS),
-        *((model, layout) for model in MODELS[1:] for layout in EXPERT_LAYOUTS),
+        *PAIRWISE,
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in MATRIX if case not in PAIRWISE),
         ("llama-biases", "tensor-2"),
         ("qwen3", "tensor-2-pipeline-2"),
         ("qwen2", "pipeline-3"),
@@ -68,6 +87,14 @@ def test_layout_equals_one_process(configure, run, one_process, model, layout):
     assert_same_run(steps, one_process(model))
     for name in one_process(model)[-1].keys() & {"val_loss", "load_balancing_loss"}:
         assert steps[-1][name] == pytest.approx(one_process(model)[-1][name], abs=1e-4)
+
+
+def test_the_quick_cases_have_every_layout_and_pair_each_model_with_each_kind_of_parallelism():
+    def pairs(cases):
+        return {(model, word) for model, layout in cases for word in layout.split("-") if word.isalpha()}
+
+    assert {layout for _, layout in PAIRWISE} == {layout for _, layout in MATRIX}
+    assert pairs(PAIRWISE) == pairs(MATRIX)
 
 
 def test_uneven_stages(configure, run, one_process):

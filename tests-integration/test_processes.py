@@ -14,6 +14,7 @@ import pytest
 from bridge.errors import CheckpointError
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.overrides import override
+from bridge.training.runtime.watchdog import BEAT_SECONDS
 from harness.accidents import free_port
 from harness.forks import BRIDGE, Forked
 from harness.runs import assert_same_run, column, read_metrics
@@ -118,11 +119,19 @@ def test_sigkill_costs_nothing_but_time(configure, run, start, moment):
     assert all(path.name.startswith("step-") for path in folder.checkpoints.iterdir())
 
 
-@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 1), (signal.SIGTERM, 2)])
-def test_a_signal_saves_and_exits(configure, run, start, need_devices, number, ranks):
+@pytest.mark.parametrize(
+    ("number", "ranks", "fresh"),
+    [
+        (signal.SIGINT, 1, True),
+        (signal.SIGTERM, 2, False),
+        pytest.param(signal.SIGTERM, 2, True, marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_saves_and_exits(configure, run, start, need_devices, number, ranks, fresh):
+    """A fresh interpreter has to silence the libraries itself."""
     need_devices(ranks)
     config = configure(ENDLESS | {"checkpoint.every": None, "logging.tensorboard": True})
-    process = start(config, "--nproc", str(ranks), fresh=True)  # so that it has to silence the libraries itself
+    process = start(config, "--nproc", str(ranks), fresh=fresh)
     wait_until(lambda: steps_done(config) >= 2, process)
     process.send_signal(number)
     assert process.wait(PATIENCE) == 128 + number
@@ -185,6 +194,7 @@ def test_a_rank_that_falls_silent_is_given_up(configure, two_nodes, tmp_path):
     config = configure(ENDLESS)
     first, second = two_nodes(config, tmp_path / "impatient.py")
     wait_until(lambda: steps_done(config) >= 1, first)
+    time.sleep(3 * BEAT_SECONDS)  # a rank counts as starting, and gets longer, until a beat says that it has joined
     for rank in children(second):
         rank.suspend()  # its sockets stay open, as those of a node without power seem to
     assert first.wait(PATIENCE) != 0

@@ -12,8 +12,28 @@ jobs:
   tests:
     uses: ./.github/workflows/tests.yml
 
+  slow:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: astral-sh/setup-uv@v7
+      - run: uv run nox -s slow
+
+  bf16:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: astral-sh/setup-uv@v7
+      - run: uv run nox -s tests -- --precision=bf16
+
   build:
-    needs: tests
+    needs: [tests, slow, bf16]
     runs-on: ubuntu-latest
     outputs:
       package: ${{ steps.build.outputs.package }}

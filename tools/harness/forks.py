@@ -161,19 +161,22 @@ def _run_command(arguments: list[str], environment: dict[str, str], cwd: Path, *
         os.dup2(number, standard)
         os.close(number)
     if not torch.cuda.is_available():
-        subprocess.Popen = _ForkingPopen  # type: ignore[misc]
+        _fork_python_children()
     _act_as_python(arguments, environment)
 
 
-class _ForkingPopen(subprocess.Popen[Any]):
-    """Runs a Python command in the child that `Popen` forks, in place of loading a new interpreter there."""
+def _fork_python_children() -> None:
+    """Has `Popen` run a Python command in the child that it forks, in place of loading a new interpreter there."""
+    start = subprocess.Popen.__init__
 
-    def __init__(self, args: Any, *more: Any, **options: Any) -> None:
+    def start_forked(self: Any, args: Any, *more: Any, **options: Any) -> None:
         is_python = not isinstance(args, str) and args[0] == sys.executable
         if is_python and not options.get("pass_fds"):
             arguments = [str(argument) for argument in args[1:]]
             options["preexec_fn"] = functools.partial(_skip_exec, arguments, options.get("env") or os.environ)
-        super().__init__(args, *more, **options)
+        start(self, args, *more, **options)
+
+    subprocess.Popen.__init__ = start_forked  # on the class itself, which torchrun has already imported by name
 
 
 def _skip_exec(arguments: list[str], environment: Mapping[str, str]) -> NoReturn:

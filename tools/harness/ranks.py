@@ -1,5 +1,6 @@
 """Worker processes that outlive a test, and keep what they have imported and compiled."""
 
+import gc
 import os
 import tempfile
 import traceback
@@ -16,6 +17,14 @@ from harness.forks import process_context, replace_environment
 TIMEOUT_SECONDS = 240
 
 
+def _join(store: dist.Store, rank: int, ranks: int) -> None:
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+    # Otherwise a rank whose call fails at once hangs up while another is still connecting.
+    store.set(f"joined/{rank}", "")
+    store.wait([f"joined/{other}" for other in range(ranks)])
+
+
 def _serve(rank: int, connection: Connection) -> None:
     own = {"OMP_NUM_THREADS": "1", "RANK": str(rank), "LOCAL_RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"}
     while True:
@@ -24,8 +33,7 @@ def _serve(rank: int, connection: Connection) -> None:
         except EOFError:
             return
         replace_environment(environment | own)
-        backend = "nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
+        _join(dist.FileStore(store, ranks), rank, ranks)
         try:
             outcome = function(*arguments)
         except UserError as error:
@@ -35,6 +43,9 @@ def _serve(rank: int, connection: Connection) -> None:
             return
         dist.destroy_process_group()
         connection.send(outcome)
+        del outcome
+        gc.collect()
+        gc.freeze()  # so that the collection at the end of a run skips what this call has imported
 
 
 class Ranks:

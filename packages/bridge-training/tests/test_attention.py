@@ -1,4 +1,5 @@
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,13 +9,14 @@ from bridge.nn.attention import attend, reference_attention, varlen_attention
 from bridge.nn.compiling import compiled_kernels
 from bridge.nn.cpu_attention import cpu_attention
 from bridge.nn.segments import Segments
+from harness.compiling import really_cpu_attention
 from harness.gradients import with_gradients
 
 
 @pytest.fixture(params=[False, True], ids=["eager", "compiled"])
 def each_kernel(request):
     torch.manual_seed(0)
-    with compiled_kernels(request.param):
+    with compiled_kernels(request.param), really_cpu_attention() if request.param else nullcontext():
         yield
 
 
@@ -90,7 +92,7 @@ def test_threads_give_the_same_bits_every_time(set_threads):
     set_threads(4)
     segments = Segments.of([700, 30])
     inputs = random_inputs(segments, 4, 1, 16)
-    with compiled_kernels(True):
+    with compiled_kernels(True), really_cpu_attention():
         first, *others = (results(attend, inputs, segments) for _ in range(5))
     torch.testing.assert_close(others, [first] * 4, atol=0, rtol=0)
 

@@ -12,6 +12,7 @@ from bridge.nn.functional import rms_norm
 from bridge.nn.pieces import Piece
 from bridge.nn.segments import Segments
 from bridge.nn.state_space import scan
+from harness.compiling import really_compiled
 from harness.gradients import with_gradients
 
 
@@ -59,7 +60,7 @@ def test_new_pack_lengths_do_not_recompile():
     # On a CPU, sums over more than 4,096 values get a second, more careful kernel.
     for tokens, graphs in [(24, 1), (7, 1), (300, 1), (4096, 1), (5000, 2), (9000, 2)]:
         x = torch.randn(tokens, 1, 24, requires_grad=True)
-        with compiled_kernels(True):
+        with compiled_kernels(True), really_compiled():
             actual = with_gradients(rms_norm(x, weight, 1e-5), (x, weight))
         torch.testing.assert_close(
             actual, with_gradients(F.rms_norm(x, (24,), weight, 1e-5), (x, weight)), atol=1e-3, rtol=1e-4

@@ -7,6 +7,7 @@ from megatron.core.pipeline_parallel import schedules
 from bridge.training.callbacks import Callback
 from bridge.training.runtime import cpu
 from bridge.training.train import train
+from harness.runs import read_metrics
 
 
 def test_only_megatron_sees_the_stand_in_and_only_meanwhile():
@@ -32,7 +33,9 @@ def test_a_run_leaves_torch_as_it_was(configure):
     assert not torch.distributed.is_initialized()
 
 
-def test_without_a_compiler_it_says_so_once_and_runs(configure, run, monkeypatch, capsys):
+def test_without_a_compiler_it_says_so_once_and_runs(configure, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert len(run(configure({"model.compile": True}))) == 3
+    config = configure({"model.compile": True})
+    train(config)
+    assert len(read_metrics(config.output)) == 3
     assert capsys.readouterr().out.count("no C++ compiler found") == 1
