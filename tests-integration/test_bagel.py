@@ -10,6 +10,7 @@ from PIL import Image
 from bridge.models.bagel import tiny
 from bridge.models.bagel.data.batches import attention_mask
 from bridge.models.bagel.nn import attention
+from bridge.nn.compiling import compiled_kernels
 from bridge.training.export import export, generate
 from bridge.training.runtime.hardware import device_type
 from bridge.training.sampling import Request
@@ -27,14 +28,10 @@ def test_the_official_outputs_on_this_device():
         torch.testing.assert_close(output, case.expected[name], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "kind", [attention.BatchedAttention, attention.CompiledCpuAttention, attention.VariableLengthAttention]
-)
+@pytest.mark.parametrize("is_compiled", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.1)])
-def test_attention_equals_the_dense_mask(kind, dtype, tolerance):
-    if kind is not attention.VariableLengthAttention and device_type() == "cuda":
-        pytest.skip("only CPUs use it")
-    if kind is attention.CompiledCpuAttention:
+def test_attention_equals_the_dense_mask(is_compiled, dtype, tolerance):
+    if is_compiled and device_type() == "cpu":
         need_cpu_attention()
     torch.manual_seed(0)
     for draw in map(random.Random, range(6)):
@@ -50,8 +47,11 @@ def test_attention_equals_the_dense_mask(kind, dtype, tolerance):
         expected[rows[:-3]] = ((query @ key.mT / 4).masked_fill(~visible, -torch.inf).softmax(-1) @ value).transpose(
             0, 1
         )
-        planned = kind(attention.runs_of(lengths, modes, rows), len(rows)).to(torch.device(device_type()))
-        output = planned(*(x.to(device_type(), dtype) for x in inputs)).float().cpu()
+        planned = attention.SplitAttention(attention.runs_of(lengths, modes, rows), len(rows)).to(
+            torch.device(device_type())
+        )
+        with compiled_kernels(is_compiled):
+            output = planned(*(x.to(device_type(), dtype) for x in inputs)).float().cpu()
         results = [[y, *torch.autograd.grad(y, inputs, upstream)] for y in (output, expected)]
         torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 

@@ -74,39 +74,44 @@ def time_packing(dense_masks: bool, batches: int) -> tuple[float, float]:
 def _with_dense_masks() -> Any:
     """Swaps in the official attention: an additive mask over each whole sample, and keys repeated for each head."""
     import numpy as np
+    import torch
     import torch.nn.functional as F
 
     from bridge.models.bagel.data.batches import attention_mask
-    from bridge.models.bagel.nn.attention import Run, SplitAttention, plan_attention
+    from bridge.models.bagel.nn.attention import Run, SplitAttention
 
-    class DenseAttention(SplitAttention):
-        def __init__(self, runs: list[Run], rows: int) -> None:
-            self.masks, calls = [], []
-            for number, group in itertools.groupby(runs, key=lambda run: run.sample):
+    class DenseAttention:
+        def __init__(self, runs: list[Run]) -> None:
+            self.samples = []
+            for _, group in itertools.groupby(runs, key=lambda run: run.sample):
                 own = list(group)
                 seen = [len(later.keys) - len(later.queries) == len(run.keys) for run, later in itertools.pairwise(own)]
                 modes = [
                     "causal" if r.is_causal else "full" if s else "noise"
                     for r, s in zip(own, [*seen, True], strict=True)
                 ]
-                self.masks.append(attention_mask([len(run.queries) for run in own], modes))
-                tokens = np.concatenate([run.queries for run in own])
-                calls.append([Run(tokens, tokens, False, number)])
-            self._gather_for(calls, rows)
+                rows = torch.from_numpy(np.concatenate([run.queries for run in own]))
+                self.samples.append((rows, attention_mask([len(run.queries) for run in own], modes)))
 
-        def _call(self, number: int, query: Any, key: Any, value: Any) -> Any:
-            self.masks[number] = self.masks[number].to(query)
-            q, k, v = (
-                x.repeat_interleave(query.shape[1] // x.shape[1], 1).transpose(0, 1)[None] for x in (query, key, value)
-            )
-            return F.scaled_dot_product_attention(q, k, v, self.masks[number])[0].transpose(0, 1)
+        def to(self, device: Any) -> Any:
+            self.samples = [(rows.to(device), mask.to(device)) for rows, mask in self.samples]
+            return self
 
-    def plan(runs: Iterator[Run], rows: int, device: Any) -> SplitAttention:
+        def __call__(self, query: Any, key: Any, value: Any) -> Any:
+            outputs = []
+            for rows, mask in self.samples:
+                own = (x[rows].repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (query, key, value))
+                by_head = (x.transpose(0, 1)[None] for x in own)
+                outputs.append(F.scaled_dot_product_attention(*by_head, mask.to(query.dtype))[0].transpose(0, 1))
+            all_rows = torch.cat([rows for rows, _ in self.samples])
+            return torch.zeros_like(query).index_copy(0, all_rows, torch.cat(outputs))
+
+    def plan(runs: Iterator[Run], rows: int) -> Any:
         listed = list(runs)
         is_vit = not any(run.is_causal for run in listed)  # which has no mask in the official code either
-        return plan_attention(iter(listed), rows, device) if is_vit else DenseAttention(listed, rows)
+        return SplitAttention(listed, rows) if is_vit else DenseAttention(listed)
 
-    return patch("bridge.models.bagel.nn.pack.plan_attention", plan)
+    return patch("bridge.models.bagel.nn.pack.SplitAttention", plan)
 
 
 @dataclass(frozen=True)

@@ -96,9 +96,7 @@ def run_case(case: ModelCase, tensor: int = 1) -> dict[str, Tensor]:
             )
         fill(parts.layout, case.weights)
         share = Share(runtime.groups.tp.rank(), tensor)
-        pack = Pack.of(case.batch, case.batch["noise"], case.shape, case.shift, runtime.device, share).to(
-            runtime.device
-        )
+        pack = Pack.of(case.batch, case.batch["noise"], case.shape, case.shift, share).to(runtime.device)
         ce, mse = model(pack, case.clean.to(runtime.device), per_label=True)
         return {"ce": ce.cpu(), "mse": torch.cat(list(map(torch.from_numpy, runtime.gather(mse.cpu().numpy()))))}
 

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bridge.nn.attention import attend, reference_attention, varlen_attention
 from bridge.nn.compiling import compiled_kernels
 from bridge.nn.cpu_attention import cpu_attention
+from bridge.nn.scoring import Scoring
 from bridge.nn.segments import Segments
 from harness.compiling import really_cpu_attention
 from harness.gradients import with_gradients
@@ -47,6 +48,8 @@ def assert_matches_the_reference(inputs, segments, **options):
         {},
         *({"window": w} for w in (1, 2, 30, 64, 65, 500)),
         {"causal": False},
+        {"key_segments": Segments.of([9, 64, 200, 301, 8])},
+        {"window": 70, "key_segments": Segments.of([9, 64, 200, 301, 8])},
         {"causal": False, "key_segments": Segments.of([3, 9, 1, 70, 5])},
     ],
     ids=lambda options: str(options)[:36],
@@ -55,6 +58,22 @@ def assert_matches_the_reference(inputs, segments, **options):
 def test_attention_matches_the_reference(each_kernel, options, key_heads):
     segments = Segments.of([1, 64, 65, 300, 7])
     assert_matches_the_reference(random_inputs(segments, 6, key_heads, 8, **options), segments, **options)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize("soft_cap", [None, 1.5])
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_scale_soft_cap_sinks_and_narrow_values(each_kernel, window, soft_cap, has_sinks):
+    segments = Segments.of([1, 130, 7])
+    query, key, value = random_inputs(segments, 6, 2, 8)
+    sinks = torch.randn(6, requires_grad=True) if has_sinks else None
+    options = {"window": window, "scoring": Scoring(0.7, soft_cap, sinks)}
+    inputs = [query, key, value, sinks] if has_sinks else [query, key, value]
+    actual, expected = (
+        with_gradients(kernel(query, key, value[..., :5], segments, **options), inputs)
+        for kernel in (attend, reference_attention)
+    )
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -125,3 +144,12 @@ def test_torch_accepts_the_call_to_its_gpu_kernel():
     segments = Segments.of([5, 11])
     query, key = (torch.empty(16, heads, 64, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
     assert varlen_attention(query, key, key, segments, segments, True, 4).shape == query.shape
+
+
+def test_torch_accepts_both_calls_to_its_flash_kernel():
+    segments, keys = Segments.of([5, 11]), Segments.of([9, 11])
+    shapes = (16, 4, 64), (20, 2, 64), (4,)
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True) for shape in shapes]
+    query, key, sinks = inputs
+    output = varlen_attention(query, key, key, segments, keys, True, 4, Scoring(0.5, None, sinks))
+    assert tuple(gradient.shape for gradient in torch.autograd.grad(output.sum(), inputs)) == shapes

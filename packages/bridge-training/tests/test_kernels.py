@@ -28,10 +28,25 @@ def test_the_fused_loss_matches_cross_entropy(monkeypatch, tokens, per_token):
     torch.testing.assert_close(with_gradients(actual, inputs), with_gradients(expected, inputs))
 
 
+@pytest.mark.parametrize(("scale", "soft_cap"), [(1.0, None), (0.3, None), (2.0, 3.0)])
+@pytest.mark.parametrize("per_token", [False, True])
+def test_the_fused_loss_takes_a_bias_a_scale_and_a_soft_cap(monkeypatch, scale, soft_cap, per_token):
+    monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", 500)
+    torch.manual_seed(0)
+    inputs = hidden, weight, bias = [torch.randn(shape, requires_grad=True) for shape in [(37, 16), (50, 16), (50,)]]
+    labels = torch.randint(50, (37,))
+    fused = loss.token_losses if per_token else loss.summed_loss
+    actual = fused(hidden, weight, labels, loss.Vocabulary(50), loss.Finish(bias, scale, soft_cap))
+    logits = F.linear(hidden, weight, bias) * scale
+    logits = logits if soft_cap is None else soft_cap * torch.tanh(logits / soft_cap)
+    expected = F.cross_entropy(logits, labels, reduction="none" if per_token else "sum")
+    torch.testing.assert_close(with_gradients(actual, inputs), with_gradients(expected, inputs))
+
+
 def test_all_chunks_of_logits_share_one_buffer(monkeypatch):
     monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", 500)
     seen, statistics = [], loss._statistics
-    monkeypatch.setattr(loss, "_statistics", lambda logits, labels: seen.append(logits) or statistics(logits, labels))
+    monkeypatch.setattr(loss, "_statistics", lambda logits, *rest: seen.append(logits) or statistics(logits, *rest))
     loss.token_losses(torch.randn(37, 16), torch.randn(50, 16), torch.zeros(37).long(), loss.Vocabulary(50))
     assert len(seen) == 4
     assert len({logits.data_ptr() for logits in seen}) == 1

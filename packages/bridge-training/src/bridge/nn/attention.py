@@ -1,21 +1,23 @@
 """Attention over packed segments. No token sees another segment.
 
-Queries are [tokens, heads, size]; keys and values may have fewer heads. A `window` of w lets a token
-see itself and the w - 1 before it. Cross attention passes `key_segments`, one for each query segment.
+Queries are [tokens, heads, size]. Keys and values may have fewer heads, and values may be narrower.
+A `window` of w lets a token see itself and the w - 1 before it.
+
+`key_segments` gives each query segment keys of its own. Without `causal` that is cross attention. With it,
+a segment's queries are the last of its keys, and so see all the others.
 """
 
-import functools
-import inspect
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bridge.nn.cpu_attention import cpu_attention, has_cpu_kernel
+from bridge.nn.gpu_attention import has_gpu_kernel, varlen_attention
+from bridge.nn.scoring import PLAIN, Scoring, soft_capped
 from bridge.nn.segments import Segments
 from bridge.nn.tiled_attention import tiled_attention
-
-_MAX_FLASH_HEAD_SIZE = 256
 
 
 def attend(
@@ -27,49 +29,41 @@ def attend(
     causal: bool = True,
     window: int | None = None,
     key_segments: Segments | None = None,
+    scoring: Scoring = PLAIN,
 ) -> Tensor:
+    keys = key_segments or segments
     if not causal and window is not None:
         raise ValueError("a window needs causal attention")
-    if causal and key_segments is not None:
-        raise ValueError("cross attention cannot be causal")
-    return _kernel_for(query)(query, key, value, segments, key_segments or segments, causal, window)
+    if causal and any(queries > seen for queries, seen in zip(segments.lengths, keys.lengths, strict=True)):
+        raise ValueError("causal queries are the last of their keys, so there cannot be more of them")
+    kernel = _kernel_for(query, scoring)
+    value_size = value.shape[-1]
+    if value_size >= key.shape[-1]:
+        return kernel(query, key, value, segments, keys, causal, window, scoring)
+    widened = F.pad(value, (0, key.shape[-1] - value_size))
+    return kernel(query, key, widened, segments, keys, causal, window, scoring)[..., :value_size]
 
 
-def _kernel_for(query: Tensor) -> Callable[..., Tensor]:
-    if _has_flash(query):
+def _kernel_for(query: Tensor, scoring: Scoring) -> Callable[..., Tensor]:
+    if has_gpu_kernel(query, scoring):
         return varlen_attention
     return cpu_attention if has_cpu_kernel(query.device) else tiled_attention
 
 
-def _has_flash(query: Tensor) -> bool:
-    size = query.shape[-1]
-    is_supported = query.is_cuda and query.dtype != torch.float32 and size % 8 == 0 and size <= _MAX_FLASH_HEAD_SIZE
-    return is_supported and torch.cuda.get_device_capability(query.device) >= (8, 0)
-
-
-@functools.cache
-def _varlen_groups_heads() -> bool:
-    from torch.nn.attention.varlen import varlen_attn
-
-    return "enable_gqa" in inspect.signature(varlen_attn).parameters
-
-
-def varlen_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, keys: Segments, causal: bool, window: int | None
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scoring: Scoring = PLAIN, dropout: float = 0.0
 ) -> Tensor:
-    """torch's variable-length flash or cuDNN kernel."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    options: dict[str, object] = {"window_size": (window - 1 if window else -1, 0) if causal else (-1, -1)}
-    if (group := query.shape[1] // key.shape[1]) > 1:
-        if _varlen_groups_heads():
-            options["enable_gqa"] = True
-        else:
-            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-    longest = max(segments.lengths), max(keys.lengths)
-    output = varlen_attn(query, key, value, segments.boundaries, keys.boundaries, *longest, **options)  # type: ignore[arg-type]
-    assert isinstance(output, Tensor)
-    return output
+    """The definition, for any [queries, keys] mask. Its memory is quadratic, so give it one row at a time."""
+    group = query.shape[1] // key.shape[1]
+    key = key.repeat_interleave(group, dim=1)
+    value = value.repeat_interleave(group, dim=1)
+    products = torch.einsum("qhd,khd->hqk", query, key).float() * scoring.scale_for(query)
+    scores = soft_capped(products, scoring.soft_cap).masked_fill(~visible, -torch.inf)
+    if scoring.sinks is not None:
+        sinks = scoring.sinks.float()[:, None, None].expand(-1, len(query), 1)
+        scores = torch.cat([scores, sinks], dim=-1)
+    weights = F.dropout(scores.softmax(-1)[..., : len(key)], dropout)
+    return torch.einsum("hqk,khd->qhd", weights.to(value.dtype), value)
 
 
 def reference_attention(
@@ -81,15 +75,15 @@ def reference_attention(
     causal: bool = True,
     window: int | None = None,
     key_segments: Segments | None = None,
+    scoring: Scoring = PLAIN,
 ) -> Tensor:
-    """The definition, with a mask over the whole pack. For testing the kernels only."""
+    """`attend` with a mask over the whole pack. For testing the kernels only."""
     keys = key_segments or segments
+    earlier_keys = keys.boundaries.diff() - segments.boundaries.diff()
+    distance = (segments.positions + earlier_keys[segments.ids])[:, None] - keys.positions
     visible = segments.ids[:, None] == keys.ids
-    distance = segments.positions[:, None] - keys.positions
     if causal:
         visible &= distance >= 0
     if window is not None:
         visible &= distance < window
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) / query.shape[-1] ** 0.5
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
+    return masked_attention(query, key, value, visible, scoring)

@@ -23,6 +23,7 @@ struct Problem {
   Index key_heads, group, size, key_tokens;
   Index padded_size;  // the head size, rounded up to whole panels
   Index causal, window;
+  float scale, soft_cap;     // a cap of 0 means none
   const float *query;        // [tokens, key heads, group, size]
   const float *key, *value;  // [key heads, key tokens, size]
   float *output;             // as the query
@@ -74,6 +75,11 @@ void transpose(const float *source, Index height, Index width, float *target) {
 inline Vec weight_of(Vec x) {
   const Vec least(-60.f);
   return Vec::blendv(x & x.isnan(), at::vec::clamp_min(x, least).exp_u20(), x > least);
+}
+
+// Squashes scores to within the cap. A masked one stays minus infinity.
+inline Vec capped(Vec scores, float cap) {
+  return Vec::blendv((scores / Vec(cap)).tanh() * Vec(cap), scores, scores == Vec(-INFINITY));
 }
 
 // Aligned, so that no vector lies across two cache lines.
@@ -140,13 +146,12 @@ struct Tile {
 };
 
 void forward(const Problem &p, const Task &task) {
-  const float scale = 1 / std::sqrt(static_cast<float>(p.size));
   const Index origin = task.key_head * p.key_tokens + task.key_start;
   Block query(p), output(p);
   Buffer scores(kKeys * kRows), peaks(kRows), totals(kRows);
   for (Index row = task.copy * kRows; row < task.length * p.group; row += task.copies * kRows) {
     const Tile tile(p, task, row);
-    tile.read(p.query, scale, query);
+    tile.read(p.query, p.scale, query);
     output.by_channel.fill(0);
     totals.fill(0);
     peaks.fill(std::numeric_limits<float>::lowest());
@@ -157,6 +162,8 @@ void forward(const Problem &p, const Task &task) {
       for (Index r = 0; r < tile.width; r += kLanes) {
         const Vec old_peak = Vec::loadu(peaks + r);
         Vec peak = old_peak, total(0.f);
+        if (p.soft_cap)
+          for (float *s = scores + r; s < scores + count * kRows; s += kRows) capped(Vec::loadu(s), p.soft_cap).store(s);
         for (Index k = 0; k < count; k++) peak = at::vec::clamp_min(Vec::loadu(scores + k * kRows + r), peak);
         for (Index k = 0; k < count; k++) {
           const Vec weight = weight_of(Vec::loadu(scores + k * kRows + r) - peak);
@@ -184,14 +191,13 @@ float dot(const float *a, const float *b, Index size) {
 }
 
 void backward(const Problem &p, const Task &task) {
-  const float scale = 1 / std::sqrt(static_cast<float>(p.size));
   const Index origin = task.key_head * p.key_tokens + task.key_start, padded = p.padded_size;
   const Index grad_origin = task.copy * p.key_heads * p.key_tokens + origin;
   Block query(p), grad_output(p), grad_query(p);
   Buffer weights(kKeys * kRows), grad_scores(kKeys * kRows), log_totals(kRows), mean_grads(kRows);
   for (Index row = task.copy * kRows; row < task.length * p.group; row += task.copies * kRows) {
     const Tile tile(p, task, row);
-    tile.read(p.query, scale, query);
+    tile.read(p.query, p.scale, query);
     tile.read(p.grad_output, 1, grad_output);
     grad_query.by_channel.fill(0);
     for (Index r = 0; r < tile.width; r++) {
@@ -206,16 +212,22 @@ void backward(const Problem &p, const Task &task) {
       add_product({p.value + offset, p.size, 1}, grad_output.by_channel, grad_scores, kRows, count, p.size, tile.width);
       for (Index k = 0; k < count; k++)
         for (Index r = 0, n = k * kRows; r < tile.width; r += kLanes, n += kLanes) {
-          const Vec weight = weight_of(Vec::loadu(weights + n) - Vec::loadu(log_totals + r));
+          const Vec score = p.soft_cap ? capped(Vec::loadu(weights + n), p.soft_cap) : Vec::loadu(weights + n);
+          const Vec weight = weight_of(score - Vec::loadu(log_totals + r));
+          Vec grad_score = weight * (Vec::loadu(grad_scores + n) - Vec::loadu(mean_grads + r));
+          if (p.soft_cap) {
+            const Vec squashed = at::vec::clamp_min(score / Vec(p.soft_cap), Vec(-1.f));  // finite where masked
+            grad_score *= Vec(1.f) - squashed * squashed;
+          }
           weight.store(weights + n);
-          (weight * (Vec::loadu(grad_scores + n) - Vec::loadu(mean_grads + r))).store(grad_scores + n);
+          grad_score.store(grad_scores + n);
         }
       const Index block = (grad_origin + first) * padded;
       add_product({weights, kRows, 1}, grad_output.by_row, p.grad_value + block, padded, count, tile.rows, padded);
       add_product({grad_scores, kRows, 1}, query.by_row, p.grad_key + block, padded, count, tile.rows, padded);
       add_product({p.key + offset, 1, p.size}, grad_scores, grad_query.by_channel, kRows, p.size, count, tile.width);
     }
-    tile.write(grad_query, [&](Index) { return scale; }, p.grad_query);
+    tile.write(grad_query, [&](Index) { return p.scale; }, p.grad_query);
   }
 }
 

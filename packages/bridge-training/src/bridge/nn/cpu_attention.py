@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from bridge.nn.compiling import are_kernels_compiled
+from bridge.nn.scoring import PLAIN, Scoring, add_sinks, sink_gradient
 from bridge.nn.segments import Segments
 
 # Each thread on one segment and key head needs its own copy of the keys' and values' gradients.
@@ -22,7 +23,12 @@ _TENSORS = "query", "key", "value", "output", "log_total", "grad_output", "grad_
 
 
 class _Problem(ctypes.Structure):
-    _fields_ = (*((name, ctypes.c_int64) for name in _SIZES), *((name, ctypes.c_void_p) for name in _TENSORS))
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in _SIZES),
+        ("scale", ctypes.c_float),
+        ("soft_cap", ctypes.c_float),
+        *((name, ctypes.c_void_p) for name in _TENSORS),
+    )
 
 
 def has_cpu_kernel(device: torch.device) -> bool:
@@ -51,7 +57,7 @@ def _tasks(lengths: tuple[int, ...], key_lengths: tuple[int, ...], key_heads: in
     return torch.tensor(sorted(tasks, key=lambda task: -task[1] * task[3] / task[-1]), dtype=torch.int64, device="cpu")
 
 
-def _run(tasks: Tensor, settings: dict[str, int], **tensors: Tensor) -> None:
+def _run(tasks: Tensor, settings: dict[str, float], **tensors: Tensor) -> None:
     tensors |= {name: tensors[name].transpose(0, 1) for name in ("key", "value")}
     wide = {name: tensor.contiguous().float() for name, tensor in tensors.items()}
     problem = _Problem(**settings, **{name: tensor.data_ptr() for name, tensor in wide.items()})
@@ -61,17 +67,28 @@ def _run(tasks: Tensor, settings: dict[str, int], **tensors: Tensor) -> None:
 
 class _CpuAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tasks: Tensor, settings: dict[str, int]) -> Tensor:
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        tasks: Tensor,
+        settings: dict[str, float],
+    ) -> Tensor:
         output, log_total = (query.new_empty(shape, dtype=torch.float32) for shape in (query.shape, query.shape[:2]))
         _run(tasks, settings, query=query, key=key, value=value, output=output, log_total=log_total)
+        if sinks is not None:
+            output, log_total = add_sinks(output, log_total, sinks)
         output = output.to(query.dtype)
-        ctx.save_for_backward(query, key, value, output, log_total)
+        ctx.save_for_backward(query, key, value, output, log_total, sinks)
         ctx.tasks, ctx.settings = tasks, settings
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        saved = dict(zip(_TENSORS, ctx.saved_tensors, strict=False))
+        *tensors, sinks = ctx.saved_tensors
+        saved = dict(zip(_TENSORS, tensors, strict=False))
         query, (key_tokens, key_heads, size) = saved["query"], saved["key"].shape
         shape = int(ctx.tasks[:, -1].max()), key_heads, key_tokens, ctx.settings["padded_size"]
         grad_query = query.new_empty(query.shape, dtype=torch.float32)
@@ -79,13 +96,20 @@ class _CpuAttention(torch.autograd.Function):
         _run(ctx.tasks, ctx.settings, **saved, grad_output=grad_output, grad_query=grad_query, **by_copy)
         summed = (grad.sum(0) if len(grad) > 1 else grad[0] for grad in by_copy.values())
         grad_key, grad_value = (grad[..., :size].transpose(0, 1).contiguous().to(query.dtype) for grad in summed)
-        return grad_query.to(query.dtype), grad_key, grad_value, None, None
+        grad_sinks = None if sinks is None else sink_gradient(grad_output, saved["output"], saved["log_total"], sinks)
+        return grad_query.to(query.dtype), grad_key, grad_value, grad_sinks, None, None
 
 
 def cpu_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, keys: Segments, causal: bool, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    keys: Segments,
+    causal: bool,
+    window: int | None,
+    scoring: Scoring = PLAIN,
 ) -> Tensor:
-    """Where a causal segment has more keys than queries, its queries are the last of them."""
     (key_tokens, key_heads, size), panel = key.shape, _library().panel_width()
     group = query.shape[1] // key_heads
     # The kernel takes the shapes on trust.
@@ -94,4 +118,6 @@ def cpu_attention(
         raise ValueError(f"queries {query.shape}, keys {key.shape} and values {value.shape} do not fit their segments")
     sizes = key_heads, group, size, key_tokens, -(-size // panel) * panel, causal, min(window or 0, key_tokens)
     tasks = _tasks(segments.lengths, keys.lengths, key_heads, torch.get_num_threads())
-    return _CpuAttention.apply(query, key, value, tasks, dict(zip(_SIZES, sizes, strict=True)))
+    settings: dict[str, float] = dict(zip(_SIZES, sizes, strict=True))
+    settings |= {"scale": scoring.scale_for(query), "soft_cap": scoring.soft_cap or 0.0}
+    return _CpuAttention.apply(query, key, value, scoring.sinks, tasks, settings)

@@ -4,13 +4,14 @@ Callers pass only the tokens that have a label. The logits of a whole pack never
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from bridge.nn.compiling import fused
+from bridge.nn.scoring import soft_capped
 
 LOGITS_PER_CHUNK = {"cpu": 1 << 26, "cuda": 1 << 29}
 
@@ -26,33 +27,70 @@ class Vocabulary:
     group: dist.ProcessGroup | None = None
 
 
+@dataclass(frozen=True)
+class Finish:
+    """What a model does to the output layer's product before the softmax, in this order."""
+
+    bias: Tensor | None = None
+    scale: float = 1.0
+    soft_cap: float | None = None
+
+
+NO_FINISH = Finish()
+
+
+class _HeadPass(NamedTuple):
+    losses: Tensor
+    grad_hidden: Tensor | None
+    grad_weight: Tensor | None
+    grad_bias: Tensor | None
+
+
+def _finished(logits: Tensor, scale: float, soft_cap: float | None) -> Tensor:
+    scaled = logits.float() if scale == 1 else logits.float() * scale
+    return soft_capped(scaled, soft_cap)
+
+
 @fused(token_arguments=2)
-def _statistics(logits: Tensor, labels: Tensor) -> Tensor:
+def _statistics(logits: Tensor, labels: Tensor, scale: float = 1.0, soft_cap: float | None = None) -> Tensor:
     """[2, tokens]: the log of the summed exponentials, and the label's logit if this rank has it."""
     nearest = labels.clamp(0, logits.shape[1] - 1)
-    picked = torch.where(nearest == labels, logits.gather(1, nearest[:, None])[:, 0].float(), 0.0)
-    return torch.stack([logits.float().logsumexp(-1), picked])
+    at_label = _finished(logits.gather(1, nearest[:, None])[:, 0], scale, soft_cap)
+    log_total = _finished(logits, scale, soft_cap).logsumexp(-1)
+    return torch.stack([log_total, torch.where(nearest == labels, at_label, 0.0)])
 
 
 @fused(token_arguments=4)
-def _logit_gradient(logits: Tensor, labels: Tensor, log_total: Tensor, upstream: Tensor) -> Tensor:
+def _logit_gradient(
+    logits: Tensor, labels: Tensor, log_total: Tensor, upstream: Tensor, scale: float, soft_cap: float | None
+) -> Tensor:
     """Written over the logits, so that a chunk needs one buffer."""
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    probabilities = (logits.float() - log_total[:, None]).exp()
-    return logits.copy_(torch.where(is_label, probabilities - 1, probabilities) * upstream[:, None])
+    finished = _finished(logits, scale, soft_cap)
+    gradient = (finished - log_total[:, None]).exp_()
+    gradient = torch.where(is_label, gradient - 1, gradient).mul_(upstream[:, None] * scale)
+    if soft_cap is not None:
+        gradient *= 1 - (finished / soft_cap).square_()
+    return logits.copy_(gradient)
 
 
 def _head_pass(
-    hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary, upstream: Tensor | None, trains_weight: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Each token's loss and, given the gradient `upstream` of those losses, the two input gradients."""
+    hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary, finish: Finish, upstream: Tensor | None
+) -> _HeadPass:
+    """Each token's loss and, given the gradient `upstream` of those losses, the gradients that are needed."""
     group = vocabulary.group if vocabulary.group is not None and vocabulary.group.size() > 1 else None
     first_row = group.rank() * len(weight) if group else 0
     rows, labels = weight.detach()[: vocabulary.size - first_row], labels - first_row
 
+    def zero_gradient(parameter: Tensor | None) -> Tensor | None:
+        if upstream is None or parameter is None or not parameter.requires_grad:
+            return None
+        return torch.zeros_like(parameter, dtype=torch.float32)
+
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     grad_hidden = None if upstream is None else torch.empty_like(hidden)
-    grad_weight = torch.zeros_like(weight, dtype=torch.float32) if upstream is not None and trains_weight else None
+    grad_weight = zero_gradient(weight)
+    grad_bias = zero_gradient(finish.bias)
     chunks = -(-len(hidden) * len(weight) // LOGITS_PER_CHUNK[hidden.device.type])
     size = -(-len(hidden) // chunks) if chunks else 1
     # One buffer for all chunks: glibc often cannot reuse a freed aligned block for another of the same size.
@@ -60,8 +98,12 @@ def _head_pass(
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
         targets = labels[chunk].clone()
-        torch.mm(hidden[chunk], rows.T, out=logits.resize_(len(targets), len(rows)))
-        statistics = _statistics(logits, targets)[None]
+        logits.resize_(len(targets), len(rows))
+        if finish.bias is None:
+            torch.mm(hidden[chunk], rows.T, out=logits)
+        else:
+            torch.addmm(finish.bias.detach()[: len(rows)], hidden[chunk], rows.T, out=logits)
+        statistics = _statistics(logits, targets, finish.scale, finish.soft_cap)[None]
         if group:
             local, statistics = statistics, statistics.new_empty(group.size(), *statistics.shape[1:])
             dist.all_gather_into_tensor(statistics, local, group=group)
@@ -69,48 +111,76 @@ def _head_pass(
         losses[chunk] = log_total - statistics[:, 1].sum(0)
         if upstream is None or grad_hidden is None:
             continue
-        grad_logits = _logit_gradient(logits, targets, log_total, upstream[chunk].clone())
+        grad_losses = upstream[chunk].clone()
+        grad_logits = _logit_gradient(logits, targets, log_total, grad_losses, finish.scale, finish.soft_cap)
         torch.mm(grad_logits, rows, out=grad_hidden[chunk])
         if grad_weight is not None and weight.dtype == torch.float32:
             grad_weight[: len(rows)].addmm_(grad_logits.T, hidden[chunk])
         elif grad_weight is not None:
             grad_weight[: len(rows)].add_(grad_logits.T @ hidden[chunk])
-    return losses, grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype)
+        if grad_bias is not None:
+            grad_bias[: len(rows)].add_(grad_logits.sum(0, dtype=torch.float32))
+    narrowed = [None if gradient is None else gradient.to(weight.dtype) for gradient in (grad_weight, grad_bias)]
+    return _HeadPass(losses, grad_hidden, *narrowed)
 
 
+# Both functions take the finish's bias a second time, since autograd sees only arguments that are tensors.
 class _SummedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary) -> Tensor:
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        _: Tensor | None,
+        labels: Tensor,
+        vocabulary: Vocabulary,
+        finish: Finish,
+    ) -> Tensor:
         ones = torch.ones_like(labels, dtype=torch.float32)
-        losses, *gradients = _head_pass(hidden, weight, labels, vocabulary, ones, weight.requires_grad)
+        losses, *gradients = _head_pass(hidden, weight, labels, vocabulary, finish, ones)
         ctx.save_for_backward(*gradients)
         return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if gradient is None else gradient.mul_(upstream) for gradient in ctx.saved_tensors), None, None
+        gradients = [None if gradient is None else gradient.mul_(upstream) for gradient in ctx.saved_tensors]
+        return *gradients, None, None, None
 
 
 class _TokenLosses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary) -> Tensor:
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        _: Tensor | None,
+        labels: Tensor,
+        vocabulary: Vocabulary,
+        finish: Finish,
+    ) -> Tensor:
         ctx.save_for_backward(hidden, weight, labels)
         ctx.vocabulary = vocabulary
-        return _head_pass(hidden, weight, labels, vocabulary, None, False)[0]
+        ctx.finish = finish
+        return _head_pass(hidden, weight, labels, vocabulary, finish, None).losses
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels = ctx.saved_tensors
-        return *_head_pass(hidden, weight, labels, ctx.vocabulary, upstream, weight.requires_grad)[1:], None, None
+        _, *gradients = _head_pass(hidden, weight, labels, ctx.vocabulary, ctx.finish, upstream)
+        return *gradients, None, None, None
 
 
-def token_losses(hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary) -> Tensor:
+def token_losses(
+    hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary, finish: Finish = NO_FINISH
+) -> Tensor:
     """Each label's loss. The backward pass computes the logits a second time."""
-    return _TokenLosses.apply(hidden, weight, labels, vocabulary)
+    return _TokenLosses.apply(hidden, weight, finish.bias, labels, vocabulary, finish)
 
 
-def summed_loss(hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary) -> Tensor:
+def summed_loss(
+    hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary, finish: Finish = NO_FINISH
+) -> Tensor:
     """The sum of the losses. Gradients are taken while each chunk's logits are at hand, which saves a product."""
     if not torch.is_grad_enabled():
-        return token_losses(hidden, weight, labels, vocabulary).sum()
-    return _SummedLoss.apply(hidden, weight, labels, vocabulary)
+        return token_losses(hidden, weight, labels, vocabulary, finish).sum()
+    return _SummedLoss.apply(hidden, weight, finish.bias, labels, vocabulary, finish)

@@ -96,8 +96,6 @@ def own_parts(packs: list[Keyed], dataset: Dataset, runtime: Runtime) -> list[Ke
 
 def micro_batch(samples: Keyed, totals: Counts, dataset: Dataset, runtime: Runtime) -> MicroBatch:
     inputs, tensor, shift = inputs_of(samples, dataset), runtime.groups.tp, dataset.config.model.timestep_shift
-    pack = Pack.of(
-        inputs.batch, inputs.noise, dataset.shape, shift, runtime.device, Share(tensor.rank(), tensor.size())
-    )
+    pack = Pack.of(inputs.batch, inputs.noise, dataset.shape, shift, Share(tensor.rank(), tensor.size()))
     counts = Counts().add(sample for _, sample in samples)
     return MicroBatch(pack, inputs.images, inputs.posterior_noise, counts, totals)

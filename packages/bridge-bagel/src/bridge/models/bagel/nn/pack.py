@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bridge.diffusion.flow import shifted
 from bridge.models.bagel.architecture import Architecture
-from bridge.models.bagel.nn.attention import SplitAttention, plan_attention, runs_of
+from bridge.models.bagel.nn.attention import SplitAttention, runs_of
 from bridge.nn.segments import send
 
 
@@ -62,7 +62,6 @@ class Pack:
         noise: Tensor,
         shape: Architecture,
         timestep_shift: float,
-        device: torch.device,
         share: Share,
     ) -> Self:
         """Takes a batch with `split_lens`, and noise for each of its latent slots. Stays on the host until `to`."""
@@ -91,8 +90,8 @@ class Pack:
             text_ids=share.padded(integers("packed_text_ids")),
             understanding_positions=positions[understood],
             generation_positions=positions[slots],
-            attention=plan_attention(splits, len(places), device),
-            vit_attention=plan_attention(vit_splits, len(patches), device),
+            attention=SplitAttention(splits, len(places)),
+            vit_attention=SplitAttention(vit_splits, len(patches)),
             label_rows=rows[integers("ce_loss_indexes")],
             labels=integers("packed_label_ids"),
             label_weights=batch.get("ce_loss_weights", torch.zeros(0)),
