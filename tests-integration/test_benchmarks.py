@@ -77,9 +77,9 @@ def test_the_cluster_model_matches_bytes_counted_on_ranks(configure, run, toy_mo
     config = configure(changes | {"train.batch_size": 12}, model)
     (step,) = run(config, 2, [CountBytes()])
     counted = [json.loads(path.read_text()) for path in Path(config.output).glob("bytes-*.json")]
-    costs, width = create_task(config).costs, {"fp32": 4, "bf16": 2}[precision]
-    sent = [sum(traffic(costs, config.parallel, 2, step["tokens"], width, rank["stage"]).values()) for rank in counted]
+    spec, width = create_task(config).spec, {"fp32": 4, "bf16": 2}[precision]
+    sent = [sum(traffic(spec, config.parallel, 2, step["tokens"], width, rank["stage"]).values()) for rank in counted]
     assert sum(sent) == pytest.approx(sum(rank["sent"] for rank in counted), rel=0.01)
-    memory = costs.memory(config, 2, step["tokens"], 1)
+    memory = create_task(config).estimate_memory(2, step["tokens"])
     for use in ("weights", "gradients", "optimizer"):
         assert memory[use] == pytest.approx(max(rank[use] for rank in counted), rel=0.05)

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 
 from bridge.models.language.tiny import write_rows
 from bridge.models.nemotron_omni import tiny
-from bridge.models.nemotron_omni.names import Renamed, nemotron_names
-from bridge.nn.weights import StoredWeights
+from bridge.models.nemotron_omni.names import nemotron_names
+from bridge.nn.weights import Renamed, StoredWeights
 from bridge.training import nemotron_omni_step
 from bridge.training.export import export, generate
 from bridge.training.loop import compute_gradients

@@ -9,9 +9,11 @@ import math
 import tempfile
 
 from benchmarks.gpu.qwen import QWEN3_8B
+from bridge.assembly.memory import estimate_memory, held_by_stage
 from bridge.models.language.architecture import ATTENTION, MLP, MOE
-from bridge.models.language.costs import Costs
+from bridge.models.language.mapped import MappedSpec
 from bridge.models.language.source import ModelSource
+from bridge.models.language.spec import DecoderSpec
 from bridge.training.config import ConfigContainer, ModelConfig, ParallelConfig
 from bridge.training.layouts import describe
 
@@ -30,22 +32,23 @@ def _remote(ranks: float) -> float:
 
 
 def traffic(
-    costs: Costs, parallel: ParallelConfig, ranks: int, tokens: int, width: int, stage: int
+    spec: DecoderSpec, parallel: ParallelConfig, ranks: int, tokens: int, width: int, stage: int
 ) -> dict[str, float]:
     """Bytes that one rank of a stage sends in a step of `tokens` over all ranks, at `width` bytes a value."""
-    shape, attention = costs.shape, costs.shape.attention
+    shape, attention = spec.architecture, spec.architecture.attention
     pattern = shape.stages(parallel.pipeline, parallel.stage_layers)[stage]
     ends, stage_ranks = (stage == 0) + (stage == parallel.pipeline - 1), ranks // parallel.pipeline
     own_tokens = tokens / stage_ranks
     hidden = own_tokens * shape.hidden_size * width
-    dense, experts = costs.held(parallel, stage)
+    held = held_by_stage(spec, spec.trained_sizes, parallel, stage)
+    dense, experts = held.dense / parallel.tensor, held.experts / parallel.expert
 
     # Gradients are scattered in fp32 and weights gathered in their own type.
     shared = dense * _remote(stage_ranks / parallel.tensor) + experts * _remote(stage_ranks / parallel.expert)
     # A layer gathers and scatters in both passes, and gathers its input again for the weight's gradient.
     layers = pattern.count(ATTENTION) + pattern.count(MLP) + pattern.count(MOE) * bool(shape.moe and shape.moe.shared)
     # A tied embedding has a copy on the last stage, and the two gradients are added.
-    tied = 4 * costs.head / parallel.tensor if shape.tied_embeddings and ends == 1 else 0
+    tied = 4 * spec.head_size / parallel.tensor if shape.tied_embeddings and ends == 1 else 0
     heads = 2 * attention.heads + 2 * math.lcm(attention.key_heads, parallel.tensor * parallel.context)
     exchanged = 2 * pattern.count(ATTENTION) * own_tokens * heads * attention.head_size * width
     routed = 4 * pattern.count(MOE) * hidden * (shape.moe.active if shape.moe else 0)
@@ -72,12 +75,13 @@ def main(arguments: list[str] | None = None) -> None:
         with tempfile.TemporaryDirectory() as folder:
             AutoConfig.for_model(model_type, **settings).save_pretrained(folder)
             model = ModelConfig(source=folder, precision="bf16", compile=True)
-            costs = Costs.of(ModelSource(model), None)
+            spec = MappedSpec(ModelSource(model), None)
+            _ = spec.shapes, spec.architecture  # while the folder exists
         for parallel in (ParallelConfig(**layout) for layout in layouts):
-            stages = (traffic(costs, parallel, options.ranks, options.tokens, 2, n) for n in range(parallel.pipeline))
+            stages = (traffic(spec, parallel, options.ranks, options.tokens, 2, n) for n in range(parallel.pipeline))
             busiest = max(stages, key=lambda sent: sum(sent.values()))
             config = ConfigContainer(model=model, parallel=parallel)
-            memory = sum(costs.memory(config, options.ranks, options.pack, 1, "cuda").values())
+            memory = sum(estimate_memory(spec, config, options.ranks, options.pack, device="cuda").values())
             sizes = (f"{size / 2**30:.1f}" if size else "" for size in (*busiest.values(), memory))
             layout = describe(parallel).replace("parallel.", "").replace("=", " ") or "data alone"
             print(f"| {name} | {layout} | {' | '.join(sizes)} |")

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from bridge.models.language.tiny import byte_tokenizer
 from bridge.models.nemotron_omni.config import MediaDataConfig
-from bridge.models.nemotron_omni.processors import sample_video
 from bridge.models.nemotron_omni.tiny import PARAKEET, TEMPLATE, TOWER, save_toy
+from bridge.models.vlm.processors import sample_video
 from bridge.training.callbacks import Callback
 from bridge.training.config import ConfigContainer
 from bridge.training.runtime.hardware import device_type

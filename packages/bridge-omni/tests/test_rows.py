@@ -18,7 +18,7 @@ from bridge.errors import ConfigError, DataError, ModelError
 from bridge.models.language.tiny import write_rows
 from bridge.models.nemotron_omni import tiny
 from bridge.models.nemotron_omni.config import MediaDataConfig
-from bridge.models.nemotron_omni.processors import frame_numbers
+from bridge.models.vlm.processors import frame_numbers
 from bridge.training.check import check, show
 from bridge.training.recipes import load_config
 from bridge.training.task import create_task

@@ -11,13 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from bridge.builders.collators import (
-    Columns,
-    Marker,
-    TextCollatorWithPadding,
-    TextCompletionsCollatorWithPadding,
-    is_numeric,
-)
 from bridge.builders.configs import DatasetSplitParams, TrainingConfig
 from bridge.builders.data import encoding
 from bridge.builders.data.mixing import MixedStream
@@ -25,6 +18,13 @@ from bridge.builders.data.settings import NO_LIMIT
 from bridge.builders.data.shapes import KNOWN, Known
 from bridge.builders.errors import DatasetError, OumiConfigError, require_vision_extra
 from bridge.builders.processing import IGNORE_INDEX, build_processor
+from bridge.builders.text_collators import (
+    Columns,
+    Marker,
+    TextCollatorWithPadding,
+    TextCompletionsCollatorWithPadding,
+    is_numeric,
+)
 from bridge.data import encoder
 from bridge.data.config import ColumnsConfig, DataConfig
 from bridge.data.records import recognise
@@ -43,8 +43,8 @@ def uses_images(config: TrainingConfig, split: DatasetSplitParams) -> bool:
 
 def _frontend(processor: Any) -> Any:
     require_vision_extra("A row with images")
-    from bridge.models.nemotron_omni.config import MediaDataConfig
-    from bridge.models.nemotron_omni.vlm.processing import ProcessorFrontend
+    from bridge.models.vlm.config import MediaDataConfig
+    from bridge.models.vlm.processing import ProcessorFrontend
 
     return ProcessorFrontend(processor, MediaDataConfig())
 

@@ -3,33 +3,20 @@
 import json
 import math
 import re
-from dataclasses import replace
 from pathlib import Path
 
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch import Tensor
 
+from bridge.assembly.adapters import AdapterPlan, peft_name, plan_adapters
+from bridge.assembly.exporting import Trained, adapted_layers
 from bridge.errors import ConfigError, ModelError
-from bridge.models.language.exporting import Trained
-from bridge.models.language.peft_files import AdapterPlan, peft_name, plan_adapters
-from bridge.nn.pieces import MAGNITUDE, A, B, Piece
-from bridge.nn.weights import METADATA, StoredWeights
+from bridge.nn.pieces import MAGNITUDE, A, B
+from bridge.nn.weights import METADATA, Renamed, StoredWeights
 from bridge.training.config import LoraConfig
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
 _PREFIX, _SETTINGS_KEY = "transformer.", "lora_adapter_metadata"
-
-
-class _UnderPeftNames(StoredWeights):
-    def __init__(self, stored: StoredWeights) -> None:
-        super().__init__(stored.name, [])
-        self._stored, self.fingerprint = stored, stored.fingerprint
-        self._names = {peft_name(name.removeprefix(_PREFIX), None): name for name in stored.shapes}
-        self.shapes = {name: stored.shapes[own] for name, own in self._names.items()}
-
-    def read(self, piece: Piece) -> Tensor:
-        return self._stored.read(replace(piece, name=self._names[piece.name]))
 
 
 def _stored_plan(config: LoraConfig, path: Path) -> AdapterPlan:
@@ -51,12 +38,13 @@ def _stored_plan(config: LoraConfig, path: Path) -> AdapterPlan:
     if is_dora and config.dropout:
         raise ConfigError(f"lora.dropout is not supported with DoRA, which {path} uses.")
     alpha *= math.sqrt(rank) if settings.get(f"{_PREFIX}use_rslora") else 1
-    return AdapterPlan(rank, alpha, config.dropout, is_dora, None, None, _UnderPeftNames(stored))
+    under_peft_names = Renamed(stored, lambda name: [peft_name(name.removeprefix(_PREFIX))])
+    return AdapterPlan(rank, alpha, config.dropout, is_dora, targets=None, stored=under_peft_names)
 
 
 def plan_lora(config: LoraConfig) -> AdapterPlan | None:
     if config.adapter is None:
-        return plan_adapters(config, None)
+        return plan_adapters(config)
     path = Path(config.adapter).expanduser()
     return _stored_plan(config, path / LORA_FILE if path.is_dir() else path)
 
@@ -65,9 +53,8 @@ def export_lora(checkpoint: Trained, plan: AdapterPlan, folder: Path) -> None:
     """The scale is folded into B, so that readers which ignore the file's settings get it right too."""
     names = sorted(checkpoint.weights)
     tensors = {_PREFIX + name: checkpoint.weight(name) * (plan.scale if name.endswith(B) else 1) for name in names}
-    targets = [name.removesuffix(f".{A}") for name in names if name.endswith(A)]
     # A pattern, since PEFT would take FLUX's top-level `proj_out` for the end of other layers' names too.
-    pattern = "|".join(map(re.escape, targets))
+    pattern = "|".join(map(re.escape, adapted_layers(checkpoint)))
     settings = {"r": plan.rank, "lora_alpha": plan.rank, "use_dora": plan.dora, "target_modules": pattern}
     described = json.dumps({_PREFIX + key: value for key, value in settings.items()})
     save_file(tensors, folder / LORA_FILE, METADATA | {_SETTINGS_KEY: described})

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from bridge.assembly.files import ModelFiles
 from bridge.errors import ModelError, some_of
-from bridge.models.language.files import ModelFiles
 
 INDEX_FILE, DIFFUSERS_STEM = "model_index.json", "diffusion_pytorch_model"
 _TOKENIZER_FILES = (

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from bridge.assembly.adapters import AdapterPlan
+from bridge.assembly.exporting import Trained, trained_tensors
 from bridge.diffusion.components import DIFFUSERS_STEM, INDEX_FILE, Component
 from bridge.diffusion.config import SampleConfig
 from bridge.diffusion.sampling import Sampler
 from bridge.diffusion.source import Defaults, PipelineSource
-from bridge.models.language.exporting import Trained, merger
 from bridge.nn.weights import write_shards
 from bridge.training.config import Precision
 
@@ -57,16 +58,13 @@ def _frozen_parts(source: PipelineSource) -> Iterable[tuple[str, Component]]:
 
 
 def export_pipeline(
-    checkpoint: Trained, source: PipelineSource, lora_scale: float | None, dtype: torch.dtype, folder: Path, link: bool
+    checkpoint: Trained, source: PipelineSource, plan: AdapterPlan | None, dtype: torch.dtype, folder: Path, link: bool
 ) -> None:
     """Adds the weights to a copy of the assets. With `link` the frozen parts are symbolic links, not copies."""
     family = source.family
-    if lora_scale is None:
-        tensors = ((name, checkpoint.weight(name)) for name in sorted(checkpoint.weights))
-    else:
-        merge, base = merger(checkpoint, lora_scale), source.transformer.weights
-        tensors = ((name, merge(name, base.tensor(name))) for name in sorted(family.shapes))
-    write_shards(((n, t.to(family.dtype_for(n, dtype))) for n, t in tensors), folder / "transformer", DIFFUSERS_STEM)
+    tensor = trained_tensors(checkpoint, lambda name: source.transformer.weights.tensor(name), plan)
+    tensors = ((name, tensor(name).to(family.dtype_for(name, dtype))) for name in sorted(family.shapes))
+    write_shards(tensors, folder / "transformer", DIFFUSERS_STEM)
     for name, component in _frozen_parts(source):
         (folder / name).mkdir()
         for file in component.model_files:

@@ -1,7 +1,6 @@
 """The diffusers pipeline that a run starts from, with any parts that its config replaces."""
 
 import json
-import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -154,10 +153,6 @@ class PipelineSource:
                     "model.init=random and leave the channels out of model.architecture."
                 )
         return family
-
-    @property
-    def parameter_count(self) -> int:
-        return sum(map(math.prod, self.family.shapes.values()))
 
     @property
     def pixels_per_patch(self) -> int:

@@ -17,6 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bridge.assembly.adapters import AdapterPlan
+from bridge.assembly.task import ModelTask
 from bridge.data import report
 from bridge.data.dataset import Rows, Splits
 from bridge.data.packing import plan_packs
@@ -36,23 +38,20 @@ from bridge.diffusion.data.index import LatentIndex
 from bridge.diffusion.data.packing import as_sample, pack_samples, padded, padding_multiple
 from bridge.diffusion.data.prepare import prepare
 from bridge.diffusion.flow import Flow, configured
-from bridge.diffusion.models import costs
 from bridge.diffusion.models.family import Family
 from bridge.diffusion.models.flux import Flux
+from bridge.diffusion.models.spec import DenoiserSpec
 from bridge.diffusion.models.wan import Wan
 from bridge.diffusion.source import PipelineSource
 from bridge.errors import ConfigError
-from bridge.models.language.peft_files import AdapterPlan
-from bridge.models.language.task import summed_loss_function
 from bridge.nn.seeding import generator_for
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.runtime import hardware
 from bridge.training.sampling import Request
-from bridge.training.task import Batch, LossFunction, Task
+from bridge.training.task import Batch, LossFunction, summed_loss_function
 
 if TYPE_CHECKING:
     from bridge.diffusion.models.pack import Pack
-    from bridge.nn.pieces import Layout
     from bridge.training.callbacks import Callback
     from bridge.training.checkpoint.reader import Checkpoint
     from bridge.training.runtime.distributed import Runtime
@@ -70,7 +69,7 @@ def _described(clip: Clip) -> report.Example:
     return report.Example(clip.origin, parts)
 
 
-class DiffusionTask(Task):
+class DiffusionTask(ModelTask):
     kind: ClassVar[type[Family]]
     accepts, sampling_options = frozenset({"out"}), SampleConfig
     config: DiffusionConfig
@@ -128,38 +127,35 @@ class DiffusionTask(Task):
     def rows_per_epoch(self) -> int:
         return len(self.dataset.train)
 
-    @property
-    def parameter_count(self) -> int:
-        return self.source.parameter_count
+    @cached_property
+    def spec(self) -> DenoiserSpec:
+        return DenoiserSpec(self.source, self.adapters)
 
     def layout_problem(self, parallel: ParallelConfig) -> str | None:
         return self.source.family.layout_problem(parallel)
 
-    def prepare(self) -> list[str]:
+    def check_settings(self) -> list[str]:
         config = self.config
-        if self.adapters and config.model.init == "random":
-            raise ConfigError("LoRA would leave the random weights of model.init=random frozen. Unset one of them.")
+        notices = super().check_settings()
         if config.flow.embedded_guidance and not self.source.family.takes_guidance:
             raise ConfigError("flow.embedded_guidance is for FLUX-dev, and this model has no such input. Unset it.")
-        _ = self.flow, self.sampler, self._captions  # each refuses settings that cannot work
-        if config.model.init == "source":
-            self.source.check_weights()
-        notices = self.dataset.notices()
+        _ = self.flow, sampling.Sampler.of(self.source, config.sample)  # each refuses settings that cannot work
         if unused := config.data.model_dump(include=set(PREPARING_KEYS), exclude_defaults=True):
             notices.append(
                 f"data.{', data.'.join(unused)}: only `bridge prepare` reads this; shards are used as they are"
             )
         return notices
 
+    def prepare(self) -> list[str]:
+        _ = self.sampler, self._captions
+        if self.config.model.init == "source":
+            self.source.check_weights()
+        return self.dataset.notices()
+
     def identity(self) -> dict[str, Any]:
         data = {"data.shuffle": self.config.data.shuffle, "data.train": f"sha256:{self.dataset.train.fingerprint}"}
         model = self.source.identity() | self.source.frozen_identity() | {"model.text_length": self.source.text_length}
         return model | data | (self.adapters.identity() if self.adapters else {"lora.rank": None})
-
-    def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
-        from bridge.diffusion.models.provider import build_network
-
-        return build_network(self.source, self.adapters, self.config, runtime)
 
     def callbacks(self) -> list[Callback]:
         from bridge.diffusion.previews import Previews
@@ -202,7 +198,7 @@ class DiffusionTask(Task):
             samples = [as_sample(e, family, self.source.text_length, multiple) for e in examples or [self._filler()]]
             packs.append(Pack.of(pack_samples(samples), self._guidance, groups.cp.rank(), groups.cp.size()))
         tokens = rows.column("labels").tolist()
-        flops = costs.training_flops(self.source, tokens, is_frozen=self.adapters is not None)
+        flops = self.spec.flops(tokens)
         return Batch(packs, sum(tokens), sum(tokens), flops, origins)
 
     def _filler(self) -> Example:
@@ -224,7 +220,7 @@ class DiffusionTask(Task):
     def export(
         self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
     ) -> None:
-        plan, source = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout, None), self.source
+        plan, source = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout), self.source
         if adapter and plan:
             export_lora(checkpoint, plan, output)
             return
@@ -232,8 +228,8 @@ class DiffusionTask(Task):
         checkpoint.require_same(needed, "An export needs the model's parts as they were in training.")
         shutil.copytree(assets, output, dirs_exist_ok=True)
         exporting.write_settings(source, self.config.sample, precision, output)
-        dtype, scale = hardware.dtype_of(precision), plan.scale if plan else None
-        exporting.export_pipeline(checkpoint, source, scale, dtype, output, link=self.export_is_temporary)
+        dtype = hardware.dtype_of(precision)
+        exporting.export_pipeline(checkpoint, source, plan, dtype, output, link=self.export_is_temporary)
 
     def _source_at(self, export: Path | None) -> PipelineSource:
         return self.source if export is None else PipelineSource(DiffusionModelConfig(source=str(export)), self.kind)
@@ -268,10 +264,6 @@ class DiffusionTask(Task):
         shown = [_described(first[place]) for place in range(len(first))]
         capacity = hardware.micro_batch_tokens(self.config)
         return report.summarise(dataset, self.config.train.batch_size, capacity, data_ranks, shown)
-
-    def estimate_memory(self, ranks: int, pack_tokens: int) -> dict[str, int]:
-        resolved, _ = hardware.resolve(self.config, self.parameter_count)
-        return costs.memory(self.source, self.adapters, resolved, ranks, pack_tokens)
 
 
 class WanTask(DiffusionTask):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bridge.diffusion.pictures import write_sample
-from bridge.models.language.tiny import byte_tokenizer, cached_folder, roughened
+from bridge.toys import byte_tokenizer, cached_folder, roughened
 
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 COLOURS = {"red": (240, 70, 60), "green": (70, 220, 90), "blue": (90, 140, 255), "yellow": (245, 220, 70)}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 # Otherwise a short first pack gets single-threaded kernels, and a resumed run may add in another order.
-_OPTIONS: dict[str, Any] = {"cpp.min_chunk_size": 1}
+INDUCTOR_OPTIONS: dict[str, Any] = {"cpp.min_chunk_size": 1}
 _enabled = False
 
 
@@ -30,7 +30,7 @@ def fused[**P, R](token_arguments: int) -> Callable[[Callable[P, R]], Callable[P
     """Compiles a function whose first `token_arguments` tensors have tokens as their first axis."""
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        compiled = functools.cache(lambda: torch.compile(function, dynamic=False, options=_OPTIONS))
+        compiled = functools.cache(lambda: torch.compile(function, dynamic=False, options=INDUCTOR_OPTIONS))
 
         @functools.wraps(function)
         def run(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -93,7 +93,7 @@ def fused_parts(names: list[str], sizes: tuple[int, ...], rest: Shape) -> list[P
     ]
 
 
-def pieces_of(parameter: nn.Parameter, names: list[str], tensor: dist.ProcessGroup) -> list[Piece]:
+def pieces_of(parameter: Tensor, names: list[str], tensor: dist.ProcessGroup) -> list[Piece]:
     """What this tensor-parallel rank's parameter holds of the source tensors `names`."""
     shape = tuple(parameter.shape)
     if (sizes := getattr(parameter, "fused_sizes", None)) is not None:

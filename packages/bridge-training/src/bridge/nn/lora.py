@@ -53,7 +53,8 @@ class Adapter(nn.Module):
         self.lora_a = self._parameter(weight.new_zeros(settings.rank, weight.shape[1]), 1, host.split == "input")
         self.lora_b = self._parameter(weight.new_zeros(len(weight), settings.rank), 0, host.split == "output")
         # In fp32, or rounding the magnitude would rescale the untrained model.
-        self.magnitude = self._parameter(self._row_norms(), 0, host.split == "output") if settings.dora else None
+        magnitude = weight.new_zeros(len(weight), dtype=torch.float32)
+        self.magnitude = self._parameter(magnitude, 0, host.split == "output") if settings.dora else None
 
     def _parameter(self, data: Tensor, axis: int, is_sharded: bool) -> nn.Parameter:
         parameter = nn.Parameter(data)
@@ -74,6 +75,12 @@ class Adapter(nn.Module):
         if self.host.split == "input" and self.host.group is not None:
             squares = summed(squares, self.host.group)
         return squares.sqrt()
+
+    @torch.no_grad()
+    def reset_magnitude(self) -> None:
+        """Once the layer is loaded: DoRA then starts by changing nothing."""
+        if self.magnitude is not None:
+            self.magnitude.copy_(self._row_norms())
 
     def stretch(self, width: int) -> Tensor:
         """How much DoRA adds to each of the layer's `width` outputs, as a part of it."""
@@ -122,7 +129,12 @@ class Adapters(nn.ModuleList):
         elif self.host.split == "input":
             low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low, group=self.host.group)
         outputs, ups = [adapter.outputs for adapter in adapters], [adapter.lora_b for adapter in adapters]
-        adapted: Tensor = _AddProducts.apply(base, low.flatten(0, -2) * settings.scale, outputs, *ups)
+        if torch.compiler.is_compiling():  # the compiler does its own work in place
+            adapted = base
+            for columns, part, up in zip(outputs, (low * settings.scale).chunk(len(ups), dim=-1), ups, strict=True):
+                adapted = adapted + F.pad(F.linear(part, up), (columns.start, width - columns.stop))
+        else:
+            adapted = _AddProducts.apply(base, low.flatten(0, -2) * settings.scale, outputs, *ups)
         if not settings.dora:
             return adapted
         bias = getattr(self.host.module, "bias", None)
@@ -144,21 +156,29 @@ def _adapter_layout(adapter: Adapter, name: str, pieces: list[Piece]) -> Layout:
     if host.transposed:
         pieces = [whole(piece.name, piece.shape[::-1]) for piece in pieces]
     is_copy = host.group is not None and host.group.rank() > 0
+    is_layer_a_copy = host.split is None and pieces[0].is_copy
     first = pieces[0]
     a = Piece(f"{name}.{A}", (rank, first.full_shape[1]), (0, first.offset[1]), (rank, first.shape[1]))
     rows = [
-        Piece(name, p.full_shape[:1], p.offset[:1], p.shape[:1], is_copy=is_copy and host.split == "input")
+        Piece(
+            name,
+            p.full_shape[:1],
+            p.offset[:1],
+            p.shape[:1],
+            is_copy=is_layer_a_copy or (is_copy and host.split == "input"),
+        )
         for p in pieces
     ]
     b = [Piece(f"{name}.{B}", (*r.full_shape, rank), (*r.offset, 0), (*r.shape, rank), is_copy=r.is_copy) for r in rows]
-    layout = {adapter.lora_a: [replace(a, is_copy=is_copy and host.split == "output")], adapter.lora_b: in_sequence(b)}
+    a = replace(a, is_copy=is_layer_a_copy or (is_copy and host.split == "output"))
+    layout = {adapter.lora_a: [a], adapter.lora_b: in_sequence(b)}
     if adapter.magnitude is not None:
         layout[adapter.magnitude] = in_sequence(replace(row, name=f"{name}.{MAGNITUDE}") for row in rows)
     return layout
 
 
 def add_adapters(host: Host, pieces: list[Piece], is_target: Callable[[str], bool], settings: LoraSettings) -> Layout:
-    """Adapts the targeted matrices of one loaded layer. A and B start at zero, for the caller to fill."""
+    """Adapts the targeted matrices of one layer. The caller fills the adapters."""
     layout: Layout = {}
     adapters: list[Adapter] = []
     width = host.weight.shape[1]

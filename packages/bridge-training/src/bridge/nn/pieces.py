@@ -97,7 +97,8 @@ def in_sequence(pieces: Iterable[Piece]) -> list[Piece]:
 
 
 class Weights(Protocol):
-    def read(self, piece: Piece) -> Tensor: ...
+    def read(self, piece: Piece) -> Tensor | None:
+        """None leaves the piece as it is."""
 
 
 @torch.no_grad()
@@ -107,4 +108,6 @@ def fill(layout: Mapping[nn.Parameter, list[Piece]], weights: Weights) -> None:
         flat = parameter.view(-1)
         flat[pieces[-1].stop :].zero_()
         for piece in pieces:
-            piece.view(flat).copy_(weights.read(piece))
+            values = weights.read(piece)
+            if values is not None:
+                piece.view(flat).copy_(values)

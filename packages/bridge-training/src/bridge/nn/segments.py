@@ -1,12 +1,14 @@
 """Where the sequences of a pack begin and end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Self
 
 import torch
 from torch import Tensor
+
+SHORTEST_SHARE_OF_BATCH = 0.8
 
 
 @dataclass(frozen=True)
@@ -35,3 +37,14 @@ class Segments:
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies to the device without making the host wait for earlier kernels."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def similar_lengths(lengths: Sequence[int], share: float = SHORTEST_SHARE_OF_BATCH) -> Iterator[list[int]]:
+    """Batches of row numbers, for what must be padded. No row is shorter than `share` of its batch's longest."""
+    batch: list[int] = []
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        if batch and lengths[row] < share * lengths[batch[0]]:
+            yield batch
+            batch = []
+        batch.append(row)
+    yield batch

@@ -4,7 +4,8 @@ import functools
 import hashlib
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,31 @@ class StoredWeights:
                         digest.update(file.read(size))
                     digests.append(digest.digest())
         return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+class Renamed(StoredWeights):
+    """`names` gives the equal runs of rows that each stored tensor is seen as; none hides it."""
+
+    def __init__(self, stored: StoredWeights, names: Callable[[str], list[str]]) -> None:
+        self.name, self.shapes, self._stored = stored.name, {}, stored
+        self._places: dict[str, tuple[str, int]] = {}
+        for original, shape in stored.shapes.items():
+            for place, name in enumerate(parts := names(original)):
+                self.shapes[name] = shape if len(parts) == 1 else (shape[0] // len(parts), *shape[1:])
+                self._places[name] = original, place and place * self.shapes[name][0]
+
+    def read(self, piece: Piece) -> Tensor:
+        name, first_row = self._places[piece.name]
+        offset = (piece.offset[0] + first_row, *piece.offset[1:]) if first_row else piece.offset
+        return self._stored.read(replace(piece, name=name, offset=offset))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return self._stored.fingerprint
+
+
+def under(stored: StoredWeights, prefix: str) -> StoredWeights:
+    return Renamed(stored, lambda name: [name.removeprefix(prefix)] if name.startswith(prefix) else [])
 
 
 class RandomWeights:

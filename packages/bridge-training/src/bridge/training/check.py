@@ -8,13 +8,14 @@ from rich.console import Console
 from rich.text import Text
 
 from bridge.data.report import SPELT_OUT, DataReport, Example
+from bridge.training.addons import require_addon
 from bridge.training.checkpoint import MAX_PART_BYTES
 from bridge.training.config import ConfigContainer
 from bridge.training.console import printable, say
 from bridge.training.layouts import check_layout, fewest_ranks
 from bridge.training.runtime import hardware
 from bridge.training.runtime.quiet import silence_libraries
-from bridge.training.task import create_task
+from bridge.training.task import ModelSummary, Task, create_task
 
 _BAR_WIDTH = 40
 _LISTED_REFUSALS = 20
@@ -32,9 +33,24 @@ class Report:
     """Estimated bytes on the fullest device, by use."""
     save_host_bytes: int = 0
     """The most host memory that saving a checkpoint adds on a rank."""
+    model: ModelSummary | None = None
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self) | {"memory_bytes": sum(self.memory.values())}, indent=2)
+        values = asdict(self) | {"memory_bytes": sum(self.memory.values())}
+        del values["model"]
+        if self.model is not None:
+            values["packed"] = self.model.is_packed
+            values["trainable_parameters"] = sum(self.model.trainable.values())
+            values["trainable_by_part"] = self.model.trainable
+        return json.dumps(values, indent=2)
+
+
+def check_settings(task: Task, ranks: int) -> list[str]:
+    """Everything that `train` refuses without reading weights. Returns notices."""
+    if task.config.tensor_inspect.enabled:
+        require_addon("tensor_inspect", "bridge-inspect")
+    check_layout(task, ranks)
+    return task.check_settings()
 
 
 def check(config: ConfigContainer, ranks: int | None = None, samples: int = 2) -> Report:
@@ -42,11 +58,13 @@ def check(config: ConfigContainer, ranks: int | None = None, samples: int = 2) -
     silence_libraries()
     ranks = ranks or fewest_ranks(config.parallel)
     task = create_task(config)
-    check_layout(task, ranks)
+    notices = check_settings(task, ranks)
     data = task.describe_data(ranks // config.parallel.ranks_per_replica, samples)
+    data.notices += notices
     memory = task.estimate_memory(ranks, data.largest_pack)
     report = Report(data, config.data.max_length, ranks, hardware.device_type(), hardware.precision(config), memory)
     report.save_host_bytes = min(4 * task.parameter_count, MAX_PART_BYTES)
+    report.model = task.summary()
     return report
 
 
@@ -90,6 +108,9 @@ def show(report: Report) -> None:
         f"\n{data.steps_per_epoch:,} steps per epoch, {data.packs_per_step:.1f} packs per step, "
         f"{data.packing_efficiency:.1%} full"
     )
+
+    if report.model is not None:
+        say(report.model.describe_trainable())
 
     setting = f"{report.ranks} {report.device.upper()} rank{'s' * (report.ranks > 1)}, {report.precision}"
     say(f"\nMemory per device: about {sum(report.memory.values()) / 2**30:.1f} GiB ({setting})")

@@ -115,9 +115,13 @@ def _announce(state: GlobalState) -> None:
     hardware = (
         f"{runtime.size} {runtime.device.type.upper()} rank{'s' * (runtime.size > 1)} {describe(config.parallel)}"
     )
-    mode = f"{config.model.precision}, {'compiled' if config.model.compile else 'eager'}"
+    summary = state.task.summary()
+    is_compiled = config.model.compile and (summary is None or summary.can_compile)
+    mode = f"{config.model.precision}, {'compiled' if is_compiled else 'eager'}"
     name = config.model.source or "a new model"
     say(f"Training {name} ({state.task.parameter_count:,} parameters, {mode}) on {hardware.strip()}")
+    if summary is not None:
+        say(summary.describe_trainable())
     say(f"{state.total_steps:,} steps of {config.train.batch_size} rows, from {state.task.rows_per_epoch:,} per epoch")
     if state.step:
         say(f"Resuming from step {state.step}")

@@ -51,6 +51,25 @@ class Batch:
     """Where the rows of each micro-batch come from."""
 
 
+@dataclass(frozen=True)
+class ModelSummary:
+    trainable: dict[str, int]
+    """Parameters by part."""
+    is_packed: bool
+    can_compile: bool = True
+
+    def describe_trainable(self) -> str:
+        parts = ", ".join(f"{part} {count:,}" for part, count in self.trainable.items())
+        return f"Trainable parameters: {sum(self.trainable.values()):,} ({parts})"
+
+
+def summed_loss_function(count: Tensor, loss: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """With `count` bound, the `LossFunction` of a model that sums its own loss."""
+    import torch
+
+    return loss, count, {LOSS: torch.stack([loss.detach(), count.float()])}
+
+
 class Task(ABC):
     """Creating one is cheap. Only the methods that take a `Runtime` or a state need a process group."""
 
@@ -84,6 +103,14 @@ class Task(ABC):
     @abstractmethod
     def parameter_count(self) -> int: ...
 
+    def summary(self) -> ModelSummary | None:
+        """For the start of a run's log, and for `bridge check`."""
+        return None
+
+    def check_settings(self) -> list[str]:
+        """Finds the mistakes that need no weights, for `bridge check` and before `prepare`. Returns notices."""
+        return []
+
     @abstractmethod
     def prepare(self) -> list[str]:
         """Opens the model's files and reads the data. Returns what the user should know about them."""
@@ -95,6 +122,10 @@ class Task(ABC):
     def data_files(self) -> list[Path]:
         """The files that the rows come from, where the task knows them."""
         return []
+
+    def current_name(self, stored: str) -> str:
+        """Today's name for a tensor of a checkpoint, which an earlier release may have called otherwise."""
+        return stored
 
     @abstractmethod
     def layout_problem(self, parallel: ParallelConfig) -> str | None:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bridge.errors import ConfigError
-from bridge.training.addons import require_addon
+from bridge.training.check import check_settings
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer
 from bridge.training.console import lossy_output, say
-from bridge.training.layouts import check_devices, check_layout, current_ranks
+from bridge.training.layouts import check_devices, current_ranks
 from bridge.training.runtime import hardware
 from bridge.training.runtime.quiet import silence_libraries
 from bridge.training.sampling import Request
@@ -38,11 +38,9 @@ def preflight(task: Task, ranks: int) -> list[str]:
     """Finds the mistakes that need no ranks to find, and settles `task.config`. Returns notices."""
     if task.config.output is None:
         raise ConfigError("output is not set. Add output=FOLDER.")
-    if task.config.tensor_inspect.enabled:
-        require_addon("tensor_inspect", "bridge-inspect")
-    check_layout(task, ranks)
-    task.config, notices = hardware.resolve(task.config, task.parameter_count)
-    notices += task.prepare()
+    notices = check_settings(task, ranks)
+    task.config, hardware_notices = hardware.resolve(task.config, task.parameter_count)
+    notices += hardware_notices + task.prepare()
     if task.config.optimizer.warmup_steps > task.steps:
         notices.append(
             f"optimizer.warmup_steps is more than the run's {task.steps} steps, so optimizer.lr is never reached"

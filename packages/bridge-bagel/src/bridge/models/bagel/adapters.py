@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
+from bridge.assembly.adapters import AdapterPlan, plan_adapters
 from bridge.errors import ConfigError, did_you_mean
 from bridge.models.bagel.architecture import DECODER, GENERATION
 from bridge.models.bagel.config import BagelLoraConfig
-from bridge.models.language.peft_files import AdapterPlan, plan_adapters
 
 _ADAPTABLE = re.compile(rf".*(_proj({GENERATION})?|\.fc[12])(?=\.weight$)")
 
@@ -19,7 +19,7 @@ def adaptable(tensors: Iterable[str]) -> list[str]:
 
 def plan_lora(config: BagelLoraConfig, tensors: Iterable[str]) -> AdapterPlan | None:
     """Without targets, all of the decoder. A target such as `q_proj` means both experts', unless one is chosen."""
-    plan = plan_adapters(config, None)
+    plan = plan_adapters(config)
     if plan is None or plan.stored is not None:
         return plan
     modules = adaptable(tensors)

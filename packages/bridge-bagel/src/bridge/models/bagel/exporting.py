@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from bridge.models.bagel import vae
@@ -18,8 +17,7 @@ from bridge.models.bagel.config import BagelDataConfig
 from bridge.models.bagel.data.images import SIZE_KEYS
 from bridge.models.bagel.source import LLM_CONFIG, VIT_CONFIG, WEIGHTS_FILE, BagelSource
 from bridge.models.bagel.weights import position_table
-from bridge.models.language import peft_files
-from bridge.nn.pieces import A, Shape
+from bridge.nn.pieces import Shape
 from bridge.nn.weights import METADATA
 from bridge.training.overrides import validated
 from bridge.training.versioned import read_versioned
@@ -106,12 +104,3 @@ def export_model(
 
     shutil.copytree(assets, output, ignore=shutil.ignore_patterns(TENSORS_FILE), dirs_exist_ok=True)
     write_weights(output / WEIGHTS_FILE, specs, tensor)
-
-
-def export_adapter(tensors: dict[str, Tensor], plan: peft_files.AdapterPlan, base: str, output: Path) -> None:
-    named = {peft_files.peft_name(name, None): tensor for name, tensor in tensors.items()}
-    save_file(named, output / peft_files.WEIGHTS_FILE, METADATA)
-    modules = sorted(name.removesuffix(f".{A}") for name in tensors if name.endswith(A))
-    settings = {"r": plan.rank, "lora_alpha": plan.alpha, "lora_dropout": plan.dropout, "use_dora": plan.dora}
-    about = {"peft_type": "LORA", "base_model_name_or_path": base, "target_modules": modules}
-    _write_json(output / peft_files.CONFIG_FILE, about | settings)

@@ -17,10 +17,10 @@ from bridge.models.bagel.nn.model import Bagel
 from bridge.models.bagel.nn.parts import Parts
 from bridge.models.bagel.sampling import Context, SamplingOptions, Session
 from bridge.models.bagel.source import BagelSource
-from bridge.models.language.inference import sampling_dtype
 from bridge.nn.pieces import fill
 from bridge.training.console import printable, say
 from bridge.training.runtime import hardware
+from bridge.training.runtime.hardware import sampling_dtype
 from bridge.training.sampling import Request
 
 MAX_CONTEXT_TOKENS = 1 << 17

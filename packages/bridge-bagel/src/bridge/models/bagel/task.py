@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterator
 from functools import cache, cached_property
 from itertools import batched, chain
@@ -12,12 +11,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from bridge.assembly.adapters import AdapterPlan
+from bridge.assembly.exporting import trained_tensors, write_adapter
+from bridge.assembly.task import ModelTask
 from bridge.diffusion.autoencoder import ImageAutoencoder
 from bridge.errors import ConfigError
 from bridge.models.bagel import exporting, steps
 from bridge.models.bagel.adapters import plan_lora
 from bridge.models.bagel.config import BagelConfig, BagelModelConfig
-from bridge.models.bagel.costs import Costs, encoder_rates, step_flops
+from bridge.models.bagel.costs import encoder_rates, step_flops
 from bridge.models.bagel.data import report
 from bridge.models.bagel.data.dataset import Dataset
 from bridge.models.bagel.data.images import OFFICIAL_SIDES, SIZE_KEYS, sizing
@@ -26,13 +28,13 @@ from bridge.models.bagel.generating import Generator
 from bridge.models.bagel.reference import Reference
 from bridge.models.bagel.sampling import SamplingOptions
 from bridge.models.bagel.source import BagelSource
+from bridge.models.bagel.spec import BagelSpec
 from bridge.models.bagel.vae import computing_in, encode_slots
-from bridge.models.language.peft_files import AdapterPlan
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.layouts import current_ranks
 from bridge.training.runtime import hardware
 from bridge.training.sampling import Request
-from bridge.training.task import LOSS, Batch, LossFunction, Task
+from bridge.training.task import LOSS, Batch, LossFunction
 
 if TYPE_CHECKING:
     from bridge.data.report import DataReport
@@ -46,7 +48,7 @@ if TYPE_CHECKING:
 CE, MSE = "ce_loss", "mse_loss"
 
 
-class BagelTask(Task):
+class BagelTask(ModelTask):
     """A row, to the engine, is a pack."""
 
     config: BagelConfig
@@ -76,21 +78,17 @@ class BagelTask(Task):
         return Stream(self.dataset)
 
     @cached_property
-    def costs(self) -> Costs:
-        return Costs(self.source.architecture, self.source.parameter_shapes, self.config.model.freeze, self.adapters)
+    def spec(self) -> BagelSpec:
+        return BagelSpec(self.source, self.adapters, self.config.model.freeze)
 
     @cached_property
     def _flop_rates(self) -> dict[str, float]:
         encoder = encoder_rates(self.source.vae_files.config, self.source.architecture.slot_pixels)
-        return {**self.costs.flop_rates(), **encoder}
+        return {**self.spec.flop_rates(), **encoder}
 
     @property
     def rows_per_epoch(self) -> int:
         return self.dataset.packs_per_epoch
-
-    @property
-    def parameter_count(self) -> int:
-        return sum(map(math.prod, self.source.parameter_shapes.values()))
 
     @property
     def reported(self) -> tuple[str, ...]:
@@ -121,10 +119,12 @@ class BagelTask(Task):
         ]
 
     def prepare(self) -> list[str]:
-        _ = self.adapters, self.source.weights, self.source.vae_files.weights  # downloads and checks them
+        _ = self.source.weights, self.source.vae_files.weights  # downloads and checks them
         data_ranks = current_ranks() // self.config.parallel.tensor
         notices = self._size_notices() + self.dataset.notices() + self._dealing_notices(data_ranks or 1)
-        if self.costs.trained_parts == {"generation"} and not any(group.seems_to_draw for group in self.dataset.train):
+        if self.spec.trainable_parameters.keys() == {"generation"} and not any(
+            group.seems_to_draw for group in self.dataset.train
+        ):
             notices.append("only the generation expert is trained, and it learns nothing from conversations")
         return notices
 
@@ -144,12 +144,10 @@ class BagelTask(Task):
         }
 
     def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
-        from bridge.models.bagel.provider import build_model
-
         self._vae = ImageAutoencoder(self.source.vae_files, runtime.device)
         with runtime.together():
             _ = self._vae.model
-        return build_model(self.source, self.adapters, self.config, runtime)
+        return super().build_model(runtime)
 
     def callbacks(self) -> list[Callback]:
         from bridge.models.bagel.metrics import StreamMetrics
@@ -210,18 +208,14 @@ class BagelTask(Task):
     def export(
         self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision | None
     ) -> None:
-        from bridge.models.language.exporting import merger
-
-        plan = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout, None)
+        plan = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout)
         if adapter and plan:
-            tensors = {name: checkpoint.weight(name) for name in checkpoint.weights}
-            exporting.export_adapter(tensors, plan, str(self.config.model.source), output)
+            write_adapter(checkpoint, plan, output, str(self.config.model.source))
             return
         if plan:
             checkpoint.require_same(self.source.identity(), "Merging needs the model that the adapter was trained on.")
-        merge = merger(checkpoint, plan.scale) if plan else None
         exporting.export_model(
-            (lambda name: merge(name, self.source.tensor(name))) if merge else checkpoint.weight,
+            trained_tensors(checkpoint, lambda name: self.source.tensor(name), plan),
             assets,
             output,
             chosen=hardware.dtype_of(precision) if precision else None,
@@ -269,9 +263,3 @@ class BagelTask(Task):
         packs = self.config.train.batch_size
         uneven = f"train.batch_size={packs} packs do not divide among {data_ranks} data ranks, so some will wait"
         return [uneven] if packs % data_ranks else []
-
-    def estimate_memory(self, ranks: int, pack_tokens: int) -> dict[str, int]:
-        config = hardware.resolve(self.config, self.parameter_count)[0]
-        assert isinstance(config, BagelConfig)
-        side = sizing(config.data, "latent_sides", self.source.architecture).longest
-        return self.costs.memory(config, ranks, pack_tokens, min(side**2, config.data.max_pixels))

@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 from typing import Any
 
-from bridge.models.language.tiny import byte_tokenizer, cached_folder, roughened, write_rows
+from bridge.toys import byte_tokenizer, cached_folder, roughened, write_rows
 
 DECODER = {
     "vocab_size": 264,

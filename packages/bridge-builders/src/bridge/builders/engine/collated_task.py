@@ -20,11 +20,13 @@ import torch
 from torch import Tensor, nn
 from transformers import default_data_collator
 
+from bridge.assembly.task import ModelTask
 from bridge.builders.collators import TextCollatorWithPadding, build_collator_from_config
 from bridge.builders.configs import DataParams, DatasetSplit, DatasetSplitParams, TrainingConfig, TrainingParams
 from bridge.builders.data.building import build_split
 from bridge.builders.data.encoding import Collator
 from bridge.builders.engine import held
+from bridge.builders.engine.collated_spec import CollatedSpec, refuse_for_custom_model
 from bridge.builders.engine.config import OumiConfig
 from bridge.builders.engine.extras import refuse_shards, run_callbacks, settle
 from bridge.builders.errors import DatasetError, OumiConfigError
@@ -32,13 +34,12 @@ from bridge.builders.models import build_model, save_custom_model
 from bridge.builders.processing import IGNORE_INDEX, build_tokenizer
 from bridge.data.order import Integers, cycle
 from bridge.errors import CheckpointError
-from bridge.models.language.task import summed_loss_function
-from bridge.nn.pieces import Layout, whole
+from bridge.nn.pieces import Layout
 from bridge.nn.seeding import seeded
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.runtime import hardware
 from bridge.training.sampling import Request
-from bridge.training.task import Batch, LossFunction, Task
+from bridge.training.task import Batch, LossFunction, summed_loss_function
 
 if TYPE_CHECKING:
     from bridge.training.callbacks import Callback
@@ -73,7 +74,7 @@ def _take_buffers(model: nn.Module, state: dict[str, Any] | None) -> None:
         buffer.data = buffer.new_tensor(values)
 
 
-class CollatedTask(Task):
+class CollatedTask(ModelTask):
     config: OumiConfig
     trained_copy: Any = None
 
@@ -107,20 +108,17 @@ class CollatedTask(Task):
     def rows_per_epoch(self) -> int:
         return len(self.parts.train)
 
-    @property
-    def parameter_count(self) -> int:
-        return sum(parameter.numel() for parameter in self.model.parameters())
+    @cached_property
+    def spec(self) -> CollatedSpec:
+        return CollatedSpec(self.model)
 
     def layout_problem(self, parallel: ParallelConfig) -> str | None:
         is_split = parallel.ranks_per_replica * parallel.expert > 1
         return "a model that runs as it is has data parallelism alone" if is_split else None
 
     def prepare(self) -> list[str]:
-        self.config.parallel.overlap = False  # it waits for every parameter's gradient, and some may be unused
         if not self.rows_per_epoch:
             raise DatasetError("The training data set has no rows.")
-        if not any(parameter.requires_grad for parameter in self.model.parameters()):
-            raise OumiConfigError("The model has no trainable parameter.")
         kind, rows = type(held.inner_model(self.model)).__name__, self.parts.rows_per_pass
         return [*settle(self.config, self.rows_per_epoch), f"{kind} is trained as it is, {rows} collated rows a pass"]
 
@@ -142,20 +140,10 @@ class CollatedTask(Task):
         }
 
     def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
-        from bridge.builders.engine.collated_model import CollatedModel
-        from bridge.models.language.wrapped import disable_dropout
-        from bridge.training.building import megatron_config
-
         held.share_parameters(held.drawn_parameters(self.model), runtime)
-        self.trained_copy = model = held.copy_to_train(self.model, runtime.dtype).to(runtime.device)
-        if not self.config.model.dropout:
-            disable_dropout(model)
-        if self.config.model.recompute:
-            if not getattr(model, "supports_gradient_checkpointing", False):
-                raise OumiConfigError("training.enable_gradient_checkpointing: this model does not support it.")
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-        layout = {p: [whole(name, p.shape)] for name, p in model.named_parameters() if p.requires_grad}
-        return CollatedModel(megatron_config(self.config, runtime), model), layout
+        wrapped, layout = super().build_model(runtime)
+        self.trained_copy = wrapped.model
+        return wrapped, layout
 
     def _collated(self, dataset: Any, places: Integers) -> _MicroBatch:
         rows, parts = [dataset[place] for place in places.tolist()], self.parts
@@ -262,14 +250,8 @@ class CollatedTask(Task):
     def write_shards(self, output: Path, rows_per_shard: int | None, changed: Collection[str]) -> NoReturn:
         refuse_shards()
 
-    def _unknown(self, command: str) -> NoReturn:
-        raise OumiConfigError(f"`bridge {command}` needs a transformers model, and this one is custom.")
-
     def generate(self, model: Path | None, requests: list[Request]) -> list[str]:
-        self._unknown("generate")
+        refuse_for_custom_model("generate")
 
     def describe_data(self, data_ranks: int, samples: int) -> NoReturn:
-        self._unknown("check")
-
-    def estimate_memory(self, ranks: int, pack_tokens: int) -> dict[str, int]:
-        self._unknown("check")
+        refuse_for_custom_model("check")

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from bridge.assembly.adapters import CONFIG_FILE
 from bridge.builders.adapters import changes_the_base
 from bridge.builders.callbacks import MetricsLoggerCallback, TelemetryCallback
 from bridge.builders.configs import PeftSaveMode, TrainingParams
@@ -24,7 +25,6 @@ from bridge.builders.engine.events import Metrics, TrainerEvents
 from bridge.builders.errors import OumiConfigError
 from bridge.builders.registry import REGISTRY, RegistryType
 from bridge.errors import CheckpointError
-from bridge.models.language.peft_files import CONFIG_FILE
 from bridge.training.callbacks import Callback
 from bridge.training.checkpoint.folder import new_folder
 from bridge.training.console import say

@@ -15,11 +15,11 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
+from bridge.assembly.adapters import AdapterPlan
+from bridge.assembly.exporting import Trained
 from bridge.builders.engine.sources import AdaptableSource, splits_a_fused_layer, stored_names
 from bridge.builders.models import DRAWN
-from bridge.models.language.exporting import Trained
 from bridge.models.language.families import Family
-from bridge.models.language.peft_files import AdapterPlan, peft_name
 from bridge.nn.pieces import Piece
 from bridge.nn.weights import StoredWeights
 from bridge.training.config import ModelConfig
@@ -68,6 +68,8 @@ def copy_to_train(model: Any, dtype: torch.dtype) -> Any:
         parameter.grad = None
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype)
+    if getattr(twin, "supports_gradient_checkpointing", False) and hasattr(twin, "gradient_checkpointing_disable"):
+        twin.gradient_checkpointing_disable()  # `model.recompute` takes its place
     for module in twin.modules():
         if getattr(module, "track_running_stats", False):  # its kernel wants them in the type of its weights
             module.to(dtype)
@@ -168,7 +170,11 @@ class HeldSource(AdaptableSource):
     def skeleton(self) -> Any:
         return self._stock if self.family else self.inner
 
-    @cached_property
+    @property
+    def starts_from_files(self) -> bool:
+        return False
+
+    @property
     def frozen(self) -> set[str]:
         return set() if self.has_adapters else self.frozen_in(self.inner)
 
@@ -212,7 +218,7 @@ class HeldSource(AdaptableSource):
         layer = next(module for module in self.inner.modules() if isinstance(module, LoraLinear))
         tensors = peft.get_peft_model_state_dict(self.model, adapter_name=name, save_embedding_layers=False)
         shape = layer.r[name], layer.scaling[name] * layer.r[name], config.lora_dropout, config.use_dora
-        return AdapterPlan(*shape, None, self.family, HeldWeights(self.name, tensors))
+        return AdapterPlan(*shape, None, self.renaming, HeldWeights(self.name, tensors))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -232,7 +238,7 @@ class HeldSource(AdaptableSource):
     def take(self, checkpoint: Trained) -> None:
         """Puts a checkpoint's weights into the model."""
         if self.adapters and isinstance(held := self.adapters.stored, HeldWeights):
-            held.take({peft_name(name, self.family): name for name in checkpoint.weights}, checkpoint)
+            held.take({self.adapters.peft_name(name): name for name in checkpoint.weights}, checkpoint)
         elif self.family:
             self.weights.take({name: name for name in checkpoint.weights}, checkpoint)
         else:

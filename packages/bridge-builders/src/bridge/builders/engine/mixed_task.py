@@ -14,6 +14,7 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
+from bridge.assembly.adapters import AdapterPlan, plan_adapters
 from bridge.builders.adapters import lora_config
 from bridge.builders.collators import marker_collator
 from bridge.builders.configs import DatasetSplitParams, LoraWeightInitialization
@@ -27,7 +28,6 @@ from bridge.builders.errors import OumiConfigError
 from bridge.data import report
 from bridge.data.encoder import MediaExpander, Sequence
 from bridge.errors import ConfigError
-from bridge.models.language.peft_files import AdapterPlan, plan_adapters
 from bridge.models.language.task import LanguageTask
 from bridge.training.runtime import hardware
 
@@ -62,7 +62,7 @@ class MixedTask(LanguageTask):
         return names if is_plain_lora(model) else None
 
     def planned_adapters(self, modules: list[str] | None) -> AdapterPlan | None:
-        plan = plan_adapters(self.config.lora, self.source.family)
+        plan = plan_adapters(self.config.lora, self.source.renaming)
         return replace(plan, targets=modules) if plan and modules else plan
 
     def encoder(self) -> OumiEncoder:

@@ -9,7 +9,6 @@ from typing import Any
 import peft
 from transformers import PreTrainedModel
 
-from bridge.builders.collators import is_numeric
 from bridge.builders.configs import DatasetParams, DatasetSplitParams, TrainingParams
 from bridge.builders.data.encoding import TOKEN_COLUMNS, Collator, Finished, OumiEncoder, collated, sequences_of
 from bridge.builders.data.opening import Objects, Opened, View, items_of
@@ -19,6 +18,7 @@ from bridge.builders.engine.held import HeldSource, inner_model
 from bridge.builders.engine.text_task import OumiDpoTask, OumiTask
 from bridge.builders.errors import DatasetError
 from bridge.builders.processing import IGNORE_INDEX, LENGTH_WAS_SET
+from bridge.builders.text_collators import is_numeric
 from bridge.data.rows import BadRowError
 
 # What a collator may add that says no more than `position_ids` do.

@@ -42,7 +42,7 @@ class AdaptableSource(ModelSource):
 
     def frozen_in(self, model: Any) -> set[str]:
         names = [name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad]
-        return set(stored_names(self.skeleton, names))
+        return set(stored_names(self.skeleton, names) if self.family else names)
 
     def obstacle(self, family: Family) -> str | None:
         raise NotImplementedError
@@ -94,9 +94,8 @@ class StoredSource(Configured, AdaptableSource):
         freeze(model := copy.deepcopy(self.skeleton), self.params.freeze_layers)
         return model
 
-    @cached_property
+    @property
     def frozen(self) -> set[str]:
-        """By their names in the source's files."""
         return set() if self.has_adapters else self.frozen_in(self.blueprint)
 
     def obstacle(self, family: Family) -> str | None:

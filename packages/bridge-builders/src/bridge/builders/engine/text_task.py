@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from bridge.assembly.adapters import AdapterPlan
 from bridge.builders.adapters import changes_the_base
 from bridge.builders.engine.held import HeldSource, drawn_parameters, save_part, share_parameters
 from bridge.builders.engine.mixed_task import MixedTask
@@ -19,7 +20,7 @@ from bridge.builders.engine.sources import StoredSource
 from bridge.builders.errors import OumiConfigError
 from bridge.errors import CheckpointError
 from bridge.models.language.dpo import DpoTask
-from bridge.models.language.peft_files import AdapterPlan
+from bridge.models.language.task import describe_decoder
 from bridge.nn.pieces import Layout
 from bridge.nn.seeding import seeded
 from bridge.training.config import Precision
@@ -77,6 +78,15 @@ class OumiTask(MixedTask):
             notices.append("training.compile: Bridge compiles its elementwise kernels, unless model.compile=false")
         return notices
 
+    def check_settings(self) -> list[str]:
+        notices = super().check_settings()
+        parallel = self.config.parallel
+        learning = {stage for name in self.spec.trained_sizes for stage in self.spec.stages_of(name, parallel)}
+        if len(learning) < parallel.pipeline:
+            where = " on a pipeline stage" * (parallel.pipeline > 1)
+            raise OumiConfigError(f"model.freeze_layers leaves nothing to train{where}.")
+        return notices
+
     def prepare(self) -> list[str]:
         if self.source.family is None:
             self.config.model.backend = "transformers"  # recorded, so that an export decides alike
@@ -89,15 +99,7 @@ class OumiTask(MixedTask):
     def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
         if isinstance(self.source, HeldSource):
             share_parameters(drawn_parameters(self.source.model), runtime)
-        model, layout = super().build_model(runtime)
-        if self.source.family:
-            for parameter, pieces in layout.items():
-                parameter.requires_grad_(parameter.requires_grad and pieces[0].name not in self.source.frozen)
-        trained = {parameter: pieces for parameter, pieces in layout.items() if parameter.requires_grad}
-        if runtime.any(not trained):
-            where = " on a pipeline stage" * (self.config.parallel.pipeline > 1)
-            raise OumiConfigError(f"model.freeze_layers leaves nothing to train{where}.")
-        return model, layout if self.source.family else trained  # only the latter's export reads the source again
+        return super().build_model(runtime)
 
     def save_base(self, folder: Path) -> None:
         if isinstance(self.source, HeldSource):
@@ -130,7 +132,7 @@ class OumiTask(MixedTask):
 
 
 class OumiDpoTask(OumiTask, DpoTask):
-    def prepare(self) -> list[str]:
+    def check_settings(self) -> list[str]:
         if self.config.oumi.metrics_function:
             raise OumiConfigError("training.metrics_function: DPO forms no logits. It logs its rewards by itself.")
         if isinstance(self.source, HeldSource) and self.source.has_adapters:
@@ -138,11 +140,11 @@ class OumiDpoTask(OumiTask, DpoTask):
             if changes_the_base(start):
                 reason = f"{start} takes a part out of the base weights, and those are DPO's reference"
                 refuse("peft.lora_init_weights", reason, "Use DEFAULT")
-        return super().prepare()
+        return super().check_settings()
 
     def build_reference(self, runtime: Runtime) -> nn.Module:
-        from bridge.models.language.provider import build_wrapped
+        from bridge.assembly.line import assemble
 
         if isinstance(self.source, HeldSource) and self.source.has_adapters:
-            return build_wrapped(self.source.without_adapters(), self.config, runtime)[0]
+            return assemble(describe_decoder(self.source.without_adapters(), None), self.config, runtime)[0]
         return super().build_reference(runtime)

@@ -7,7 +7,7 @@ from bridge.builders.errors import require_vision_extra
 
 require_vision_extra("task=oumi-vlm")
 
-from bridge.models.nemotron_omni.config import MediaDataConfig, VlmConfig, VlmModelConfig  # noqa: E402
+from bridge.models.vlm.config import MediaDataConfig, VlmConfig, VlmModelConfig  # noqa: E402
 
 
 class OumiMediaDataConfig(OumiDataConfig, MediaDataConfig):

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bridge.assembly.adapters import AdapterPlan
 from bridge.builders.engine.mixed_task import MixedTask
 from bridge.builders.engine.notes import refuse
 from bridge.builders.engine.sources import Configured
 from bridge.builders.engine.vlm_config import OumiVlmConfig
 from bridge.builders.models import freeze
 from bridge.data.encoder import MediaExpander, Sequence
-from bridge.models.language.peft_files import AdapterPlan
-from bridge.models.nemotron_omni.vlm.source import ImageTextSource
-from bridge.models.nemotron_omni.vlm.task import VlmTask
+from bridge.models.vlm.source import ImageTextSource
+from bridge.models.vlm.task import VlmTask
 
 
 class _Source(Configured, ImageTextSource):
@@ -37,7 +37,7 @@ class OumiVlmTask(MixedTask, VlmTask):
     def source(self) -> _Source:  # type: ignore[override]
         source = _Source(self.config.model, self.config.model_params())
         with torch.device("meta"):
-            freeze(source._new_model(torch.float32), source.params.freeze_layers)  # finds the paths, or fails
+            freeze(source.new_model(torch.float32), source.params.freeze_layers)  # finds the paths, or fails
         return source
 
     @property

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from pydantic import TypeAdapter, ValidationError
@@ -18,9 +18,6 @@ from bridge.diffusion.config import SampleConfig
 from bridge.diffusion.data.examples import Caption
 from bridge.errors import ModelError, did_you_mean
 from bridge.training.config import ParallelConfig
-
-if TYPE_CHECKING:
-    from bridge.diffusion.models.parts import Denoiser, Parts
 
 type Grid = tuple[int, int, int]
 """Frames, rows and columns."""
@@ -48,6 +45,8 @@ class Family(ABC):
     layer_keys: ClassVar[tuple[str, ...]]
     fp32_names: ClassVar[tuple[str, ...]] = ()
     """A weight whose name holds one of these stays in fp32."""
+    layers_without_adapters: ClassVar[tuple[str, ...]] = ()
+    """How the names of those begin, which the network holds whole on every rank."""
 
     channels: int
     text_width: int
@@ -99,9 +98,6 @@ class Family(ABC):
 
     @abstractmethod
     def from_tokens(self, tokens: Tensor, grid: Grid) -> Tensor: ...
-
-    @abstractmethod
-    def network(self, parts: Parts) -> Denoiser: ...
 
     @abstractmethod
     def predict_in_diffusers(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,9 +14,6 @@ from bridge.diffusion.flow import TIMESTEPS
 from bridge.diffusion.models.family import Family, Grid
 from bridge.diffusion.schedulers import scheduler_named
 from bridge.training.config import ParallelConfig
-
-if TYPE_CHECKING:
-    from bridge.diffusion.models.parts import Denoiser, Parts
 
 MLP_RATIO = 4
 
@@ -54,11 +51,6 @@ class Flux(Family):
     def from_tokens(self, tokens: Tensor, grid: Grid) -> Tensor:
         cut = tokens.view(*grid, -1, 2, 2)  # [frame, row, column, c, y, x]
         return cut.permute(3, 0, 1, 4, 2, 5).flatten(4, 5).flatten(2, 3)
-
-    def network(self, parts: Parts) -> Denoiser:
-        from bridge.diffusion.models.flux_network import FluxNetwork
-
-        return FluxNetwork(parts)
 
     def predict_in_diffusers(
         self, model: Any, latents: Tensor, timestep: Tensor, caption: Caption, text_length: int, guidance: float

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from bridge.diffusion.flow import TIMESTEPS, sinusoids
 from bridge.diffusion.models.functional import add_gated, gelu, modulate, normalise_and_rotate, per_clip, rotations
 from bridge.diffusion.models.pack import Pack
-from bridge.diffusion.models.parts import Denoiser, Mlp, Parts, call
+from bridge.diffusion.models.parts import Denoiser, Mlp, Parts
 from bridge.nn.attention import attend
 from bridge.nn.segments import Segments
 
@@ -120,7 +120,7 @@ class FluxNetwork(Denoiser):
         def embedder(name: str) -> Mlp:
             return Mlp(parts.within(f"time_text_embed.{name}_embedder"), "linear_1", "linear_2", F.silu)
 
-        self.axes, self.recompute = settings["axes_dims_rope"], parts.recompute
+        self.axes = settings["axes_dims_rope"]
         self.time_embedder, self.pooled_embedder = embedder("timestep"), embedder("text")
         self.guidance_embedder = embedder("guidance") if parts.family.takes_guidance else None
         self.text_embedder, self.patch_embedding = parts.column("context_embedder"), parts.column("x_embedder")
@@ -155,9 +155,9 @@ class FluxNetwork(Denoiser):
             self.patch_embedding(pack.tokens.to(self.dtype))[0],
         )
         for block in self.blocks:
-            text, image = call(block, text, image, condition, joint, recompute=self.recompute)
+            text, image = block(text, image, condition, joint)
         x, rotation = joint.join(text, image), joint.join(joint.text.rotation, joint.image.rotation)
         for block in self.single_blocks:
-            x = call(block, x, condition, joint.segments, rotation, recompute=self.recompute)
+            x = block(x, condition, joint.segments, rotation)
         scale, shift = per_clip(self.modulation(condition)[0], 2)
         return self.proj_out(modulate(joint.part(x)[1], pack.owners, shift, scale, _EPS))[0]

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from bridge.diffusion.models.family import Family
 from bridge.diffusion.models.pack import Pack
@@ -16,12 +14,6 @@ from bridge.nn.context import own_part
 from bridge.nn.layers import Layers, pieces_of, replicated
 from bridge.nn.pieces import Layout
 from bridge.nn.single_stage import SingleStage
-
-
-def call(function: Callable[..., Any], *inputs: Any, recompute: bool) -> Any:
-    if recompute and torch.is_grad_enabled():
-        return checkpoint(function, *inputs, use_reentrant=False)
-    return function(*inputs)
 
 
 class Replicated(nn.Module):
@@ -41,7 +33,6 @@ class Parts:
 
     layers: Layers
     family: Family
-    recompute: bool
     keep_attention: bool
     layout: Layout = field(default_factory=dict)
     prefix: str = ""

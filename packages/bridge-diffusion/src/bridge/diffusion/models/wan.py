@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,9 +12,6 @@ from bridge.diffusion.data.examples import Caption
 from bridge.diffusion.models.family import Family, Grid
 from bridge.diffusion.schedulers import scheduler_named
 from bridge.training.config import ParallelConfig
-
-if TYPE_CHECKING:
-    from bridge.diffusion.models.parts import Denoiser, Parts
 
 
 class Wan(Family):
@@ -27,6 +24,7 @@ class Wan(Family):
     makes_video, masks_text, averages_per_image = True, True, False
     layer_keys = ("num_layers",)
     fp32_names = ("time_embedder", "scale_shift_table", ".norm2.")
+    layers_without_adapters = ("condition_embedder.time_", "proj_out")
 
     @classmethod
     def fitting(cls, channels: int, text_width: int) -> dict[str, Any]:
@@ -66,11 +64,6 @@ class Wan(Family):
     def from_tokens(self, tokens: Tensor, grid: Grid) -> Tensor:
         cut = tokens.view(*grid, *self.patch[1:], -1)  # [frame, row, column, y, x, c]
         return cut.permute(5, 0, 1, 3, 2, 4).flatten(4, 5).flatten(2, 3)
-
-    def network(self, parts: Parts) -> Denoiser:
-        from bridge.diffusion.models.wan_network import WanNetwork
-
-        return WanNetwork(parts)
 
     def predict_in_diffusers(
         self, model: Any, latents: Tensor, timestep: Tensor, caption: Caption, text_length: int, guidance: float

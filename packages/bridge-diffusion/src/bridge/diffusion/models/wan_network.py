@@ -13,7 +13,7 @@ from bridge.diffusion.flow import sinusoids
 from bridge.diffusion.models import functional
 from bridge.diffusion.models.functional import add_gated, gelu, layer_norm, modulate, per_clip
 from bridge.diffusion.models.pack import Pack
-from bridge.diffusion.models.parts import Denoiser, Mlp, Parts, call
+from bridge.diffusion.models.parts import Denoiser, Mlp, Parts
 from bridge.nn.attention import attend
 from bridge.nn.context import own_part, to_all_heads, to_all_tokens
 
@@ -91,7 +91,9 @@ class CrossAttention(nn.Module):
 class WanBlock(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        self.eps, self.recomputes_around_attention = parts.family.settings["eps"], parts.keep_attention
+        self.eps = parts.family.settings["eps"]
+        if parts.keep_attention:
+            self.recomputed_methods = "before_attention", "after_attention"
         self.scale_shift_table = parts.parameter("scale_shift_table")
         self.self_attention = SelfAttention(parts.within("attn1"))
         self.cross_norm = parts.replicated("norm2")
@@ -99,20 +101,24 @@ class WanBlock(nn.Module):
         self.mlp = Mlp(parts, "ffn.net.0.proj", "ffn.net.2", gelu)
 
     def forward(self, x: Tensor, text: Tensor, time: Tensor, owners: Tensor, rotation: Tensor, pack: Pack) -> Tensor:
-        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = per_clip(self.scale_shift_table.flatten(1) + time, 6)
-
-        def before(x: Tensor) -> tuple[Tensor, ...]:
-            return self.self_attention.project(modulate(x, owners, shift, scale, self.eps), rotation)
-
-        def after(x: Tensor, attended: Tensor) -> Tensor:
-            x = add_gated(x, self.self_attention.combine(attended), owners, gate)
-            normed = layer_norm(x, self.cross_norm.weight, self.cross_norm.bias, self.eps)
-            x = x + self.cross_attention(normed, text, pack)
-            return add_gated(x, self.mlp(modulate(x, owners, mlp_shift, mlp_scale, self.eps)), owners, mlp_gate)
-
-        query, key, value = call(before, x, recompute=self.recomputes_around_attention)
+        shift, scale, *later = per_clip(self.scale_shift_table.flatten(1) + time, 6)
+        query, key, value = self.before_attention(x, owners, shift, scale, rotation)
         attended = attend(query, key, value, pack.segments, causal=False)
-        return call(after, x, attended, recompute=self.recomputes_around_attention)
+        return self.after_attention(x, attended, text, owners, later, pack)
+
+    def before_attention(
+        self, x: Tensor, owners: Tensor, shift: Tensor, scale: Tensor, rotation: Tensor
+    ) -> tuple[Tensor, ...]:
+        return self.self_attention.project(modulate(x, owners, shift, scale, self.eps), rotation)
+
+    def after_attention(
+        self, x: Tensor, attended: Tensor, text: Tensor, owners: Tensor, modulation: list[Tensor], pack: Pack
+    ) -> Tensor:
+        gate, mlp_shift, mlp_scale, mlp_gate = modulation
+        x = add_gated(x, self.self_attention.combine(attended), owners, gate)
+        normed = layer_norm(x, self.cross_norm.weight, self.cross_norm.bias, self.eps)
+        x = x + self.cross_attention(normed, text, pack)
+        return add_gated(x, self.mlp(modulate(x, owners, mlp_shift, mlp_scale, self.eps)), owners, mlp_gate)
 
 
 class WanNetwork(Denoiser):
@@ -120,7 +126,6 @@ class WanNetwork(Denoiser):
         super().__init__(parts)
         family, conditions = parts.family, parts.within("condition_embedder")
         self.eps, self.frequencies = family.settings["eps"], family.settings["freq_dim"]
-        self.recomputes_blocks = parts.recompute and not parts.keep_attention
         spatial = 2 * (family.head_size // 6)
         self.axes = family.head_size - 2 * spatial, spatial, spatial
         self.patch_embedding = parts.replicated("patch_embedding")
@@ -142,7 +147,7 @@ class WanNetwork(Denoiser):
         time = self.time_embedder(sinusoids(pack.timesteps, self.frequencies))
         block_time, rotation = self.time_proj(F.silu(time)), functional.rotations(pack.positions, self.axes)
         for block in self.blocks:
-            x = call(block, x, text, block_time, owners, rotation, pack, recompute=self.recomputes_blocks)
+            x = block(x, text, block_time, owners, rotation, pack)
         shift, scale = per_clip((self.scale_shift_table + time[:, None]).flatten(1), 2)
         output = self.proj_out(modulate(x, owners, shift, scale, self.eps))
         # Every tensor-parallel rank then computes the same loss, and takes back its own tokens' gradient.

@@ -1,4 +1,4 @@
-"""Language models that see and hear: Nemotron Omni, models composed from Hub towers, and transformers' own (`vlm`).
+"""Language models that see and hear: Nemotron Omni, and models composed from Hub towers.
 
-sources (what to load) -> frontend (media to tensors) -> batches -> nemotron_omni_step -> model -> exporting
+sources (what to load) -> frontend (media to tensors) -> pack -> model -> exporting
 """

@@ -1,4 +1,4 @@
-"""Lays rows end to end in the batch format of `bridge.training.nemotron_omni_step`."""
+"""Lays rows end to end in the batch format of `docs/omni.md`."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,51 +1,34 @@
-"""The settings of the `omni` and `vlm` tasks."""
+"""The settings of the `omni` task."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from bridge.data.config import ColumnsConfig, DataConfig
+from bridge.models.vlm.config import (
+    VIDEO_SETTINGS,
+    MediaConfig,
+    MediaDataConfig,
+    MediaModelConfig,
+    VlmConfig,
+    VlmModelConfig,
+    split_commas,
+)
 from bridge.settings import Location, Section
-from bridge.training.config import ConfigContainer, ModelConfig, OptimizerConfig
+from bridge.training.config import ConfigContainer, OptimizerConfig
+
+__all__ = [
+    "VIDEO_SETTINGS",
+    "LrScales",
+    "MediaConfig",
+    "MediaDataConfig",
+    "OmniConfig",
+    "OmniModelConfig",
+    "Part",
+    "VlmConfig",
+    "VlmModelConfig",
+]
 
 type Part = Literal["language", "vision", "audio", "vision_projector", "audio_projector"]
-
-VIDEO_SETTINGS = {"video_fps", "video_max_frames"}
-
-
-def _split_commas(names: Any) -> Any:
-    if names is None or isinstance(names, str):
-        return [name.strip() for name in (names or "").split(",") if name.strip()]
-    return names
-
-
-class MediaColumnsConfig(ColumnsConfig):
-    image: str | None = None
-    """The column of images, if it is not `image`, `images` or `image_path`."""
-    video: str | None = None
-    """The same for videos."""
-    audio: str | None = None
-    """The same for recordings."""
-
-
-class MediaDataConfig(DataConfig):
-    columns: MediaColumnsConfig = Field(default_factory=MediaColumnsConfig)
-    video_fps: PositiveFloat = 2.0
-    """Frames taken from each second of a video."""
-    video_max_frames: int = Field(default=16, ge=1, le=4096)
-    """The most frames of one video. A longer one is sampled more thinly, over its whole length."""
-
-
-class MediaModelConfig(ModelConfig):
-    processor_options: dict[str, Any] = Field(default_factory=dict)
-    """Settings of the image and video processors, such as `{do_image_splitting: false}`. Exports keep them."""
-    freeze: Sequence[str] = ()
-
-
-class VlmModelConfig(MediaModelConfig):
-    freeze: Annotated[list[str], BeforeValidator(_split_commas)] = ["vision"]  # noqa: RUF012
-    """What is not trained: `vision`, `projector`, `language`, or paths of modules."""
 
 
 class OmniModelConfig(MediaModelConfig):
@@ -59,7 +42,7 @@ class OmniModelConfig(MediaModelConfig):
     """This many of the encoder's frames become one token. Unset: 4 for Whisper and 1 for Parakeet, or 80 ms."""
     projector_width: PositiveInt | None = None
     """The inner width of new projectors. Unset: twice the decoder's width."""
-    freeze: Annotated[list[Part], BeforeValidator(_split_commas)] = ["vision", "audio"]  # noqa: RUF012
+    freeze: Annotated[list[Part], BeforeValidator(split_commas)] = ["vision", "audio"]  # noqa: RUF012
     """What is not trained: `language`, `vision`, `audio`, `vision_projector`, `audio_projector`."""
 
 
@@ -78,16 +61,6 @@ class LrScales(Section):
 
 class OmniOptimizerConfig(OptimizerConfig):
     lr_scales: LrScales = Field(default_factory=LrScales)
-
-
-class MediaConfig(ConfigContainer):
-    model: MediaModelConfig = Field(default_factory=MediaModelConfig)
-    data: MediaDataConfig = Field(default_factory=MediaDataConfig)
-
-
-class VlmConfig(MediaConfig):
-    task: str = "vlm"
-    model: VlmModelConfig = Field(default_factory=VlmModelConfig)
 
 
 class OmniConfig(MediaConfig):

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
 
@@ -10,8 +10,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from bridge.models.language.exporting import Trained, export_wrapped, mapped_tensors, merger
-from bridge.models.language.source import GENERATION_FILE
+from bridge.assembly.adapters import AdapterPlan
+from bridge.assembly.exporting import Trained, trained_tensors
+from bridge.models.language.exporting import export_weights
+from bridge.models.language.task import describe_decoder
 from bridge.models.nemotron_omni.names import PREFIXES, TrainedPart, nemotron_names
 from bridge.models.nemotron_omni.recognising import COMPOSITION_FILE, FORMAT
 from bridge.models.nemotron_omni.sources import PROJECTORS_FILE, NemotronSource, OmniSource, folder_of
@@ -33,24 +35,16 @@ def save_towers(source: OmniSource, folder: Path) -> None:
     write_versioned(folder / COMPOSITION_FILE, FORMAT, sizes)
 
 
-class _Current:
-    """Each tensor as trained, or else as in the source with its adapter folded in."""
+def _current(
+    checkpoint: Trained, source: StoredWeights, plan: AdapterPlan | None, dtype: torch.dtype
+) -> Callable[[str], Tensor]:
+    trained = trained_tensors(checkpoint, source.tensor, plan)
 
-    def __init__(self, checkpoint: Trained, source: StoredWeights, scale: float, dtype: torch.dtype) -> None:
-        self._checkpoint, self._trained, self._source = checkpoint, checkpoint.weights, source
-        self._merge, self._dtype = merger(checkpoint, scale), dtype
+    def in_dtype(name: str) -> Tensor:
+        tensor = trained(name)
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
-    def __getitem__(self, name: str) -> Tensor:
-        is_trained = name in self._trained
-        tensor = self._checkpoint.weight(name) if is_trained else self._merge(name, self._source.tensor(name))
-        return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
-
-
-def _decoder_tensors(
-    checkpoint: Trained, source: OmniSource, is_whole: bool, scale: float, dtype: torch.dtype
-) -> Iterator[tuple[str, Tensor]]:
-    base = None if is_whole else source.decoder
-    return mapped_tensors(TrainedPart(checkpoint, _LANGUAGE), source.decoder, base, scale, dtype)
+    return in_dtype
 
 
 def _record_dtype(folder: Path, dtype: torch.dtype) -> None:
@@ -61,35 +55,32 @@ def _record_dtype(folder: Path, dtype: torch.dtype) -> None:
 
 
 def export_nemotron(
-    checkpoint: Trained, source: NemotronSource, is_whole: bool, scale: float, dtype: torch.dtype, folder: Path
+    checkpoint: Trained, source: NemotronSource, plan: AdapterPlan | None, seed: int, dtype: torch.dtype, folder: Path
 ) -> None:
-    """`is_whole` says that the checkpoint has every weight of the decoder."""
-    current = _Current(checkpoint, source.weights, scale, dtype)
+    current = _current(checkpoint, source.weights, plan, dtype)
 
     def stored_form(name: str) -> Tensor:
-        first, *others = (current[part] for part in nemotron_names(name))
+        first, *others = (current(part) for part in nemotron_names(name))
         return torch.cat([first, *others]) if others else first
 
     others = sorted(n for n in source.whole.weights.shapes if not n.startswith(_LANGUAGE) or ".mtp." in n)
-    decoder = ((_LANGUAGE + name, t) for name, t in _decoder_tensors(checkpoint, source, is_whole, scale, dtype))
+    own = describe_decoder(source.decoder, None).exported_tensors(TrainedPart(checkpoint, _LANGUAGE), plan, dtype, seed)
+    decoder = ((_LANGUAGE + name, tensor) for name, tensor in own)
     write_shards(chain(decoder, ((name, stored_form(name)) for name in others)), folder)
     _record_dtype(folder, dtype)
 
 
 def export_composed(
-    checkpoint: Trained, source: OmniSource, is_whole: bool, scale: float, dtype: torch.dtype, folder: Path
+    checkpoint: Trained, source: OmniSource, plan: AdapterPlan | None, seed: int, dtype: torch.dtype, folder: Path
 ) -> None:
     language = folder / folder_of("language")
-    if source.decoder.family:
-        write_shards(_decoder_tensors(checkpoint, source, is_whole, scale, dtype), language)
-    else:
-        settings, model = (language / GENERATION_FILE).read_bytes(), source.decoder.load_in_transformers(torch.float32)
-        export_wrapped(TrainedPart(checkpoint, _LANGUAGE), model, scale, dtype, language)
-        (language / GENERATION_FILE).write_bytes(settings)
+    export_weights(
+        TrainedPart(checkpoint, _LANGUAGE), describe_decoder(source.decoder, None), plan, dtype, seed, language
+    )
     _record_dtype(language, dtype)
     for sense, tower in source.towers.items():
-        current = _Current(TrainedPart(checkpoint, PREFIXES[sense]), tower.weights, scale, dtype)
-        write_shards(((name, current[name]) for name in sorted(tower.weights.shapes)), folder / folder_of(sense))
+        current = _current(TrainedPart(checkpoint, PREFIXES[sense]), tower.weights, plan, dtype)
+        write_shards(((name, current(name)) for name in sorted(tower.weights.shapes)), folder / folder_of(sense))
         _record_dtype(folder / folder_of(sense), dtype)
     prefixes = PREFIXES["vision_projector"], PREFIXES["audio_projector"]
     projectors = {name: checkpoint.weight(name).to(dtype) for name in checkpoint.weights if name.startswith(prefixes)}

@@ -16,9 +16,9 @@ from bridge.data.rows import BadRowError
 from bridge.errors import ModelError
 from bridge.models.nemotron_omni.config import VIDEO_SETTINGS, MediaDataConfig
 from bridge.models.nemotron_omni.geometry import parts_of, patchify
-from bridge.models.nemotron_omni.processors import read_picture, refusing_failures, sample_video, settings_of
 from bridge.models.nemotron_omni.sources import FEATURE_TOKENS, NemotronSource, OmniSource
 from bridge.models.nemotron_omni.towers import WHISPER
+from bridge.models.vlm.processors import read_picture, refusing_failures, sample_video, settings_of
 
 CHUNK_SECONDS = 30
 _SHORTEST_CLIP_SECONDS = 0.025  # two mel frames, the fewest that can be standardised

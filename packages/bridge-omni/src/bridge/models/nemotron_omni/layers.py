@@ -12,7 +12,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
 from bridge.models.nemotron_omni.towers import PROJECTOR_EPS, EncoderShape, Tower
@@ -75,10 +74,10 @@ def _add(hidden: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
 class PackedEncoder(nn.Module):
     """The base of every tower but Parakeet. It has the optional parts that the tower's table of names lists."""
 
-    def __init__(self, layers: Layers, tower: Tower, recompute: bool) -> None:
+    def __init__(self, layers: Layers, tower: Tower) -> None:
         super().__init__()
         names, shape, stored = tower.kind.names, tower.shape, tower.weights.shapes
-        self.tower, self._group, self._recompute = tower, layers.groups.tp, recompute
+        self.tower, self._group = tower, layers.groups.tp
         scaled = f"{names['layers']}.0.{names.get('mlp_scale')}" in stored
         self.layers = nn.ModuleList(EncoderLayer(layers, shape, scaled) for _ in range(shape.layers))
         self.first_norm, self.final_norm = (
@@ -93,10 +92,7 @@ class PackedEncoder(nn.Module):
         segments = Segments.of(lengths + [padding] * bool(padding)).to(hidden.device)
         hidden = self.first_norm(_own_tokens(hidden, self._group))
         for layer in self.layers:
-            if self._recompute and self.training:
-                hidden = checkpoint(layer, hidden, segments, use_reentrant=False)
-            else:
-                hidden = layer(hidden, segments)
+            hidden = layer(hidden, segments)
         return _all_tokens(self.final_norm(hidden), sum(lengths), self._group).split(lengths)
 
 

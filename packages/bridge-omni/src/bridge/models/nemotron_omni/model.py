@@ -6,19 +6,17 @@ into its own run of tokens, so that features never travel between those ranks.
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from megatron.core.enums import ModelType
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MegatronModule
 from torch import Tensor, nn
 
-from bridge.models.language.pack import Pack
-from bridge.nn.segments import Segments, send
+from bridge.models.nemotron_omni.pack import MediaInputs, OmniPack
 
 
 def _boundaries(shape: torch.Size | None, packing: PackedSeqParams | None, mask: Tensor | None) -> list[int]:
@@ -45,7 +43,6 @@ class OmniModel(MegatronModule):
         self.share_embeddings_and_output_weights = language_model.share_embeddings_and_output_weights
         self.towers, self.projectors = nn.ModuleDict(), nn.ModuleDict()
         self.frozen: tuple[nn.Module, ...] = ()
-        self.latest_pack: Pack | None = None
         self._is_encoding = False
 
     def shared_embedding_or_output_weight(self) -> Tensor | None:
@@ -64,7 +61,13 @@ class OmniModel(MegatronModule):
         """For inspection. A tower's tensors are taken whole."""
         return (lambda values: values) if self._is_encoding else self.language_model.real_values(like)
 
-    def forward(
+    def forward(self, pack: OmniPack | None = None, **arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
+        """The summed loss of a pack or, before the last stage, hidden states. Without one, see `_from_arguments`."""
+        if pack is None:
+            return self._from_arguments(**arguments)
+        return self.language_model(pack, embedded=self._embed(pack))
+
+    def _from_arguments(
         self,
         *,
         images: Tensor | None = None,
@@ -83,8 +86,9 @@ class OmniModel(MegatronModule):
         row_weights: list[float] | None = None,
         per_token: bool = True,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Each token's loss, [rows, length]; without `labels`, logits; before the last stage, hidden states.
+        """As `bridge.training.nemotron_omni_step` calls the model.
 
+        Gives each token's loss, [rows, length]; without `labels`, logits; before the last stage, hidden states.
         Under context parallelism the losses come with a mask of this rank's labels. `position_ids`,
         `num_image_tiles` and `vision_packed_seq_params` follow from the other arguments, and are not read.
         `row_weights` weigh each sequence's load-balancing loss; the default is its length. Without `per_token`,
@@ -92,11 +96,13 @@ class OmniModel(MegatronModule):
         """
         edges = _boundaries(None if input_ids is None else input_ids.shape, packed_seq_params, attention_mask)
         is_scored = None if labels is None else (labels >= 0) & (True if loss_mask is None else loss_mask != 0)
-        pack, ids, start = self._pack(edges, input_ids, labels, is_scored, row_weights)
-        self.latest_pack, embedded = pack, None
-        if self.pre_process:
-            media = {"vision": (images, imgs_sizes, num_frames), "audio": (sound_clips, sound_length)}
-            embedded = self._embed(pack, ids, start, media)
+        media: MediaInputs = {"vision": (images, imgs_sizes, num_frames), "audio": (sound_clips, sound_length)}
+        layout = self._token_multiple, self.pg_collection.cp, next(self.parameters()).device
+        pack = OmniPack.of(
+            edges, input_ids, labels, self.post_process if is_scored is None else is_scored, row_weights, media, *layout
+        )
+        embedded = self._embed(pack)
+        start = self._first_own_token(pack)
         if not self.post_process:
             return self.language_model(pack, embedded=embedded)
         assert input_ids is not None
@@ -114,41 +120,13 @@ class OmniModel(MegatronModule):
             return spread(values)
         return spread(values), spread(torch.ones_like(values)) * (is_scored if loss_mask is None else loss_mask)
 
-    def _pack(
-        self,
-        edges: list[int],
-        input_ids: Tensor | None,
-        labels: Tensor | None,
-        is_scored: Tensor | None,
-        row_weights: list[float] | None,
-    ) -> tuple[Pack, Tensor, int]:
-        """The decoder's pack, all of its tokens, and the place of the first that this context-parallel rank holds."""
-        device, context, total = next(self.parameters()).device, self.pg_collection.cp, edges[-1]
-        lengths, padding = [b - a for a, b in pairwise(edges)], -total % self._token_multiple
-        segments = Segments.of(lengths + [padding] * bool(padding)).to(device)
-        size = (total + padding) // context.size()
-        own = slice(start := context.rank() * size, start + size)
+    def _first_own_token(self, pack: OmniPack) -> int:
+        return self.pg_collection.cp.rank() * len(pack.tokens)
 
-        def fitted(values: Tensor | None, default: int) -> Tensor:
-            flat = segments.ids.new_full((total,), default) if values is None else values.flatten()[:total].long()
-            return F.pad(flat, (0, padding))
-
-        if is_scored is not None and is_scored.numel() > total and is_scored.flatten()[total:].any():
-            raise ValueError(f"there are labels past the last of cu_seqlens, {total}")
-        ids, places = fitted(input_ids, 0), fitted(is_scored, self.post_process)[own].nonzero()[:, 0]
-        weights = torch.tensor((row_weights or lengths) + [0.0] * bool(padding), dtype=torch.float32)
-        pack = Pack(
-            segments=segments,
-            sequences=len(lengths) if any(row_weights or lengths) else 0,
-            tokens=ids[own],
-            label_places=places,
-            labels=fitted(labels, 0)[own][places],
-            label_segments=segments.ids[own][places],
-            segment_weights=send(weights, device),
-        )
-        return pack, ids, start
-
-    def _embed(self, pack: Pack, ids: Tensor, start: int, media: dict[str, tuple[Tensor | None, ...]]) -> Tensor:
+    def _embed(self, pack: OmniPack) -> Tensor | None:
+        if not self.pre_process:
+            return None
+        media = pack.media
         for sense, (values, *_) in media.items():
             if sense not in self.towers and values is not None and values.numel():
                 raise ValueError(f"the batch has input for a {sense} tower, which this model lacks")
@@ -162,7 +140,7 @@ class OmniModel(MegatronModule):
         self._is_encoding = True
         try:
             for sense, encoder in encoders.items():
-                places = (ids == encoder.tower.token).nonzero()[:, 0] - start
+                places = (pack.all_tokens == encoder.tower.token).nonzero()[:, 0] - self._first_own_token(pack)
                 embedded = self._insert(embedded, places, sense, encoder.items(*media[sense]), len(pack.tokens))
         finally:
             self._is_encoding = False

@@ -4,16 +4,14 @@ A run names every tensor as transformers' Nemotron Omni class does once loaded, 
 """
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
 
-from bridge.models.language.exporting import Trained
+from bridge.assembly.exporting import Trained
 from bridge.models.nemotron_omni.config import Part
-from bridge.nn.pieces import Piece, Shape
-from bridge.nn.weights import StoredWeights
+from bridge.nn.pieces import Shape
 
 PREFIXES: dict[Part, str] = {
     "language": "language_model.",
@@ -51,31 +49,6 @@ def nemotron_names(stored: str) -> list[str]:
     if ".attn.qkv." in name:
         return [name.replace(".attn.qkv.", f".attention.{role}_proj.") for role in "qkv"]
     return [name.replace(".attn.proj.", ".attention.o_proj.")]
-
-
-class Renamed(StoredWeights):
-    """`names` gives the equal runs of rows that each stored tensor is seen as; none hides it."""
-
-    def __init__(self, stored: StoredWeights, names: Callable[[str], list[str]]) -> None:
-        self.name, self.shapes, self._stored = stored.name, {}, stored
-        self._places: dict[str, tuple[str, int]] = {}
-        for original, shape in stored.shapes.items():
-            for place, name in enumerate(parts := names(original)):
-                self.shapes[name] = shape if len(parts) == 1 else (shape[0] // len(parts), *shape[1:])
-                self._places[name] = original, place and place * self.shapes[name][0]
-
-    def read(self, piece: Piece) -> Tensor:
-        name, first_row = self._places[piece.name]
-        offset = (piece.offset[0] + first_row, *piece.offset[1:]) if first_row else piece.offset
-        return self._stored.read(replace(piece, name=name, offset=offset))
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return self._stored.fingerprint
-
-
-def under(stored: StoredWeights, prefix: str) -> StoredWeights:
-    return Renamed(stored, lambda name: [name.removeprefix(prefix)] if name.startswith(prefix) else [])
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,14 @@
-"""The recipes with media. Each first line is what `bridge recipes` shows."""
+"""The `omni` recipe, and the tiny ones, which share their toys. Each first line is what `bridge recipes` shows."""
 
 from bridge.errors import ModelError
 from bridge.models.nemotron_omni.config import MediaConfig, OmniConfig, VlmConfig
+from bridge.models.vlm.recipes import MEDIA_DEFAULTS, vlm
 from bridge.training.overrides import override
-
-_DEFAULTS = {"train.epochs": 1, "data.max_length": 8192}
 
 
 def omni() -> OmniConfig:
     """Train on text, images, video and sound: Nemotron Omni, or a decoder joined to Hub towers."""
-    return override(OmniConfig(), _DEFAULTS)
-
-
-def vlm() -> VlmConfig:
-    """Fine-tune a transformers image-text model with its own processor, with the loss on replies."""
-    return override(VlmConfig(), _DEFAULTS)
+    return override(OmniConfig(), MEDIA_DEFAULTS)
 
 
 def _tiny[C: MediaConfig](config: C, model: str, rows: str, freeze: list[str]) -> C:

@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
-from bridge.models.language.wrapped import similar_lengths
 from bridge.models.nemotron_omni.geometry import stack_frames
 from bridge.models.nemotron_omni.layers import PackedEncoder
 from bridge.models.nemotron_omni.towers import Tower
 from bridge.nn.layers import Layers, replicated
-from bridge.nn.segments import send
+from bridge.nn.segments import send, similar_lengths
 
 
 def _padded(clips: list[Tensor], further: int = 0) -> tuple[Tensor, Tensor]:
@@ -43,8 +42,8 @@ class SoundEncoder(nn.Module):
 class WhisperEncoder(PackedEncoder, SoundEncoder):
     """Runs on a clip's own length, where transformers' insists on 30 seconds."""
 
-    def __init__(self, layers: Layers, tower: Tower, recompute: bool) -> None:
-        super().__init__(layers, tower, recompute)
+    def __init__(self, layers: Layers, tower: Tower) -> None:
+        super().__init__(layers, tower)
         config, width = layers.config, tower.shape.width
         self.conv1, self.conv2 = (
             nn.ParameterDict({"weight": replicated(config, width, inputs, 3), "bias": replicated(config, width)})
@@ -67,15 +66,13 @@ class WhisperEncoder(PackedEncoder, SoundEncoder):
 class ParakeetEncoder(SoundEncoder):
     """transformers' own class, whole on every tensor-parallel rank."""
 
-    def __init__(self, layers: Layers, tower: Tower, recompute: bool) -> None:
+    def __init__(self, layers: Layers, tower: Tower) -> None:
         super().__init__()
         with no_init_weights():
             self.tower, self.model = (
                 tower,
                 tower.model_class._from_config(tower.config, dtype=layers.config.params_dtype),
             )
-        if recompute:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
 
     def train(self, mode: bool = True) -> Self:
         """BatchNorm keeps its stored statistics: a batch's would depend on padding, packing and the layout."""

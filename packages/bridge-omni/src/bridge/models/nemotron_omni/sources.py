@@ -12,11 +12,12 @@ from bridge.errors import ConfigError, ModelError, some_of
 from bridge.models.language.families import require
 from bridge.models.language.source import ModelSource
 from bridge.models.nemotron_omni.config import OmniModelConfig
-from bridge.models.nemotron_omni.names import PREFIXES, UNUSED, Renamed, nemotron_names, under
-from bridge.models.nemotron_omni.processors import option_names, require_known_options
-from bridge.models.nemotron_omni.recognising import COMPOSITION_FILE, FORMAT, NEMOTRON_OMNI
+from bridge.models.nemotron_omni.names import PREFIXES, UNUSED, nemotron_names
+from bridge.models.nemotron_omni.recognising import COMPOSITION_FILE, FORMAT
 from bridge.models.nemotron_omni.towers import KINDS, RADIO, Sense, Tower
-from bridge.nn.weights import StoredWeights
+from bridge.models.vlm.processors import option_names, require_known_options
+from bridge.models.vlm.recognising import NEMOTRON_OMNI
+from bridge.nn.weights import Renamed, StoredWeights, under
 from bridge.training.config import ModelConfig
 from bridge.training.versioned import read_versioned
 

@@ -6,42 +6,42 @@ import json
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from bridge.assembly.adapters import AdapterPlan, Renaming, plan_adapters
 from bridge.data.chat.sources import chat_template_source
 from bridge.data.dataset import Rows
 from bridge.data.encoder import Encoder
 from bridge.data.index import Sample
 from bridge.errors import ConfigError
 from bridge.models.language import inference
-from bridge.models.language.costs import Costs
 from bridge.models.language.exporting import export_adapter
-from bridge.models.language.families import Family
-from bridge.models.language.peft_files import AdapterPlan, plan_adapters
 from bridge.models.language.source import GENERATION_FILE, ModelSource
+from bridge.models.language.spec import DecoderSpec
+from bridge.models.language.task import describe_decoder
 from bridge.models.nemotron_omni import exporting
 from bridge.models.nemotron_omni.batches import collate
 from bridge.models.nemotron_omni.config import MediaDataConfig, OmniConfig, OmniModelConfig, Part
-from bridge.models.nemotron_omni.costs import TowerCosts
 from bridge.models.nemotron_omni.frontend import Frontend, frontend_of
-from bridge.models.nemotron_omni.media_task import MediaTask, prompt_of, rereading
 from bridge.models.nemotron_omni.names import PREFIXES
 from bridge.models.nemotron_omni.plain import PlainModel, load_plainly
-from bridge.models.nemotron_omni.recognising import save_video_settings
 from bridge.models.nemotron_omni.sources import NemotronSource, OmniSource, folder_of, open_source
+from bridge.models.nemotron_omni.spec import OmniSpec
 from bridge.models.nemotron_omni.towers import PARAKEET
+from bridge.models.vlm.media_task import MediaTask, prompt_of, rereading
+from bridge.models.vlm.recognising import save_video_settings
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.runtime import hardware
 from bridge.training.sampling import Request
 from bridge.training.task import LossFunction
 
 if TYPE_CHECKING:
-    from bridge.nn.pieces import Layout
     from bridge.training.checkpoint.reader import Checkpoint
     from bridge.training.runtime.distributed import Runtime
     from bridge.training.state import GlobalState
@@ -71,12 +71,10 @@ class OmniTask(MediaTask):
         return _encoder_of(self.whole, self.config.data)
 
     @property
-    def _family(self) -> Family | None:
+    def _renaming(self) -> Renaming:
         """The decoder's, for names that begin with its place in the whole model."""
-        if (family := self.source.family) is None:
-            return None
-        stored, loaded = (PREFIXES["language"] + prefix for prefix in family.loaded_prefix)
-        return replace(family, loaded_prefix=(stored, loaded))
+        stored, loaded = self.source.renaming or ("", "")
+        return PREFIXES["language"] + stored, PREFIXES["language"] + loaded
 
     @property
     def _projector_modules(self) -> tuple[str, ...]:
@@ -84,20 +82,20 @@ class OmniTask(MediaTask):
 
     @cached_property
     def adapters(self) -> AdapterPlan | None:
-        return plan_adapters(self.config.lora, self._family, self._projector_modules)
+        return plan_adapters(self.config.lora, self._renaming, self._projector_modules)
 
     @cached_property
-    def costs(self) -> Costs:
-        costs = Costs.of(self.source, self.adapters)
-        return replace(costs, adapters=0) if "language" in self.config.model.freeze else costs
+    def decoder(self) -> DecoderSpec:
+        """On its own, it counts arithmetic and memory."""
+        plan = self.adapters
+        if plan is not None:
+            stored, loaded = self.source.renaming or ("", "")
+            plan = replace(plan, renaming=(stored, PREFIXES["language"] + loaded))
+        return describe_decoder(self.source, plan)
 
     @cached_property
-    def _tower_costs(self) -> list[TowerCosts]:
-        return [TowerCosts.of(tower, self.config, self.adapters) for tower in self.whole.towers.values()]
-
-    @property
-    def parameter_count(self) -> int:
-        return super().parameter_count + sum(costs.weights + costs.projector for costs in self._tower_costs)
+    def spec(self) -> OmniSpec:
+        return OmniSpec(self.decoder, self.whole.towers, self.adapters, self.config.model.freeze, self.token_multiple)
 
     @property
     def _trained_parts(self) -> list[Part]:
@@ -128,20 +126,19 @@ class OmniTask(MediaTask):
                 tower.require_no_noise(f"The {sense} tower")
 
     def prepare(self) -> list[str]:
-        self._check_what_is_trained()
         notices = super().prepare()
         _ = [tower.weights for tower in self.whole.towers.values()]  # downloads and checks them
+        return notices
+
+    def check_settings(self) -> list[str]:
+        self._check_what_is_trained()
+        notices = super().check_settings()
         if isinstance(self.whole, NemotronSource) and self.whole.whole.config.video_pruning_rate:
             notices.append("video_pruning_rate applies when transformers serves the model; training keeps every token")
         return notices
 
     def _base_identity(self) -> dict[str, Any]:
         return super()._base_identity() | self.whole.fingerprints()
-
-    def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
-        from bridge.models.nemotron_omni.provider import build_model
-
-        return build_model(self.whole, self.config, self.adapters, self.token_multiple, runtime)
 
     def micro_batch(self, samples: list[Sample], runtime: Runtime) -> dict[str, Any]:
         features = []
@@ -150,28 +147,17 @@ class OmniTask(MediaTask):
                 features += [self.frontend.features(span.media) for span in sample.sequences[0].media]
         return collate([sample.sequences[0] for sample in samples], features, runtime.dtype)
 
+    def forward_step(self, state: GlobalState, data_iterator: Iterator[Any], model: Any) -> tuple[Tensor, LossFunction]:
+        from bridge.models.nemotron_omni.pack import OmniPack
+
+        pack = OmniPack.of_batch(next(data_iterator), self.token_multiple, state.runtime.groups.cp)
+        return super().forward_step(state, iter([pack]), model)
+
     def flops(self, rows: Rows[Sample]) -> float:
         has_media = sum(rows.column(kind) for kind in self.frontend.placeholders)
-        sequences = [rows[place].sequences[0] for place in range(len(rows)) if has_media[place]]  # type: ignore[index]
-        return super().flops(rows) + sum(costs.flops(costs.runs(s)) for costs in self._tower_costs for s in sequences)
-
-    def forward_step(self, state: GlobalState, data_iterator: Iterator[Any], model: Any) -> tuple[Tensor, LossFunction]:
-        from bridge.training.nemotron_omni_step import forward_step
-
-        batch = next(data_iterator)
-        # Every stage weighs its load-balancing loss by the rows' labels, which the step gives only to the last.
-        summing = partial(model, row_weights=batch.get("row_weights"), per_token=False)
-        result = forward_step(state, iter([batch]), summing)
-        self.report_balance(state, model.module.latest_pack)
-        return result
-
-    def estimate_memory(self, ranks: int, pack_tokens: int) -> dict[str, int]:
-        """As if all of the pack's tokens were features of the costliest tower."""
-        memory = super().estimate_memory(ranks, pack_tokens)
-        towers = [costs.memory(self.config, ranks, pack_tokens) for costs in self._tower_costs]
-        for use in towers[0]:
-            memory[use] += round((max if use == "activations" else sum)([tower[use] for tower in towers]))
-        return memory
+        tokens = [rows[place].sequences[0].tokens for place in np.flatnonzero(has_media).tolist()]
+        towers = self.whole.towers.values()
+        return super().flops(rows) + sum(self.spec.tower_flops(t, t.runs(row)) for t in towers for row in tokens)
 
     def save_assets(self, folder: Path) -> None:
         save_video_settings(self.config.data, folder)
@@ -189,17 +175,15 @@ class OmniTask(MediaTask):
         self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
     ) -> None:
         checkpoint.require_same(self._base_identity(), "An export takes whatever was not trained from the source.")
-        plan = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout, self._family)
+        plan = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout, self._renaming)
         shutil.copytree(assets, output, dirs_exist_ok=True)
         if adapter and plan:
             if not isinstance(self.whole, NemotronSource):
                 raise ConfigError("A composed model has no one base for PEFT to adapt. Export it without --adapter.")
-            (output / "config.json").unlink()  # with it, loaders take the folder for a whole model
             plan = replace(plan, whole_modules=self._projector_modules)
-            export_adapter(checkpoint, self.whole.whole, str(self.config.model.source), plan, output)
+            export_adapter(checkpoint, self.whole.whole.skeleton, str(self.config.model.source), plan, output)
             return
-        is_whole = not plan and "language" in self._trained_parts
-        how = is_whole, plan.scale if plan else 0.0, hardware.dtype_of(precision), output
+        how = plan, self.config.train.seed, hardware.dtype_of(precision), output
         if isinstance(self.whole, NemotronSource):
             exporting.export_nemotron(checkpoint, self.whole, *how)
         else:
@@ -215,7 +199,7 @@ class OmniTask(MediaTask):
         return whole, load_plainly(whole, frontend, dtype, hardware.device_type(), self.config.train.seed)
 
     def generate(self, model: Path | None, requests: list[Request]) -> list[str]:
-        whole, plain = self._plain(model, inference.sampling_dtype())
+        whole, plain = self._plain(model, hardware.sampling_dtype())
         encoder, replies = _encoder_of(whole, self.data_for_prompts(model)), []
         for request in requests:
             with plain.perceiving(prompt_of(request, encoder)) as prompt:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from bridge.models.language.tiny import byte_tokenizer, cached_folder, roughened, write_rows
+from bridge.toys import byte_tokenizer, cached_folder, roughened, write_rows
 
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"

@@ -7,12 +7,15 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import nn
 
 from bridge.errors import ModelError
 from bridge.models.nemotron_omni.config import Part
 from bridge.models.nemotron_omni.geometry import Grid, parts_of
-from bridge.nn.pieces import Weights
+from bridge.models.nemotron_omni.names import UNUSED
 from bridge.nn.weights import RandomWeights, StoredWeights
 
 type Sense = Literal["vision", "audio"]
@@ -144,7 +147,7 @@ class Tower:
     def weights(self) -> StoredWeights:
         return self.open_weights()
 
-    def projector_weights(self, seed: int) -> Weights:
+    def projector_weights(self, seed: int) -> StoredWeights | RandomWeights:
         if self.open_projector:
             return self.open_projector()
         return RandomWeights(2 * seed + (self.kind.sense == "audio"), SimpleNamespace(initializer_range=0.02))
@@ -178,6 +181,27 @@ class Tower:
     def skeleton(self) -> Any:
         with torch.device("meta"):
             return self.model_class(self.config)
+
+    @cached_property
+    def layer_weights(self) -> int:
+        """The weights that every feature meets."""
+        products = (nn.Linear, nn.Conv1d)
+        modules = self.skeleton.named_modules()
+        return sum(
+            module.weight.numel() for name, module in modules if isinstance(module, products) and "layer" in name
+        )
+
+    def can_learn(self, name: str) -> bool:
+        """Not so a table that is fixed, or a part of transformers' class that only its own outputs need."""
+        if self.model_type == WHISPER and name == self.kind.names["positions"]:
+            return False
+        return not UNUSED.search(name) or name.startswith(f"{self.kind.names.get('final_norm')}.")
+
+    def runs(self, tokens: NDArray[Any]) -> list[int]:
+        """The lengths of the runs of this tower's placeholder."""
+        is_feature = np.concatenate([[False], tokens == self.token, [False]])
+        edges = np.flatnonzero(is_feature[1:] != is_feature[:-1])
+        return (edges[1::2] - edges[::2]).tolist()
 
     def picture_tokens(self, grid: Grid) -> int:
         return parts_of(grid[0], self.merge) * parts_of(grid[1], self.merge)

@@ -23,8 +23,8 @@ class Picture(NamedTuple):
 
 
 class VisionEncoder(PackedEncoder):
-    def __init__(self, layers: Layers, tower: Tower, recompute: bool) -> None:
-        super().__init__(layers, tower, recompute)
+    def __init__(self, layers: Layers, tower: Tower) -> None:
+        super().__init__(layers, tower)
         config, kind, width = tower.config, tower.model_type, tower.shape.width
         self.patch_size, self.tubelet_size = config.patch_size, getattr(config, "video_temporal_patch_size", None) or 1
         patch = config.num_channels, self.patch_size, self.patch_size

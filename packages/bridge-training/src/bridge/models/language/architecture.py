@@ -85,9 +85,13 @@ class Architecture:
     def block_of(self, layer: int) -> int:
         return [number for number, block in enumerate(self.blocks) for _ in block][layer]
 
-    def stages(self, count: int, blocks_per_stage: list[int] | None = None) -> list[str]:
-        """The pattern of each pipeline stage. By default the last, which also has the head, gets fewest."""
+    def stage_sizes(self, count: int, blocks_per_stage: list[int] | None = None) -> list[int]:
+        """The number of blocks on each pipeline stage. By default the last, which also has the head, gets fewest."""
         even, extra = divmod(len(self.blocks), count)
+        return blocks_per_stage or [even + (stage < extra) for stage in range(count)]
+
+    def stages(self, count: int, blocks_per_stage: list[int] | None = None) -> list[str]:
+        """The pattern of each pipeline stage."""
         blocks = iter(self.blocks)
-        sizes = blocks_per_stage or [even + (stage < extra) for stage in range(count)]
+        sizes = self.stage_sizes(count, blocks_per_stage)
         return ["".join(next(blocks) for _ in range(size)) for size in sizes]

@@ -11,7 +11,6 @@ from bridge.nn.layers import Layers, RMSNorm
 @dataclass(frozen=True, kw_only=True)
 class Blocks(Layers):
     architecture: Architecture
-    recompute: bool
 
     def norm(self, size: int | None = None) -> RMSNorm:
         return RMSNorm(self.config, size or self.architecture.hidden_size, self.architecture.norm_eps)

@@ -11,7 +11,6 @@ from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSub
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.transformer import ModuleSpec
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from bridge.models.language.architecture import ATTENTION, MAMBA, MLP, MOE
 from bridge.models.language.blocks import Blocks
@@ -35,28 +34,14 @@ _LAYERS: dict[str, tuple[str, str, Callable[[Blocks, int], nn.Module]]] = {
 class ResidualLayer(nn.Module):
     def __init__(self, blocks: Blocks, layer_number: int, **_: Any) -> None:
         super().__init__()
-        self.config, self.layer_number, self._checkpoint = blocks.config, layer_number, _checkpointing(blocks)
+        self.config, self.layer_number = blocks.config, layer_number
         norm_name, mixer_name, mixer = _LAYERS[blocks.architecture.pattern[layer_number - 1]]
         self.add_module(norm_name, blocks.norm())
         self.add_module(mixer_name, mixer(blocks, layer_number - 1))
 
     def forward(self, hidden_states: Tensor, packed_seq_params: Pack, **_: Any) -> Tensor:
         norm, mixer = self.children()
-
-        def branch(hidden: Tensor) -> Tensor:
-            return mixer(norm(hidden), packed_seq_params)
-
-        if self._checkpoint and torch.is_grad_enabled():
-            return hidden_states + self._checkpoint(branch, hidden_states, use_reentrant=False)
-        return hidden_states + branch(hidden_states)
-
-
-def _checkpointing(blocks: Blocks) -> Callable[..., Tensor] | None:
-    if blocks.recompute and blocks.transformer_engine:
-        from transformer_engine.pytorch import checkpoint as checkpoint_with_fp8_state
-
-        return checkpoint_with_fp8_state
-    return checkpoint if blocks.recompute else None
+        return hidden_states + mixer(norm(hidden_states), packed_seq_params)
 
 
 class Decoder(HybridModel):

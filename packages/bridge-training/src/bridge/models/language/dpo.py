@@ -48,18 +48,18 @@ class DpoTask(LanguageTask):
     def reported(self) -> tuple[str, ...]:
         return (*super().reported, "reward_margin", "reward_accuracy")
 
-    def prepare(self) -> list[str]:
+    def check_settings(self) -> list[str]:
         if self.config.data.loss_on == "all":
             raise ConfigError("data.loss_on=all would compare prompts as well as replies. DPO takes assistant or last.")
-        return super().prepare()
+        return super().check_settings()
 
     def weight_of(self, sequence: Sequence) -> float:
         return 0.5
 
     def build_reference(self, runtime: Runtime) -> nn.Module:
-        from bridge.models.language.provider import build_base
+        from bridge.assembly.line import assemble
 
-        return build_base(self.source, self.config, runtime)[0]
+        return assemble(self.spec.without_adapters(), self.config, runtime)[0]
 
     def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
         if not self.adapters:

@@ -9,12 +9,7 @@ from torch import Tensor
 from bridge.data.encoder import Encoder, Sequence
 from bridge.data.rows import BadRowError
 from bridge.errors import ConfigError
-from bridge.training.runtime import hardware
 from bridge.training.sampling import Request
-
-
-def sampling_dtype() -> torch.dtype:
-    return torch.bfloat16 if torch.cuda.is_available() and hardware.is_fast_at_bf16() else torch.float32
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from bridge.models.language.architecture import MOE, Moe
 from bridge.models.language.blocks import Blocks
 from bridge.models.language.dense import ACTIVATIONS, FeedForward
 from bridge.models.language.pack import Pack
+from bridge.nn import balance
 from bridge.nn.context import own_part
 from bridge.nn.experts import grouped_linear, run_experts
 from bridge.nn.layers import mark, new_parameter, replicated
@@ -83,11 +84,9 @@ class MixtureOfExperts(nn.Module):
         return mixed if self.shared_experts is None else mixed + self.shared_experts(hidden, pack)
 
     def _imbalance(self, scores: Tensor, chosen: Tensor, pack: Pack) -> Tensor:
-        """This rank's part of the Switch Transformer loss, taken per row so that packing cannot change it."""
+        """This rank's part of the loss."""
         ids = own_part(own_part(pack.segments.ids, self.groups.cp), self.groups.tp)
-        picks = torch.zeros_like(scores).scatter_(1, chosen, 1.0)
-        counts = picks.new_zeros(len(pack.segments.lengths), self.shape.experts).index_add_(0, ids, picks)
+        counts = balance.choice_counts(scores, chosen, ids, len(pack.segments.lengths))
         if self.groups.tp_cp.size() > 1:
             dist.all_reduce(counts, group=self.groups.tp_cp)
-        per_row = pack.segment_weights / pack.segments.boundaries.diff().float().square()
-        return (scores * (counts * per_row[:, None])[ids]).sum() * (self.shape.experts / self.moe_layers)
+        return balance.imbalance(scores, counts, ids, pack.segments, pack.segment_weights) / self.moe_layers

@@ -1,5 +1,6 @@
 """The Hugging Face model that a run starts from. Weights are fetched only when they are asked for."""
 
+import copy
 import hashlib
 import json
 import re
@@ -10,12 +11,13 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 
+from bridge.assembly.files import ModelFiles, loading
 from bridge.data.encoder import Encoder
 from bridge.errors import ConfigError, ModelError, some_of
 from bridge.models.language.architecture import Architecture
 from bridge.models.language.families import Family, find_family
-from bridge.models.language.files import ModelFiles, loading
 from bridge.nn.seeding import seeded
 from bridge.nn.weights import StoredWeights
 from bridge.training.config import ModelConfig
@@ -25,9 +27,15 @@ _LAYER_NUMBER = re.compile(r"\.(\d+)\.")
 _NOISE = ("attention_dropout", "hidden_dropout", "router_jitter_noise")
 _NOT_THE_MODEL = ("transformers_version", "dtype", "torch_dtype", "_name_or_path", "use_cache")
 
+_MULTIMODAL_CLASSES = {
+    "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    "AutoModelForMultimodalLM": modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+}
+
 
 class ModelSource:
-    auto_class = "AutoModelForCausalLM"
+    auto_class: str | None = None
+    """Unset, the one for the class that the config names, so that a multimodal model keeps its towers."""
     key = "model.source"
     """The setting that messages name."""
 
@@ -96,16 +104,65 @@ class ModelSource:
             )
         return self.family.architecture(self.config)
 
-    def _new_model(self, dtype: torch.dtype) -> Any:
+    @property
+    def _auto_class(self) -> Any:
+        named = self.config.architectures or ()
+        fitting = (
+            auto for auto, classes in _MULTIMODAL_CLASSES.items() if classes.get(self.config.model_type) in named
+        )
+        default = "AutoModelForCausalLM"
+        return getattr(
+            transformers, self.auto_class or (default if self.config.is_encoder_decoder else next(fitting, default))
+        )
+
+    @property
+    def _attention(self) -> dict[str, str]:
+        """transformers' default attention ignores a soft cap."""
+        is_capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        return {"attn_implementation": "eager"} if is_capped else {}
+
+    def new_model(self, dtype: torch.dtype) -> Any:
+        """With new weights, and a config of its own."""
         with self._loading("model class"):
-            trust = self.settings.trust_remote_code
-            return getattr(transformers, self.auto_class).from_config(self.config, dtype=dtype, trust_remote_code=trust)
+            options = {"dtype": dtype, "trust_remote_code": self.settings.trust_remote_code, **self._attention}
+            return self._auto_class.from_config(copy.deepcopy(self.config), **options)
 
     @cached_property
     def skeleton(self) -> Any:
         """The transformers model with shapes and no values."""
         with torch.device("meta"):
-            return self._new_model(torch.float32)
+            return self.new_model(torch.float32)
+
+    @property
+    def is_multimodal(self) -> bool:
+        return self.config.get_text_config() is not self.config
+
+    @cached_property
+    def _module_paths(self) -> dict[Any, str]:
+        return {module: path for path, module in self.skeleton.named_modules()}
+
+    def whole_model_name(self, name: str) -> str:
+        """A multimodal model also has a class for text alone. Takes a tensor's name in either class."""
+        if not self.is_multimodal or self.family:
+            return name
+        decoder = self._module_paths[self.skeleton.get_decoder().base_model]
+        top, _, rest = name.partition(".")
+        child = rest.partition(".")[0]
+        is_text_only = top == "model" and not hasattr(getattr(self.skeleton, top, None), child)
+        return f"{decoder}.{rest}" if is_text_only else name
+
+    @property
+    def starts_from_files(self) -> bool:
+        return self.settings.init == "source"
+
+    @property
+    def frozen(self) -> set[str]:
+        """Tensors that are not to be trained, by the names that the run gives them."""
+        return set()
+
+    @property
+    def renaming(self) -> tuple[str, str] | None:
+        return self.family.loaded_prefix if self.family else None
 
     @cached_property
     def weights(self) -> StoredWeights:
@@ -138,15 +195,16 @@ class ModelSource:
     def load_in_transformers(self, dtype: torch.dtype, seed: int = 0) -> Any:
         if self.settings.init == "random":
             with seeded(seed):
-                return self._new_model(dtype)
+                return self.new_model(dtype)
         _ = self.weights  # for its messages about missing and damaged files
         with self._loading("weights"):
-            loaded: Any = getattr(transformers, self.auto_class).from_pretrained(
+            loaded: Any = self._auto_class.from_pretrained(
                 self.name,
                 config=self.config,
                 dtype=dtype,
                 use_safetensors=True,
                 output_loading_info=True,
+                **self._attention,
                 **self._options,
             )
         model, report = loaded

@@ -20,6 +20,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bridge.assembly.adapters import AdapterPlan, plan_adapters
+from bridge.assembly.spec import ModelSpec
+from bridge.assembly.task import ModelTask
 from bridge.data import report
 from bridge.data.chat.sources import chat_template_source
 from bridge.data.dataset import Dataset, Rows
@@ -27,20 +30,18 @@ from bridge.data.encoder import Encoder, Sequence
 from bridge.data.index import Index, Sample
 from bridge.data.packing import plan_packs
 from bridge.errors import ConfigError
-from bridge.models.language import inference, splitting
-from bridge.models.language.architecture import MOE
-from bridge.models.language.costs import Costs
-from bridge.models.language.peft_files import AdapterPlan, plan_adapters
+from bridge.models.language import exporting, inference, splitting
+from bridge.models.language.mapped import MappedSpec
 from bridge.models.language.source import GENERATION_FILE, ModelSource
+from bridge.models.language.spec import DecoderSpec
 from bridge.training import earlier_run
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.runtime import hardware
 from bridge.training.sampling import Request
-from bridge.training.task import LOSS, Batch, LossFunction, Task
+from bridge.training.task import Batch, LossFunction, summed_loss_function
 
 if TYPE_CHECKING:
     from bridge.models.language.pack import Pack
-    from bridge.nn.pieces import Layout
     from bridge.training.checkpoint.reader import Checkpoint
     from bridge.training.runtime.distributed import Runtime
     from bridge.training.state import GlobalState
@@ -48,13 +49,18 @@ if TYPE_CHECKING:
 BALANCE_LOSS = "load_balancing_loss"
 _FP8_TOKEN_MULTIPLE = 128
 _VALIDATION_ROWS_PER_RANK = 64
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def summed_loss_function(count: Tensor, loss: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    return loss, count, {LOSS: torch.stack([loss.detach(), count.float()])}
+def describe_decoder(source: ModelSource, adapters: AdapterPlan | None) -> DecoderSpec:
+    if source.family:
+        return MappedSpec(source, adapters)
+    from bridge.models.language.as_is.spec import AsIsSpec
+
+    return AsIsSpec(source, adapters)
 
 
-class LanguageTask(Task):
+class LanguageTask(ModelTask):
     trains_on_pairs = False
     source_class = ModelSource
 
@@ -64,11 +70,16 @@ class LanguageTask(Task):
 
     @cached_property
     def adapters(self) -> AdapterPlan | None:
-        return plan_adapters(self.config.lora, self.source.family)
+        plan = plan_adapters(self.config.lora, self.source.renaming)
+        return plan and plan.with_stored_names(self.source.whole_model_name)
 
     @cached_property
-    def costs(self) -> Costs:
-        return Costs.of(self.source, self.adapters)
+    def decoder(self) -> DecoderSpec:
+        return describe_decoder(self.source, self.adapters)
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.decoder
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -82,43 +93,29 @@ class LanguageTask(Task):
     def rows_per_epoch(self) -> int:
         return len(self.dataset.train)
 
-    @property
-    def parameter_count(self) -> int:
-        return int(self.source.skeleton.num_parameters())
-
-    @property
-    def model_copies(self) -> int:
-        return 1
-
     @cached_property
     def reported(self) -> tuple[str, ...]:
-        shape = self.source.architecture
-        return (BALANCE_LOSS,) if shape and shape.moe and shape.moe.balance_weight and MOE in shape.pattern else ()
+        return (BALANCE_LOSS,) if self.decoder.balances_experts else ()
 
     def layout_problem(self, parallel: ParallelConfig) -> str | None:
         return splitting.layout_problem(self.source.architecture, parallel)
 
+    def check_settings(self) -> list[str]:
+        notices = super().check_settings()
+        if self.adapters and self.decoder.architecture.moe:
+            notices.append("LoRA adapts no routed expert and no router; they stay as they are")
+        return notices
+
     def prepare(self) -> list[str]:
-        model = self.config.model
-        if model.backend == "te" and not (importlib.util.find_spec("transformer_engine") and torch.cuda.is_available()):
+        has_engine = importlib.util.find_spec("transformer_engine") and torch.cuda.is_available()
+        if self.config.model.backend == "te" and not has_engine:
             raise ConfigError(
                 "model.backend=te needs a CUDA GPU and Transformer Engine: pip install 'bridge-training[te]'"
             )
-        if self.adapters and model.init == "random":
-            raise ConfigError("LoRA would leave the random weights of model.init=random frozen. Unset one of them.")
-        if self.source.family is None and self.config.parallel.overlap is True:
-            # Overlap waits for every parameter's gradient, and an unknown model may leave some unused.
-            self.config.parallel.overlap = False
         self.config.data.template_date = earlier_run.template_date(self.config)
         notices = self.dataset.notices() + self._position_notices(self.dataset)
         self.config.data.template_date = self.dataset.encoder.date  # the run's folder records it
         _ = self.source.fingerprint  # downloads and checks the weights
-        if self.source.family is None:
-            notices.append(f"{self.source.config.model_type} runs in transformers, padded rather than packed")
-            if self.costs.experts:
-                notices.append("a model that runs in transformers gets no load-balancing loss for its experts")
-        if self.adapters and self.costs.experts:
-            notices.append("LoRA adapts no routed expert and no router; they stay as they are")
         return notices
 
     def _position_notices(self, dataset: Dataset) -> list[str]:
@@ -146,17 +143,12 @@ class LanguageTask(Task):
     def data_files(self) -> list[Path]:
         return [file for _, index in self.dataset.indexes if isinstance(index, Index) for file in index.files]
 
+    def current_name(self, stored: str) -> str:
+        return self.source.whole_model_name(stored)
+
     def _base_identity(self) -> dict[str, Any]:
         model = self.config.model
         return {"model.init": model.init, "model.layers": model.layers, "model.source": self.source.fingerprint}
-
-    def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
-        from bridge.models.language.provider import add_lora, build_base
-
-        model, layout = build_base(self.source, self.config, runtime)
-        if self.adapters:
-            layout = add_lora(model, layout, self.adapters, self.config.train.seed, runtime)
-        return model, layout
 
     def rows(self, step: int) -> Rows[Sample]:
         size = self.config.train.batch_size
@@ -201,7 +193,7 @@ class LanguageTask(Task):
     def flops(self, rows: Rows[Sample]) -> float:
         first = rows.column("first")
         sequences = np.concatenate([first, rows.column("length") - first])
-        return self.costs.flops(sequences, int(rows.column("labels").sum()))
+        return self.decoder.flops(sequences, int(rows.column("labels").sum()))
 
     def forward_step(
         self, state: GlobalState, data_iterator: Iterator[Pack], model: nn.Module
@@ -228,6 +220,9 @@ class LanguageTask(Task):
         if self.config.data.chat_template or (tokenizer.chat_template is None and self.dataset.has_chats):
             tokenizer.chat_template = chat_template_source(tokenizer, self.config.data)
         tokenizer.save_pretrained(folder)
+        if self.source.is_multimodal:
+            for path in filter(None, map(self.source.file, _PROCESSOR_FILES)):
+                shutil.copyfile(path, folder / path.name)
 
     def _local_source(self, folder: Path, init: str = "source") -> ModelSource:
         changes = {"source": str(folder), "revision": None, "layers": None, "init": init}
@@ -236,31 +231,27 @@ class LanguageTask(Task):
     def export(
         self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
     ) -> None:
-        from bridge.models.language import exporting
-
-        saved, dtype = self._local_source(assets, init="random"), hardware.dtype_of(precision)
-        plan = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout, saved.family)
+        saved = self._local_source(assets, init="random")
+        plan = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout, saved.renaming)
         shutil.copytree(assets, output, dirs_exist_ok=True)
+        if saved.is_multimodal:  # earlier releases trained and recorded its class for text alone
+            checkpoint.rename(self.current_name)
         if adapter and plan:
-            (output / "config.json").unlink()  # with it, loaders take the folder for a whole model
-            exporting.export_adapter(checkpoint, saved, str(self.config.model.source), plan, output)
+            skeleton = (self.source if saved.is_multimodal else saved).skeleton
+            exporting.export_adapter(checkpoint, skeleton, str(self.config.model.source), plan, output)
             return
         if plan:
             checkpoint.require_same(self._base_identity(), "Merging needs the model that the adapter was trained on.")
-        scale = plan.scale if plan else 0.0
-        if saved.family:
-            exporting.export_mapped(checkpoint, saved, self.source if plan else None, scale, dtype, output)
-        else:
-            # From the source where there is one, for the buffers that a checkpoint does not hold.
-            exporting.export_wrapped(
-                checkpoint,
-                self.source.load_in_transformers(torch.float32, self.config.train.seed),
-                scale,
-                dtype,
-                output,
-            )
-            shutil.copyfile(assets / GENERATION_FILE, output / GENERATION_FILE)
-        saved.config.dtype = dtype
+        has_every_weight = saved.family is not None and plan is None
+        source = saved if has_every_weight else self.source
+        dtype = hardware.dtype_of(precision)
+        exporting.export_weights(
+            checkpoint, describe_decoder(source, None), plan, dtype, self.config.train.seed, output
+        )
+        saved.config.architectures = [type(source.skeleton).__name__]
+        for config in (saved.config, *(getattr(saved.config, key) for key in saved.config.sub_configs)):
+            if config is not None:
+                config.dtype = dtype
         saved.config.save_pretrained(output)
 
     def _in_transformers(self, folder: Path | None, dtype: torch.dtype) -> tuple[ModelSource, Any]:
@@ -268,7 +259,7 @@ class LanguageTask(Task):
         return source, source.load_in_transformers(dtype, self.config.train.seed).to(hardware.device_type())
 
     def generate(self, model: Path | None, requests: list[Request]) -> list[str]:
-        source, loaded = self._in_transformers(model, inference.sampling_dtype())
+        source, loaded = self._in_transformers(model, hardware.sampling_dtype())
         # An export carries the template that it was trained with.
         data = self.config.data.model_copy(update={"chat_template": None} if model else {})
         encoder = Encoder(source.tokenizer, data, source.config.get_text_config().vocab_size, pairs=False)
@@ -294,8 +285,3 @@ class LanguageTask(Task):
         described = report.describe(dataset, self.config.train.batch_size, capacity, data_ranks, samples, decode)
         described.notices += self._position_notices(dataset)
         return described
-
-    def estimate_memory(self, ranks: int, pack_tokens: int) -> dict[str, int]:
-        return self.costs.memory(
-            hardware.resolve(self.config, self.parameter_count)[0], ranks, pack_tokens, self.model_copies
-        )

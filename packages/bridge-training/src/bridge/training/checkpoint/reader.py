@@ -6,7 +6,7 @@ allow-list, and tensors are loaded with `weights_only`. A checkpoint that holds 
 
 import io
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,7 @@ class Checkpoint:
         """With `ema`, `weight` gives a tensor's moving average where the run kept one."""
         self.path = path
         self._ema = ema
+        self._stored_keys: dict[str, str] = {}
         with self._reading():
             self._part_checksums = self._verify_descriptions()
             described = self._read_state()
@@ -115,6 +116,14 @@ class Checkpoint:
     def has_ema(self) -> bool:
         return any(key.startswith(f"{EMA}/") for key in self._shapes)
 
+    def rename(self, current_name: Callable[[str], str]) -> None:
+        """For tensors that an earlier release stored under other names."""
+        for key in list(self._shapes):
+            kind, _, name = key.partition("/")
+            renamed = f"{kind}/{current_name(name)}"
+            self._stored_keys[renamed] = key
+            self._shapes[renamed] = self._shapes.pop(key)
+
     def first_difference(self, identity: dict[str, Any]) -> str | None:
         """The first key that was saved with another value."""
         return next((key for key, value in identity.items() if self.identity.get(key, value) != value), None)
@@ -148,7 +157,8 @@ class Checkpoint:
             raise DamageError(f"it has no {shard.key} of shape {shard.global_shape}")
         wanted = dcp.ChunkStorageMetadata(torch.Size(shard.global_offset), torch.Size(shard.local_shape))
         filled = 0
-        for overlap in create_read_items_for_chunk_list(shard.key, self._tensors[shard.key], [wanted]):
+        key = self._stored_keys.get(shard.key, shard.key)
+        for overlap in create_read_items_for_chunk_list(key, self._tensors[key], [wanted]):
             source = _box(self._read_part(overlap.storage_index), overlap.storage_offsets, overlap.lengths)
             _box(shard.data, overlap.dest_offsets, overlap.lengths).copy_(source)
             filled += source.numel()

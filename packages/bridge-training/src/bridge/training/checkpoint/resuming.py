@@ -81,6 +81,7 @@ def checkpoint_to_resume(folder: RunFolder, identity: dict[str, Any], task: Task
             f"{', and '.join(changes)}, so the rows differ from those trained on up to step {checkpoint.step}. {remedy}"
         )
     checkpoint.require_same(identity, remedy)
+    checkpoint.rename(task.current_name)
 
     if checkpoint.has_ema != (task.config.ema.decay is not None):
         remedy = "Set it again" if checkpoint.has_ema else "Unset it, or export the run and start a new one from that"

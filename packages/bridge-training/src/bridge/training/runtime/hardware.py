@@ -50,6 +50,10 @@ def dtype_of(name: Precision) -> torch.dtype:
     return {"fp32": torch.float32, "bf16": torch.bfloat16}[name]
 
 
+def sampling_dtype() -> torch.dtype:
+    return torch.bfloat16 if torch.cuda.is_available() and is_fast_at_bf16() else torch.float32
+
+
 def micro_batch_tokens(config: ConfigContainer) -> int:
     return config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[device_type()]
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from bridge.models.bagel.architecture import DECODER, GENERATION, DecoderShape
 from bridge.models.bagel.nn.parts import Parts
-from bridge.models.bagel.nn.vision import Attention, run_layer
+from bridge.models.bagel.nn.vision import Attention
 from bridge.nn.functional import split_and_rotate, swiglu
 
 type Rotation = tuple[Tensor, Tensor]
@@ -59,9 +59,9 @@ class Layer(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, parts: Parts, shape: DecoderShape, recompute: bool) -> None:
+    def __init__(self, parts: Parts, shape: DecoderShape) -> None:
         super().__init__()
-        self.recompute, width, eps = recompute, shape.hidden_size, shape.rms_norm_eps
+        width, eps = shape.hidden_size, shape.rms_norm_eps
         self.layers = nn.ModuleList(
             Layer(parts, f"{DECODER}.layers.{n}", shape) for n in range(shape.num_hidden_layers)
         )
@@ -73,5 +73,5 @@ class Decoder(nn.Module):
         """Takes each expert's own tokens and the positions of all its tokens, and an attention for each layer."""
         rotations = [(angles.cos(), angles.sin()) for angles in (p[:, None] * self.frequencies for p in positions)]
         for layer, attention in zip(self.layers, attentions, strict=True):
-            hidden = run_layer(layer, self.recompute, hidden, rotations, attention)
+            hidden = layer(hidden, rotations, attention)
         return [norm(x) for norm, x in zip(self.norms, hidden, strict=False)]

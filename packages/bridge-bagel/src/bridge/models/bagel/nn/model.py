@@ -32,17 +32,17 @@ class GridEmbedding:
 
 
 class Bagel(nn.Module):
-    def __init__(self, parts: Parts, shape: Architecture, recompute: bool = False) -> None:
+    def __init__(self, parts: Parts, shape: Architecture) -> None:
         super().__init__()
         self.parts, self.shape = parts, shape
         width, words = shape.decoder.hidden_size, shape.decoder.vocab_size
         self.embed_tokens = parts.vocabulary_table(f"{DECODER}.embed_tokens", words, width)
-        self.vit = Vit(parts, shape, recompute)
+        self.vit = Vit(parts, shape)
         self.connector = GeluMlp(parts, "connector", shape.vit.hidden_size, width, width)
         self.vae2llm = parts.linear(shape.slot_size, {"vae2llm": width})
         self.time_fc1 = parts.linear(TIME_FEATURES, {"time_embedder.mlp.0": width})
         self.time_fc2 = parts.linear(width, {"time_embedder.mlp.2": width})
-        self.backbone = Decoder(parts, shape.decoder, recompute)
+        self.backbone = Decoder(parts, shape.decoder)
         self.llm2vae = parts.linear(width, {"llm2vae": shape.slot_size})
         self.lm_head = parts.vocabulary_table("language_model.lm_head", words, width)
         self.vit_grid = GridEmbedding(shape.vit_grid, width, parts.dtype, parts.device)

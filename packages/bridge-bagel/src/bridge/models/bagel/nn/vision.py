@@ -1,21 +1,14 @@
 """SigLIP on the patches of many images of any size, and the connector to the decoder."""
 
 from collections.abc import Callable
-from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from bridge.models.bagel.architecture import VIT, Architecture, VitShape
 from bridge.models.bagel.nn.parts import Parts
 
 type Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-def run_layer(layer: nn.Module, recompute: bool, *inputs: Any) -> Any:
-    return checkpoint(layer, *inputs, use_reentrant=False) if recompute and torch.is_grad_enabled() else layer(*inputs)
 
 
 class GeluMlp(nn.Module):
@@ -45,9 +38,9 @@ class VitLayer(nn.Module):
 
 
 class Vit(nn.Module):
-    def __init__(self, parts: Parts, architecture: Architecture, recompute: bool) -> None:
+    def __init__(self, parts: Parts, architecture: Architecture) -> None:
         super().__init__()
-        shape, self.recompute = architecture.vit, recompute
+        shape = architecture.vit
         width, cells = shape.hidden_size, architecture.vit_grid**2
         self.patch_embedding = parts.linear(3 * shape.patch_size**2, {f"{VIT}.embeddings.patch_embedding": width})
         self.position_embedding = parts.table(f"{VIT}.embeddings.position_embedding", cells, width)
@@ -59,5 +52,5 @@ class Vit(nn.Module):
     def forward(self, patches: Tensor, cells: Tensor, attention: Attention) -> Tensor:
         x = self.patch_embedding(patches)[0] + self.position_embedding(cells)
         for layer in self.layers:
-            x = run_layer(layer, self.recompute, x, attention)
+            x = layer(x, attention)
         return self.post_layernorm(x)

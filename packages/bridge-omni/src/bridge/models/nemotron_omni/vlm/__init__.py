@@ -1,1 +1,1 @@
-"""Fine-tunes a transformers image-text model as it is, with its own processor."""
+"""An earlier path of `bridge.models.vlm`."""

@@ -1,0 +1,63 @@
+"""The transformers model inside Megatron's loop, with each batch's pixels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from bridge.data.encoder import Sequence
+from bridge.models.language.as_is.probe import Abilities
+from bridge.models.language.pack import Pack
+from bridge.models.language.wrapped import WrappedModel
+from bridge.models.vlm.processing import ProcessorFrontend
+from bridge.nn.segments import send
+
+
+@dataclass(kw_only=True)
+class ImageTextPack(Pack):
+    batches: list[tuple[list[int], dict[str, Tensor]]] = field(default_factory=list)
+    """Rows that go through the model together, and what the processor made of their media."""
+
+
+def with_media(
+    pack: Pack, sequences: list[Sequence], frontend: ProcessorFrontend, abilities: Abilities
+) -> ImageTextPack:
+    """Many processors cannot stack videos, so a row with one goes alone. Padded rows all have images, or none has."""
+    lengths = pack.segments.lengths
+    tokens = pack.tokens.split(lengths)
+    media = [[span.media for span in sequence.media] for sequence in sequences] or [[]]
+    is_packed = abilities.batching == "packed"
+
+    def company(row: int) -> tuple[int, bool]:
+        has_video = any(item.kind == "video" for item in media[row])
+        return row if has_video else -1, bool(media[row]) and not is_packed
+
+    batches = []
+    for _, group in groupby(sorted(range(len(lengths)), key=company), key=company):
+        alike = list(group)
+        for places in abilities.batches([lengths[row] for row in alike]):
+            rows = [alike[place] for place in places]
+            own = [tokens[row] for row in rows]
+            joined = torch.cat(own)[None] if is_packed else nn.utils.rnn.pad_sequence(own, batch_first=True)
+            batches.append((rows, frontend.model_inputs([media[row] for row in rows], joined)))
+    return ImageTextPack(**vars(pack), batches=batches)
+
+
+class ImageTextModel(WrappedModel):
+    frozen: tuple[nn.Module, ...] = ()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self.frozen:
+            module.eval()
+        return self
+
+    def batches(self, pack: Pack) -> Iterator[tuple[list[int], dict[str, Any]]]:
+        assert isinstance(pack, ImageTextPack)
+        dtype = self.config.params_dtype
+        for rows, inputs in pack.batches:
+            sent = {name: send(value, pack.tokens.device) for name, value in inputs.items()}
+            yield rows, {name: t.to(dtype) if t.is_floating_point() else t for name, t in sent.items()}

@@ -1,0 +1,46 @@
+"""Tells an image-text model by its files, and keeps an export's video settings."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bridge.errors import ModelError
+from bridge.models.vlm.config import VIDEO_SETTINGS, MediaDataConfig
+from bridge.training.config import ModelConfig
+from bridge.training.versioned import read_versioned, write_versioned
+
+FORMAT = 1
+MEDIA_FILE = "bridge_media.json"
+NEMOTRON_OMNI = "nemotron_h_omni"
+"""The one image-text model type that has a task of its own."""
+
+
+def save_video_settings(data: MediaDataConfig, folder: Path) -> None:
+    write_versioned(folder / MEDIA_FILE, FORMAT, data.model_dump(include=VIDEO_SETTINGS))
+
+
+def saved_video_settings(model: ModelConfig) -> dict[str, Any]:
+    file = Path(str(model.source), MEDIA_FILE).expanduser()
+    return read_versioned(file, FORMAT, ModelError) if file.is_file() else {}
+
+
+def _stored(model: ModelConfig, name: str) -> dict[str, Any]:
+    from bridge.assembly.files import ModelFiles
+
+    with suppress(ModelError):  # whoever loads the model says what is wrong with it
+        return ModelFiles(str(model.source), revision=model.revision).json(name)
+    return {}
+
+
+def image_text_type(model: ModelConfig) -> str | None:
+    """The model's type, if it takes images and has what is needed to give it some."""
+    config = _stored(model, "config.json")
+    if "vision_config" not in config:
+        return None
+    kind = config.get("model_type")
+    if kind == NEMOTRON_OMNI:
+        return NEMOTRON_OMNI
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as KNOWN
+
+    has_processor = _stored(model, "processor_config.json") or _stored(model, "preprocessor_config.json")
+    return kind if has_processor and kind in KNOWN else None

@@ -1,0 +1,1 @@
+"""The assembly line, which builds every model from its `ModelSpec`. Start reading at `line.py`."""

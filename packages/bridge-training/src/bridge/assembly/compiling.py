@@ -1,0 +1,60 @@
+"""`model.compile` for blocks that a library wrote. Blocks of one class share their compiled code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx.experimental import _config as shape_settings
+
+from bridge.nn.compiling import INDUCTOR_OPTIONS
+from bridge.training.console import say
+
+_DYNAMO_SETTINGS = {
+    # Layers differ in kind and in their adapters, and each runs with and without gradients.
+    "recompile_limit": 64,
+    "specialize_float": True,
+    # Otherwise a layer with an adapter could be given the code of a layer without one.
+    "skip_nnmodule_hook_guards": False,
+}
+
+
+class _Compiler:
+    def __init__(self) -> None:
+        self.has_failed = False
+
+    def compiled(self, block: nn.Module) -> Callable[..., Any]:
+        eager = block.forward
+        compiled = torch.compile(eager, dynamic=True, options=INDUCTOR_OPTIONS)
+        inner = [module for module in block.modules() if module is not block]
+        own_hooks = _count_hooks(inner)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            # Inspection and the NaN tracer add hooks later, which must see each module's own tensors.
+            if self.has_failed or _count_hooks(inner) != own_hooks:
+                return eager(*args, **kwargs)
+            try:
+                # Without the second setting, a pack as long as the model is wide would tie the two sizes together.
+                with torch._dynamo.config.patch(_DYNAMO_SETTINGS), shape_settings.patch(use_duck_shape=False):
+                    return compiled(*args, **kwargs)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self.has_failed = True
+                reason = str(error).strip().partition("\n")[0][:200]
+                say(f"Note: torch cannot compile {type(block).__name__} ({reason}), so the layers run eagerly")
+                return eager(*args, **kwargs)
+
+        return forward
+
+
+def _count_hooks(modules: list[nn.Module]) -> int:
+    hooks = (
+        hook for module in modules for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )
+    # transformers adds hooks of its own on a first call, which do nothing unless outputs are asked for.
+    return sum(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
+
+
+def compile_blocks(blocks: Sequence[nn.Module]) -> None:
+    compiler = _Compiler()
+    for block in blocks:
+        block.forward = compiler.compiled(block)

@@ -1,0 +1,96 @@
+"""A model's files, in a folder or on the Hub. Each is fetched only when it is asked for."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from transformers.utils import cached_file
+
+from bridge.errors import ModelError, UserError, some_of
+from bridge.nn.weights import StoredWeights
+
+
+@contextmanager
+def loading(key: str, what: str, place: object, may_have_code: bool = False) -> Iterator[None]:
+    """Turns a library's failure into one message. `may_have_code` says that `model.trust_remote_code` applies."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # transformers, diffusers, the Hub client and the tokenizers each have their own kinds
+        if may_have_code and "trust_remote_code" in str(error):
+            raise ModelError(
+                f"{place} needs its own Python code to run. If you trust it, set model.trust_remote_code=true "
+                "(--trust-remote-code for export and generate)."
+            ) from None
+        reason = " ".join(str(error).split())[:400]
+        raise ModelError(f"{key}: cannot load {what} of {place}. {reason}") from None
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    stems: ClassVar[tuple[str, ...]] = ("model",)
+    """What the files of weights may be named."""
+    source: str
+    """A folder or a Hub name."""
+    subfolder: str = ""
+    revision: str | None = None
+    key: str = "model.source"
+    """The config key that named it, for messages."""
+
+    def __post_init__(self) -> None:
+        path = Path(self.source).expanduser()
+        if not path.is_dir() and (path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.source)):
+            raise ModelError(f"{self.key}: {path} is neither a folder nor a Hub name.")
+
+    def __str__(self) -> str:
+        return str(Path(self.source, self.subfolder))
+
+    def loading(self, what: str) -> AbstractContextManager[None]:
+        return loading(self.key, what, self)
+
+    def file(self, name: str) -> Path | None:
+        if (folder := Path(self.source).expanduser()).is_dir():
+            return path if (path := folder / self.subfolder / name).is_file() else None
+        with self.loading(name):
+            found = cached_file(
+                self.source,
+                name,
+                subfolder=self.subfolder,
+                revision=self.revision,
+                _raise_exceptions_for_missing_entries=False,
+            )
+        return Path(found) if found else None
+
+    def json(self, name: str) -> dict[str, Any]:
+        if (path := self.file(name)) is None:
+            raise ModelError(f"{self.key}: {self} has no {name}.")
+        with self.loading(name):
+            return {**json.loads(path.read_bytes())}
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """With their index, if they have one."""
+        for stem in self.stems:
+            if single := self.file(f"{stem}.safetensors"):
+                return [single]
+            if index := self.file(f"{stem}.safetensors.index.json"):
+                with self.loading(index.name):
+                    files = {name: self.file(name) for name in sorted({*self.json(index.name)["weight_map"].values()})}
+                if missing := [name for name, path in files.items() if path is None]:
+                    raise ModelError(f"{self.key}: {self} lacks {some_of(missing)}.")
+                return [index, *filter(None, files.values())]
+        remedy = ", or set model.init=random" if self.key == "model.source" and not self.subfolder else ""
+        raise ModelError(
+            f"{self.key}: {self} has no safetensors weights. Bridge reads no pickled weights: convert them with "
+            f"save_pretrained{remedy}."
+        )
+
+    @cached_property
+    def weights(self) -> StoredWeights:
+        return StoredWeights(str(self), (path for path in self.weight_files if path.suffix == ".safetensors"))

@@ -1,0 +1,136 @@
+"""Bridge's attention behind transformers' `AttentionInterface`.
+
+A model asks for a mask over the whole pack, and gets a tiny tensor that carries the mask's rule instead. A layer
+that computes with the mask, rather than hand it on, loses the rule, and so cannot be packed by mistake.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+
+from bridge.models.language.as_is.passes import decoder_of
+from bridge.models.language.as_is.rows import NotPackableError, current_rows
+from bridge.nn.attention import attend, masked_attention
+from bridge.nn.scoring import Scoring
+from bridge.nn.segments import Segments
+
+NAME = "bridge"
+_RULE = "bridge_rule"
+
+
+@dataclass
+class _Rule:
+    """Which keys a query sees."""
+
+    dense: Callable[..., Tensor]
+    """transformers' own mask, for any run of tokens."""
+    is_plain: bool
+    """Causal, with at most a window or chunks. Otherwise there is more, such as images that see themselves whole."""
+    window: int | None = None
+    chunk: int | None = None
+    _masks: dict[tuple[int, int], Tensor] = field(default_factory=dict)
+
+    def visible(self, start: int, length: int) -> Tensor:
+        """[lines, length, length], for the row that begins at `start`. Every layer asks."""
+        offset = 0 if self.is_plain else start
+        if (offset, length) not in self._masks:
+            mask = self.dense(q_length=length, kv_length=length, q_offset=offset, kv_offset=offset)
+            self._masks[offset, length] = mask[:, 0]
+        return self._masks[offset, length]
+
+
+def _mask(
+    *,
+    batch_size: int,
+    mask_function: Callable[..., Tensor],
+    allow_is_causal_skip: bool = False,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    device: Any = "cpu",
+    **_: Any,
+) -> Tensor:
+    options = {"mask_function": mask_function, "allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
+    rule = _Rule(partial(sdpa_mask, batch_size=batch_size, **options), is_plain=allow_is_causal_skip)
+    if rule.is_plain and local_size is not None:
+        # The first token of a chunk does not see the one before it, and in a sliding window it does.
+        line, query, key = torch.tensor([0, local_size, local_size - 1])
+        if mask_function(line, line, query, key):
+            rule.window = local_size
+        else:
+            rule.chunk = local_size
+    carrier = torch.zeros(1, 1, 1, 1, device=device)
+    setattr(carrier, _RULE, rule)
+    return carrier
+
+
+def _in_chunks(lengths: tuple[int, ...], chunk: int) -> list[int]:
+    return [min(chunk, length - start) for length in lengths for start in range(0, length, chunk)]
+
+
+def _require_known(further: dict[str, Any]) -> None:
+    """A value for each pair of tokens or for each head may change the scores, perhaps only in long rows."""
+    for name, value in further.items():
+        if isinstance(value, Tensor) and value.ndim > 2 and name != "position_ids":
+            raise NotPackableError(f"its attention takes {name}, which Bridge's does not")
+
+
+@torch.compiler.disable
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **further: Any,
+) -> tuple[Tensor, None]:
+    """From [lines, heads, tokens, size] to [lines, tokens, heads, size]."""
+    rule: _Rule | None = getattr(attention_mask, _RULE, None)
+    if rule is None or key.shape[2] != query.shape[2]:
+        raise NotPackableError("its layers make their own attention masks")
+    _require_known(further)
+    lines, _, width, _ = query.shape
+    rows = current_rows()
+    packed = rows.segments if rows else None
+    segments = packed or Segments.of([width] * lines).to(query.device)
+    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    scoring = Scoring(scaling, softcap, s_aux)
+
+    if rule.is_plain and not dropout:
+        if rule.chunk is not None and max(segments.lengths) > rule.chunk:
+            segments = Segments.of(_in_chunks(segments.lengths, rule.chunk)).to(query.device)
+        output = attend(query, key, value, segments, window=rule.window, scoring=scoring)
+        return output.unflatten(0, (lines, width)), None
+
+    if rows and not packed and not rule.is_plain:
+        raise NotPackableError("a layer that restarts at each row has a mask that is not causal")
+    outputs = []
+    by_row = zip(*(x.split(segments.lengths) for x in (query, key, value)), strict=True)
+    for number, (start, row) in enumerate(zip(accumulate(segments.lengths, initial=0), by_row, strict=False)):
+        masks = rule.visible(start if packed else 0, segments.lengths[number])
+        visible = masks[0 if packed or rule.is_plain else number]
+        outputs.append(masked_attention(*row, visible, scoring, dropout))
+    return torch.cat(outputs).unflatten(0, (lines, width)), None
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)
+
+
+def use_bridge_attention(model: Any) -> None:
+    """In the decoder and wherever its masks are made. Towers keep their own."""
+    for module in (model, model.base_model, *decoder_of(model).modules()):
+        config = getattr(module, "config", None)
+        if hasattr(config, "_attn_implementation_internal"):  # the public setter would reach the towers too
+            config._attn_implementation_internal = NAME

@@ -1,0 +1,109 @@
+"""Describes a decoder of a known family, on Megatron's layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from bridge.assembly.exporting import Trained, trained_tensors
+from bridge.assembly.spec import Network
+from bridge.models.language.architecture import MOE, Architecture
+from bridge.models.language.families import Family
+from bridge.models.language.spec import DecoderSpec, linear_layers_of, require_equal_copies
+from bridge.nn.pieces import Shape, Weights
+from bridge.nn.weights import RandomWeights
+
+if TYPE_CHECKING:
+    from bridge.assembly.adapters import AdapterPlan
+    from bridge.training.config import ConfigContainer
+    from bridge.training.runtime.distributed import Runtime
+
+
+class MappedSpec(DecoderSpec):
+    """Tensors have the names that they are stored under, so each expert has its own."""
+
+    @property
+    def family(self) -> Family:
+        assert self.source.family is not None
+        return self.source.family
+
+    @property
+    def architecture(self) -> Architecture:
+        assert self.source.architecture is not None
+        return self.source.architecture
+
+    @property
+    def balances_experts(self) -> bool:
+        shape = self.architecture
+        return bool(shape.moe and shape.moe.balance_weight and MOE in shape.pattern)
+
+    def run_name(self, loaded_name: str) -> str:
+        stored, loaded = self.family.loaded_prefix
+        return stored + loaded_name.removeprefix(loaded) if loaded_name.startswith(loaded) else loaded_name
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        model = self.source.skeleton
+        stored = revert_weight_conversion(model, {name: each.detach() for name, each in model.named_parameters()})
+        return {self.run_name(name): tuple(tensor.shape) for name, tensor in stored.items()}
+
+    @cached_property
+    def linear_layers(self) -> dict[str, Shape]:
+        return {self.run_name(name): shape for name, shape in linear_layers_of(self.source.skeleton).items()}
+
+    @cached_property
+    def _frozen(self) -> set[str]:
+        return self.source.frozen
+
+    def is_frozen(self, name: str) -> bool:
+        return name in self._frozen
+
+    def construct(self, config: ConfigContainer, runtime: Runtime) -> Network:
+        from bridge.models.language.blocks import Blocks
+        from bridge.models.language.decoder import Decoder
+        from bridge.models.language.mapping import map_decoder
+        from bridge.training.building import megatron_config
+
+        shape = self.architecture
+        settings = megatron_config(
+            config,
+            runtime,
+            num_layers=len(shape.pattern),
+            hidden_size=shape.hidden_size,
+            num_moe_experts=shape.moe.experts if shape.moe and MOE in shape.pattern else None,
+            layernorm_epsilon=shape.norm_eps,
+        )
+        blocks = Blocks(settings, runtime.groups, config.model.backend == "te", architecture=shape)
+        stages = shape.stages(config.parallel.pipeline, config.parallel.stage_layers)
+        decoder = Decoder(blocks, stages, self.source.skeleton.get_input_embeddings().padding_idx)
+        return Network.of(decoder, map_decoder(decoder, self.family), list(decoder.decoder.layers))
+
+    def open_weights(self, config: ConfigContainer, needed: dict[str, Shape]) -> Weights:
+        if config.model.init == "random":
+            return RandomWeights(config.train.seed, self.source.config)
+        weights = self.source.weights
+        ignored = list(filter(self.source.is_left_out, weights.shapes))
+        head = f"{self.family.names['output_layer']}.weight"
+        embedding = f"{self.family.names['embedding.word_embeddings']}.weight"
+        if self.architecture.tied_embeddings and head in weights.shapes and embedding in weights.shapes:
+            require_equal_copies(weights, embedding, head)
+            ignored.append(head)
+        weights.require_exactly(needed, ignored)
+        return weights
+
+    def exported_tensors(
+        self, checkpoint: Trained, plan: AdapterPlan | None, dtype: torch.dtype, seed: int
+    ) -> Iterator[tuple[str, Tensor]]:
+        """A checkpoint with every weight needs no source."""
+        source = self.source
+        names = list(checkpoint.weights)
+        if not self.shapes.keys() <= set(names):
+            names = [name for name in source.weights.shapes if not source.is_left_out(name)]
+        tensor = trained_tensors(checkpoint, lambda name: source.weights.tensor(name), plan)
+        for name in sorted(names):
+            yield name, tensor(name).to(torch.float32 if name.endswith(self.family.fp32_suffixes) else dtype)

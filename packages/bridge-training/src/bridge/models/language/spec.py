@@ -1,0 +1,187 @@
+"""What a decoder's two descriptions share: `MappedSpec` for Megatron's layers, and `AsIsSpec` for transformers'."""
+
+import math
+import re
+from abc import abstractmethod
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from bridge.assembly.adapters import AdapterPlan
+from bridge.assembly.exporting import Trained
+from bridge.assembly.memory import logit_bytes, value_bytes
+from bridge.assembly.spec import ModelSpec, Stack
+from bridge.errors import ModelError
+from bridge.models.language.architecture import ATTENTION, MAMBA, MOE, Architecture, Mlp
+from bridge.models.language.source import ModelSource
+from bridge.nn.pieces import Piece, Shape
+from bridge.nn.state_space import CHUNK
+from bridge.nn.weights import StoredWeights
+from bridge.training.config import ConfigContainer, ParallelConfig
+
+LANGUAGE = "language"
+_LAYER_NUMBER = re.compile(r"\.(\d+)\.")
+_TIE_CHECK_ROWS = 64
+# Freed blocks that the allocator cannot reuse, as a share of the activations.
+_FRAGMENTATION = 0.15
+
+
+def linear_layers_of(model: Any) -> dict[str, Shape]:
+    """Of a transformers model, all but the head. Routers and routed experts are modules of other classes."""
+    head = model.get_output_embeddings()
+    layers: dict[str, Shape] = {}
+    for name, module in model.named_modules():
+        if type(module) is Conv1D:
+            layers[name] = tuple(module.weight.T.shape)
+        elif type(module) is nn.Linear and module is not head:
+            layers[name] = tuple(module.weight.shape)
+    return layers
+
+
+def require_equal_copies(weights: StoredWeights, first: str, second: str) -> None:
+    """For a tied weight that was stored under both of its names."""
+    shape = weights.shapes[first]
+    corner = (min(shape[0], _TIE_CHECK_ROWS), *shape[1:])
+    pieces = (Piece(name, shape, (0,) * len(shape), corner) for name in (first, second))
+    if weights.shapes[second] != shape or not torch.equal(*map(weights.read, pieces)):
+        raise ModelError(
+            f"{weights.name} sets tie_word_embeddings, but {second} differs from {first}. Correct its config.json."
+        )
+
+
+class DecoderSpec(ModelSpec):
+    has_soft_cap = False
+    """On its logits."""
+
+    def __init__(self, source: ModelSource, adapters: AdapterPlan | None) -> None:
+        super().__init__(adapters)
+        self.source = source
+
+    @property
+    @abstractmethod
+    def architecture(self) -> Architecture:
+        """What the counts of arithmetic and activations take the model for."""
+
+    @property
+    @abstractmethod
+    def balances_experts(self) -> bool:
+        """Whether the model gets a load-balancing loss."""
+
+    @abstractmethod
+    def exported_tensors(
+        self, checkpoint: Trained, plan: AdapterPlan | None, dtype: torch.dtype, seed: int
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The trained model, under the names that transformers stores."""
+
+    def run_name(self, loaded_name: str) -> str:
+        """What runs call a tensor of the transformers model."""
+        return loaded_name
+
+    def part_of(self, name: str) -> str:
+        return LANGUAGE
+
+    def is_expert(self, name: str) -> bool:
+        return ".experts." in name
+
+    @cached_property
+    def _tables(self) -> set[str]:
+        """The embeddings, in which a token looks up one row."""
+        modules = self.source.skeleton.named_modules()
+        return {self.run_name(f"{name}.weight") for name, module in modules if isinstance(module, nn.Embedding)}
+
+    @cached_property
+    def head_name(self) -> str | None:
+        """Of the output layer's weight. A tied one is the embedding."""
+        model = self.source.skeleton
+        weight = getattr(model.get_output_embeddings(), "weight", None)
+        return next((self.run_name(name) for name, each in model.named_parameters() if each is weight), None)
+
+    @property
+    def head_size(self) -> int:
+        return self.architecture.vocab_size * self.architecture.hidden_size
+
+    def stages_of(self, name: str, parallel: ParallelConfig) -> Collection[int]:
+        last = parallel.pipeline - 1
+        if last == 0:
+            return (0,)
+        if number := _LAYER_NUMBER.search(name):
+            sizes = self.architecture.stage_sizes(parallel.pipeline, parallel.stage_layers)
+            return (int(np.searchsorted(np.cumsum(sizes), int(number[1]), side="right")),)
+        if name in self._tables:
+            return (0, last) if name == self.head_name else (0,)
+        return (last,)
+
+    @cached_property
+    def _flops_per_token(self) -> float:
+        """A weight costs 6, or 4 if it is frozen."""
+        moe = self.architecture.moe
+        total = 0.0
+        for name, shape in {**self.shapes, **self.adapter_shapes}.items():
+            if name not in self._tables and name != self.head_name and self.part_of(name) == LANGUAGE:
+                share = moe.active / moe.experts if moe and self.is_expert(name) else 1
+                total += (6 if self.is_trained(name) else 4) * share * math.prod(shape)
+        return total
+
+    @property
+    def _trains_head(self) -> bool:
+        return self.head_name is not None and self.is_trained(self.head_name)
+
+    def flops(self, lengths: NDArray[Any], labels: int) -> float:
+        """Of the matrix products that training needs: no padding, no recomputation, logits at labels only.
+
+        Attention costs 12 per channel for each pair of tokens in view.
+        """
+        attention = self.architecture.attention
+        tokens = lengths.astype(np.float64)
+        pairs = 0.0
+        for block, kinds in enumerate(self.architecture.blocks):
+            if ATTENTION in kinds:
+                seen = np.minimum(tokens, attention.windows.get(block, np.inf))
+                pairs += (seen * (seen + 1) / 2 + (tokens - seen) * seen).sum()
+        head = (6 if self._trains_head else 4) * self.head_size * labels
+        return float(self._flops_per_token * tokens.sum() + head + 12 * attention.heads * attention.head_size * pairs)
+
+    def _kept_per_token(self, kind: str, width: int, is_fused: bool) -> float:
+        """Bytes that one layer keeps for the backward pass. `width` is that of one value."""
+        shape = self.architecture
+        hidden = shape.hidden_size
+        # Unfused, each step keeps its own fp32 inputs. A frozen product keeps none; its adapter may.
+        norm = 2 * hidden * width + (0 if is_fused else hidden * (4 if width == 4 else 6))
+
+        def mlp(part: Mlp) -> float:
+            return (sum(part.inputs) + part.width) * width + (0 if is_fused else part.width * (4 if width == 4 else 8))
+
+        if kind == ATTENTION:
+            return norm + 2 * (shape.attention.heads + shape.attention.key_heads) * shape.attention.head_size * width
+        if kind == MOE and (moe := shape.moe):
+            return norm + moe.active * (mlp(moe.expert) + 2 * hidden * width) + (mlp(moe.shared) if moe.shared else 0)
+        if kind == MAMBA and (mamba := shape.mamba):
+            inner = mamba.heads * mamba.head_size
+            return norm + 4 * (16 * inner + 3 * CHUNK * mamba.heads + 3 * inner * mamba.state_size / CHUNK)
+        return norm + mlp(shape.mlp)
+
+    def stacks(self, config: ConfigContainer, pack_tokens: int, stage: int) -> list[Stack]:
+        parallel = config.parallel
+        width = value_bytes(config)
+        is_fused = self.is_packed and config.model.compile is True
+        tokens = (1 + _FRAGMENTATION) * pack_tokens / (parallel.context * parallel.tensor)
+        pattern = self.architecture.stages(parallel.pipeline, parallel.stage_layers)[stage]
+        kept = [tokens * self._kept_per_token(kind, width, is_fused) for kind in pattern]
+        return [Stack(kept, inputs=tokens * self.architecture.hidden_size * width)]
+
+    def other_memory(self, config: ConfigContainer, pack_tokens: int, stage: int, device: str) -> dict[str, float]:
+        parallel = config.parallel
+        if stage < parallel.pipeline - 1:
+            return {"head": 0}
+        logits = pack_tokens * self.architecture.vocab_size / (parallel.context * parallel.tensor)
+        gradient = 4 * self.head_size / parallel.tensor if self._trains_head else 0
+        return {"head": self._logit_bytes(config, device, logits) + gradient}
+
+    def _logit_bytes(self, config: ConfigContainer, device: str, logits: float) -> float:
+        return logit_bytes(config, device, logits, self.has_soft_cap)

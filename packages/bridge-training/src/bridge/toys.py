@@ -1,0 +1,67 @@
+"""What the tiny recipes of every package make their toy models and data with."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bridge.errors import ConfigError
+from bridge.settings import cache_folder
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_WEIGHT_SPREAD = 0.08  # wide enough for attention to matter, so that a leak between rows changes the loss
+
+
+def byte_tokenizer(special_tokens: tuple[str, ...] = ("<|im_start|>", "<|im_end|>"), **settings: Any) -> Any:
+    """One token per byte, then the special ones. The last of those is both EOS and the pad token."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(list(special_tokens))
+    defaults = {"chat_template": CHATML, "eos_token": special_tokens[-1], "pad_token": special_tokens[-1]}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, **defaults | settings)
+
+
+def roughened(build: Callable[[], Any], seed: int = 0) -> Any:
+    """The model that `build` makes, with no weight, norm or bias left at its neutral value."""
+    import torch
+
+    from bridge.nn.seeding import seeded
+
+    with seeded(seed), torch.no_grad():
+        model = build()
+        for name, tensor in model.state_dict().items():
+            if tensor.is_floating_point() and not name.endswith("dt_bias"):
+                tensor.add_(torch.randn_like(tensor) * _WEIGHT_SPREAD)
+    return model
+
+
+def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def cached_folder(name: str, write: Callable[[Path], object]) -> Path:
+    """A folder in the cache, which `write` fills the first time. It appears only once complete."""
+    folder = cache_folder() / name
+    if folder.exists():
+        return folder
+    from bridge.training.runtime.quiet import silence_libraries
+
+    silence_libraries()
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            (made := Path(scratch, "tiny")).mkdir()
+            write(made)
+            made.rename(folder)
+    except OSError as error:
+        if not folder.exists():  # otherwise another rank got there first
+            raise ConfigError(f"Cannot write {folder}: {error}. BRIDGE_CACHE moves the cache.") from None
+    return folder
