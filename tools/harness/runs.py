@@ -7,9 +7,11 @@ from typing import Any
 
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from bridge.training.config import ConfigContainer
 from bridge.training.runtime.hardware import device_type
@@ -26,7 +28,7 @@ def column(steps: Steps, name: str = "loss") -> list[float]:
 
 
 def assert_same_run(steps: Steps, expected: Steps) -> None:
-    assert column(steps) == pytest.approx(column(expected), abs=1e-4, rel=0)
+    assert column(steps) == pytest.approx(column(expected), abs=1e-4, rel=0), (column(steps), column(expected))
     assert column(steps, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=1e-3)
     assert column(steps, "label_tokens") == column(expected, "label_tokens")
 
@@ -36,9 +38,20 @@ def stored_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def load_plainly(folder: str | Path) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    """In the class that the folder names, with attention as its definition has it: the default ignores a soft cap."""
+    (name,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
+    kind = getattr(transformers, name, transformers.AutoModelForCausalLM)
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    model, report = kind.from_pretrained(folder, **options)
     assert not any(report.values()), report
     return model.to(device_type()).eval()
+
+
+def row_loss(model: Any, row: dict[str, Tensor]) -> Tensor:
+    """From the logits, since some classes expect labels that are already shifted."""
+    tokens = row["input_ids"]
+    logits = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+    return F.cross_entropy(logits[0, :-1].float(), row["labels"][0, 1:])
 
 
 def chatml_batches(config: ConfigContainer) -> Iterator[list[dict[str, Tensor]]]:
@@ -66,7 +79,7 @@ def plain_loop(model: Any, config: ConfigContainer) -> Steps:
     optimizer, steps = torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps), []
     for rows in chatml_batches(config):
         counts = [int((row["labels"] >= 0).sum()) for row in rows]
-        loss = sum(model(**row, use_cache=False).loss * n for row, n in zip(rows, counts, strict=True)) / sum(counts)
+        loss = sum(row_loss(model, row) * n for row, n in zip(rows, counts, strict=True)) / sum(counts)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(trainable, settings.clip or float("inf"))
         optimizer.step()

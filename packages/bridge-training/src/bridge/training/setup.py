@@ -65,7 +65,7 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
             state.step = checkpoint.step
         with runtime.together(), folder.writing():
             if runtime.is_main:
-                _announce(state)
+                _announce(task, state)
                 _record(task, folder, is_new=checkpoint is None)
 
         held.enter_context(compiled_kernels(config.model.compile is True))
@@ -110,19 +110,19 @@ def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
         yield from _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
 
 
-def _announce(state: GlobalState) -> None:
+def _announce(task: Task, state: GlobalState) -> None:
     config, runtime = state.cfg, state.runtime
     hardware = (
         f"{runtime.size} {runtime.device.type.upper()} rank{'s' * (runtime.size > 1)} {describe(config.parallel)}"
     )
-    summary = state.task.summary()
+    summary = task.summary()
     is_compiled = config.model.compile and (summary is None or summary.can_compile)
     mode = f"{config.model.precision}, {'compiled' if is_compiled else 'eager'}"
     name = config.model.source or "a new model"
-    say(f"Training {name} ({state.task.parameter_count:,} parameters, {mode}) on {hardware.strip()}")
+    say(f"Training {name} ({task.parameter_count:,} parameters, {mode}) on {hardware.strip()}")
     if summary is not None:
         say(summary.describe_trainable())
-    say(f"{state.total_steps:,} steps of {config.train.batch_size} rows, from {state.task.rows_per_epoch:,} per epoch")
+    say(f"{state.total_steps:,} steps of {config.train.batch_size} rows, from {task.rows_per_epoch:,} per epoch")
     if state.step:
         say(f"Resuming from step {state.step}")
         earlier = dict(_flattened(read_yaml(state.folder.config).model_dump())) if state.folder.config.exists() else {}

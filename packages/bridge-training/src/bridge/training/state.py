@@ -1,23 +1,47 @@
 """Everything a forward step or a callback can reach."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from megatron.core.distributed import DistributedDataParallel
-from torch import Tensor
+from torch import Tensor, nn
 
 from bridge.nn.pieces import Layout
+from bridge.training.batch import Batch, LossFunction
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer
 from bridge.training.optimizer import Optimizer
 from bridge.training.runtime.distributed import Runtime
-from bridge.training.task import Batch, Task
+
+
+class Steps(Protocol):
+    """The part of a `Task` that the loop and its callbacks use."""
+
+    @property
+    def reported(self) -> tuple[str, ...]: ...
+
+    @property
+    def rows_per_epoch(self) -> int: ...
+
+    def batch(self, step: int, runtime: Runtime) -> Batch: ...
+
+    def validation_batches(self, runtime: Runtime) -> Iterator[Batch]: ...
+
+    def data_state(self, step: int) -> dict[str, Any] | None: ...
+
+    def before_pass(self, state: "GlobalState", batch: Batch) -> None: ...
+
+    def forward_step(
+        self, state: "GlobalState", data_iterator: Iterator[Any], model: nn.Module
+    ) -> tuple[Tensor, LossFunction]: ...
 
 
 @dataclass
 class GlobalState:
     cfg: ConfigContainer
-    task: Task
+    task: Steps
+    """The run's `Task`."""
     runtime: Runtime
     folder: RunFolder
     model: list[DistributedDataParallel]

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bridge.errors import ConfigError, did_you_mean
 from bridge.settings import Section
+from bridge.training.batch import LOSS, Batch, LossFunction, summed_loss_function
 from bridge.training.config import ConfigContainer, ParallelConfig, Precision
 from bridge.training.overrides import config_class
 from bridge.training.sampling import NoOptions, Request
@@ -31,24 +32,9 @@ if TYPE_CHECKING:
     from bridge.training.runtime.distributed import Runtime
     from bridge.training.state import GlobalState
 
+__all__ = ["GROUP", "LOSS", "Batch", "LossFunction", "ModelSummary", "Task", "create_task", "summed_loss_function"]
+
 GROUP = "bridge.tasks"
-LOSS = "lm loss"
-"""The key under which a loss function reports `tensor([sum, count])`."""
-
-type LossFunction = Callable[[Tensor], tuple[Tensor, Tensor, dict[str, Tensor]]]
-"""Returns the fp32 sum of a micro-batch's losses, their int32 count, and `[sum, count]` pairs to log."""
-
-
-@dataclass
-class Batch:
-    """This rank's micro-batches of one step, and totals over all ranks."""
-
-    micro_batches: list[Any]
-    tokens: int
-    label_tokens: int
-    flops: float
-    origins: list[list[str]] = field(default_factory=list)
-    """Where the rows of each micro-batch come from."""
 
 
 @dataclass(frozen=True)
@@ -61,13 +47,6 @@ class ModelSummary:
     def describe_trainable(self) -> str:
         parts = ", ".join(f"{part} {count:,}" for part, count in self.trainable.items())
         return f"Trainable parameters: {sum(self.trainable.values()):,} ({parts})"
-
-
-def summed_loss_function(count: Tensor, loss: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """With `count` bound, the `LossFunction` of a model that sums its own loss."""
-    import torch
-
-    return loss, count, {LOSS: torch.stack([loss.detach(), count.float()])}
 
 
 class Task(ABC):

@@ -60,6 +60,7 @@ class ModelSource:
     def config(self) -> Any:
         with self._loading("config"):
             config = transformers.AutoConfig.from_pretrained(self.name, **self._options)
+            config.get_text_config()  # refuses a model with several
         if getattr(config, "quantization_config", None):
             raise ModelError(f"{self.name} is quantised. Train the unquantised model, with lora.rank to save memory.")
         if (layers := self.settings.layers) is not None:

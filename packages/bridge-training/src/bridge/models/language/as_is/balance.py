@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bridge.models.language.as_is.passes import decoder_of
+from bridge.models.language.as_is.passes import decoder_of, size_of
 from bridge.models.language.as_is.rows import current_rows
 from bridge.nn.balance import choice_counts, imbalance
 from bridge.nn.segments import Segments
@@ -17,9 +17,9 @@ def balance_weight(model: Any) -> float:
     return float(getattr(config, "router_aux_loss_coef", None) or 0) if active_experts(config) else 0.0
 
 
-def active_experts(config: Any) -> int | None:
-    counts = (getattr(config, key, None) for key in ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk"))
-    return next((count for count in counts if isinstance(count, int)), None)
+def active_experts(config: Any) -> int:
+    """For each token, or 0 if the config does not say."""
+    return max(size_of(config, key) for key in ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk"))
 
 
 def find_routers(model: Any) -> Iterator[tuple[str, int]]:

@@ -23,6 +23,12 @@ def decoder_of(model: Any) -> Any:
     return model.base_model if model.config.get_text_config() is model.config else model.get_decoder()
 
 
+def size_of(config: Any, key: str, default: int = 0) -> int:
+    """Not by `getattr`, which raises for a size that some layers override."""
+    value = vars(config).get(config.attribute_map.get(key, key))
+    return value if isinstance(value, int) and value > 0 else default
+
+
 def _positions(model: Any, rows: RowBatch, inputs: Mapping[str, Any]) -> Tensor:
     """They restart at each row. Models like Qwen2-VL number an image's tokens by time, row and column."""
     assert rows.segments is not None

@@ -16,7 +16,7 @@ from bridge.assembly.spec import Network, named_tensors, repeated_blocks
 from bridge.errors import ConfigError
 from bridge.models.language.architecture import ATTENTION, MLP, MOE, Architecture, Attention, Mlp, Moe
 from bridge.models.language.as_is.balance import active_experts
-from bridge.models.language.as_is.passes import decoder_of
+from bridge.models.language.as_is.passes import decoder_of, size_of
 from bridge.models.language.as_is.probe import Abilities, probe, refuse_as_not_causal, sees_later_tokens
 from bridge.models.language.as_is.weights import LoadedWeights, in_stored_form, names_by_tensor, stays_in_fp32
 from bridge.models.language.spec import LANGUAGE, DecoderSpec, linear_layers_of
@@ -48,11 +48,6 @@ def parts_of(model: Any) -> dict[str, list[nn.Module]]:
     known = {module for modules in parts.values() for module in modules}
     joining = [child for child in model.base_model.children() if known.isdisjoint(child.modules())]
     return parts | {PROJECTOR: joining} if joining else parts
-
-
-def _size(config: Any, key: str, default: int) -> int:
-    value = getattr(config, key, None)
-    return value if isinstance(value, int) and value > 0 else default
 
 
 class AsIsSpec(DecoderSpec):
@@ -89,16 +84,16 @@ class AsIsSpec(DecoderSpec):
         """A Llama or Mixtral of the same sizes."""
         config = self.source.config.get_text_config()
         vocab_size, width = self.source.skeleton.get_input_embeddings().weight.shape
-        hidden = _size(config, "hidden_size", width)
-        heads = _size(config, "num_attention_heads", 1)
-        head_size = _size(config, "head_dim", hidden // heads)
-        attention = Attention(heads, _size(config, "num_key_value_heads", heads), head_size, None)
-        mlp = Mlp(_size(config, "intermediate_size", 4 * hidden))
+        hidden = size_of(config, "hidden_size", width)
+        heads = size_of(config, "num_attention_heads", 1)
+        head_size = size_of(config, "head_dim", hidden // heads)
+        attention = Attention(heads, size_of(config, "num_key_value_heads", heads), head_size, None)
+        mlp = Mlp(size_of(config, "intermediate_size", 4 * hidden))
         stacked = [shape[0] for name, shape in self.shapes.items() if self.is_expert(name) and len(shape) == 3]
         moe = None
         if stacked and (active := active_experts(config)):
-            moe = Moe(stacked[0], active, Mlp(_size(config, "moe_intermediate_size", mlp.width)))
-        layers = _size(config, "num_hidden_layers", max(len(repeated_blocks(self.source.skeleton)), 1))
+            moe = Moe(stacked[0], active, Mlp(size_of(config, "moe_intermediate_size", mlp.width)))
+        layers = size_of(config, "num_hidden_layers", max(len(repeated_blocks(self.source.skeleton)), 1))
         blocks = (ATTENTION + (MOE if moe else MLP),) * layers
         return Architecture(blocks, hidden, vocab_size, True, 0.0, attention, mlp, moe)
 
