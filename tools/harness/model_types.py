@@ -4,6 +4,7 @@ Windows, chunks and top-k limits are longer than the probe's rows and shorter th
 positions is shorter than a pack. So a fault that the probe cannot see shows in training.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +40,12 @@ _SIZES = {
     2: "num_key_value_heads num_kv_heads swa_num_key_value_heads linear_num_key_heads num_experts_per_tok moe_topk"
     " moe_k n_group n_groups zero_expert_num max_window_layers num_kv_shared_layers depth",
     1: "topk_group first_k_dense_replace",
-    0: "router_aux_loss_coef",
 }
 _SMALL = {key: size for size, keys in _SIZES.items() for key in keys.split()}
+# Noise, and a loss that a plain loop leaves out.
+_NOT_COMPARABLE = re.compile("drop|jitter|router_aux_loss_coef")
+# Some defaults leave these unset, and then cannot run.
+_SET_IN_RELEASES = {"num_key_value_heads", "num_experts_per_tok", "n_routed_experts"}
 _NO_MLA_GROUPS = {"num_key_value_heads": 4, "head_dim": None}
 _HYBRID = ["linear_attention", "full_attention"] * 2
 _SLIDING = ["sliding_attention", "full_attention"] * 2
@@ -55,6 +59,16 @@ _OWN: dict[str, dict[str, Any]] = {
         "global_head_dim": 32,
         "final_logit_softcapping": 3.0,
     },
+    "ministral": {"head_dim": 16},
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16},
+    "dots1": {"n_shared_experts": 1},
+    "bailing_hybrid": {"n_group": 1},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "longcat_flash": {"head_dim": 8},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attn_layer_period": 2, "attn_layer_offset": 0, "num_hidden_layers": 6, "attention_head_dim": 32},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "num_key_value_heads": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
@@ -73,12 +87,13 @@ def small_settings(config: Any, tokenizer: Any) -> dict[str, Any]:
     settings: dict[str, Any] = {
         key: size for key, size in _SMALL.items() if type(own.get(key)) in (int, float) and own[key] > size
     }
-    if "router_aux_loss_coef" in settings:
-        settings["router_aux_loss_coef"] = 0.0
+    settings |= {key: 0.0 for key, value in own.items() if type(value) is float and _NOT_COMPARABLE.search(key)}
+    for key in own.keys() & _SET_IN_RELEASES:
+        settings[key] = settings.get(key) or own[key] or _SMALL[key]
     if "qk_rope_head_dim" in settings:
         settings |= _NO_MLA_GROUPS
     for key in own.keys() & {"bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"}:
-        settings[key] = None if own[key] is None else tokenizer.eos_token_id
+        settings[key] = None if own[key] is None else 1 if key == "pad_token_id" else tokenizer.eos_token_id
     if "is_decoder" in own:
         settings["is_decoder"] = True
     for key in config.sub_configs:

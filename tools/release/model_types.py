@@ -11,6 +11,7 @@ import tempfile
 import traceback
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -35,7 +36,7 @@ def _first_line(error: BaseException) -> str:
 def _config(folder: Path) -> ConfigContainer:
     changes = {
         "output": folder / "run",
-        "model": {"source": folder / "toy", "backend": "transformers", "precision": "fp32", "dropout": False},
+        "model": {"source": folder / "toy", "backend": "transformers", "precision": "fp32"},
         "data.shuffle": False,
         "train": {"steps": 3, "batch_size": 5},
         "optimizer.lr": 1e-4,
@@ -49,27 +50,27 @@ def try_type(model_type: str, folder: Path, is_verbose: bool) -> tuple[str, str]
     config = _config(folder)
     try:
         model = load_plainly(write_toy(folder / "toy", model_type))
-        expected = plain_loop(model, config)
+        expected = plain_loop(model.train(), config)
         if not torch.tensor([[step["loss"], step["grad_norm"]] for step in expected]).isfinite().all():
             return NO_TOY, "plain transformers gives a loss or gradient that is not finite"
     except Exception as error:
         return NO_TOY, _first_line(error)
+    task: Any = create_task(config)
     try:
-        task = create_task(config)
         with contextlib.redirect_stdout(io.StringIO()):
             train(task)
         assert_same_run(read_metrics(folder / "run"), expected)
         export(folder / "run", folder / "export")
         row = next(chatml_batches(config))[1]
-        losses = [row_loss(each, row).item() for each in (load_plainly(folder / "export"), model)]
+        losses = [row_loss(each, row).item() for each in (load_plainly(folder / "export"), model.eval())]
         assert abs(losses[0] - losses[1]) < 1e-4, f"the export gives {losses[0]}, and the plain loop {losses[1]}"
     except UserError as error:
         return REFUSED, str(error).replace(str(folder), "")[:200]
     except Exception as error:
         if is_verbose:
             traceback.print_exc()
-        return WRONG, _first_line(error)
-    abilities = task.spec.abilities  # type: ignore[attr-defined]
+        return WRONG, f"{_first_line(error)} {vars(task.spec).get('abilities') if is_verbose else ''}"
+    abilities = task.spec.abilities
     notes = [abilities.reason, "" if abilities.finish else "forms all logits"]
     return PACKED if abilities.batching == "packed" else PADDED, "; ".join(filter(None, notes))
 

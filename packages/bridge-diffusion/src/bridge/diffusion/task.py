@@ -139,7 +139,9 @@ class DiffusionTask(ModelTask):
         notices = super().check_settings()
         if config.flow.embedded_guidance and not self.source.family.takes_guidance:
             raise ConfigError("flow.embedded_guidance is for FLUX-dev, and this model has no such input. Unset it.")
-        _ = self.flow, sampling.Sampler.of(self.source, config.sample)  # each refuses settings that cannot work
+        side = self.source.pixels_per_patch
+        smallest_sample = config.sample.over(SampleConfig(frames=1, height=side, width=side))
+        _ = self.flow, sampling.Sampler.of(self.source, smallest_sample)  # each refuses settings that cannot work
         if unused := config.data.model_dump(include=set(PREPARING_KEYS), exclude_defaults=True):
             notices.append(
                 f"data.{', data.'.join(unused)}: only `bridge prepare` reads this; shards are used as they are"
@@ -147,10 +149,11 @@ class DiffusionTask(ModelTask):
         return notices
 
     def prepare(self) -> list[str]:
+        notices = super().prepare()
         _ = self.sampler, self._captions
         if self.config.model.init == "source":
             self.source.check_weights()
-        return self.dataset.notices()
+        return notices + self.dataset.notices()
 
     def identity(self) -> dict[str, Any]:
         data = {"data.shuffle": self.config.data.shuffle, "data.train": f"sha256:{self.dataset.train.fingerprint}"}

@@ -46,6 +46,9 @@ class ModelTask(Task):
             parallel.overlap = False
         return notices
 
+    def prepare(self) -> list[str]:
+        return self.check_settings()
+
     def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
         from bridge.assembly.line import assemble  # megatron-core takes seconds to import
 

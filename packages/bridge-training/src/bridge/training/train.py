@@ -45,7 +45,7 @@ def preflight(task: Task, ranks: int) -> list[str]:
         notices.append(
             f"optimizer.warmup_steps is more than the run's {task.steps} steps, so optimizer.lr is never reached"
         )
-    return notices
+    return list(dict.fromkeys(notices))
 
 
 @lossy_output()

@@ -119,9 +119,10 @@ class BagelTask(ModelTask):
         ]
 
     def prepare(self) -> list[str]:
+        notices = super().prepare()
         _ = self.source.weights, self.source.vae_files.weights  # downloads and checks them
         data_ranks = current_ranks() // self.config.parallel.tensor
-        notices = self._size_notices() + self.dataset.notices() + self._dealing_notices(data_ranks or 1)
+        notices += self._size_notices() + self.dataset.notices() + self._dealing_notices(data_ranks or 1)
         if self.spec.trainable_parameters.keys() == {"generation"} and not any(
             group.seems_to_draw for group in self.dataset.train
         ):

@@ -117,10 +117,12 @@ class CollatedTask(ModelTask):
         return "a model that runs as it is has data parallelism alone" if is_split else None
 
     def prepare(self) -> list[str]:
+        notices = super().prepare()
         if not self.rows_per_epoch:
             raise DatasetError("The training data set has no rows.")
         kind, rows = type(held.inner_model(self.model)).__name__, self.parts.rows_per_pass
-        return [*settle(self.config, self.rows_per_epoch), f"{kind} is trained as it is, {rows} collated rows a pass"]
+        notices += settle(self.config, self.rows_per_epoch)
+        return [*notices, f"{kind} is trained as it is, {rows} collated rows a pass"]
 
     def _base_identity(self) -> dict[str, Any]:
         return {"model.source": held.fingerprint_of(self.model, held.drawn_parameters(self.model))}

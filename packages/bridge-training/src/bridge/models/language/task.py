@@ -113,7 +113,7 @@ class LanguageTask(ModelTask):
                 "model.backend=te needs a CUDA GPU and Transformer Engine: pip install 'bridge-training[te]'"
             )
         self.config.data.template_date = earlier_run.template_date(self.config)
-        notices = self.dataset.notices() + self._position_notices(self.dataset)
+        notices = super().prepare() + self.dataset.notices() + self._position_notices(self.dataset)
         self.config.data.template_date = self.dataset.encoder.date  # the run's folder records it
         _ = self.source.fingerprint  # downloads and checks the weights
         return notices

@@ -43,7 +43,7 @@ def parts_of(model: Any) -> dict[str, list[nn.Module]]:
     parts = {LANGUAGE: [module for module in language if module is not None]}
     for part, modality in (("vision", "image"), ("audio", "audio")):
         tower = model.get_encoder(modality=modality)
-        if tower not in wholes:
+        if tower is not None and tower not in wholes:
             parts[part] = [tower]
     known = {module for modules in parts.values() for module in modules}
     joining = [child for child in model.base_model.children() if known.isdisjoint(child.modules())]
@@ -117,8 +117,10 @@ class AsIsSpec(DecoderSpec):
 
     @cached_property
     def _frozen(self) -> set[str]:
-        fixed = {name for name, parameter in self.source.skeleton.named_parameters() if not parameter.requires_grad}
-        return fixed | self.source.frozen
+        parameters = self.source.skeleton.named_parameters()
+        if self.source.starts_from_files:  # `from_pretrained` trains even what a class freezes, such as sine tables
+            return self.source.frozen | {name for name, parameter in parameters if not parameter.is_floating_point()}
+        return self.source.frozen | {name for name, parameter in parameters if not parameter.requires_grad}
 
     def is_frozen(self, name: str) -> bool:
         return name in self._frozen or self._is_in_frozen_part(name)
@@ -134,7 +136,9 @@ class AsIsSpec(DecoderSpec):
         kind = self.source.config.model_type
         if config.model.recompute and not self.source.skeleton.supports_gradient_checkpointing:
             raise ConfigError(f"model.recompute: transformers cannot recompute a {kind} model.")
-        if not self.is_packed:
+        if self.is_packed:
+            notices.append(f"{kind} runs in transformers, packed, with Bridge's attention")
+        else:
             notices.append(f"{kind} runs in transformers, padded rather than packed, since {self.abilities.reason}")
         if self.architecture.moe and not self.balances_experts:
             has_weight = getattr(self.source.config.get_text_config(), "router_aux_loss_coef", None)
@@ -149,6 +153,8 @@ class AsIsSpec(DecoderSpec):
         with runtime.device, no_init_weights():
             model = self.source.new_model(runtime.dtype)
         model.tie_weights()
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
         for name, tensor in model.state_dict(keep_vars=True).items():
             if stays_in_fp32(model, name) and tensor.is_floating_point():
                 tensor.data = tensor.data.float()
