@@ -9,7 +9,6 @@ from transformers.pytorch_utils import Conv1D
 
 from bridge.assembly.adapters import AdapterPlan
 from bridge.assembly.exporting import Trained, adapted_layers, write_adapter
-from bridge.models.language.source import GENERATION_FILE
 from bridge.models.language.spec import DecoderSpec
 from bridge.nn.weights import write_shards
 
@@ -25,8 +24,7 @@ def export_weights(
 
 def export_adapter(checkpoint: Trained, skeleton: Any, base_name: str, plan: AdapterPlan, folder: Path) -> None:
     """Into a copy of a run's assets."""
-    for name in ("config.json", GENERATION_FILE):  # with these, loaders take it for a whole model
-        (folder / name).unlink(missing_ok=True)
+    (folder / "config.json").unlink()  # with it, loaders take the folder for a whole model
     modules = dict(skeleton.named_modules())
     first_layer = modules[plan.loaded_name(adapted_layers(checkpoint)[0])]
     settings = {"task_type": "CAUSAL_LM", "fan_in_fan_out": isinstance(first_layer, Conv1D)}
