@@ -25,13 +25,14 @@ from bridge.training.cli import main
 signal.signal(signal.SIGHUP, signal.SIG_IGN)
 main()
 """
-# A user's script, whose callback does ACTION in HOOK once step 2 is done, on the last rank alone.
+# A user's script, whose callback does ACTION in HOOK once step 2 is done.
 WITH_CALLBACK = """
+import torch
 from bridge.training import cli, setup
 from bridge.training.callbacks import Callback
 class Theirs(Callback):
     def HOOK(self, state):
-        if state.step == 2 and state.runtime.rank == state.runtime.size - 1:
+        if state.step == 2 and RANKS:
             ACTION
 run_task = setup.run_task
 setup.run_task = lambda task, folder, callbacks: run_task(task, folder, [Theirs()])
@@ -39,8 +40,9 @@ cli.main()
 """
 
 
-def with_callback(action, hook="on_step_end"):
-    return "-c", WITH_CALLBACK.replace("ACTION", action).replace("HOOK", hook)
+def with_callback(action, hook="on_step_end", ranks="last"):
+    condition = {"last": "state.runtime.rank == state.runtime.size - 1", "all": "True"}[ranks]
+    return "-c", WITH_CALLBACK.replace("ACTION", action).replace("HOOK", hook).replace("RANKS", condition)
 
 
 def assert_continues_as_if_unbroken(config, folder, run, ranks=1):
@@ -109,9 +111,19 @@ def test_a_callback_that_raises_on_one_rank_saves_first(configure, run, need_dev
     assert_continues_as_if_unbroken(config, first.folder, run, 2)
 
 
+def test_a_rank_that_fails_while_the_others_are_busy_gives_up_on_saving(configure, need_devices):
+    need_devices(2)
+    impatient = "import datetime; from bridge.training import rescue; rescue.PATIENCE = datetime.timedelta(seconds=1)"
+    action = f"{impatient}; 1 / state.runtime.is_main; torch.distributed.barrier()"
+    with slurm_tasks(configure(ENDLESS), with_callback(action, ranks="all")) as (first, second):
+        assert first.finish() == second.finish() == 1
+    assert "Rank 0 is stopping. Rank 1 raised ZeroDivisionError" in first.output
+    assert first.folder.saved_steps() == []
+
+
 def test_one_rank_also_saves_when_a_step_fails(configure, run):
     config = configure(ENDLESS)
-    out_of_memory = with_callback("import torch; raise torch.OutOfMemoryError", "before_update")
+    out_of_memory = with_callback("raise torch.OutOfMemoryError", "before_update")
     with Training(config, program=out_of_memory) as alone:
         assert alone.finish() == 2
     assert alone.folder.saved_steps() == [2]

@@ -1,11 +1,12 @@
 """The benchmarks at toy sizes, so that they keep working. Nothing here looks at a time."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
-from benchmarks import breakdown, chart
+from benchmarks import breakdown, chart, saving
 from benchmarks.cluster import traffic
 from benchmarks.gpu import runner
 from bridge.training.task import create_task
@@ -44,6 +45,11 @@ def test_a_call_that_runs_out_of_time_is_continued(tmp_path, monkeypatch, capsys
         runner.main(arguments, failing)
     assert measured == ["Bridge", "TRL with Liger", "TRL, compiled"]
     assert "failed: MemoryError too large" in (tmp_path / "results.md").read_text()
+
+
+def test_saves_are_timed_with_and_without_checksums(toy_model, capsys):
+    saving.main([f"--model={toy_model()}", "--repeats=1"])
+    assert re.search(r"Hashing takes \d+\.\d% of a save", capsys.readouterr().out)
 
 
 def test_the_breakdown_finds_each_kind_of_work_and_counts_none_twice(configure):

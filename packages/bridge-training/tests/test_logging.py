@@ -3,10 +3,12 @@ import json
 import re
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from bridge.errors import ConfigError
 from bridge.training.overrides import override
 from harness.runs import column, load_plainly, plain_loop
 
@@ -46,6 +48,18 @@ def test_metrics_reach_an_offline_wandb_run(configure, run):
     steps = run(config)
     (log,) = Path(config.output).glob("wandb/offline-run-*/*.wandb")
     assert all(json.dumps(loss).encode() in log.read_bytes() for loss in column(steps))
+
+
+def test_wandb_being_down_is_a_warning_and_a_missing_login_an_error(configure, run, monkeypatch, capsys):
+    import wandb
+
+    config = configure({"logging.wandb_project": "tests"})
+    monkeypatch.setattr(wandb, "init", Mock(side_effect=wandb.errors.UsageError("No API key.")))
+    with pytest.raises(ConfigError, match="No API key"):
+        run(config)
+    monkeypatch.setattr(wandb, "init", Mock(side_effect=wandb.errors.CommError("Timed out.")))
+    assert len(run(config)) == 3
+    assert "Warning: Cannot start W&B" in capsys.readouterr().err
 
 
 def test_the_parts_of_a_step_do_not_overlap(configure, run, capsys):

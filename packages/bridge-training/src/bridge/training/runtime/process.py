@@ -72,10 +72,10 @@ def _train_as_rank(config: ConfigContainer) -> int:
     try:
         return _status(train(config).signal)
     except UserError as error:
-        watchdog.blame(f"Rank {rank}: {error}", status=2)
         if local_rank == 0:
             say_error(str(error))
-        else:  # a node's first rank speaks for it, and a launcher ends the rest when one exits
+        watchdog.blame(f"Rank {rank}: {error}", status=2)
+        if local_rank != 0:  # a node's first rank speaks for it, and a launcher ends the rest when one exits
             watchdog.wait_for([rank - local_rank], 2 * GRACE_SECONDS)
         return 2
     except Exception as error:

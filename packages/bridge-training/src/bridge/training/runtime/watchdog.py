@@ -88,19 +88,19 @@ class Watchdog:
             if store is not None:
                 _wait_until(lambda: store.check(keys), seconds)
 
-    def stop(self) -> None:
+    def stop(self, linger: float | None = None) -> None:
         """This rank is about to exit, and its silence from here on is no failure."""
         self._stopped.set()
         with contextlib.suppress(DistError):
             if self._store is not None:
                 self._store.set(f"stopped/{self._rank}", "")
         if self._server is not None:  # the store goes with this process, and the others may not have read it yet
-            self.wait_for(range(self._ranks), 2 * BEAT_SECONDS if self._has_joined else SILENCE_SECONDS)
+            self.wait_for(range(self._ranks), linger or SILENCE_SECONDS)
 
     def exit_now(self, failure: Failure) -> NoReturn:
         """Without the interpreter's cleanup, in which process groups wait for ranks that are gone."""
         say_error(f"Rank {self._rank} is stopping. {failure.cause}")
-        self.stop()
+        self.stop(linger=2 * BEAT_SECONDS if self._has_joined else None)  # a rank may be dead, and never stop
         os._exit(failure.status)
 
     def _connect(self) -> Store:

@@ -1,0 +1,4 @@
+split_parts:
+  train:
+  - train-000000.tar
+exclude: []
