@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from bridge.data.cells import with_plain_names
 from bridge.data.held_file import HeldFile
 from bridge.data.json_values import unpack_json
 from bridge.data.media import Source
-from bridge.data.messages import Message, with_plain_names
+from bridge.data.messages import LISTED_MEDIA, Message
 from bridge.data.rows import BadRowError
 
 type Kind = Literal["image", "video", "audio"]
@@ -123,7 +124,7 @@ class Attachments:
             fields = with_plain_names(value)
             if embedded := next(filter(None, map(fields.get, ("bytes", "base64", "binary", "data"))), None):
                 return Media(kind, _decoded(embedded, kind))
-            keys = (kind, f"{kind}_url", f"input_{kind}", "path", "url", "content")
+            keys = (kind, f"{kind}_url", f"input_{kind}", "path", "url", "content", "value")
             return self._item(kind, next(filter(None, map(fields.get, keys)), None))
         if isinstance(value, bytes):
             return Media(kind, value)
@@ -154,6 +155,21 @@ class Attachments:
         else:
             yield _unmarked(content)
 
+    def _own_pieces(self, message: Message) -> list[str | Media | tuple[Kind]]:
+        """Items that the message itself lists fill its markers, or else open it."""
+        pieces = list(self._pieces(message))
+        listed = message.get(LISTED_MEDIA, {})
+        for kind in reversed(KINDS):
+            items = self._items(kind, listed.get(kind)) + self._items(kind, listed.get(f"{kind}s"))
+            markers = [place for place, piece in enumerate(pieces) if piece == (kind,)]
+            if items and markers and len(items) != len(markers):
+                raise BadRowError(f"has a message with {len(markers)} <{kind}> placeholders for {len(items)} files")
+            for place, item in zip(markers, items, strict=False):
+                pieces[place] = item
+            if not markers:
+                pieces[:0] = items
+        return pieces
+
     def _part(self, part: dict[str, Any]) -> Media | tuple[Kind]:
         if not (known := _PART_TYPE.fullmatch(str(part["type"]))):
             raise BadRowError(f"has a part of type {part['type']!r}; use text, image, video or audio")
@@ -176,7 +192,7 @@ class Attachments:
 
     def attach(self, messages: list[Message]) -> tuple[list[Message], list[Media]]:
         """The messages with their content marked, and the item of each mark."""
-        pieces = {n: list(self._pieces(m)) for n, m in enumerate(messages) if not isinstance(m["content"], dict)}
+        pieces = {n: self._own_pieces(m) for n, m in enumerate(messages) if not isinstance(m["content"], dict)}
         for kind in reversed(KINDS):
             self._add_members(kind)
             named = [
@@ -195,9 +211,8 @@ class Attachments:
         for turn, said in pieces.items():
             filled = [self._listed[piece[0]].popleft() if isinstance(piece, tuple) else piece for piece in said]
             media += [piece for piece in filled if isinstance(piece, Media)]
-            marked[turn] = marked[turn] | {
-                "content": "".join(p if isinstance(p, str) else MARKS[p.kind] for p in filled)
-            }
+            marked[turn] = {key: value for key, value in marked[turn].items() if key != LISTED_MEDIA}
+            marked[turn]["content"] = "".join(p if isinstance(p, str) else MARKS[p.kind] for p in filled)
         if len(media) > MAX_ITEMS:
             raise BadRowError(f"has {len(media):,} images, videos and recordings; the limit is {MAX_ITEMS:,}")
         return marked, media

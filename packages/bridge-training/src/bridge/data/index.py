@@ -19,12 +19,12 @@ from bridge.data.attachments import KINDS, Media
 from bridge.data.encoder import Encoder, Sequence
 from bridge.data.held_file import HeldFile, read_entries
 from bridge.data.records import Chat, Document, Record
-from bridge.data.rows import BadRowError
+from bridge.data.rows import BadRowError, Position, origin_of
 from bridge.data.scan import Findings, scan
 from bridge.data.sources import Part
 
 # Part of the cache key: raise it with any change to what a row becomes.
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 
 _ENTRY = np.dtype(
     [
@@ -57,6 +57,8 @@ class IndexFindings(Findings):
     """Tokens past `data.max_length`, whether they were cut, moved to further samples or refused."""
     remarks: dict[str, int] = field(default_factory=dict)
     fingerprint: str = ""
+    parts_by_position: list[int] = field(default_factory=list)
+    """The parts whose rows have a `Position` for a number."""
 
 
 @dataclass
@@ -116,6 +118,8 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
 
         for part, number, fitted in scan(parts, encoder.config, convert, findings, budget, media is not None):
             digest.update(b"".join(fitted.media_digests[item] for item in fitted.media))
+            if isinstance(number, Position) and findings.parts_by_position[-1:] != [part]:
+                findings.parts_by_position.append(part)
             findings.documents += fitted.is_document
             for remark in {remark for sequence in fitted.samples[0] for remark in sequence.remarks}:
                 findings.remarks[remark] = findings.remarks.get(remark, 0) + 1
@@ -157,6 +161,7 @@ class Index:
         self.findings = findings or cache.cached_index(
             folder, IndexFindings, lambda new: _write(new, parts, encoder, bad_row_budget), _CHECKED_BY_ROW
         )
+        self._parts_by_position = set(self.findings.parts_by_position)
         self.entries = read_entries(folder / "entries", _ENTRY)
         self._media = media_index.MediaReader(folder) if encoder.media else None
         # Read rather than mapped: shuffled access would soon make the whole file count as resident memory.
@@ -178,7 +183,8 @@ class Index:
         spans = [slice(first), slice(first, None)] if length > first else [slice(None)]
         media = self._media[row] if self._media else ()
         sequences = [Sequence(tokens[span], trained[span], media=media) for span in spans]
-        return Sample(sequences, f"{self._places[part]} {number}")
+        is_position = part in self._parts_by_position
+        return Sample(sequences, origin_of(self._places[part], Position(number) if is_position else number))
 
     def column(self, name: str) -> NDArray[Any]:
         """Each sample's `length`, `labels` or the length of its `first` sequence, or its tokens of a kind of media."""

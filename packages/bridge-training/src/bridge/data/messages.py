@@ -1,12 +1,14 @@
 """Chat messages in the many spellings people use, brought to the one that chat templates expect."""
 
-import datetime
-import decimal
-import math
+import difflib
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
-from bridge.data.json_values import Number, unpack_json
+from bridge.data.cells import as_flag, as_text, list_of_objects, plain_values, with_plain_names
 from bridge.data.rows import BadRowError, plain_name
+from bridge.data.tools import read_call, read_tools
 
 type Message = dict[str, Any]
 
@@ -14,129 +16,204 @@ ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
-    **dict.fromkeys(("tool", "function", "function_response", "observation", "ipython"), "tool"),
+    **dict.fromkeys(("tool", "function", "function_response", "tool_response", "observation", "ipython"), "tool"),
 }
-_KEYS = {
-    "from": "role",
-    "value": "content",
-    "reasoning": "reasoning_content",
-    "thinking": "reasoning_content",
-    "train": "weight",
-}
+MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
+LISTED_MEDIA = "listed_media"
+"""Where a message keeps the values of its `MEDIA_KEYS`, until `Attachments` reads them."""
+
+_CALL_ROLES = ("function_call", "tool_call")
+_KEYS = {"from": "role", "value": "content", "reasoning": "reasoning_content", "thinking": "reasoning_content"}
+_TRAINED_IF_TRUE = ("weight", "train", "training", "loss", "loss_weight", "loss_scale", "loss_mask")
+_TRAINED_IF_FALSE = ("masked",)
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("reasoning", "thinking")
+_CALL_PARTS = ("tool_call", "tool_use", "function_call")
+_WORDS_OF_A_PART = ("text", "content", "value", "thinking", "reasoning")
+_KEY_OF_A_MEDIA_PART = re.compile(
+    r"type|index|path|url|bytes|base64|binary|data|content|value|(input_)?(image|video|audio)(_url)?"
+)
+
+_MEANINGFUL_KEYS = (*_TRAINED_IF_TRUE, *_TRAINED_IF_FALSE, "content", "tool_calls", "reasoning", "thinking")
+_ABOUT_THE_LOSS = re.compile(r"loss|train|mask|weight")
+_ABOUT_REASONING = re.compile(r"reasoning|think|thought")
+_ABOUT_CALLS = re.compile(r"calls?$|tool_use|recipient")
 
 
-def with_plain_names(members: dict[str, Any], aliases: dict[str, str] | None = None) -> dict[str, Any]:
-    """Drops nulls too, since columnar formats give every row every other row's keys."""
-    renamed: dict[str, Any] = {}
-    for key, value in members.items():
-        if value is not None:
-            name = plain_name(key)
-            name = aliases.get(name, name) if aliases else name
-            if name in renamed:
-                raise BadRowError(f"has two keys that both mean {name!r}")
-            renamed[name] = value
-    return renamed
+def is_message(value: Any) -> bool:
+    """Whether an object is one message, and no row that happens to have a column called role."""
+    if not isinstance(value, dict):
+        return False
+    given = {_KEYS.get(plain_name(key), plain_name(key)): member for key, member in value.items()}
+    return "content" in given and plain_name(str(given.get("role"))) in ROLES
 
 
-def as_text(value: Any, what: str) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    if isinstance(value, Number):
-        return value.spelling
-    if isinstance(value, float) and not math.isfinite(value):
-        raise BadRowError(f"{what} is {value}, which usually marks a missing value")
-    if isinstance(value, int | float | decimal.Decimal | datetime.date):
-        return str(value)
-    kind = {"dict": "an object", "list": "a list"}.get(type(value).__name__, type(value).__name__)
-    raise BadRowError(f"{what} should be text but is {kind}")
+@lru_cache(maxsize=1024)
+def _misspelt_key(key: str) -> str | None:
+    return next(iter(difflib.get_close_matches(key, _MEANINGFUL_KEYS, n=1, cutoff=0.82)), None)
 
 
-def _plain_values(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain_values(member) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain_values(item) for item in value]
-    if isinstance(value, float):
-        return float(value)
-    return value if value is None or isinstance(value, int) else as_text(value, "a tool's value")
+def _why_it_matters(key: str, value: Any, reply: Message) -> str | None:
+    """How a trained reply could be taught wrongly without this key."""
+    is_bad_label = key == "label" and as_flag(value) is False
+    if is_bad_label or _ABOUT_THE_LOSS.search(key):
+        return "It may say what is trained. Put weight: 0 on a whole message to leave it out of the loss"
+    if meant := _misspelt_key(key):
+        return f"Did you mean {meant}? Correct or remove it"
+    is_words = isinstance(value, str | list | dict)
+    is_reasoning = _ABOUT_REASONING.search(key) or (key, value) == ("channel", "analysis")
+    if is_words and is_reasoning and "reasoning_content" not in reply:
+        return "Give reasoning as the reply's reasoning_content"
+    if is_words and _ABOUT_CALLS.search(key) and value != "all" and "tool_calls" not in reply:
+        return "Give calls as the reply's tool_calls"
+    return None
 
 
-def list_of_objects(value: Any, what: str) -> list[dict[str, Any]]:
-    items = unpack_json(value)
-    items = [unpack_json(item) for item in (items if isinstance(items, list) else [items])]
-    if not all(isinstance(item, dict) for item in items):
-        raise BadRowError(f"{what} should be a list of objects")
-    return items
+def _take_flags(given: dict[str, Any], what: str) -> bool | None:
+    """Whether the message asks to be trained, if it says."""
+    wishes = {}
+    for key in [key for key in given if key in _TRAINED_IF_TRUE or key in _TRAINED_IF_FALSE]:
+        value = given.pop(key)
+        flag = as_flag(value)
+        if flag is None:
+            raise BadRowError(f"{what} has the {key} {value!r:.40}; only 0 and 1, or false and true, are supported")
+        wishes[key] = flag if key in _TRAINED_IF_TRUE else not flag
+    if len(set(wishes.values())) > 1:
+        raise BadRowError(f"{what} has {' and '.join(wishes)}, which disagree on whether it is trained")
+    return next(iter(wishes.values()), None)
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    return _plain_values(list_of_objects(value, "tools")) if value else None
+@dataclass
+class _Body:
+    """What a message says, gathered from its keys and its typed parts."""
 
+    pieces: list[Any] = field(default_factory=list)
+    """Words, and the parts that `Attachments` reads."""
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    unknown: list[tuple[str, Any]] = field(default_factory=list)
 
-def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    function = call.get("function") or call
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRowError("a tool call has no function name")
-    # OpenAI's format holds arguments as JSON text, which templates would quote a second time.
-    arguments = _plain_values(unpack_json(function.get("arguments") or {}))
-    identifier = {"id": as_text(call["id"], "a call's id")} if call.get("id") is not None else {}
-    return {**identifier, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    def add_calls(self, value: Any) -> None:
+        for given in list_of_objects(value, "tool_calls"):
+            call, unknown = read_call(given)
+            self.calls.append(call)
+            self.unknown += unknown.items()
 
-
-def _content(value: Any, what: str, media: bool) -> str | list[Any]:
-    """With `media`, a list stays one, of words and of the parts that `Attachments` reads."""
-    if not isinstance(value, list):
-        return as_text(value, what)
-    texts: list[Any] = []
-    for item in value:
+    def add_part(self, item: Any, what: str, takes_media: bool) -> None:
         part = with_plain_names(item) if isinstance(item, dict) else {"text": item}
-        if (kind := part.get("type", "text")) not in _TEXT_PARTS:
-            if not media:
-                raise BadRowError(f"{what} has a part of type {kind!r}, and this recipe trains on text alone")
-            texts.append(part)
-            continue
-        if (text := part.get("text", part.get("content"))) is None:
-            raise BadRowError(f"{what} has a part without text")
-        texts.append(as_text(text, what))
-    return texts if media else "".join(texts)
+        kind = part.get("type", "text")
+        if kind in _CALL_PARTS:
+            self.add_calls(part.get("value", part))
+        elif kind in _TEXT_PARTS or kind in _REASONING_PARTS:
+            key = next((key for key in _WORDS_OF_A_PART if part.get(key) is not None), None)
+            if key is None:
+                raise BadRowError(f"{what} has a part without text")
+            is_reasoning = kind in _REASONING_PARTS or key in _REASONING_PARTS
+            (self.reasoning if is_reasoning else self.pieces).append(as_text(part[key], what))
+            self.unknown += [(other, value) for other, value in part.items() if other not in ("type", key)]
+        elif takes_media:
+            self.pieces.append(part)
+            self.unknown += [(key, value) for key, value in part.items() if not _KEY_OF_A_MEDIA_PART.fullmatch(key)]
+        elif re.search("image|video|audio", str(kind)):
+            raise BadRowError(f"{what} has a part of type {kind!r}, and this recipe trains on text alone")
+        else:
+            raise BadRowError(f"{what} has a part of the unknown type {kind!r}")
 
 
-def _message(item: dict[str, Any], what: str, media: bool) -> Message:
-    given = with_plain_names(item, _KEYS)
-    if "role" not in given:
-        raise BadRowError(f"{what} has no role, only {', '.join(given) or 'nulls'}")
-    role = plain_name(as_text(given["role"], f"the role of {what}"))
-    if role == "function_call":  # ShareGPT gives a call a role of its own
-        role, given = "assistant", {"tool_calls": given.get("content")}
-    if role not in ROLES:
-        raise BadRowError(f"{what} has the unknown role {role!r}; use system, user, assistant or tool")
-    calls = given.get("tool_calls") or given.get("function_call")
-    if "content" not in given and not calls:
-        raise BadRowError(f"{what} has no content, only {', '.join(given)}")
+class MessageReader:
+    """Reads one row's messages, and keeps what it finds beside them."""
 
-    content = given.get("content", "")
-    is_structured_result = ROLES[role] == "tool" and isinstance(content, dict)
-    message = {
-        "role": ROLES[role],
-        "content": _plain_values(content) if is_structured_result else _content(content, what, media),
-    }
-    if calls:
-        message["tool_calls"] = [_tool_call(call) for call in list_of_objects(calls, "tool_calls")]
-    for key in ("reasoning_content", "name", "tool_call_id"):
-        if given.get(key):
-            message[key] = as_text(given[key], f"{key} of {what}")
-    if (weight := given.get("weight", 1)) not in (0, 1):
-        raise BadRowError(f"{what} has the weight {weight!r}; only 0 (not trained) and 1 are supported")
-    if weight == 0:
-        message["weight"] = 0
-    if given.get("tool_responses"):
-        raise BadRowError(f"{what} has tool_responses; give each result as a message with the role tool")
-    return message
+    def __init__(self, takes_media: bool) -> None:
+        self._takes_media = takes_media
+        self.tools: list[dict[str, Any]] = []
+        """Schemas that a message carried."""
+        self.unused_keys: list[str] = []
+        self.notes: list[str] = []
+
+    def read(self, value: Any, column: str) -> list[Message]:
+        messages: list[Message] = []
+        for number, item in enumerate(list_of_objects(value, f"the column {column!r}"), 1):
+            given = with_plain_names(item, _KEYS)
+            what = f"message {number}"
+            if "role" not in given:
+                raise BadRowError(f"{what} has no role, only {', '.join(given) or 'nulls'}")
+            role = plain_name(as_text(given.pop("role"), f"the role of {what}"))
+            if role in _CALL_ROLES:  # ShareGPT gives a call a role of its own
+                if "tool_calls" not in given:
+                    given["tool_calls"] = given.pop("content", None)
+                _add_call_turn(messages, self._message("assistant", given, what))
+            elif role in ROLES:
+                messages.append(self._message(ROLES[role], given, what))
+            else:
+                raise BadRowError(f"{what} has the unknown role {role!r}; use system, user, assistant or tool")
+        return messages
+
+    def _message(self, role: str, given: dict[str, Any], what: str) -> Message:
+        if given.get("tool_responses"):
+            raise BadRowError(f"{what} has tool_responses; give each result as a message with the role tool")
+        message, unknown = self._said(role, given, what)
+        for key in ("name", "tool_call_id"):
+            if value := given.pop(key, None):
+                message[key] = as_text(value, f"{key} of {what}")
+        for key in ("tools", "functions"):
+            self.tools += read_tools(given.pop(key, None))
+        if media := {key: value for key in MEDIA_KEYS if (value := given.pop(key, None))}:
+            if not self._takes_media:
+                raise BadRowError(f"{what} has {min(media)!r}, and this recipe trains on text alone")
+            message[LISTED_MEDIA] = media
+
+        is_trained = _take_flags(given, what)
+        if role == "assistant" and is_trained is False:
+            message["weight"] = 0
+        if role != "assistant" and is_trained:
+            self.notes.append(f"some {role} messages ask to be trained, which needs data.loss_on=all")
+        self._set_aside([*unknown, *given.items()], message, what)
+        return message
+
+    def _said(self, role: str, given: dict[str, Any], what: str) -> tuple[Message, list[tuple[str, Any]]]:
+        """Takes the words, the reasoning and the calls out of `given`. Also gives the unknown keys inside them."""
+        body = _Body()
+        for key in ("tool_calls", "function_call"):
+            calls = given.pop(key, None)
+            if calls and not body.calls:
+                body.add_calls(calls)
+        if "content" not in given and not body.calls:
+            raise BadRowError(f"{what} has no content, only {', '.join(['role', *given])}")
+        if reasoning := given.pop("reasoning_content", None):
+            body.reasoning.append(as_text(reasoning, f"reasoning_content of {what}"))
+
+        content = given.pop("content", "")
+        if isinstance(content, list):
+            for part in content:
+                body.add_part(part, what, self._takes_media)
+            content = body.pieces if self._takes_media else "".join(body.pieces)
+        elif role == "tool" and isinstance(content, dict):
+            content = plain_values(content)
+        else:
+            content = as_text(content, what)
+
+        message = {"role": role, "content": content}
+        if body.calls:
+            message["tool_calls"] = body.calls
+        if any(body.reasoning):
+            message["reasoning_content"] = "".join(body.reasoning)
+        return message, body.unknown
+
+    def _set_aside(self, unknown: list[tuple[str, Any]], message: Message, what: str) -> None:
+        is_taught = message["role"] == "assistant" and "weight" not in message
+        for key, value in unknown:
+            if isinstance(value, str | list | dict) and not value:
+                continue
+            if is_taught and (reason := _why_it_matters(key, value, message)):
+                raise BadRowError(f"{what} has the key {key!r}, which Bridge does not understand there. {reason}")
+            self.unused_keys.append(key)
 
 
-def read_messages(value: Any, column: str, media: bool = False) -> list[Message]:
-    items = list_of_objects(value, f"the column {column!r}")
-    return [_message(item, f"message {number}", media) for number, item in enumerate(items, 1)]
+def _add_call_turn(messages: list[Message], turn: Message) -> None:
+    """Calls that follow a reply or another call, with no result in between, were written in the same turn."""
+    previous = messages[-1] if messages else {}
+    is_same_turn = previous.get("role") == "assistant" and previous.get("weight") == turn.get("weight")
+    if is_same_turn and "reasoning_content" not in turn:
+        previous["tool_calls"] = [*previous.get("tool_calls", []), *turn["tool_calls"]]
+    else:
+        messages.append(turn)

@@ -1,16 +1,18 @@
 """Recognises a row by its columns: a chat, a preference pair or a document."""
 
+import difflib
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from bridge.data.attachments import KINDS, MEMBERS, Attachments, Kind, Media
+from bridge.data.cells import as_flag
+from bridge.data.columns import Columns, Leftovers
 from bridge.data.config import ColumnsConfig
-from bridge.data.json_values import unpack_json
-from bridge.data.messages import Message, as_text, read_messages, read_tools, with_plain_names
+from bridge.data.media import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from bridge.data.messages import MEDIA_KEYS, Message
 from bridge.data.rows import BadRowError, plain_name
-from bridge.errors import some_of
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PAIR_COLUMNS = (
@@ -23,9 +25,12 @@ PAIR_COLUMNS = (
     ("input", "output"),
 )
 SYSTEM_COLUMNS = ("system", "system_prompt")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{.*["'](role|from)["']: ?["'](user|assistant|human|gpt)["']""", re.DOTALL)
-MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 KNOWN_COLUMNS = frozenset({*CHAT_COLUMNS, *(c for pair in PAIR_COLUMNS for c in pair), "chosen", "rejected", "text"})
+
+_LAST_RESORT_PAIR = ("query", "response")
+_SIDES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
+_TRANSCRIPT_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
+_SUFFIXES: dict[Kind, tuple[str, ...]] = {"image": IMAGE_SUFFIXES, "video": VIDEO_SUFFIXES, "audio": AUDIO_SUFFIXES}
 
 
 @dataclass
@@ -51,94 +56,77 @@ class Document:
 type Record = Chat | Preference | Document
 
 
-class _Columns:
-    """A row's cells. Those left once the record is built were not used."""
-
-    def __init__(self, row: dict[str, Any], takes_media: bool) -> None:
-        self.left, self.takes_media = with_plain_names(row), takes_media
-        self.null = [plain_name(name) for name, value in row.items() if value is None]
-        self.listing = some_of((repr(name) for name in row if name != MEMBERS), shown=20) or "none"
-
-    def first(self, *names: str) -> str | None:
-        return next((name for name in names if name in self.left), None)
-
-    def take(self, name: str) -> Any:
-        name = plain_name(name)
-        if name in self.null:
-            raise BadRowError(f"the column {name!r} is null")
-        if name not in self.left:
-            raise BadRowError(f"has no column {name!r}; its columns are {self.listing}")
-        return self.left.pop(name)
-
-    def text(self, name: str) -> str:
-        text = as_text(self.take(name), f"the column {name!r}")
-        if not text.strip():
-            raise BadRowError(f"the column {name!r} is empty")
-        return text
-
-    def optional_text(self, *names: str) -> str:
-        name = self.first(*names)
-        return as_text(self.take(name), f"the column {name!r}") if name else ""
-
-    def turns(self, name: str, role: str) -> list[Message]:
-        """A cell that holds one turn's text, a message or a list of messages."""
-        cell = self.left.get(plain_name(name))
-        if isinstance(cell, list | dict) or (isinstance(cell, str) and _MESSAGES_AS_TEXT.match(cell)):
-            return read_messages(self.take(name), name, self.takes_media)
-        return [{"role": role, "content": self.text(name)}]
-
-    def chat(self, messages: list[Message]) -> Chat:
-        if not messages:
-            raise BadRowError("has no messages")
-        if system := self.optional_text(*SYSTEM_COLUMNS):
-            opening = {"role": "system", "content": system}
-            if messages[0]["role"] != "system":
-                messages = [opening, *messages]
-            elif messages[0] != opening:
-                raise BadRowError("has a system column and a different system message")
-        return Chat(messages, read_tools(self.left.pop("tools", None)))
+def _chat(columns: Columns, messages: list[Message]) -> Chat:
+    if not messages:
+        raise BadRowError("has no messages")
+    if system := columns.optional_text(*SYSTEM_COLUMNS):
+        opening = {"role": "system", "content": system}
+        if messages[0]["role"] != "system":
+            messages = [opening, *messages]
+        elif messages[0] != opening:
+            raise BadRowError("has a system column and a different system message")
+    return Chat(messages, columns.tools())
 
 
-def _from_messages(columns: _Columns, name: str) -> Chat:
-    value = unpack_json(columns.take(name))
-    if isinstance(value, dict) and "messages" in (inner := with_plain_names(value)):
-        value = inner.pop("messages")
-        columns.left |= inner
-    return columns.chat(read_messages(value, name, columns.takes_media))
-
-
-def _prompt(columns: _Columns, name: str) -> list[Message]:
-    messages = columns.turns(name, "user")
+def _prompt(columns: Columns, name: str) -> list[Message]:
+    messages = columns.messages(name) if name in CHAT_COLUMNS else columns.turns(name, "user")
     if name == "instruction" and (extra := columns.optional_text("input", "context")).strip() and messages:
         said = messages[-1]["content"]
         messages[-1]["content"] = [*said, f"\n\n{extra}"] if isinstance(said, list) else f"{said}\n\n{extra}"
     return messages
 
 
-def _from_pair(columns: _Columns, prompt: str, response: str) -> Chat:
-    # Replies inside a prompt are context: only the response is taught.
+def _with_history(columns: Columns, prompt: list[Message]) -> list[Message]:
+    opening = 1 if prompt and prompt[0]["role"] == "system" else 0
+    return prompt[:opening] + columns.history() + prompt[opening:]
+
+
+def _from_pair(columns: Columns, prompt: str, response: str) -> Chat:
+    columns.pair_up(prompt, response)
+    # Replies inside a prompt are context, as in TRL. Those of a history are taught, as in LLaMA-Factory.
     context = [m | {"weight": 0} if m["role"] == "assistant" else m for m in _prompt(columns, prompt)]
-    return columns.chat(context + columns.turns(response, "assistant"))
+    return _chat(columns, _with_history(columns, context) + columns.turns(response, "assistant"))
 
 
-def _preference(columns: _Columns, named: ColumnsConfig) -> Preference:
-    chosen, rejected = columns.turns("chosen", "assistant"), columns.turns("rejected", "assistant")
+def _transcript(cell: Any) -> list[Message] | None:
+    """The turns of a text in which `Human:` and `Assistant:` each follow a blank line, as in HH-RLHF."""
+    if not isinstance(cell, str):
+        return None
+    before, *pieces = _TRANSCRIPT_TURN.split(cell)
+    speakers = pieces[::2]
+    if before or speakers[:1] != ["Human"] or "Assistant" not in speakers:
+        return None
+    return [{"role": speaker, "content": text} for speaker, text in zip(speakers, pieces[1::2], strict=True)]
+
+
+def _preference(columns: Columns, named: ColumnsConfig, sides: tuple[str, str]) -> Preference:
+    name = named.prompt or columns.first("prompt", "question", "instruction", *CHAT_COLUMNS, "input", "query")
+    transcripts = {side: _transcript(columns.left[side]) for side in sides}
+    if all(transcripts.values()):
+        columns.left |= transcripts
+    columns.pair_up(*sides)
+    columns.pair_up(*sides, name or sides[0])
+    chosen, rejected = (columns.turns(side, "assistant") for side in sides)
     if chosen == rejected:
         raise BadRowError("chosen and rejected are the same")
+
     shared = next((n for n, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), 0)
-    name = named.prompt or columns.first("prompt", "question", "instruction", *CHAT_COLUMNS)
     if shared and chosen[0]["role"] != "assistant":  # both sides spell out the whole conversation
-        return Preference(columns.chat(chosen[:shared]), chosen[shared:], rejected[shared:])
-    if name is None:
+        prompt = chosen[:shared]
+        chosen = chosen[shared:]
+        rejected = rejected[shared:]
+    elif name is None and all(side[:1] and side[0]["role"] == "assistant" for side in (chosen, rejected)):
         raise BadRowError(f"has no prompt for its pair; its columns are {columns.listing}. Set data.columns.prompt")
+    else:
+        prompt = _with_history(columns, _prompt(columns, name)) if name else []
     if any(side[:1] and side[0]["role"] != "assistant" for side in (chosen, rejected)):
-        raise BadRowError("chosen and rejected begin with different prompts")
-    return Preference(columns.chat(_prompt(columns, name)), chosen, rejected)
+        raise BadRowError("chosen and rejected have different prompts: they must first differ in a reply")
+    return Preference(_chat(columns, prompt), chosen, rejected)
 
 
-def _named_record(columns: _Columns, named: ColumnsConfig) -> Record | None:
+def _named_record(columns: Columns, named: ColumnsConfig) -> Record | None:
     if named.messages:
-        return _from_messages(columns, named.messages)
+        return _chat(columns, columns.messages(named.messages))
     if named.text:
         return Document(columns.text(named.text))
     if not (named.prompt or named.response):
@@ -154,40 +142,81 @@ def _holds_rows(cell: list[Any]) -> bool:
     return bool(cell) and isinstance(cell[0], dict) and not KNOWN_COLUMNS.isdisjoint(map(plain_name, cell[0]))
 
 
-def _recognised_record(columns: _Columns) -> Record:
-    if name := columns.first(*CHAT_COLUMNS):
-        return _from_messages(columns, name)
-    pairs = [pair for pair in PAIR_COLUMNS if columns.left.keys() >= set(pair)]
-    if "instruction" in [*columns.left, *columns.null] and ("input", "output") in pairs:
-        pairs.remove(("input", "output"))
-    if len(pairs) == 1:
-        return _from_pair(columns, *pairs[0])
-    if not pairs and "text" in columns.left:
-        return Document(columns.text("text"))
-    if not pairs and (null := KNOWN_COLUMNS.intersection(columns.null)):
-        raise BadRowError(f"the column {min(null)!r} is null")
-    if not pairs and {"role", "content"} <= columns.left.keys():
-        raise BadRowError('is a single message. Save each chat as one object, {"messages": [...]}')
-    tables = [name for name, cell in columns.left.items() if isinstance(cell, list) and _holds_rows(cell)]
-    if not pairs and tables:
-        raise BadRowError(f"holds its rows under the key {tables[0]!r}. Save that list as the file's whole content")
-    raise BadRowError(
-        f"its columns ({columns.listing}) fit {'several shapes' if pairs else 'no known shape'}. Name them with "
+def _unknown_shape(columns: Columns, fits_several: bool) -> BadRowError:
+    if not fits_several:
+        if missing := KNOWN_COLUMNS.intersection(columns.missing):
+            return columns.missing_error(min(missing))
+        if {"role", "content"} <= columns.left.keys():
+            return BadRowError('is a single message. Save each chat as one object, {"messages": [...]}')
+        if tables := [name for name, cell in columns.left.items() if isinstance(cell, list) and _holds_rows(cell)]:
+            return BadRowError(
+                f"holds its rows under the key {tables[0]!r}. Save that list as the file's whole content"
+            )
+    return BadRowError(
+        f"its columns ({columns.listing}) fit {'several shapes' if fits_several else 'no known shape'}. Name them with "
         "data.columns.prompt=NAME data.columns.response=NAME, or data.columns.messages or data.columns.text"
     )
 
 
-def _media_cell(columns: _Columns, kind: Kind, named: ColumnsConfig) -> Any:
+def _require_instruction(columns: Columns, among_instructions: bool) -> None:
+    """`input` with `output` is a shape of its own, but also what is left of an Alpaca row without its instruction."""
+    if "instruction" in columns.missing:
+        raise columns.missing_error("instruction")
+    if misspelt := difflib.get_close_matches("instruction", columns.left, n=1, cutoff=0.85):
+        raise BadRowError(f"has the column {misspelt[0]!r}. Rename it instruction, or set data.columns.prompt")
+    if among_instructions:
+        raise BadRowError("has no instruction, unlike the rows around it")
+
+
+def _recognised_record(columns: Columns, has_media: bool, among_instructions: bool) -> Record:
+    if name := columns.first(*CHAT_COLUMNS):
+        return _chat(columns, columns.messages(name))
+    pairs = [pair for pair in PAIR_COLUMNS if columns.left.keys() >= set(pair)]
+    if "instruction" in columns.left and ("input", "output") in pairs:
+        pairs.remove(("input", "output"))
+    if pairs == [("input", "output")]:
+        _require_instruction(columns, among_instructions)
+    if len(pairs) == 1:
+        return _from_pair(columns, *pairs[0])
+    if pairs:
+        raise _unknown_shape(columns, fits_several=True)
+    if name := columns.first("text", "caption") if has_media else columns.first("text"):
+        return Document(columns.text(name))
+    if columns.left.keys() >= set(_LAST_RESORT_PAIR):
+        return _from_pair(columns, *_LAST_RESORT_PAIR)
+    raise _unknown_shape(columns, fits_several=False)
+
+
+def _refuse_bad_example(columns: Columns, is_unpaired_shape: bool) -> None:
+    """KTO's rows say whether a reply is wanted. Outside TRL's shape for those, a label of 0 is more likely a class."""
+    for name in ("label", "kto_tag"):
+        cell = columns.left.get(name)
+        is_boolean = str(cell).strip().lower() == "false"
+        if as_flag(cell) is False and (is_boolean or is_unpaired_shape or name == "kto_tag"):
+            raise BadRowError(f"has the {name} {cell}, which marks a reply that the model should not learn")
+
+
+def _media_cell(columns: Columns, kind: Kind, named: ColumnsConfig) -> Any:
     if name := named.named().get(kind):
-        return None if plain_name(name) in columns.null else columns.take(name)
+        return None if plain_name(name) in columns.missing else columns.take(name)
     cells = {name: columns.left.pop(name) for name in (kind, f"{kind}s", f"{kind}_path") if name in columns.left}
     if len(filled := [name for name, cell in cells.items() if cell]) > 1:
         raise BadRowError(f"has both the columns {filled[0]!r} and {filled[1]!r}. Set data.columns.{kind}")
     return cells[filled[0]] if filled else None
 
 
-def _with_media(record: Record, columns: _Columns, named: ColumnsConfig, folder: Path) -> Record:
-    cells, members = {kind: _media_cell(columns, kind, named) for kind in KINDS}, columns.left.pop(MEMBERS, {})
+def _media_cells(columns: Columns, named: ColumnsConfig) -> dict[Kind, Any]:
+    cells = {kind: _media_cell(columns, kind, named) for kind in KINDS}
+    # The column of `datasets`' image, audio and video folders. Beside other media, it only says where they came from.
+    file = columns.left.get("file_name")
+    if isinstance(file, str) and not any(cells.values()) and not columns.left.get(MEMBERS):
+        for kind, suffixes in _SUFFIXES.items():
+            if "file_name" in columns.left and file.strip().lower().endswith(suffixes):
+                cells[kind] = columns.take("file_name")
+    return cells
+
+
+def _with_media(record: Record, cells: dict[Kind, Any], members: Any, folder: Path) -> Record:
     if not (isinstance(members, dict) and all(isinstance(member, Media) for member in members.values())):
         raise BadRowError(f"has the column {MEMBERS!r}, which Bridge reserves for shards")
     if isinstance(record, Preference):
@@ -200,30 +229,47 @@ def _with_media(record: Record, columns: _Columns, named: ColumnsConfig, folder:
     return Chat(messages, record.tools, media)
 
 
-def recognise(row: Any, named: ColumnsConfig, media_folder: Path | None = None) -> tuple[Record, list[str]]:
-    """The record that a row holds, and the columns it leaves unused.
+def has_instruction(row: Any) -> bool:
+    return isinstance(row, dict) and {"instruction", "input", "output"} <= {plain_name(name) for name in row}
 
-    Media are refused unless there is a `media_folder`, from which their paths start.
+
+def recognise(
+    row: Any, named: ColumnsConfig, media_folder: Path | None = None, among_instructions: bool = False
+) -> tuple[Record, Leftovers]:
+    """The record that a row holds, and what it leaves unused.
+
+    Media are refused unless there is a `media_folder`, from which their paths start. `among_instructions` says that
+    other rows of the file are Alpaca's.
     """
     if isinstance(row, BadRowError):
         raise row
     if isinstance(row, Chat | Preference | Document):  # a part may yield finished records
-        return row, []
+        return row, Leftovers()
+    if isinstance(row, list) and row and all(isinstance(item, dict) for item in row):
+        row = {named.messages or "messages": row}
     if not isinstance(row, dict):
         raise BadRowError(f"should be an object with named columns, but is {str(row)[:40]!r}")
-    columns = _Columns(row, media_folder is not None)
+    columns = Columns(row, media_folder is not None)
     if columns.left and all(isinstance(cell, dict) and "0" in cell for cell in columns.left.values()):
         raise BadRowError('holds a whole table by column. In pandas, save it with to_json(orient="records")')
-    if not media_folder and (media := [name for name in MEDIA_COLUMNS if columns.left.get(name)]):
+    if not media_folder and (media := [name for name in MEDIA_KEYS if columns.left.get(name)]):
         raise BadRowError(f"has the column {media[0]!r}, and this recipe trains on text alone")
+    cells = _media_cells(columns, named) if media_folder else {}
+    members = columns.left.pop(MEMBERS, {})
+    is_unpaired_shape = "completion" in columns.left
+
     record: Record
-    if "chosen" in columns.left and "rejected" in columns.left and not (named.response or named.messages or named.text):
-        record = _preference(columns, named)
+    sides = next((sides for sides in _SIDES if columns.left.keys() >= set(sides)), None)
+    if sides and not (named.response or named.messages or named.text):
+        record = _preference(columns, named, sides)
     else:
-        record = _named_record(columns, named) or _recognised_record(columns)
+        has_media = bool(members) or any(cells.values())
+        record = _named_record(columns, named) or _recognised_record(columns, has_media, among_instructions)
+    if isinstance(record, Chat):
+        _refuse_bad_example(columns, is_unpaired_shape)
     if media_folder:
-        record = _with_media(record, columns, named, media_folder)
-    return record, list(columns.left)
+        record = _with_media(record, cells, members, media_folder)
+    return record, columns.leftovers
 
 
 def as_row(record: Record) -> dict[str, Any]:

@@ -12,11 +12,26 @@ class BadRowError(Exception):
     """One row cannot be used. Counts against `data.max_bad_rows`."""
 
 
+class Position(int):
+    """A row's number in a text file whose lines do not tell rows apart, such as a JSON array."""
+
+
+def origin_of(place: str, number: int) -> str:
+    """Names a row in a message. `place` is a part's, such as `a.json, line`."""
+    if isinstance(number, Position):
+        return f"{place.rpartition(',')[0]}, row {number}"
+    return f"{place} {number}"
+
+
 class Row(NamedTuple):
     number: int
     """The line it starts on, or its position from 1 in a file without lines."""
     value: Any
     """What was read, or the `BadRowError` that says why nothing was."""
+
+
+class FlatRow(dict[str, str]):
+    """A row of a format whose cells can hold nothing but text."""
 
 
 @dataclass(frozen=True)

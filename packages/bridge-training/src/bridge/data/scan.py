@@ -11,10 +11,11 @@ from itertools import batched
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from bridge.data.columns import Leftovers
 from bridge.data.config import DataConfig
 from bridge.data.formats.shard_checksums import DamagedShardError
-from bridge.data.records import Record, recognise
-from bridge.data.rows import BadRowError, ReadOptions, Row, plain_name
+from bridge.data.records import Record, has_instruction, recognise
+from bridge.data.rows import BadRowError, ReadOptions, Row, origin_of, plain_name
 from bridge.data.sources import Part
 from bridge.errors import DataError, some_of
 
@@ -22,8 +23,8 @@ ROWS_PER_TASK = 32
 LISTED_BAD_ROWS = 100
 MAX_DEFAULT_WORKERS = 16
 
-type _Outcome[T] = tuple[int, T | BadRowError, list[str]]
-"""A row's number, what became of it, and its unused columns."""
+type _Outcome[T] = tuple[int, T | BadRowError, Leftovers]
+"""A row's number, what became of it, and what it left unused."""
 
 
 @dataclass
@@ -72,9 +73,35 @@ def _rows_until_damage(part: Part, options: ReadOptions) -> Iterator[Row]:
             options.notify(f"{part.place.rpartition(',')[0]} has no rows")
 
 
-def _batches(parts: list[Part], options: ReadOptions) -> Iterator[tuple[int, tuple[Row, ...]]]:
+def _batches(parts: list[Part], options: ReadOptions) -> Iterator[tuple[int, tuple[Row, ...], bool]]:
+    """Each batch with its part's number, and whether that part has had Alpaca rows so far."""
     for number, part in enumerate(parts):
-        yield from ((number, rows) for rows in batched(_rows_until_damage(part, options), ROWS_PER_TASK))
+        among_instructions = False
+        for rows in batched(_rows_until_damage(part, options), ROWS_PER_TASK):
+            among_instructions = among_instructions or any(has_instruction(row.value) for row in rows)
+            yield number, rows, among_instructions
+
+
+class _Unused:
+    """The leftovers of all rows, each named once."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, None] = {}
+        self._keys: dict[str, None] = {}
+        self._notes: dict[str, None] = {}
+
+    def add(self, left: Leftovers) -> None:
+        for seen, names in ((self._columns, left.columns), (self._keys, left.keys), (self._notes, left.notes)):
+            if names and len(seen) < LISTED_BAD_ROWS:
+                seen.update(dict.fromkeys(names))
+
+    def notices(self) -> list[str]:
+        notices = list(self._notes)
+        if self._columns:
+            notices.append(f"columns not used: {some_of(self._columns, shown=10)}")
+        if self._keys:
+            notices.append(f"keys inside messages not used: {some_of(self._keys, shown=10)}")
+        return notices
 
 
 def scan[T](
@@ -92,28 +119,28 @@ def scan[T](
     """
     named = frozenset(map(plain_name, config.columns.named().values()))
     options = ReadOptions(config.encoding, named, findings.notices.append, media)
-    unused: dict[str, None] = {}
+    unused = _Unused()
 
-    def work(part: Part, rows: tuple[Row, ...]) -> list[_Outcome[T]]:
+    def work(part: Part, rows: tuple[Row, ...], among_instructions: bool) -> list[_Outcome[T]]:
+        folder = part.folder if media else None
         outcomes: list[_Outcome[T]] = []
         for row in rows:
             try:
-                record, left = recognise(row.value, config.columns, part.folder if media else None)
+                record, left = recognise(row.value, config.columns, folder, among_instructions)
                 outcomes.append((row.number, convert(record), left))
             except BadRowError as error:
-                outcomes.append((row.number, error, []))
+                outcomes.append((row.number, error, Leftovers()))
         return outcomes
 
     def collect(part: int, task: Future[list[_Outcome[T]]]) -> Iterator[tuple[int, int, T]]:
         for number, result, left in task.result():
             findings.rows += 1
             if isinstance(result, BadRowError):
-                findings.refuse(f"{parts[part].place} {number}: {result}" if number else str(result))
+                findings.refuse(f"{origin_of(parts[part].place, number)}: {result}" if number else str(result))
                 if budget is not None and findings.bad_rows > budget:
                     raise bad_rows_error(findings.bad_examples, config.max_bad_rows)
             else:
-                if len(unused) < LISTED_BAD_ROWS:
-                    unused.update(dict.fromkeys(left))
+                unused.add(left)
                 yield part, number, result
 
     # The threads below are the parallelism; a second pool inside the tokenizer would fight them.
@@ -124,12 +151,11 @@ def scan[T](
     with ThreadPoolExecutor(workers) as pool, progress:
         counter = progress.add_task("", total=len(parts), rows=0)
         running: deque[tuple[int, Future[list[_Outcome[T]]]]] = deque()
-        for part, rows in _batches(parts, options):
-            running.append((part, pool.submit(work, parts[part], rows)))
+        for part, rows, among_instructions in _batches(parts, options):
+            running.append((part, pool.submit(work, parts[part], rows, among_instructions)))
             if len(running) > 2 * workers:
                 yield from collect(*running.popleft())
                 progress.update(counter, completed=part, rows=findings.rows)
         while running:
             yield from collect(*running.popleft())
-    if unused:
-        findings.notices.append(f"columns not used: {some_of(unused, shown=10)}")
+    findings.notices += unused.notices()

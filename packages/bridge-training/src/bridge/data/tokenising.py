@@ -28,7 +28,9 @@ class _Window:
     """The characters of the text that it holds."""
 
     def _chars(self, token: int) -> tuple[int, int]:
-        first, last = self.encoding.token_to_chars(token)
+        chars = self.encoding.token_to_chars(token)
+        assert chars is not None  # only the tokens that a post-processor adds have none
+        first, last = chars
         return self.start + first, self.start + last
 
     def token_start(self, token: int) -> int:

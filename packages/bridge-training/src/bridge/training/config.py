@@ -4,7 +4,6 @@ import importlib.util
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import yaml
 from pydantic import (
     Field,
     NonNegativeFloat,
@@ -18,6 +17,7 @@ from pydantic import (
 from bridge.data.config import DataConfig
 from bridge.errors import ConfigError
 from bridge.settings import Location, Section
+from bridge.yaml_values import to_yaml
 
 MAX_BATCH_SIZE = 1 << 20
 
@@ -270,4 +270,4 @@ class ConfigContainer(Section):
     tensor_inspect: TensorInspectConfig = Field(default_factory=TensorInspectConfig)
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        return to_yaml(self.model_dump(mode="json"))

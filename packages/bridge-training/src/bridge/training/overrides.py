@@ -3,32 +3,21 @@
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from bridge.errors import ConfigError, did_you_mean
 from bridge.training.config import ConfigContainer
 from bridge.training.plugins import PACKAGES, how_to_install
+from bridge.training.spelling import is_section, kinds_in, nested, read_as
+from bridge.yaml_values import NULL_WORDS, YamlError, parse_words, without_words
 
 GROUP = "bridge.configs"
 MAX_CONFIG_BYTES = 1 << 20
 _ALTERNATIVES = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 _FREE_FORM = "data.template_options"
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a key given twice, which plain YAML would let the last one win."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value} appears twice", problem_mark=key.start_mark)
-            seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
-        return super().construct_mapping(node, deep)
 
 
 def config_keys(section: type[BaseModel] = ConfigContainer, prefix: str = "") -> Iterator[str]:
@@ -58,11 +47,9 @@ def _unknown(key: str, known: list[str]) -> str:
     return f"Unknown key {key}. {did_you_mean(key, siblings if section and siblings else known)}"
 
 
-def _entry_keys(annotation: Any) -> Iterator[str]:
+def _entry_keys(annotation: Any) -> list[str]:
     """Those of the sections that a list or a union can hold."""
-    yield from getattr(annotation, "model_fields", ())
-    for member in get_args(getattr(annotation, "__value__", annotation)):
-        yield from _entry_keys(member)
+    return [name for kind in filter(is_section, kinds_in(annotation)) for name in kind.model_fields]
 
 
 def _explain(errors: list[ErrorDetails], kind: type[BaseModel]) -> str:
@@ -93,21 +80,22 @@ def _explain(errors: list[ErrorDetails], kind: type[BaseModel]) -> str:
 
 def validated[S: BaseModel](kind: type[S], values: Any, place: str = "") -> S:
     try:
-        return kind.model_validate(values)
+        return kind.model_validate(read_as(kind, values))
     except ValidationError as error:
         raise ConfigError(place + _explain(error.errors(), kind)) from None
 
 
 def _parse_value(key: str, text: str) -> Any:
     """Scalars stay text for the key's own type to read, so `output=007` is not the number 7."""
-    if text in ("null", "None", "~"):
+    if text in NULL_WORDS:
         return None
     if not (text.startswith(("[", "{")) or key.startswith(_FREE_FORM)):
         return text
     try:
-        return yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError):
-        raise ConfigError(f"{key}: {text[:80]} is not a YAML list or mapping. Quote it for your shell.") from None
+        return parse_words(text)
+    except YamlError as error:
+        problem = f"{text[:80]} is not a YAML list or mapping ({error})"
+        raise ConfigError(f"{key}: {problem}. Quote it for your shell.") from None
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
@@ -146,31 +134,40 @@ def override[C: ConfigContainer](config: C, changes: Mapping[str, Any]) -> C:
     return validated(type(config), values)
 
 
-def parse_mapping(text: str | bytes, name: object) -> Any:
-    """The plain values of some YAML, which messages call `name`."""
+def _parse(text: str | bytes, name: object) -> Any:
     if len(text) > MAX_CONFIG_BYTES:
         raise ConfigError(f"{name} is larger than the limit of 1 MiB for a config. Is it a data file?")
     try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{name}{line}: {error.problem}.") from None
-    except yaml.reader.ReaderError:
-        raise ConfigError(f"{name} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{name} cannot be read: {error}.") from None
+        return parse_words(text)
+    except YamlError as error:
+        raise ConfigError(f"{name}{error.place}: {error}.") from None
 
 
-def read_mapping(path: Path) -> Any:
+def _read(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             text = file.read(MAX_CONFIG_BYTES + 1)
     except (OSError, ValueError) as error:
         raise ConfigError(f"{path} cannot be read: {error}.") from None
-    return parse_mapping(text, path)
+    return _parse(text, path)
+
+
+def parse_mapping(text: str | bytes, name: object) -> Any:
+    """The plain values of some YAML, which messages call `name`."""
+    return without_words(_parse(text, name))
+
+
+def read_mapping(path: Path) -> Any:
+    return without_words(_read(path))
 
 
 def read_yaml(path: Path) -> ConfigContainer:
-    if not isinstance(values := read_mapping(path), dict):
+    values = _read(path)
+    if not isinstance(values, dict):
         raise ConfigError(f"{path} should hold sections such as model and data. `bridge recipes sft` prints a start.")
-    return validated(config_class(values.get("task")), values, f"{path}: ")
+    kind = config_class(values.get("task"))
+    try:
+        sections = nested(kind, values)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    return validated(kind, sections, f"{path}: ")

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Self, get_args, get_origin
 
-import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from bridge.builders.configs.base import Params
@@ -19,6 +18,7 @@ from bridge.builders.configs.training import MixedPrecisionDtype, TrainingParams
 from bridge.builders.errors import OumiConfigError
 from bridge.errors import ConfigError, did_you_mean
 from bridge.training.overrides import parse_mapping, parse_overrides, read_mapping
+from bridge.yaml_values import to_yaml, without_words
 
 
 @functools.cache
@@ -72,7 +72,7 @@ class TrainingConfig(Params):
         if not isinstance(values, dict | None):
             raise OumiConfigError(f"{place}Expected sections such as model, data and training.")
         values = {name: section for name, section in (values or {}).items() if section is not None}
-        for key, value in changes.items():
+        for key, value in without_words(dict(changes)).items():
             path = _steps(key)
             values = _replaced(values, path, _free_form(key, value) if _kind_at(path) is Any else value, key)
         try:
@@ -82,7 +82,7 @@ class TrainingConfig(Params):
 
     def to_yaml(self, config_path: str | Path) -> None:
         values = _adapter().dump_python(self, mode="json")
-        Path(config_path).expanduser().write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "utf-8")
+        Path(config_path).expanduser().write_text(to_yaml(values), "utf-8")
 
 
 def _steps(key: str) -> list[str]:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from bridge.builders.data.opening import Derived
 from bridge.builders.processing import IGNORE_INDEX
+from bridge.data.cells import with_plain_names
 from bridge.data.encoder import Encoder, Sequence
-from bridge.data.messages import with_plain_names
 from bridge.data.records import Chat, Preference, Record
 from bridge.data.rows import BadRowError, ReadOptions, Row
 

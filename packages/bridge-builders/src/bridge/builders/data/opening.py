@@ -18,7 +18,7 @@ from bridge.data.config import ColumnsConfig, SourceConfig
 from bridge.data.formats.columnar import BATCH_ROWS, table_rows
 from bridge.data.formats.shards import ENERGON_FOLDER
 from bridge.data.records import Chat, Document, recognise
-from bridge.data.rows import BadRowError, ReadOptions, Row
+from bridge.data.rows import BadRowError, ReadOptions, Row, origin_of
 from bridge.data.sources import HUB_PREFIX, Part, find_parts
 from bridge.errors import did_you_mean
 from bridge.training.console import say
@@ -112,7 +112,7 @@ class Opened:
         for part in self.parts:
             for number, value in part.rows(ReadOptions()):
                 if isinstance(value, BadRowError):
-                    raise DatasetError(f"{part.place} {number}: {value}.")
+                    raise DatasetError(f"{origin_of(part.place, number)}: {value}.")
                 yield value
 
 

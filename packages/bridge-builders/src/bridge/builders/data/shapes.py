@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from bridge.data.messages import as_text, with_plain_names
+from bridge.data.cells import as_text, with_plain_names
 from bridge.data.records import CHAT_COLUMNS
 from bridge.data.rows import BadRowError, plain_name
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from bridge.data.config import SourceConfig
-from bridge.data.formats import has_lines, read_file, reader_for
+from bridge.data.formats import read_file, reader_for
 from bridge.data.formats.text import STRAY_BYTES, has_stray_bytes, text_chunks
 from bridge.data.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from bridge.data.rows import BadRowError, ReadOptions, plain_name
+from bridge.data.rows import BadRowError, ReadOptions, origin_of, plain_name
 from bridge.data.scan import Findings
+from bridge.data.sources import File
 from bridge.diffusion.config import DiffusionDataConfig
 from bridge.errors import ConfigError, DataError, some_of
 
@@ -73,7 +74,7 @@ def _column(row: dict[str, Any], key: str, named: str | None, usual: tuple[str, 
 def _from_table(table: Path, config: DiffusionDataConfig, options: ReadOptions, findings: Findings) -> Iterator[Listed]:
     unused: dict[str, None] = {}
     for number, value in read_file(table, options):
-        origin = f"{table}, {'line' if has_lines(table) else 'row'} {number}"
+        origin = origin_of(File(table).place, number)
         findings.rows += 1
         try:
             if not isinstance(value, dict):

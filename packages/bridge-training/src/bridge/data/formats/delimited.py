@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bridge.data.formats.text import STRAY_BYTES, has_stray_bytes, split_lines, text_chunks
 from bridge.data.records import KNOWN_COLUMNS
-from bridge.data.rows import MAX_ROW_SIZE, BadRowError, ReadOptions, Row, plain_name
+from bridge.data.rows import MAX_ROW_SIZE, BadRowError, FlatRow, ReadOptions, Row, plain_name
 from bridge.errors import DataError
 
 DELIMITERS = ",;\t|"
@@ -31,7 +31,7 @@ def _find_header(lines: list[str], known: frozenset[str]) -> tuple[int, str]:
     return max(((line, delimiter) for line in range(len(lines)) for delimiter in DELIMITERS), key=merit)
 
 
-def _as_record(header: list[str], cells: list[str]) -> dict[str, str] | BadRowError:
+def _as_record(header: list[str], cells: list[str]) -> FlatRow | BadRowError:
     if any(map(has_stray_bytes, cells)):
         return BadRowError(STRAY_BYTES)
     if [cell.removeprefix("\ufeff") for cell in cells] == header:
@@ -40,11 +40,18 @@ def _as_record(header: list[str], cells: list[str]) -> dict[str, str] | BadRowEr
         return BadRowError(f"has {len(cells)} cells under a header of {len(header)}; check its quotes and delimiters")
     named = zip(header, cells, strict=False)
     # A line break inside a cell follows the file's line endings, which are no part of the text.
-    return {
-        name or f"column {place}": cell.replace("\r\n", "\n").replace("\r", "\n")
+    return FlatRow(
+        (name or f"column {place}", cell.replace("\r\n", "\n").replace("\r", "\n"))
         for place, (name, cell) in enumerate(named, 1)
         if name or cell
-    }
+    )
+
+
+def _swallows_rows(cells: list[str], width: int) -> bool:
+    """Whether a TSV record is just as well several rows, between two quotes that were meant as text."""
+    lines = "\t".join(cells).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    filled = [line for line in lines if line]
+    return width > 1 and len(filled) > 1 and all(line.count("\t") == width - 1 for line in filled)
 
 
 def read_delimited(path: Path, options: ReadOptions) -> Iterator[Row]:
@@ -79,5 +86,11 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterator[Row]:
             continue
         if cells is None:
             return
+        last_line = skipped + reader.line_num
+        if delimiter == "\t" and last_line > number and _swallows_rows(cells, len(header)):
+            raise DataError(
+                f"{path}, line {number}: a quote opens a cell that runs on to line {last_line}, but each of those "
+                "lines looks like a row. Put such cells in quotes, and double the quotes inside them."
+            )
         if any(cell.strip() for cell in cells):
             yield Row(number, _as_record(header, cells))

@@ -1,93 +1,131 @@
 """JSON Lines, a JSON array, or indented objects one after another: the content decides, not the name."""
 
-import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from typing import Any
+
+import ijson
+from ijson.backends.python import EOF, Lexer
 
 from bridge.data.formats.text import STRAY_BYTES, has_stray_bytes, split_lines, text_chunks
-from bridge.data.json_values import TOO_DEEP, parse_json
-from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, BadRowError, ReadOptions, Row
+from bridge.data.json_values import MAX_DEPTH, TOO_DEEP, parse_json
+from bridge.data.messages import is_message
+from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, BadRowError, Position, ReadOptions, Row, plain_name
 from bridge.errors import DataError
 
-_BOUNDARY_FINDER = json.JSONDecoder(parse_int=str, strict=False)
-_SPACE = re.compile(r"[ \t\r\n]*")
 _INDENTED_OBJECT = re.compile(r'\{\s*\n\s*"|\{[^\n]*[\[{,]\r?\n[ \t]')
+_DEPTH_CHANGES = {"[": 1, "{": 1, "]": -1, "}": -1}
+_TOO_LONG = f"longer than {MAX_ROW_SIZE_TEXT}"
+_CUT_SHORT = "a bracket or a quote is never closed; the file may be cut short"
 
 
-def _json_row(number: int, text: str) -> Row:
+def _parsed(text: str) -> Any:
     if has_stray_bytes(text):
-        return Row(number, BadRowError(STRAY_BYTES))
+        return BadRowError(STRAY_BYTES)
     try:
-        return Row(number, parse_json(text))
+        return parse_json(text)
     except BadRowError as error:
-        return Row(number, error)
+        return error
 
 
-class _Scanner:
-    """Cuts values out of a stream of text while holding about one of them in memory."""
+def _tokens(chunks: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Each token's offset and text.
 
-    def __init__(self, chunks: Iterator[str], path: Path) -> None:
-        self.chunks, self.path = chunks, path
-        self.text, self.position, self.line = "", 0, 1
-
-    def error(self, reason: str, lines_ahead: int = 0) -> DataError:
-        return DataError(f"{self.path}, line {self.line + lines_ahead}: {reason}.")
-
-    def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
-        while True:
-            space = _SPACE.match(self.text, self.position)
-            assert space is not None
-            self.take(space.end() - self.position)
-            if self.position < len(self.text) or not self._read_more():
-                return self.text[self.position : self.position + 1]
-
-    def take(self, count: int) -> str:
-        taken = self.text[self.position : self.position + count]
-        self.position += count
-        self.line += taken.count("\n")
-        return taken
-
-    def row(self) -> Row:
-        self.peek()
-        while True:
-            try:
-                _, end = _BOUNDARY_FINDER.raw_decode(self.text, self.position)
-            except RecursionError:
-                raise self.error(TOO_DEEP) from None
-            except json.JSONDecodeError as error:
-                lines_ahead = self.text.count("\n", self.position, error.pos)
-                may_continue = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if len(self.text) - self.position > MAX_ROW_SIZE:
-                    raise self.error(f"longer than {MAX_ROW_SIZE_TEXT}") from None
-                if not (may_continue and self._read_more()):
-                    raise self.error(f"not valid JSON ({error.msg.removesuffix(' at')})", lines_ahead) from None
-            else:
-                return _json_row(self.line, self.take(end - self.position))
-
-    def _read_more(self) -> bool:
-        """At least doubles what is held, so that a long row is scanned only a few times."""
-        parts, added = [self.text[self.position :]], 0
-        while added <= len(parts[0]) and (chunk := next(self.chunks, None)) is not None:
-            parts.append(chunk)
-            added += len(chunk)
-        self.text, self.position = "".join(parts), 0
-        return added > 0
+    ijson's lexer only: its parsers refuse NaN, respell numbers, and turn half a surrogate pair into "?".
+    """
+    found = ijson.sendable_list()
+    lexer = Lexer(found)
+    unfinished = 0
+    try:
+        for chunk in chunks:
+            # The lexer frees its buffer when a piece ends outside a string, as one that ends a row does.
+            for piece in filter(None, chunk.rpartition("}")):
+                lexer.send(piece)
+            unfinished = 0 if found else unfinished + len(chunk)
+            if unfinished > MAX_ROW_SIZE:
+                raise BadRowError(_TOO_LONG)
+            yield from found
+            found.clear()
+    finally:
+        with suppress(ijson.IncompleteJSONError):
+            lexer.close()
+    if EOF not in found:
+        raise BadRowError(_CUT_SHORT)
+    yield from found[:-1]
 
 
-def _array_rows(scanner: _Scanner) -> Iterator[Row]:
-    scanner.take(1)
-    while scanner.peek() != "]":
-        if not scanner.peek():
-            raise scanner.error("the JSON array is never closed; the file may be cut short")
-        yield scanner.row()
-        if scanner.peek() == ",":
-            scanner.take(1)
-        elif scanner.peek() not in ("]", ""):
-            raise scanner.error("expected a comma or ] after a row of the JSON array")
-    scanner.take(1)
+def _value_text(first: tuple[int, str], tokens: Iterator[tuple[int, str]]) -> str:
+    """Of the value that starts with the token `first`."""
+    start, _ = first
+    end = start
+    depth = 0
+    pieces = []
+    for offset, token in chain([first], tokens):
+        pieces.append(token if offset == end else f" {token}")
+        end = offset + len(token)
+        depth += _DEPTH_CHANGES.get(token, 0)
+        if depth <= 0:
+            return "".join(pieces)
+        if depth > MAX_DEPTH:
+            raise BadRowError(TOO_DEEP)
+        if end - start > MAX_ROW_SIZE:
+            raise BadRowError(_TOO_LONG)
+    raise BadRowError(_CUT_SHORT)
+
+
+def _items(tokens: Iterator[tuple[int, str]]) -> Iterator[str]:
+    """The text of each item of the array that has just been opened."""
+    follows_item = False
+    for offset, token in tokens:
+        if token == "]":
+            return
+        if not follows_item:
+            yield _value_text((offset, token), tokens)
+        elif token != ",":
+            raise BadRowError("expected a comma or ] after the row before it")
+        follows_item = not follows_item
+    raise BadRowError(_CUT_SHORT)
+
+
+def _array_rows(items: Iterator[str], options: ReadOptions) -> Iterator[Any]:
+    """An array of messages is one chat. Any other array holds rows."""
+    first_text = next(items, None)
+    if first_text is None:
+        return
+    first = _parsed(first_text)
+    if not (is_message(first) and options.named_columns.isdisjoint(map(plain_name, first))):
+        yield first
+        yield from map(_parsed, items)
+        return
+    texts = [first_text]
+    size = len(first_text)
+    for text in items:
+        texts.append(text)
+        size += len(text)
+        if size > MAX_ROW_SIZE:
+            raise BadRowError(_TOO_LONG)
+    yield _parsed(f"[{','.join(texts)}]")
+
+
+def _numbered_rows(chunks: Iterable[str], path: Path, options: ReadOptions) -> Iterator[Row]:
+    tokens = _tokens(chunks)
+    number = 1
+    try:
+        for offset, token in tokens:
+            if token == "\ufeff":
+                continue
+            is_array = token == "["
+            values = (
+                _array_rows(_items(tokens), options) if is_array else [_parsed(_value_text((offset, token), tokens))]
+            )
+            for value in values:
+                yield Row(Position(number), value)
+                number += 1
+    except BadRowError as error:
+        raise DataError(f"{path}, row {number}: {error}.") from None
 
 
 def read_json(path: Path, options: ReadOptions) -> Iterator[Row]:
@@ -95,11 +133,9 @@ def read_json(path: Path, options: ReadOptions) -> Iterator[Row]:
     head = next(chunks)
     chunks = chain([head], chunks)
     if head.lstrip().startswith("[") or _INDENTED_OBJECT.match(head.lstrip()):
-        scanner = _Scanner(chunks, path)
-        while opening := scanner.peek():
-            yield from _array_rows(scanner) if opening == "[" else [scanner.row()]
-    else:
-        for number, line in enumerate(split_lines(chunks, path), 1):
-            # Joining files that each start with a byte order mark leaves marks at the start of lines.
-            if text := line.removeprefix("\ufeff").strip():
-                yield _json_row(number, text)
+        yield from _numbered_rows(chunks, path, options)
+        return
+    for number, line in enumerate(split_lines(chunks, path), 1):
+        # Joining files that each start with a byte order mark leaves marks at the start of lines.
+        if text := line.removeprefix("\ufeff").strip():
+            yield Row(number, _parsed(text))

@@ -11,7 +11,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import yaml
 from braceexpand import braceexpand
 
 from bridge.data.attachments import MEMBERS, Extent, Kind, Media
@@ -20,6 +19,7 @@ from bridge.data.json_values import parse_json
 from bridge.data.media import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, BadRowError, ReadOptions, Row
 from bridge.errors import DataError, some_of
+from bridge.yaml_values import parse_words, without_words
 
 MANIFEST = "bridge.json"
 SHARD_FORMAT = 1
@@ -102,12 +102,12 @@ def energon_shards(folder: Path, split: str) -> list[Path]:
     verify(folder, f"{ENERGON_FOLDER}/{MANIFEST}")
     try:
         version = json.loads(manifest.read_bytes())["format"] if manifest.exists() else SHARD_FORMAT
-        splits = yaml.safe_load(listing.read_bytes())
+        splits = without_words(parse_words(listing.read_bytes()))
         parts = {
             name: [s for p in patterns for s in braceexpand(p)] for name, patterns in splits["split_parts"].items()
         }
         excluded = set(splits.get("exclude") or ())
-    except (OSError, yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DataError(f"{listing.parent} does not describe an Energon dataset ({error}). Prepare it again.") from None
     if version != SHARD_FORMAT:
         raise DataError(f"{folder} has shard format {version}; this Bridge reads {SHARD_FORMAT}. Upgrade Bridge.")

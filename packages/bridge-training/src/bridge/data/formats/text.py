@@ -5,8 +5,10 @@ import gzip
 import io
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 
+import charset_normalizer
 import pyarrow as pa
 
 from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, ReadOptions, Row
@@ -14,20 +16,18 @@ from bridge.errors import DataError
 
 COMPRESSIONS = (".gz", ".zst", ".zstd")
 CHUNK_BYTES = 1 << 20
+SAMPLE_CHUNKS = 16
+"""How many of a file's first chunks tell its encoding."""
 DOCUMENT_CHARS = 1 << 20
-STRAY_BYTES = "holds bytes that are not UTF-8, unlike the rest of the file"
+STRAY_BYTES = "holds bytes that are not UTF-8, or whatever else the file was read as (data.encoding sets that)"
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+"""What is read without `data.encoding`."""
 _OTHER_FORMATS = {b"PK\x03\x04": "a zip archive or Excel workbook", b"PAR1": "a Parquet file", b"%PDF-": "a PDF"}
-# Decoding with `surrogateescape` leaves each byte that is not UTF-8 as one of these.
+# Decoding with `surrogateescape` leaves each byte that does not fit as one of these, which spoils only its row.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
-_STRAY_RUN = re.compile("[\udc80-\udcff]{4}")
-_MULTIBYTE = re.compile("[^\x00-\x7f\udc80-\udcff]")
+# Two bytes that are in the middle of no character, in any of `ENCODINGS`.
+_CHARACTER_START = re.compile(rb"[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf]")
 
 
 def _byte_chunks(path: Path) -> Iterator[bytes]:
@@ -42,47 +42,48 @@ def _byte_chunks(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[:64:2].count(0), head[1:64:2].count(0)
-    if max(even, odd) > len(head[:64]) // 4 and min(even, odd) == 0:
-        return "utf-16-be" if even else "utf-16-le"
-    return None
+def _whole_characters(head: bytes) -> bytes:
+    """The start of a longer file, without the character that reading it may have cut in two."""
+    ends = range((len(head) - 2) // 4 * 4, 0, -4)
+    return head[: next((end for end in ends if _CHARACTER_START.match(head, end)), None)]
 
 
-def _decode(head: bytes, rest: Iterable[bytes], encoding: str, errors: str) -> Iterator[str]:
-    decoder = codecs.getincrementaldecoder(encoding)(errors)
-    yield decoder.decode(head).removeprefix("\ufeff")
-    yield from map(decoder.decode, rest)
+def _encoding_of(sample: bytes, path: Path, options: ReadOptions) -> str:
+    match = charset_normalizer.from_bytes(
+        sample,
+        cp_isolation=ENCODINGS,
+        steps=16,  # with its default of 5 pieces of 512 bytes, some UTF-8 arithmetic passes for Windows-1252
+        chunk_size=2048,
+        threshold=0.08,  # and with 0.2, so does a line of Cyrillic
+        preemptive_behaviour=False,  # a row may quote an HTML header that declares a charset
+    ).best()
+    if match is None:
+        raise DataError(
+            f"{path} does not look like UTF-8, UTF-16 or Windows-1252 text. Name its encoding in data.encoding "
+            "(utf-8, if only a few of its bytes are damaged)."
+        )
+    if match.encoding != "utf_8" and not match.bom:
+        name = "Windows-1252" if match.encoding == "cp1252" else match.encoding.upper().replace("_", "-")
+        options.notify(f"{path} was read as {name}, not as UTF-8 (data.encoding overrides this)")
+    return match.encoding
+
+
+def _decode(chunks: Iterator[bytes], encoding: str) -> Iterator[str]:
+    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+    yield decoder.decode(next(chunks, b"")).removeprefix("\ufeff")
+    yield from map(decoder.decode, chunks)
     yield decoder.decode(b"", final=True)
 
 
-def _utf8_or_windows(chunks: Iterable[str], path: Path, options: ReadOptions) -> Iterator[str]:
-    """The first text outside ASCII decides. In a UTF-8 file, stray bytes stay and spoil only their row."""
-    is_windows: bool | None = None
-    for chunk in chunks:
-        if is_windows is None and not chunk.isascii():
-            is_windows = _MULTIBYTE.search(chunk) is None
-            if is_windows:
-                options.notify(f"{path} is not UTF-8 and was read as Windows-1252 (data.encoding overrides this)")
-        if is_windows and _STRAY_RUN.search(chunk):
-            raise DataError(f"{path} is neither UTF-8 nor Western European text. Name its encoding in data.encoding.")
-        if is_windows and _MULTIBYTE.search(chunk):
-            raise DataError(f"{path} mixes UTF-8 with another encoding. Save it again as UTF-8.")
-        yield chunk.encode("utf-8", "surrogateescape").decode("cp1252") if is_windows else chunk
-
-
 def text_chunks(path: Path, options: ReadOptions) -> Iterator[str]:
-    chunks = _byte_chunks(path)
-    head = next(chunks, b"")
+    rest = _byte_chunks(path)
+    first_chunks = list(islice(rest, SAMPLE_CHUNKS))
+    head = b"".join(first_chunks)
     for magic, kind in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise DataError(f"{path} is {kind}, not the text its name promises.")
-    if encoding := options.encoding or _wide_encoding(head):
-        return _decode(head, chunks, encoding, "strict")
-    return _utf8_or_windows(_decode(head, chunks, "utf-8", "surrogateescape"), path, options)
+    sample = _whole_characters(head) if len(first_chunks) == SAMPLE_CHUNKS else head
+    return _decode(chain(first_chunks, rest), options.encoding or _encoding_of(sample, path, options))
 
 
 def split_lines(chunks: Iterable[str], path: Path) -> Iterator[str]:

@@ -21,7 +21,7 @@ from bridge.data.formats.shard_checksums import DamagedShardError, open_shard
 from bridge.data.formats.shards import ENERGON_FOLDER, MAX_MEDIA_SIZE, energon_shards, tar_samples
 from bridge.data.formats.text import text_chunks
 from bridge.data.json_values import parse_json, unpack_json
-from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, BadRowError, ReadOptions, plain_name
+from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, BadRowError, ReadOptions, origin_of, plain_name
 from bridge.data.sources import File, held_out_notices
 from bridge.errors import DataError, some_of
 from bridge.models.bagel.config import GroupConfig
@@ -219,7 +219,8 @@ def read_rows(path: Path, images: Path | None, options: ReadOptions) -> Iterator
             yield from _parquet_rows(path, folder, options)
         else:
             place = File(path).place
-            yield from (RawRow(f"{place} {n}", _cells(value, folder, None)) for n, value in read_file(path, options))
+            for number, value in read_file(path, options):
+                yield RawRow(origin_of(place, number), _cells(value, folder, None))
     except DamagedShardError:
         raise
     except (DataError, OSError, UnicodeError, tarfile.TarError, pa.ArrowException) as error:

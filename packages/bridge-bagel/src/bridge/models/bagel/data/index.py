@@ -28,7 +28,7 @@ from bridge.models.bagel.data.files import IMAGE_COLUMNS, RawRow, files_read, fi
 from bridge.models.bagel.data.records import CAPTION_COLUMNS, Checked, Record, pictures_of, recognise
 
 # Part of the cache key: raise it with any change to what a row becomes.
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 _ENTRY = np.dtype([("start", "<i8"), ("size", "<i8"), ("checksum", "<u8")])
 _ROWS_AT_ONCE = 128
 _COLUMNS = frozenset({*IMAGE_COLUMNS, *CAPTION_COLUMNS, "conversations", "instruction_list"})
