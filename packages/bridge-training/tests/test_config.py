@@ -1,3 +1,5 @@
+from operator import attrgetter
+
 import pytest
 import torch
 import transformers
@@ -6,6 +8,8 @@ from bridge.errors import ConfigError
 from bridge.training.config import ConfigContainer, OptimizerConfig
 from bridge.training.recipes import load_config, summaries
 from bridge.training.schedule import learning_rate
+from harness.data import open_dataset
+from harness.templates import FAULTS
 
 
 def test_overrides_take_the_type_of_their_key():
@@ -41,6 +45,14 @@ def test_overrides_take_the_type_of_their_key():
         ("data.train=[{path: a, wieght: 2}]", "subset, not wieght"),
         ("data.train=[a, {path: b, weight: 2}]", "every source a weight"),
         ("data.train=[a", "not a YAML list"),
+        ("train.colour=1", r"Unknown key train\.colour\. Choose from: train\.batch_size"),
+        ("optimizer.momentum=1", "Choose from"),
+        ("lora.rnak=1", r"Did you mean lora\.rank"),
+        ("train.epochs=1e308", r"train\.epochs: should be less than"),
+        ("train.steps=1.5e0", r"train\.steps: should be a valid integer"),
+        ("lora.rank=1000000000", r"lora\.rank: should be less than"),
+        ("output=" + "a" * 300, "output: has a name longer than the 255 bytes"),
+        ("data.train=" + "a/" * 3000, r"data\.train: is longer than"),
     ],
 )
 def test_a_mistake_names_its_key(argument, message):
@@ -57,12 +69,88 @@ def test_a_mistake_names_its_key(argument, message):
         ("train: {steps: 3, epochs: 1}", "not both"),
         ("output: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
         ("", "should hold sections"),
+        ("train.steps: 3\ntrain: {steps: 4}", r"the key train\.steps appears twice"),
+        ("a: &a {seed: 1}\ntrain: {<<: *a, steps: 3, steps: 4}", "line 2: the key steps appears twice"),
+        ("train.stpes: 3", r"Did you mean train\.steps"),
+        ("optimizer: {lr: on}", r"optimizer\.lr: should be a valid number"),
+        ("lora: {rank: true}", r"lora\.rank: should be a valid integer"),
     ],
 )
 def test_a_mistake_in_a_file_names_its_place(tmp_path, text, message):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(ConfigError, match=message):
         load_config(tmp_path / "run.yaml")
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("y-octal", {"train": {"steps": 100, "seed": 10}}),
+        ("y-None", {}),
+        ("y-emptysec", {"model": {"source": "m"}}),
+        ("y-dotted", {"train": {"steps": 5}}),
+        ("y-num", {"output": "2024"}),
+        ("y-date", {"output": "2024-05-01"}),
+    ],
+)
+def test_files_that_were_once_misread(name, values):
+    assert load_config(FAULTS / f"yaml/{name}.yaml") == ConfigContainer(**values)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("y-bool", r"train\.batch_size: should be a valid integer"),
+        ("y-rec", "refers to itself"),
+        ("alias", "aliases add"),
+    ],
+)
+def test_files_that_are_refused(name, message):
+    with pytest.raises(ConfigError, match=message):
+        load_config(FAULTS / f"yaml/{name}.yaml")
+
+
+@pytest.mark.parametrize(
+    ("key", "word", "value"),
+    [
+        ("train.steps", "1e4", 10_000),
+        ("train.steps", "1_000", 1000),
+        ("optimizer.lr", "2e-5", 2e-5),
+        ("optimizer.schedule", "Cosine", "cosine"),
+        ("output", "1.10", "1.10"),
+        ("output", "12:30", "12:30"),
+        ("data.columns.prompt", "no", "no"),
+        ("data.pack", "no", False),
+        ("data.train", "[007, 010]", ["007", "010"]),
+        ("data.template_options", "{a: no, b: 010, c: 'no', on: 1e3}", {"a": False, "b": 10, "c": "no", "on": 1e3}),
+    ],
+)
+def test_a_word_means_the_same_in_a_file_and_on_the_command_line(tmp_path, key, word, value):
+    (tmp_path / "run.yaml").write_text(f"{key}: {word}")
+    for config in (load_config(tmp_path / "run.yaml"), load_config("sft", [f"{key}={word}"])):
+        assert attrgetter(key)(config) == value
+
+
+def test_anchors_and_merges(tmp_path):
+    (tmp_path / "run.yaml").write_text("data.train: [&a {path: a, weight: 2}, {<<: *a, path: b}]")
+    assert [(source.path, source.weight) for source in load_config(tmp_path / "run.yaml").data.train] == [
+        ("a", 2),
+        ("b", 2),
+    ]
+
+
+def test_text_that_looks_like_another_type_reads_back(tmp_path):
+    words = ["None", "null", "no", "1e3", "2e-5", "0o17", "089", "0x1F", "1_0", "+.5", "2024-05-01", "=", "<<"]
+    config = ConfigContainer(train={"preview": words}, data={"template_options": {word: word for word in words}})
+    (tmp_path / "run.yaml").write_text(config.to_yaml())
+    assert load_config(tmp_path / "run.yaml") == config
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~x.yaml").write_text("data.train: ~x.jsonl")
+    (tmp_path / "~x.jsonl").write_text('{"text": "a"}')
+    assert len(open_dataset(load_config("~x.yaml").data.train).train) == 1
 
 
 @pytest.mark.parametrize("recipe", summaries())

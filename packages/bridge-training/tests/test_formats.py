@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from bridge.data.formats import json_rows, text
+from bridge.data.rows import ReadOptions
 from bridge.errors import DataError
 from bridge.models.language.tiny import CHATML, byte_tokenizer, write_rows
 from harness.data import open_dataset, sequences_of, tokens_and_labels, write_tar
@@ -148,6 +149,17 @@ def test_spaces_after_delimiters(tmp_path):
     assert tokens_and_labels(open_dataset(tmp_path / "a.csv")) == tokens_and_labels(open_dataset(clean))
 
 
+def test_an_unquoted_comma_in_a_sentence_is_text_only_if_that_settles_the_row(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion\nWell, is it?,Yes, it is\n")
+    clean = write_rows(tmp_path / "b.jsonl", [{"prompt": "Well, is it?", "completion": "Yes, it is"}])
+    dataset = open_dataset(tmp_path / "a.csv")
+    assert tokens_and_labels(dataset) == tokens_and_labels(open_dataset(clean))
+    assert "such as line 2, ', ' was read as text" in dataset.notices()[0]
+    (tmp_path / "a.csv").write_text("prompt,completion\nWell, is it?, Yes\n")
+    with pytest.raises(DataError, match="has 3 cells"):
+        open_dataset(tmp_path / "a.csv")
+
+
 def test_an_empty_file_among_others_is_reported(tmp_path):
     write_rows(tmp_path / "a.jsonl", FLAT)
     (tmp_path / "b.csv").write_text("prompt,completion\n")
@@ -173,7 +185,7 @@ def test_a_cell_that_looks_like_a_header_is_a_cell(tmp_path):
 def test_a_stray_quote_costs_one_row_and_worse_damage_is_spelled_out(tmp_path):
     (tmp_path / "a.tsv").write_text('prompt\tcompletion\na\tb\n"Hi" he said\tc\nd\te\n')
     assert len(open_dataset(tmp_path / "a.tsv", max_bad_rows=1).train) == 2
-    (tmp_path / "a.json").write_bytes(b"[" + GOOD + b",{,}," + GOOD + b"]")
+    (tmp_path / "a.json").write_bytes(b"[" + GOOD + b"{,}," + GOOD + b"]")
     assert "after its first 1 rows was skipped" in open_dataset(tmp_path / "a.json", max_bad_rows=1).notices()[0]
 
 
@@ -192,6 +204,44 @@ def test_numbers_keep_their_spelling(tmp_path):
     assert tokens_and_labels(open_dataset(tmp_path / "a.jsonl")) == tokens_and_labels(open_dataset(strings))
 
 
+@pytest.mark.parametrize("chunk_bytes", [7, 1 << 20])
+def test_an_array_gives_what_its_rows_give_as_lines(tmp_path, monkeypatch, chunk_bytes):
+    monkeypatch.setattr(text, "CHUNK_BYTES", chunk_bytes)
+    rows = [
+        '{"instruction": "a", "input": NaN, "output": 1e3}',
+        '{"instruction": "}, {\\"\\\\", "output": -0.00000010, "score": -Infinity}',
+        '{"instruction": "\\ud83d\\ude42 ]", "output": 123456789012345678901234567890}',
+    ]
+    (tmp_path / "a.jsonl").write_text("\n".join(rows))
+    (tmp_path / "a.json").write_text(f"[{', '.join(rows)}]")
+    array = open_dataset(tmp_path / "a.json")
+    assert tokens_and_labels(array) == tokens_and_labels(open_dataset(tmp_path / "a.jsonl"))
+    assert array.train.take(2, 1)[0].origin == f"{tmp_path}/a.json, row 3"
+
+
+def test_a_stray_byte_costs_one_row(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(GOOD + b'{"prompt": "\xe9", "completion": "b"}')
+    with pytest.raises(DataError, match="line 2: holds bytes that are not UTF-8"):
+        open_dataset(tmp_path / "a.jsonl", encoding="utf-8")
+    assert len(open_dataset(tmp_path / "a.jsonl", encoding="utf-8", max_bad_rows=1).train) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_the_sample_that_tells_the_encoding_may_end_anywhere(tmp_path, monkeypatch, encoding):
+    content = "Un café, s'il vous plaît 🙂 日本語の文章です。\n" * 40
+    (tmp_path / "a.txt").write_text(content, encoding)
+    monkeypatch.setattr(text, "SAMPLE_CHUNKS", 1)
+    for size in range(500, 570):
+        monkeypatch.setattr(text, "CHUNK_BYTES", size)
+        assert "".join(text.text_chunks(tmp_path / "a.txt", ReadOptions())) == content
+
+
+def test_windows_text_whose_first_accent_comes_late(tmp_path):
+    content = "A plain line of text.\n" * 100_000 + "Un café.\n"
+    (tmp_path / "a.txt").write_text(content, "cp1252")
+    assert "".join(text.text_chunks(tmp_path / "a.txt", ReadOptions())) == content
+
+
 def test_only_line_feeds_and_returns_end_a_line(tmp_path):
     (tmp_path / "a.jsonl").write_text(as_lines([{"text": "one\u2028two\x85three"}]))
     assert len(open_dataset(tmp_path / "a.jsonl").train) == 1
@@ -205,7 +255,6 @@ GOOD = b'{"prompt": "caf\xc3\xa9", "completion": "b"}\n'
     [
         ("a.jsonl", GOOD + b'\n{"prompt": "a", \n', r"a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", b'{"prompt": "a",\n' + GOOD, r"line 1: not valid JSON"),
-        ("a.jsonl", GOOD + b'{"prompt": "\xe9", "completion": "b"}', "line 2: holds bytes that are not UTF-8"),
         ("a.jsonl", b'{"prompt": "\\ud83d", "completion": "b"}', "line 1: holds invalid Unicode"),
         ("a.jsonl", b'{"prompt": "a", "prompt": "b", "completion": "c"}', "'prompt' appears twice"),
         ("a.jsonl", b'{"prompt": "a", "completion": NaN}', "marks a missing value"),
@@ -214,7 +263,11 @@ GOOD = b'{"prompt": "caf\xc3\xa9", "completion": "b"}\n'
         ("a.jsonl", b'{"instruction": null, "input": "a", "output": "b"}', "'instruction' is null"),
         ("a.json", b'{"data": [' + GOOD.strip() + b"]}", "under the key 'data'"),
         ("a.json", b'{"prompt": {"0": "a"}, "completion": {"0": "b"}}', "orient="),
-        ("a.jsonl", b'[{"role": "user", "content": "a"}]', "is a single message"),
+        ("a.jsonl", b'{"role": "user", "content": "a"}', "is a single message"),
+        ("a.json", b"[" + GOOD + b', {"prompt": "a", "prompt": "b"}]', "row 2: the key 'prompt' appears twice"),
+        ("a.json", b'[{"prompt": "\\ud83d!", "completion": "b"}]', "row 1: holds invalid Unicode"),
+        ("a.json", b'[{"prompt": 1 2, "completion": "b"}]', "row 1: not valid JSON"),
+        ("a.json", b"[" + GOOD + b', {"prompt": "a', "row 2: a bracket or a quote is never closed"),
         ("a.csv", b"messages\n\"[{'role': 'user', 'content': 'a'}]\"\n", "json.dumps"),
         ("a.jsonl", b'"text"', "should be an object"),
         ("a.jsonl", b'{"request": "a", "response": "b"}', r"'request', 'response'.*data.columns.prompt=NAME"),
@@ -227,7 +280,7 @@ GOOD = b'{"prompt": "caf\xc3\xa9", "completion": "b"}\n'
         ("a.jsonl", b'{"a": ' * 200_000, "limit of 64 levels"),
         ("a.json", b"[" * 200_000, "limit of 64 levels"),
         ("a.json", b"[\n" + GOOD + b",\n" + GOOD, "never closed"),
-        ("a.json", b"[\n" + GOOD + GOOD + b"]", "line 3: expected a comma"),
+        ("a.json", b"[\n" + GOOD + GOOD + b"]", "row 2: expected a comma"),
         ("a.jsonl", b"", "it is empty"),
         ("a.jsonl.gz", gzip.compress(GOOD * 999)[:-20], "cannot be read"),
         ("a.csv", b"prompt,completion\na,b\na,b,c\n", "line 3: has 3 cells"),
@@ -262,7 +315,7 @@ def test_an_endless_line_is_refused_without_being_read(tmp_path, monkeypatch, op
     for module in (text, json_rows):
         monkeypatch.setattr(module, "MAX_ROW_SIZE", 100_000)
     (tmp_path / "a.jsonl").touch()
-    with pytest.raises(DataError, match="line 2: longer than the limit of 64 MiB"):
+    with pytest.raises(DataError, match=r"(line 2|row 1): longer than the limit of 64 MiB"):
         open_dataset(tmp_path / "a.jsonl")
     assert len(read) < 300
 

@@ -57,6 +57,7 @@ STYLES = {
     "mistral": (MISTRAL, "</s>"),
     "qwen3": (QWEN3, "<|im_end|>"),
 }
+ADD = {"type": "function", "function": {"name": "add"}}
 CALL = {
     "role": "assistant",
     "content": "",
@@ -123,7 +124,7 @@ def test_a_template_that_rewrites_earlier_turns(trained):
 )
 def test_a_call_is_trained_and_its_result_is_not(trained, template, expected):
     messages = [*chat("sum?"), CALL, {"role": "tool", "content": "two"}, {"role": "assistant", "content": "two"}]
-    assert trained(template, messages, [{"name": "add"}] if template is QWEN3 else None) == expected
+    assert trained(template, messages, [ADD] if template is QWEN3 else None) == expected
 
 
 def test_words_after_a_nested_result(trained):

@@ -52,11 +52,29 @@ def pair(prompt, chosen, rejected):
 JSON_CHAT = '[{"role": "user", "content": "hi"}, {"role":"assistant","content":"yo"}]'
 READ = {
     "loss-flags.jsonl": [chat(user("Two and two?"), reply("Five.", weight=0), user("Try again."), reply("Four."))] * 2,
-    "call-weight.jsonl": [chat(user("Tide at Dover?"), calls("Nowhere", weight=0), result("unknown port"), calls("Dover"), result("noon"), reply("At noon."))],
+    "call-weight.jsonl": [
+        chat(
+            user("Tide at Dover?"),
+            calls("Nowhere", weight=0),
+            result("unknown port"),
+            calls("Dover"),
+            result("noon"),
+            reply("At noon."),
+        )
+    ],
     "call-parameters.jsonl": [chat(user("Tide at Hull?"), calls("Hull"))] * 2,
     "history.jsonl": [chat(user("Name a fruit."), reply("A cherry."), user("And its colour?"), reply("Red."))],
     "functions.jsonl": [chat(user("Tide at Hull?"), calls("Hull"), tools=TIDE)],
-    "bare-tools.jsonl": [chat(user("Tides at Hull and Dover?"), calls("Hull", "Dover"), result("one"), result("noon"), reply("One and noon."), tools=TIDE)],
+    "bare-tools.jsonl": [
+        chat(
+            user("Tides at Hull and Dover?"),
+            calls("Hull", "Dover"),
+            result("one"),
+            result("noon"),
+            reply("One and noon."),
+            tools=TIDE,
+        )
+    ],
     "json-answer.jsonl": [chat(user("Write a chat as JSON"), reply(JSON_CHAT))],
     "json-prompt.jsonl": [chat(user('[{"role": "user", "content": "hi"}] is this valid JSON?'), reply("yes"))],
     "value-parts.jsonl": [chat(user("Hello"), reply("Good day."))],
@@ -65,8 +83,8 @@ READ = {
     "lists.jsonl": [chat(user("a"), reply("b"))],
     "alpaca-nan.jsonl": [chat(user("Hi"), reply("yo"))],
     "cp1252-de.csv": [chat(user("Größe?"), reply("Er sagte „Gruß“ für dich"))],
-    "cp1252-fr.csv": [chat(user("Un café\xa0?"), reply("«\xa0OUI, CAFÉ\xa0» dit-il"))],
-}  # fmt: skip
+    "cp1252-fr.csv": [chat(user("Un café ?"), reply("«\xa0OUI, CAFÉ\xa0» dit-il"))],
+}
 REFUSED = {
     "msg-keys.jsonl": ["line 1: message 2 has the key 'wieght'"],
     "kto.jsonl": ["line 1: has the label False"],
@@ -100,7 +118,14 @@ def test_media_are_used_wherever_a_row_names_them(name):
 
 @pytest.mark.parametrize(
     "flag",
-    [{"loss": False}, {"loss_weight": 0.0}, {"loss_scale": "0"}, {"loss_mask": 0}, {"training": False}, {"masked": True}],
+    [
+        {"loss": False},
+        {"loss_weight": 0.0},
+        {"loss_scale": "0"},
+        {"loss_mask": 0},
+        {"training": False},
+        {"masked": True},
+    ],
     ids=str,
 )
 def test_a_flag_keeps_a_turn_out_of_the_loss(tmp_path, flag):

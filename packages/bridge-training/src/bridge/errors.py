@@ -1,7 +1,10 @@
 """Mistakes a user can fix. The command line prints these as one message and exits with status 2."""
 
-import difflib
 from collections.abc import Iterable
+from difflib import SequenceMatcher
+
+_CLOSE = 0.75  # two swapped letters in a word of four
+_LONGEST_NAME = 200
 
 
 class UserError(Exception):
@@ -28,11 +31,26 @@ class NonFiniteError(UserError, RuntimeError):
     """The loss or the gradient is NaN or infinite. The update was not applied."""
 
 
+def _likeness(name: str, other: str) -> float:
+    """Of their least alike parts between dots, so that sharing a section does not make two keys alike."""
+    parts = name.lower().split(".")
+    other_parts = other.lower().split(".")
+    pairs = zip(parts, other_parts, strict=True) if len(parts) == len(other_parts) else [(name, other)]
+    return min(SequenceMatcher(None, *pair).ratio() for pair in pairs)
+
+
+def _nearest(name: str, known: Iterable[str]) -> str | None:
+    """The one of `known` that `name` may be a misspelling of."""
+    likeness = {other: _likeness(name[:_LONGEST_NAME], other) for other in sorted(known) if other != name}
+    best = max(likeness, key=likeness.__getitem__, default=None)
+    return best if best is not None and likeness[best] >= _CLOSE else None
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence offering the nearest of `known`, or all of them when none is near."""
     choices = sorted(known)
-    if nearest := difflib.get_close_matches(name, choices, n=1):
-        return f"Did you mean {nearest[0]}?"
+    if meant := _nearest(name, choices):
+        return f"Did you mean {meant}?"
     return f"Choose from: {', '.join(choices)}."
 
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import yaml
 from ruamel.yaml import YAML
-from ruamel.yaml.constructor import ConstructorError, DuplicateKeyError, SafeConstructor
+from ruamel.yaml.constructor import ConstructorError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
@@ -47,18 +47,22 @@ class _Constructor(SafeConstructor):
             return Word.of(spelling, getattr(self, f"construct_yaml_{kind}")(node))
         if node.style:
             return spelling
-        if spelling in NULL_WORDS:
-            return None
         return Word.of(spelling, _SWITCHES.get(spelling.lower(), spelling))
-
-    def check_mapping_key(self, node: Node, key_node: Node, mapping: Any, key: Any, value: Any) -> bool:
-        if key in mapping:
-            raise DuplicateKeyError(problem=f"the key {key} appears twice", problem_mark=key_node.start_mark)
-        return True
 
 
 for _kind in ("bool", "int", "float", "str", "timestamp"):
     _Constructor.add_constructor(_TAG + _kind, _Constructor.construct_word)
+
+
+def _keys_and_values(mapping: MappingNode) -> list[Node]:
+    """Refuses a key given twice, which the library overlooks beside a merge key."""
+    seen = set()
+    for key, _ in mapping.value:
+        if isinstance(key, ScalarNode):
+            if key.value in seen:
+                raise ConstructorError(problem=f"the key {key.value} appears twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+    return [part for pair in mapping.value for part in pair]
 
 
 def _check_expansion(root: Node, budget: int) -> None:
@@ -72,7 +76,7 @@ def _check_expansion(root: Node, budget: int) -> None:
         if isinstance(node, ScalarNode):
             budget -= len(node.value)
         else:
-            members = [part for pair in node.value for part in pair] if isinstance(node, MappingNode) else node.value
+            members = _keys_and_values(node) if isinstance(node, MappingNode) else node.value
             waiting += [(member, depth + 1) for member in members]
             budget -= _VALUE_COST * len(members)
         if budget < 0:

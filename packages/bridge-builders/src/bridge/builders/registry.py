@@ -11,6 +11,7 @@ from typing import Any
 
 from bridge.builders.configs import TrainingParams
 from bridge.builders.errors import MissingFileError, MissingPackageError, NotRegisteredError, OumiConfigError
+from bridge.settings import user_path
 
 EXTRA_FILES = "OUMI_EXTRA_DEPS_FILE"
 
@@ -39,7 +40,7 @@ def _run_listed_files(listing: Path) -> None:
     for number, line in enumerate(listing.read_text("utf-8-sig", "replace").splitlines(), 1):
         if (name := line.strip()) and not name.startswith("#"):
             try:
-                _import_file(Path(name).expanduser().absolute(), f"oumi_extra_file_{number}")
+                _import_file(user_path(name).absolute(), f"oumi_extra_file_{number}")
             except Exception as error:  # the user's code can fail in any way
                 raise MissingPackageError(f"{listing}, line {number}: cannot import {name}: {error}") from error
 
@@ -55,7 +56,7 @@ class Registry:
         if (listing := os.environ.get(EXTRA_FILES)) and listing != self._listing_run:
             self._listing_run, before = listing, dict(self._entries)  # set first: those files register things too
             try:
-                _run_listed_files(Path(listing).expanduser())
+                _run_listed_files(user_path(listing))
             except BaseException:
                 self._listing_run, self._entries = None, before
                 raise

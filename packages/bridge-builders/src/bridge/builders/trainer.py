@@ -28,6 +28,7 @@ from bridge.builders.engine.scripted import Script, ScriptedDpoTask, ScriptedTas
 from bridge.builders.errors import OumiConfigError
 from bridge.builders.models import save_custom_model
 from bridge.builders.registry import build_metrics_function
+from bridge.settings import user_path
 from bridge.training.callbacks import Callback
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.layouts import current_ranks
@@ -206,7 +207,7 @@ class Trainer:
     def save_state(self) -> None:
         """Writes `trainer_state.json`, with the logs. What resuming needs is already in the checkpoints."""
         if _is_main_process():
-            (folder := Path(self.args.output_dir).expanduser()).mkdir(parents=True, exist_ok=True)
+            (folder := user_path(self.args.output_dir)).mkdir(parents=True, exist_ok=True)
             path, state = str(folder / "trainer_state.json"), dataclasses.replace(self.state)
             first = min((entry["step"] for entry in state.log_history), default=state.global_step + 1)
             with suppress(OSError, ValueError, TypeError, KeyError):  # a resumed run keeps the logs saved before it
@@ -223,7 +224,7 @@ class Trainer:
         folder = config.training.output_dir if isinstance(config, TrainingConfig) else config or self.args.output_dir
         model, mode = held.unwrapped(self.model), whole.peft.peft_save_mode if whole else PeftSaveMode.ADAPTER_ONLY
         is_adapter = isinstance(model, peft.PeftModel) and mode != PeftSaveMode.MERGED
-        if is_adapter and any(Path(folder).expanduser().glob("model*.safetensors")):
+        if is_adapter and any(user_path(folder).glob("model*.safetensors")):
             raise OumiConfigError(f"{folder} holds a whole model, which the adapter would replace. Choose another.")
 
         def write(part: str, place: Path) -> None:
@@ -236,7 +237,7 @@ class Trainer:
                     companion.save_pretrained(place)
 
         if _is_main_process():
-            save_as(mode if isinstance(model, peft.PeftModel) else None, Path(folder).expanduser(), write)
+            save_as(mode if isinstance(model, peft.PeftModel) else None, user_path(folder), write)
 
 
 def build_trainer(trainer_type: TrainerType, processor: Any | None) -> Callable[..., Trainer]:

@@ -13,6 +13,7 @@ from bridge.assembly.exporting import Trained, adapted_layers
 from bridge.errors import ConfigError, ModelError
 from bridge.nn.pieces import MAGNITUDE, A, B
 from bridge.nn.weights import METADATA, Renamed, StoredWeights
+from bridge.settings import user_path
 from bridge.training.config import LoraConfig
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
@@ -45,7 +46,7 @@ def _stored_plan(config: LoraConfig, path: Path) -> AdapterPlan:
 def plan_lora(config: LoraConfig) -> AdapterPlan | None:
     if config.adapter is None:
         return plan_adapters(config)
-    path = Path(config.adapter).expanduser()
+    path = user_path(config.adapter)
     return _stored_plan(config, path / LORA_FILE if path.is_dir() else path)
 
 

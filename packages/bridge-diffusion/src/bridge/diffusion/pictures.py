@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from bridge.errors import ConfigError
+from bridge.settings import user_path
 
 STILL_FORMATS = (".png", ".jpg", ".jpeg", ".webp")
 MOVING_FORMATS = (".mp4", ".gif")
@@ -24,7 +25,7 @@ def check_destination(path: Path | None, formats: tuple[str, ...] = STILL_FORMAT
     """To call before sampling, which may take minutes."""
     if path is None:
         raise ConfigError(f"Say where to write the sample, as in --out sample{formats[0]}.")
-    path = path.expanduser()
+    path = user_path(path)
     if path.suffix.lower() not in formats:
         raise ConfigError(f"--out {path}: the name should end in one of {', '.join(formats)}.")
     nearest = next(folder for folder in path.absolute().parents if folder.exists())

@@ -14,7 +14,7 @@ from bridge.diffusion.config import MAX_TEXT_LENGTH, DiffusionModelConfig, Sampl
 from bridge.diffusion.models.family import Family
 from bridge.diffusion.text import CaptionEncoder, TextModel
 from bridge.errors import ConfigError, ModelError
-from bridge.settings import Section
+from bridge.settings import Section, user_path
 from bridge.training.config import Precision
 from bridge.training.overrides import validated
 from bridge.training.runtime import hardware
@@ -61,7 +61,7 @@ class PipelineSource:
                 f"model.source is not set. Add one such as model.source={self.kind.example_source}, or for a new "
                 "model set model.vae and model.text_encoder."
             )
-        if Path(settings.source, "run.json").expanduser().exists():
+        if user_path(Path(settings.source, "run.json")).exists():
             raise ModelError(f"model.source: {settings.source} is a run. Export it first.")
         index = Component(settings.source, "", settings.revision).json(INDEX_FILE)
         if (found := index.get("_class_name")) != self.kind.pipeline_class:

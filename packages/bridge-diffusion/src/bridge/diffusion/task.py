@@ -45,6 +45,7 @@ from bridge.diffusion.models.wan import Wan
 from bridge.diffusion.source import PipelineSource
 from bridge.errors import ConfigError
 from bridge.nn.seeding import generator_for
+from bridge.settings import user_path
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.runtime import hardware
 from bridge.training.sampling import Request
@@ -246,7 +247,7 @@ class DiffusionTask(ModelTask):
         data = self.config.data
         if "data.validation" not in changed:  # a recipe's own names shards, as its data.train does
             data = data.model_copy(update={"validation": None})
-        return prepare(self.source, data, output.expanduser(), rows_per_shard)
+        return prepare(self.source, data, user_path(output), rows_per_shard)
 
     @torch.no_grad()
     def reference_loss(self, model: Path | None, step: int) -> float | None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from bridge.errors import ConfigError
+from bridge.settings import user_path
 from bridge.training import tensor_inspect
 from bridge.training.callbacks import Callback
 from bridge.training.callbacks.logger import Outage
@@ -50,7 +51,7 @@ class TensorInspection(Callback):
         try:
             with runtime.together():
                 if settings.log_dir and runtime.is_main:
-                    _claim(Path(settings.log_dir).expanduser(), folder)
+                    _claim(user_path(settings.log_dir), folder)
                 try:
                     tensor_inspect.initialize_tensor_inspect_pre_model_initialization(self._config)
                 except ImportError as error:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from nvdlfw_inspect.logging import enable_logging_at_current_step
@@ -11,7 +10,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, ValidationError, field
 
 from bridge.errors import ConfigError, did_you_mean
 from bridge.inspect.moments import STATISTICS
-from bridge.settings import Section
+from bridge.settings import Section, user_path
 from bridge.training.overrides import read_mapping
 
 type Role = Literal["activation", "weight", "output", "gradient", "dgrad", "wgrad"]
@@ -172,7 +171,7 @@ def _section(name: str, values: dict[str, Any], place: str) -> FeatureSection:
 def read_features(features: dict[str, Any] | str | None) -> list[FeatureSection]:
     """The enabled sections of a mapping, of a YAML file, or of the default."""
     place = f"{features}: " if isinstance(features, str) else "tensor_inspect.features."
-    values = read_mapping(Path(features).expanduser()) if isinstance(features, str) else features or DEFAULT_FEATURES
+    values = read_mapping(user_path(features)) if isinstance(features, str) else features or DEFAULT_FEATURES
     if not isinstance(values, dict):
         raise ConfigError(f"{features} should hold named sections, each with `enabled`, `layers` and features.")
     enabled = {name: section for name, section in values.items() if _is_enabled(section, f"{place}{name}")}

@@ -8,6 +8,7 @@ import jinja2
 from bridge.errors import CheckpointError
 from bridge.inspect import charts, history
 from bridge.inspect.suspects import ROLE_NAMES, SIZES, Series, find_suspects
+from bridge.settings import user_path
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.overrides import read_yaml
 
@@ -50,7 +51,7 @@ def write_report(run: str | Path, output: str | Path | None = None) -> Path:
     if not (folder.config.is_file() and folder.metrics.is_file()):
         raise CheckpointError(f"{run} has not taken a step yet.")
     config = read_yaml(folder.config)
-    statistics = Path(config.tensor_inspect.log_dir or folder.inspection).expanduser() / history.FILE
+    statistics = user_path(config.tensor_inspect.log_dir or folder.inspection) / history.FILE
     if not (series := _read_series(statistics) if statistics.is_file() else {}):
         remedy = (
             "No step has logged any yet" if config.tensor_inspect.enabled else "Train with tensor_inspect.enabled=true"
@@ -72,7 +73,7 @@ def write_report(run: str | Path, output: str | Path | None = None) -> Path:
         maps=_heat_maps(series),
         charts=charts,
     )
-    target = Path(output).expanduser() if output else folder.inspection / "report.html"
+    target = user_path(output) if output else folder.inspection / "report.html"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(page, "utf-8", "backslashreplace")

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import nvdlfw_inspect.api as api
@@ -17,6 +16,7 @@ from bridge.inspect import history, library
 from bridge.inspect.collector import Collector, Layer, Results
 from bridge.inspect.features import FeatureSection, read_features
 from bridge.inspect.shares import Shares
+from bridge.settings import user_path
 from bridge.training.callbacks.logger import LogFile
 from bridge.training.checkpoint.folder import drop_steps_after
 from bridge.training.config import TensorInspectConfig
@@ -75,7 +75,7 @@ class Session:
     def __init__(self, config: TensorInspectConfig) -> None:
         config.finalize()
         self._sections = read_features(config.features)
-        self._folder = Path(config.log_dir or ".").expanduser()
+        self._folder = user_path(config.log_dir or ".")
         self._history = LogFile(self._folder / history.FILE)
         self._steps_done = config.init_training_step
         self._layers: list[Layer] = []

@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 from bridge.errors import ConfigError, ModelError
 from bridge.nn.pieces import A, Piece, Shape
 from bridge.nn.weights import Renamed, StoredWeights
+from bridge.settings import user_path
 from bridge.training.config import LoraConfig
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -121,7 +121,7 @@ def plan_adapters(
         )
     if config.adapter is None:
         return None
-    folder = Path(config.adapter).expanduser()
+    folder = user_path(config.adapter)
     try:
         stored = json.loads((folder / CONFIG_FILE).read_bytes())
         rank, alpha, kind = int(stored["r"]), float(stored["lora_alpha"]), stored["peft_type"]

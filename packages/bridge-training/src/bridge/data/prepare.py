@@ -27,6 +27,7 @@ from bridge.data.rows import BadRowError
 from bridge.data.scan import Findings, scan, worker_count
 from bridge.data.sources import find_parts
 from bridge.errors import ConfigError, DataError
+from bridge.settings import user_path
 
 ROWS_PER_SHARD = 10_000
 _USED_SETTINGS = {"train", "validation", "columns", "encoding", "max_bad_rows", "workers"}
@@ -104,6 +105,7 @@ def write_metadata(folder: Path, shards: list[str], workers: int) -> None:
 
 def write_dataset(output: Path, splits: Mapping[str, Iterable[Members]], rows_per_shard: int, workers: int) -> None:
     """Shards the samples of `train` and `val`. `output` appears only once it is complete."""
+    output = user_path(output)
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise DataError(f"{output} already exists. Choose a new folder.")
     try:

@@ -149,9 +149,7 @@ def _unknown_shape(columns: Columns, fits_several: bool) -> BadRowError:
         if {"role", "content"} <= columns.left.keys():
             return BadRowError('is a single message. Save each chat as one object, {"messages": [...]}')
         if tables := [name for name, cell in columns.left.items() if isinstance(cell, list) and _holds_rows(cell)]:
-            return BadRowError(
-                f"holds its rows under the key {tables[0]!r}. Save that list as the file's whole content"
-            )
+            return BadRowError(f"holds its rows under the key {tables[0]!r}. Save that list as the whole file")
     return BadRowError(
         f"its columns ({columns.listing}) fit {'several shapes' if fits_several else 'no known shape'}. Name them with "
         "data.columns.prompt=NAME data.columns.response=NAME, or data.columns.messages or data.columns.text"

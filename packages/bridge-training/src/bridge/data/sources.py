@@ -14,6 +14,7 @@ from bridge.data.formats.columnar import BATCH_ROWS, table_rows
 from bridge.data.formats.shards import ENERGON_FOLDER, energon_shards
 from bridge.data.rows import ReadOptions, Row
 from bridge.errors import DataError, some_of
+from bridge.settings import user_path
 
 HUB_PREFIX = "hf://"
 _HELD_OUT_NAME = re.compile(r"(test|val|valid|validation|dev|eval)[-_.]", re.IGNORECASE)
@@ -104,7 +105,7 @@ def find_parts(source: SourceConfig, *, validation: bool, notices: list[str]) ->
     if "://" in source.path:
         raise DataError(f"{source.path}: Bridge does not fetch URLs. Download it and give the path.")
 
-    path = Path(source.path).expanduser()
+    path = user_path(source.path)
     is_energon = (path / ENERGON_FOLDER).is_dir()
     if source.subset or (source.split and not is_energon):
         raise DataError(f"{path}: `subset` applies to Hub data sets, and `split` to those and Energon datasets.")

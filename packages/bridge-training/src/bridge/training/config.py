@@ -20,6 +20,9 @@ from bridge.settings import Location, Section
 from bridge.yaml_values import to_yaml
 
 MAX_BATCH_SIZE = 1 << 20
+MAX_STEPS = 10**12
+MAX_EPOCHS = 10**6
+MAX_LORA_RANK = 1 << 14
 
 type Precision = Literal["fp32", "bf16"]
 type Switch = Literal["auto"] | bool
@@ -57,9 +60,9 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: PositiveInt | None = None
+    steps: PositiveInt | None = Field(default=None, le=MAX_STEPS)
     """The length of the run, wrapping over epochs; overriding this or `epochs` unsets the other."""
-    epochs: PositiveFloat | None = None
+    epochs: PositiveFloat | None = Field(default=None, le=MAX_EPOCHS)
     """The length in passes over the data, rounded up to whole steps; one, if neither this nor `steps` is set."""
     seed: NonNegativeInt = 0
     """For shuffling, new weights and dropout."""
@@ -142,8 +145,8 @@ class ParallelConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: PositiveInt | None = None
-    """Setting it turns LoRA on."""
+    rank: PositiveInt | None = Field(default=None, le=MAX_LORA_RANK)
+    """Setting it turns LoRA on; up to 16,384."""
     alpha: PositiveFloat | None = None
     """The update is scaled by `alpha / rank`; unset, twice the rank."""
     targets: list[str] | None = Field(default=None, min_length=1)

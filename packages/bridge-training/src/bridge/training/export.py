@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge.errors import CheckpointError, ConfigError
+from bridge.settings import user_path
 from bridge.training.checkpoint.assets import verify_assets
 from bridge.training.checkpoint.folder import RunFolder, new_folder
 from bridge.training.config import ConfigContainer, ModelConfig, Precision
@@ -46,7 +47,7 @@ def export(
     silence_libraries()
     folder, task = _open_run(run, trust_remote_code)
     task.export_is_temporary = _temporary
-    steps, target = folder.saved_steps(), Path(output).expanduser().absolute()
+    steps, target = folder.saved_steps(), user_path(output).absolute()
     if step is not None and step not in steps:
         raise CheckpointError(f"{run} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
     if adapter and not task.config.lora.enabled:

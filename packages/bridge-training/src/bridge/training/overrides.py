@@ -39,12 +39,12 @@ def config_class(task: object) -> type[ConfigContainer]:
 
 
 def _unknown(key: str, known: list[str]) -> str:
-    same_name = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
-    if same_name:
+    section, _, name = key.rpartition(".")
+    if same_name := [other for other in known if other.rpartition(".")[2] == name]:
         return f"Unknown key {key}. Did you mean {' or '.join(same_name)}?"
-    section = key.rpartition(".")[0]
-    siblings = [k for k in known if k.rpartition(".")[0] == section]
-    return f"Unknown key {key}. {did_you_mean(key, siblings if section and siblings else known)}"
+    # Under a misspelt section, any key may be meant.
+    siblings = [other for other in known if other.rpartition(".")[0] == section]
+    return f"Unknown key {key}. {did_you_mean(key, siblings or known)}"
 
 
 def _entry_keys(annotation: Any) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 from bridge.data.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from bridge.data.scan import Findings
 from bridge.errors import ConfigError
+from bridge.settings import user_path
 from bridge.training.config import ConfigContainer
 from bridge.training.export import recognise_model
 from bridge.training.overrides import override
@@ -29,7 +30,7 @@ def _config_without_recipe(changes: Mapping[str, Any]) -> ConfigContainer:
     if config.task == "language":
         if key := next((key for key in changes if key.startswith("model.")), None):
             raise ConfigError(f"{key} has no effect on shards of text. {_REMEDY}")
-        if picture := _captioned_picture(Path(str(changes["data.train"])).expanduser()):
+        if picture := _captioned_picture(user_path(str(changes["data.train"]))):
             raise ConfigError(f"{picture} has a caption, and shards of text would hold only that. {_REMEDY}")
     return override(config, changes)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge.errors import ConfigError, did_you_mean
+from bridge.settings import user_path
 from bridge.training.addons import find_addon
 from bridge.training.config import ConfigContainer
 from bridge.training.overrides import override, parse_overrides, read_mapping, read_yaml
@@ -43,7 +44,7 @@ def _imported(path: str) -> Recipe:
 
 
 def _base_config(name: str) -> ConfigContainer:
-    installed, path = entry_points(group=GROUP), Path(name).expanduser()
+    installed, path = entry_points(group=GROUP), user_path(name)
     if name in installed.names:
         recipe = installed[name].load()
     elif path.is_file() or path.suffix in (".yaml", ".yml"):
@@ -61,7 +62,7 @@ def _base_config(name: str) -> ConfigContainer:
 
 
 def _is_oumi_file(name: str) -> bool:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if name in entry_points(group=GROUP).names or not path.is_file():
         return False
     if not isinstance(values := read_mapping(path), dict) or "task" in values:
@@ -83,5 +84,5 @@ def load_config(
         return override(_base_config(name), changes)
     if (translate := find_addon("oumi_config")) is None:
         raise ConfigError(f"{name} is an Oumi config, which {how_to_install('bridge-builders')}")
-    config: ConfigContainer = translate(Path(name).expanduser(), changes, ranks or int(os.environ.get("WORLD_SIZE", 1)))
+    config: ConfigContainer = translate(user_path(name), changes, ranks or int(os.environ.get("WORLD_SIZE", 1)))
     return config

@@ -3,10 +3,10 @@
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from bridge.nn.compiling import compiled_kernels
+from bridge.settings import user_path
 from bridge.training.addons import load_addon
 from bridge.training.callbacks import Callback
 from bridge.training.callbacks.ema import Ema
@@ -134,7 +134,7 @@ def _announce(task: Task, state: GlobalState) -> None:
 def _portable(config: ConfigContainer) -> ConfigContainer:
     """With absolute paths for what exports and reports read, so that they work from any directory."""
     values = dict(_flattened(config.model_dump()))
-    paths = {key: Path(values[key]).expanduser() for key in config.path_keys if values[key]}
+    paths = {key: user_path(values[key]) for key in config.path_keys if values[key]}
     return override(config, {key: path.resolve() for key, path in paths.items() if path.exists()})
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from bridge.errors import ConfigError
-from bridge.yaml_values import Word, without_words
+from bridge.yaml_values import NULL_WORDS, Word, without_words
 
 _EXPONENT = re.compile(r"\d+(\.\d*)?[eE]\+?\d{1,2}")
 
@@ -33,13 +33,16 @@ def _section_values(section: type[BaseModel], values: dict[Any, Any]) -> dict[st
     read = {}
     for name, value in values.items():
         annotation = section.model_fields[name].annotation if name in section.model_fields else str
-        is_empty_section = value is None and is_section(annotation)
+        member = read_as(annotation, value)
+        is_empty_section = member is None and is_section(annotation)
         if not is_empty_section:
-            read[str(name)] = read_as(annotation, value)
+            read[str(name)] = member
     return read
 
 
 def _scalar(kinds: list[Any], text: str) -> Any:
+    if isinstance(text, Word) and text in NULL_WORDS:
+        return None
     if text.lower() in kinds:  # a choice, in any case
         return text.lower()
     if int in kinds and str not in kinds:

@@ -18,6 +18,7 @@ from bridge.models.bagel.nn.parts import Parts
 from bridge.models.bagel.sampling import Context, SamplingOptions, Session
 from bridge.models.bagel.source import BagelSource
 from bridge.nn.pieces import fill
+from bridge.settings import user_path
 from bridge.training.console import printable, say
 from bridge.training.runtime import hardware
 from bridge.training.runtime.hardware import sampling_dtype
@@ -49,7 +50,7 @@ class Generator:
     def _views(self, path: Path, vit_key: str) -> tuple[Image.Image, Image.Image]:
         """An input image for the autoencoder, and for the ViT."""
         try:
-            image = media.read_image(path.expanduser())
+            image = media.read_image(user_path(path))
         except BadRowError as error:
             raise ConfigError(f"--image: the request {error}.") from None
         latent = resized(image, self._latent.size(image.size))

@@ -18,6 +18,7 @@ from bridge.diffusion.components import Component
 from bridge.errors import ModelError
 from bridge.models.bagel.architecture import Architecture
 from bridge.models.bagel.data.batches import patchify
+from bridge.settings import user_path
 
 OFFICIAL_FILE, FOLDER = "ae.safetensors", "vae"
 
@@ -67,7 +68,7 @@ class OfficialFile(Component):
 
 def find_vae(named: str | None, model: Component) -> Component:
     """`named` is a file, or a folder or Hub name with the autoencoder in it or in its `vae`. Otherwise the model's."""
-    if named and (path := Path(named).expanduser()).is_file():
+    if named and (path := user_path(named)).is_file():
         return OfficialFile(str(path.parent), key="model.vae", name=path.name)
     place = Component(named, key="model.vae") if named else model
     for candidate in [place] * bool(named) + [replace(place, subfolder=FOLDER)]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from bridge.builders.configs.base import Choice, Params, check_workers
 from bridge.builders.errors import OumiConfigError
+from bridge.settings import user_path
 
 COMPLETIONS_COLLATOR = "text_completions_only_with_padding"
 COLLATORS = ("text_with_padding", COMPLETIONS_COLLATOR, "vision_language_with_padding", "vision_language_sft")
@@ -57,7 +58,7 @@ class DatasetParams(Params):
     def _check_late(self) -> None:
         if not self.dataset_name:
             raise OumiConfigError("A data set has no dataset_name. For a file of chats, use text_sft.")
-        if self.dataset_path and not Path(self.dataset_path).expanduser().exists():
+        if self.dataset_path and not user_path(self.dataset_path).exists():
             raise OumiConfigError(f"dataset_path: {self.dataset_path} does not exist (looking from {Path.cwd()}).")
 
 

@@ -17,6 +17,7 @@ from bridge.builders.configs.sharding import DeepSpeedParams, FSDPParams
 from bridge.builders.configs.training import MixedPrecisionDtype, TrainingParams
 from bridge.builders.errors import OumiConfigError
 from bridge.errors import ConfigError, did_you_mean
+from bridge.settings import user_path
 from bridge.training.overrides import parse_mapping, parse_overrides, read_mapping
 from bridge.yaml_values import to_yaml, without_words
 
@@ -61,7 +62,7 @@ class TrainingConfig(Params):
     ) -> Self:
         """`arg_list` holds overrides such as `training.max_steps=5` and `data.train.datasets.0.split=test`."""
         try:
-            values = {} if config_path is None else read_mapping(Path(config_path).expanduser())
+            values = {} if config_path is None else read_mapping(user_path(config_path))
             changes = arg_list if isinstance(arg_list, Mapping) else parse_overrides(arg_list)
             return cls._from_values(values, changes, f"{config_path}: " if config_path else "")
         except ConfigError as error:
@@ -82,7 +83,7 @@ class TrainingConfig(Params):
 
     def to_yaml(self, config_path: str | Path) -> None:
         values = _adapter().dump_python(self, mode="json")
-        Path(config_path).expanduser().write_text(to_yaml(values), "utf-8")
+        user_path(config_path).write_text(to_yaml(values), "utf-8")
 
 
 def _steps(key: str) -> list[str]:

@@ -21,6 +21,7 @@ from bridge.data.records import Chat, Document, recognise
 from bridge.data.rows import BadRowError, ReadOptions, Row, origin_of
 from bridge.data.sources import HUB_PREFIX, Part, find_parts
 from bridge.errors import did_you_mean
+from bridge.settings import user_path
 from bridge.training.console import say
 
 type Kind = Literal["chat", "document", "pair", "tokens", "other"]
@@ -160,7 +161,7 @@ def _slice_of(params: DatasetParams, parts: list[Part]) -> tuple[int, int | None
 
 
 def _files(params: DatasetParams, location: str, notices: list[str]) -> list[Part]:
-    path, split = Path(location).expanduser(), params.split.partition("[")[0]
+    path, split = user_path(location), params.split.partition("[")[0]
     if (path / "dataset_dict.json").is_file():
         if not (path / split).is_dir():
             advice = did_you_mean(split, (entry.name for entry in path.iterdir() if entry.is_dir()))
@@ -247,4 +248,4 @@ def open_dataset(params: DatasetParams, tokenizer: Any, streams: bool = False, s
 
 def _is_local(name: str) -> bool:
     """A folder named like one of `datasets`' loaders does not hide it."""
-    return (Path(name).expanduser().exists() and name not in ("json", "csv", "text", "parquet")) or "*" in name
+    return (user_path(name).exists() and name not in ("json", "csv", "text", "parquet")) or "*" in name

@@ -1,13 +1,13 @@
 """Translates the `training` section, which is all that a trainer is given."""
 
 import os
-from pathlib import Path
 
 from bridge.builders.configs import SchedulerType, TrainerType, TrainingParams
 from bridge.builders.engine.notes import Translation, refuse
 from bridge.builders.errors import UnsupportedError
 from bridge.builders.optimizers import ADAMW_NAMES, BITSANDBYTES_NAMES, optimizer_name
 from bridge.errors import did_you_mean
+from bridge.settings import user_path
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.runtime import hardware
 
@@ -101,7 +101,7 @@ def _saving(made: Translation, args: TrainingParams) -> None:
 def require_latest_checkpoint(output: str, wanted: str) -> None:
     folder = RunFolder(output)
     latest = [path.resolve() for step in folder.saved_steps()[-1:] for path in (folder.path, folder.checkpoint(step))]
-    if Path(wanted).expanduser().resolve() not in latest:
+    if user_path(wanted).resolve() not in latest:
         refuse(
             "training.resume_from_checkpoint",
             f"a run continues from the latest checkpoint that Bridge wrote in output_dir, and {wanted} is not that",

@@ -25,6 +25,7 @@ from bridge.builders.families import is_image_text_llm
 from bridge.builders.models import is_custom_model
 from bridge.builders.templates import build_chat_template
 from bridge.builders.vision import processor_names, processor_options, uses_images
+from bridge.settings import user_path
 from bridge.training.overrides import config_class, config_keys, override
 
 _NOT_SHARDED = (
@@ -154,7 +155,7 @@ def _data(made: Translation, config: TrainingConfig) -> None:
 def _task(made: Translation, config: TrainingConfig) -> None:
     model, is_dpo = config.model, config.training.trainer_type == TrainerType.TRL_DPO
     made.keys["task"] = "oumi-dpo" if is_dpo else "oumi"
-    is_local = Path(model.model_name).expanduser().is_dir()  # translating reaches no network
+    is_local = user_path(model.model_name).is_dir()  # translating reaches no network
     if is_custom_model(model.model_name):
         made.keys["task"] = "oumi-custom"
     elif uses_images(config, config.data.train) or (is_local and is_image_text_llm(model)):

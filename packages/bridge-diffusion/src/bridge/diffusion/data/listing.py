@@ -16,6 +16,7 @@ from bridge.data.scan import Findings
 from bridge.data.sources import File
 from bridge.diffusion.config import DiffusionDataConfig
 from bridge.errors import ConfigError, DataError, some_of
+from bridge.settings import user_path
 
 FILE_COLUMNS = ("file", "file_name", "filename", "file_path", "path", "video", "video_path", "image", "image_path")
 CAPTION_COLUMNS = ("caption", "text", "prompt", "description")
@@ -115,7 +116,7 @@ def list_clips(source: SourceConfig, config: DiffusionDataConfig, findings: Find
     """A folder's tables list its clips, if it has any. Rows that cannot be used go to `findings`."""
     if source.weight or source.split or source.subset or "://" in source.path:
         raise ConfigError(f"{source.path}: give a local folder, glob or table, with no weight, split or subset.")
-    files = _files(path := Path(source.path).expanduser())
+    files = _files(path := user_path(source.path))
     known = frozenset([*FILE_COLUMNS, *CAPTION_COLUMNS, *map(plain_name, config.columns.named().values())])
     options = ReadOptions(config.encoding, known, findings.notices.append)
     media = list(filter(_is_media, files))

@@ -5,6 +5,7 @@ from pathlib import Path
 from bridge.models.nemotron_omni.config import OmniConfig
 from bridge.models.vlm.config import MediaConfig, VlmConfig
 from bridge.models.vlm.recognising import NEMOTRON_OMNI, image_text_type, saved_video_settings
+from bridge.settings import user_path
 from bridge.training.config import ModelConfig
 from bridge.training.overrides import override
 
@@ -13,7 +14,7 @@ COMPOSITION_FILE = "omni.json"
 
 
 def recognise(model: ModelConfig) -> MediaConfig | None:
-    is_composed = Path(str(model.source), COMPOSITION_FILE).expanduser().is_file()
+    is_composed = user_path(Path(str(model.source), COMPOSITION_FILE)).is_file()
     kind = NEMOTRON_OMNI if is_composed else image_text_type(model)
     if kind is None:
         return None

@@ -18,6 +18,7 @@ from bridge.models.nemotron_omni.towers import KINDS, RADIO, Sense, Tower
 from bridge.models.vlm.processors import option_names, require_known_options
 from bridge.models.vlm.recognising import NEMOTRON_OMNI
 from bridge.nn.weights import Renamed, StoredWeights, under
+from bridge.settings import user_path
 from bridge.training.config import ModelConfig
 from bridge.training.versioned import read_versioned
 
@@ -175,7 +176,7 @@ class ComposedSource(OmniSource):
     """`model.source` is a decoder, or an earlier export, which may gain the tower that it lacks."""
 
     def __init__(self, settings: OmniModelConfig) -> None:
-        self.settings, self._folder = settings, Path(str(settings.source)).expanduser()
+        self.settings, self._folder = settings, user_path(str(settings.source))
         is_export = (self._folder / COMPOSITION_FILE).is_file()
         self._saved = read_versioned(self._folder / COMPOSITION_FILE, FORMAT, ModelError) if is_export else {}
         changes = {"source": str(self._folder / folder_of("language"))} if is_export else {}
@@ -242,6 +243,6 @@ class ComposedSource(OmniSource):
 
 
 def open_source(settings: OmniModelConfig) -> OmniSource:
-    is_export = settings.source and Path(settings.source, COMPOSITION_FILE).expanduser().is_file()
+    is_export = settings.source and user_path(Path(settings.source, COMPOSITION_FILE)).is_file()
     is_nemotron = not is_export and ModelSource(settings).config.model_type == NEMOTRON_OMNI
     return NemotronSource(settings) if is_nemotron else ComposedSource(settings)

@@ -6,6 +6,7 @@ from typing import Any
 
 from bridge.errors import ModelError
 from bridge.models.vlm.config import VIDEO_SETTINGS, MediaDataConfig
+from bridge.settings import user_path
 from bridge.training.config import ModelConfig
 from bridge.training.versioned import read_versioned, write_versioned
 
@@ -20,7 +21,7 @@ def save_video_settings(data: MediaDataConfig, folder: Path) -> None:
 
 
 def saved_video_settings(model: ModelConfig) -> dict[str, Any]:
-    file = Path(str(model.source), MEDIA_FILE).expanduser()
+    file = user_path(Path(str(model.source), MEDIA_FILE))
     return read_versioned(file, FORMAT, ModelError) if file.is_file() else {}
 
 

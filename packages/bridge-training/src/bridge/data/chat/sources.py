@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from bridge.data.config import DataConfig
 from bridge.errors import ConfigError, did_you_mean
+from bridge.settings import user_path
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -39,7 +40,7 @@ def chat_template_source(tokenizer: "PreTrainedTokenizerFast", config: DataConfi
         if tokenizer.chat_template is None:
             return PLAIN_TEMPLATE
         return tokenizer.get_chat_template(tools=[] if tools else None)
-    path = Path(config.chat_template).expanduser()
+    path = user_path(config.chat_template)
     if config.chat_template in NAMED_TEMPLATES and not path.is_file():
         return _named_template(config.chat_template, tokenizer)
     try:

@@ -47,6 +47,17 @@ def _as_record(header: list[str], cells: list[str]) -> FlatRow | BadRowError:
     )
 
 
+def _with_prose_joined(cells: list[str]) -> list[str]:
+    """In a file that does not pad its delimiters, a comma that a space follows is part of a sentence."""
+    joined = cells[:1]
+    for cell in cells[1:]:
+        if cell.startswith(" ") and joined[-1]:
+            joined[-1] += f",{cell}"
+        else:
+            joined.append(cell)
+    return joined
+
+
 def _swallows_rows(cells: list[str], width: int) -> bool:
     """Whether a TSV record is just as well several rows, between two quotes that were meant as text."""
     lines = "\t".join(cells).replace("\r\n", "\n").replace("\r", "\n").split("\n")
@@ -74,6 +85,7 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterator[Row]:
     names = [plain_name(name) for name in header if name.strip()]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise DataError(f"{path}, line {skipped + 1}: two columns are named {repeated[0]!r}. Rename one.")
+    has_noted_prose = False
     while True:
         number = skipped + reader.line_num + 1
         try:
@@ -92,5 +104,11 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterator[Row]:
                 f"{path}, line {number}: a quote opens a cell that runs on to line {last_line}, but each of those "
                 "lines looks like a row. Put such cells in quotes, and double the quotes inside them."
             )
+        has_surplus = any(cell.strip() for cell in cells[len(header) :])
+        if has_surplus and delimiter == "," and len(joined := _with_prose_joined(cells)) == len(header):
+            cells = joined
+            if not has_noted_prose:
+                options.notify(f"{path}: in rows with too many cells, such as line {number}, ', ' was read as text")
+            has_noted_prose = True
         if any(cell.strip() for cell in cells):
             yield Row(number, _as_record(header, cells))

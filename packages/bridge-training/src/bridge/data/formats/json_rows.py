@@ -117,10 +117,10 @@ def _numbered_rows(chunks: Iterable[str], path: Path, options: ReadOptions) -> I
         for offset, token in tokens:
             if token == "\ufeff":
                 continue
-            is_array = token == "["
-            values = (
-                _array_rows(_items(tokens), options) if is_array else [_parsed(_value_text((offset, token), tokens))]
-            )
+            if token == "[":
+                values = _array_rows(_items(tokens), options)
+            else:
+                values = iter([_parsed(_value_text((offset, token), tokens))])
             for value in values:
                 yield Row(Position(number), value)
                 number += 1

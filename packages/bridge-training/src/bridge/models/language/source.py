@@ -20,6 +20,7 @@ from bridge.models.language.architecture import Architecture
 from bridge.models.language.families import Family, find_family
 from bridge.nn.seeding import seeded
 from bridge.nn.weights import StoredWeights
+from bridge.settings import user_path
 from bridge.training.config import ModelConfig
 
 GENERATION_FILE = "generation_config.json"
@@ -42,7 +43,7 @@ class ModelSource:
     def __init__(self, settings: ModelConfig) -> None:
         if settings.source is None:
             raise ConfigError("model.source is not set. Add model.source=NAME_OR_FOLDER.")
-        self.settings, path = settings, Path(settings.source).expanduser()
+        self.settings, path = settings, user_path(settings.source)
         if path.is_dir() and not (path / "config.json").is_file():
             hint = " To start from a run, export it first." if (path / "run.json").exists() else ""
             hint = " For an adapter, use lora.adapter." if (path / "adapter_config.json").exists() else hint

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from bridge.errors import CheckpointError
+from bridge.settings import user_path
 from bridge.training.versioned import read_versioned
 
 RUN_FORMAT = 1
@@ -83,7 +84,7 @@ def step_of(checkpoint: Path) -> int | None:
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = user_path(path)
         self.marker = self.path / "run.json"
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"

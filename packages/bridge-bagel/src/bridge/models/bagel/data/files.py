@@ -25,6 +25,7 @@ from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, BadRowError, ReadO
 from bridge.data.sources import File, held_out_notices
 from bridge.errors import DataError, some_of
 from bridge.models.bagel.config import GroupConfig
+from bridge.settings import user_path
 
 IMAGE_COLUMNS = ("image", "images", "image_list", "file_name")
 MAX_ROW_GROUP_BYTES = 4 << 30
@@ -82,7 +83,7 @@ def _listed(files: list[Path], listing: Path, notices: list[str]) -> list[Path]:
 
 def find_files(group: GroupConfig, validation: bool, notices: list[str]) -> list[Path]:
     """In a fixed order. Each is a file of rows, or an image with its caption beside it."""
-    path = Path(group.path).expanduser()
+    path = user_path(group.path)
     if "://" in group.path or group.subset:
         raise DataError(f"{group.path}: BAGEL reads local files only. Download the data and give its path.")
     if (path / ENERGON_FOLDER).is_dir():
@@ -101,7 +102,7 @@ def find_files(group: GroupConfig, validation: bool, notices: list[str]) -> list
     accounted = {*files, *(file.with_suffix(".txt") for file in files if _is_image(file))}
     if others := [file.name for file in found if file not in accounted and file.suffix.lower() not in companions]:
         notices.append(f"{path}: not read as rows: {some_of(others)}")
-    files = _listed(files, Path(group.parquet_info).expanduser(), notices) if group.parquet_info else files
+    files = _listed(files, user_path(group.parquet_info), notices) if group.parquet_info else files
     if not files:
         raise DataError(f"{path} matches no Parquet, tar, JSON Lines or CSV file, and no images with captions.")
     notices += [] if validation else held_out_notices(path, [file for file in files if not _is_image(file)])

@@ -26,6 +26,7 @@ from bridge.errors import DataError
 from bridge.models.bagel.config import BagelDataConfig, GroupConfig
 from bridge.models.bagel.data.files import IMAGE_COLUMNS, RawRow, files_read, find_files, read_rows
 from bridge.models.bagel.data.records import CAPTION_COLUMNS, Checked, Record, pictures_of, recognise
+from bridge.settings import user_path
 
 # Part of the cache key: raise it with any change to what a row becomes.
 INDEX_VERSION = 2
@@ -53,7 +54,7 @@ class Index:
         """Stops at more than `budget` bad rows."""
         self._data, self._budget, self.notices = data, budget, list[str]()
         self._files = find_files(group, validation, self.notices)
-        self._images = Path(group.images).expanduser() if group.images else None
+        self._images = user_path(group.images) if group.images else None
         states = [[str(file), cache.file_state(str(file.absolute()))] for file in files_read(self._files)]
         described = [INDEX_VERSION, states, self._images and str(self._images.absolute()), data.encoding]
         self._folder = cache.folder_for("bagel", described)
