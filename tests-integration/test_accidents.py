@@ -19,6 +19,7 @@ from harness.runs import column, read_metrics
 from release import kills
 
 ENDLESS = {"train.steps": 100_000, "checkpoint.every": None, "optimizer.schedule": "constant"}
+OFFLINE = "import huggingface_hub.constants; huggingface_hub.constants.HF_HUB_OFFLINE = True; "
 UNDER_NOHUP = """
 import signal
 from bridge.training.cli import main
@@ -218,6 +219,16 @@ def test_wandb_failing_ends_nothing(configure):
     assert training.folder.saved_steps() == [3]
 
 
+@pytest.mark.slow
+def test_a_preview_that_cannot_be_written_ends_nothing(tmp_path):
+    shown = {"train.preview": ["a red square"], "train.preview_every": 1, "sample.steps": 1}
+    takes_its_place = "previews = state.folder.path / 'previews'; previews.rename(f'{previews}-gone'); previews.touch()"
+    with Training(tiny_config("flux", tmp_path / "run", shown), program=with_callback(takes_its_place)) as training:
+        assert training.finish() == 0
+    assert training.output.count("Warning: Cannot log to previews/") == 1
+    assert training.folder.saved_steps() == [3]
+
+
 def test_metrics_survive_an_editor_and_a_finished_run_says_only_that(configure, run):
     config = configure()
     before = run(config)
@@ -249,6 +260,29 @@ def test_an_export_has_the_modes_that_the_umask_gives(configure, run, tmp_path):
     umask = "import os; from bridge.training.cli import main; os.umask(0o027); main()"
     assert run_forked(["-c", umask, "export", config.output, tmp_path / "export"]).returncode == 0
     assert {path.stat().st_mode & 0o777 for path in (tmp_path / "export").iterdir()} == {0o640}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train sft-tiny model.source=models/mine",
+        "train flux-tiny model.source=models/mine",
+        "generate models/mine --prompt a",
+        pytest.param("train vlm-tiny model.source=models/mine", marks=pytest.mark.slow),
+        pytest.param("train omni-tiny model.source=models/mine", marks=pytest.mark.slow),
+        pytest.param("train bagel-tiny model.source=models/mine", marks=pytest.mark.slow),
+    ],
+)
+def test_a_missing_model_folder_is_not_blamed_on_the_network(tmp_path, command):
+    ended = run_forked(["-c", f"{OFFLINE}from bridge.training.cli import main; main()", *command.split()], cwd=tmp_path)
+    assert (ended.returncode, ended.stderr.count("Error: ")) == (2, 1)
+    assert f"There is no folder {tmp_path}/models/mine," in ended.stderr
+
+
+def test_the_builders_name_a_missing_model_folder_too(tmp_path):
+    imports = "from bridge.builders import build_model; from bridge.builders.configs import ModelParams; "
+    ended = run_forked(["-c", f"{OFFLINE}{imports}build_model(ModelParams(model_name='models/mine'))"], cwd=tmp_path)
+    assert f"There is no folder {tmp_path}/models/mine," in ended.stderr
 
 
 def test_the_sweep_of_kills_runs(capsys):

@@ -91,6 +91,20 @@ def test_a_late_rank_is_not_taken_for_dead(configure, run, srun, late):
     assert column(read_metrics(config.output)) == column(run(configure(), 2))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_launcher_may_be_a_minute_late(configure, run, srun, need_devices, tmp_path, late):
+    """With the watchdog's own limits."""
+    need_devices(4)
+    config = configure()
+    lazy = {"TORCH_GLOO_LAZY_INIT": "1"}
+    early = srun(1 - late, config, ranks=2, variables=lazy)
+    time.sleep(60)
+    assert srun(late, config, ranks=2, variables=lazy).finish() == early.finish() == 0
+    assert all(any((tmp_path / f"node-{task}/cache").rglob("tokens")) for task in (0, 1))
+    assert column(read_metrics(config.output)) == column(run(configure(), 4))
+
+
 @pytest.mark.parametrize("lacking", [0, 1])
 def test_a_file_that_one_node_lacks_ends_both_at_once(configure, srun, tmp_path, lacking):
     config = configure()

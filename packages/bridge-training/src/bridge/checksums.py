@@ -30,7 +30,7 @@ def checksum(*parts: Buffer) -> int:
 
 def _file_checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, new_hash).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, new_hash).hexdigest()
 
 
 def _content_checksum(content: dict[str, Any]) -> str:

@@ -117,7 +117,8 @@ class TelemetryCallback(TrainerCallback):
             "peak_gpu_bytes": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None,
         }
         if self._output_dir:
-            write_atomically(_rank_file(self._output_dir, "telemetry", ".json"), json.dumps(summary, indent=2))
+            with Outage(self._output_dir).tolerated():
+                write_atomically(_rank_file(self._output_dir, "telemetry", ".json"), json.dumps(summary, indent=2))
 
 
 def _mfu(config: TrainingConfig, model: nn.Module) -> list[TrainerCallback]:

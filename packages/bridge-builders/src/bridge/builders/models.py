@@ -50,7 +50,7 @@ def _override(config: Any, values: dict[str, Any], place: str) -> None:
         elif key in config.sub_configs and isinstance(value, dict):
             _override(getattr(config, key), value, f"{place}.{key}")
         else:
-            with loading("config", place):
+            with loading("config", place, may_be_on_hub=False):
                 setattr(config, key, value)
     if "num_hidden_layers" in values and "layer_types" in vars(config) and "layer_types" not in values:
         config.layer_types = config.layer_types and config.layer_types[: config.num_hidden_layers]
@@ -108,7 +108,7 @@ def _custom_model(params: ModelParams, peft_params: PeftParams | None, arguments
     kind = str(stored.get("model_type")) if stored else name
     if not REGISTRY.contains(kind, RegistryType.MODEL):
         raise UnusableModelError(f"{name} holds a custom model of the class {kind}. Register that class first.")
-    with loading("model", name):
+    with loading("model", name, may_be_on_hub=False):
         arguments = (stored["init_kwargs"] if stored else {}) | params.model_kwargs | arguments
         model: nn.Module = REGISTRY[kind, RegistryType.MODEL](**arguments)
         if params.load_pretrained_weights:

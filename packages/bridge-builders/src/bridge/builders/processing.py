@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
+from bridge.assembly.files import why_not_loaded
 from bridge.builders.configs import ModelParams
 from bridge.builders.errors import OumiConfigError, UnusableModelError, warn
 from bridge.builders.families import Defaults, defaults_of
@@ -23,7 +24,7 @@ def located(name: str) -> str:
 
 
 @contextmanager
-def loading(what: str, name: str) -> Iterator[None]:
+def loading(what: str, name: str, may_be_on_hub: bool = True) -> Iterator[None]:
     try:
         yield
     except (UserError, ImportError):
@@ -33,7 +34,8 @@ def loading(what: str, name: str) -> Iterator[None]:
             raise UnusableModelError(
                 f"{name} needs its own Python code to run. If you trust it, set model.trust_remote_code=true."
             ) from None
-        raise UnusableModelError(f"Cannot load the {what} of {name}. {' '.join(str(error).split())[:400]}") from error
+        reason = why_not_loaded(error, name if may_be_on_hub else None)
+        raise UnusableModelError(f"Cannot load the {what} of {name}. {reason}") from error
 
 
 def _choose_pad_token(tokenizer: Any, params: ModelParams, defaults: Defaults, notify: Callable[[str], None]) -> None:

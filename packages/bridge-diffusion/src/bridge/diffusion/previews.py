@@ -38,6 +38,7 @@ class Previews(Callback):
     def __init__(self, sampler: Sampler, prompts: list[str], captions: dict[str, Caption], every: int | None) -> None:
         self._sampler, self._negative, self._every = sampler, captions[sampler.negative_prompt], every
         self._prompts = [(prompt, captions[prompt]) for prompt in prompts]
+        self._outage = Outage("previews/")
 
     def _predict(
         self, state: GlobalState, latents: Tensor, timestep: Tensor, caption: Caption, guidance: float
@@ -61,12 +62,13 @@ class Previews(Callback):
             is_sampling = state.runtime.groups.dp.rank() == 0
             predict = partial(self._predict, state)
             latents = self._sampler.denoise(predict, caption, self._negative, seed=0) if is_sampling else None
-            with state.runtime.together(), state.folder.writing():
+            with state.runtime.together():
                 if state.runtime.is_main and latents is not None:
                     self._publish(state, number, prompt, self._sampler.frames(latents))
         torch.cuda.empty_cache()  # the decoder's blocks fit nothing that training allocates
 
     def _publish(self, state: GlobalState, number: int, prompt: str, frames: Tensor) -> None:
         path = state.folder.path / "previews" / f"step-{state.step}-{number}.{'gif' if len(frames) > 1 else 'png'}"
-        write_sample(frames, path, self._sampler.options.fps or 1)
-        log_picture(state, f"preview/{number}", path, prompt)
+        with self._outage.tolerated():
+            write_sample(frames, path, self._sampler.options.fps or 1)
+            log_picture(state, f"preview/{number}", path, prompt)

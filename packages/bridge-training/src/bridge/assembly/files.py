@@ -15,8 +15,21 @@ from bridge.errors import ModelError, UserError, some_of
 from bridge.nn.weights import StoredWeights
 
 
+def folder_hint(source: str) -> str:
+    """A sentence to add if `source` is no folder. A mistyped `models/mine` is also a Hub name, and fails as one."""
+    folder = Path(source).expanduser().absolute()
+    return "" if folder.is_dir() else f" There is no folder {folder}, so that was taken for a Hub name."
+
+
+def why_not_loaded(error: Exception, source: str | None) -> str:
+    """A library's reason, on one line. `source` is the folder or Hub name that it was given, if any."""
+    reason = " ".join(str(error).split())[:400]
+    hint = folder_hint(source) if source and isinstance(error, OSError) else ""
+    return f"{hint} {reason}".strip()
+
+
 @contextmanager
-def loading(key: str, what: str, place: object, may_have_code: bool = False) -> Iterator[None]:
+def loading(key: str, what: str, place: "str | ModelFiles", may_have_code: bool = False) -> Iterator[None]:
     """Turns a library's failure into one message. `may_have_code` says that `model.trust_remote_code` applies."""
     try:
         yield
@@ -28,8 +41,8 @@ def loading(key: str, what: str, place: object, may_have_code: bool = False) -> 
                 f"{place} needs its own Python code to run. If you trust it, set model.trust_remote_code=true "
                 "(--trust-remote-code for export and generate)."
             ) from None
-        reason = " ".join(str(error).split())[:400]
-        raise ModelError(f"{key}: cannot load {what} of {place}. {reason}") from None
+        source = place.source if isinstance(place, ModelFiles) else place
+        raise ModelError(f"{key}: cannot load {what} of {place}. {why_not_loaded(error, source)}") from None
 
 
 @dataclass(frozen=True)
@@ -69,7 +82,7 @@ class ModelFiles:
 
     def json(self, name: str) -> dict[str, Any]:
         if (path := self.file(name)) is None:
-            raise ModelError(f"{self.key}: {self} has no {name}.")
+            raise ModelError(f"{self.key}: {self} has no {name}.{folder_hint(self.source)}")
         with self.loading(name):
             return {**json.loads(path.read_bytes())}
 

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
+from bridge.assembly.files import folder_hint
 from bridge.diffusion.autoencoder import ImageAutoencoder
 from bridge.diffusion.components import Component
 from bridge.errors import ConfigError, ModelError
@@ -50,8 +51,9 @@ class BagelSource:
             raise ConfigError(f"model.vit: {self.files} is a BAGEL checkpoint, and has its own ViT. Unset model.vit.")
         if not self.is_checkpoint and not settings.vit:
             raise ModelError(
-                f"model.source: {self.files} has no {LLM_CONFIG}, so it is no BAGEL checkpoint. To build a BAGEL on "
-                "a plain decoder, also set model.vit and model.vae. To start from a run, export it first."
+                f"model.source: {self.files} has no {LLM_CONFIG}, so it is no BAGEL checkpoint."
+                f"{folder_hint(self.files.source)} To build a BAGEL on a plain decoder, also set model.vit and "
+                "model.vae. To start from a run, export it first."
             )
         self._vit_files = Component(settings.vit, key="model.vit") if settings.vit else self.files
 

@@ -7,6 +7,7 @@ import io
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -45,6 +46,10 @@ class _FileWriter(FileWriter):
 
 class EventWriter(SummaryWriter):
     """Writes at each `flush`. Hides what an interrupted run logged from `first_step` on."""
+
+    # torch leaves these unannotated, and first sets them to None.
+    file_writer: Any
+    all_writers: Any
 
     def __init__(self, folder: Path, first_step: int) -> None:
         self._events = _FileWriter(folder)
