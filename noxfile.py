@@ -97,6 +97,12 @@ def damage(session: nox.Session) -> None:
 
 
 @nox.session
+def models(session: nox.Session) -> None:
+    """Trains a toy of every causal model type in transformers, or of the types given, against a plain loop."""
+    tool(session, "release.model_types", *session.posargs, OMP_NUM_THREADS="1")
+
+
+@nox.session
 def bump(session: nox.Session) -> None:
     """`nox -s bump -- PACKAGE VERSION`: sets one package's version and builds it."""
     tool(session, "release.bump", *session.posargs)

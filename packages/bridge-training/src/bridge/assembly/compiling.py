@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx.experimental import _config as shape_settings
+from torch.fx.experimental import _config
 
 from bridge.nn.compiling import INDUCTOR_OPTIONS
 from bridge.training.console import say
@@ -17,6 +17,7 @@ _DYNAMO_SETTINGS = {
     # Otherwise a layer with an adapter could be given the code of a layer without one.
     "skip_nnmodule_hook_guards": False,
 }
+_shape_settings: Any = _config  # torch turns the module into an object that can be patched
 
 
 class _Compiler:
@@ -35,7 +36,7 @@ class _Compiler:
                 return eager(*args, **kwargs)
             try:
                 # Without the second setting, a pack as long as the model is wide would tie the two sizes together.
-                with torch._dynamo.config.patch(_DYNAMO_SETTINGS), shape_settings.patch(use_duck_shape=False):
+                with torch._dynamo.config.patch(_DYNAMO_SETTINGS), _shape_settings.patch(use_duck_shape=False):
                     return compiled(*args, **kwargs)
             except torch._dynamo.exc.TorchDynamoException as error:
                 self.has_failed = True

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -24,6 +24,11 @@ def compiled_kernels(enabled: bool) -> Iterator[None]:
 
 def are_kernels_compiled() -> bool:
     return _enabled
+
+
+def uncompiled[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """Compiled blocks step out of their graph to call this function."""
+    return cast(Callable[P, R], torch.compiler.disable(function))
 
 
 def fused[**P, R](token_arguments: int) -> Callable[[Callable[P, R]], Callable[P, R]]:

@@ -42,7 +42,7 @@ class _PartWeights:
     def read(self, piece: Piece) -> Tensor | None:
         part, name = _split(piece.name)
         weights = self.parts[part]
-        return weights and weights.read(replace(piece, name=name))
+        return None if weights is None else weights.read(replace(piece, name=name))
 
 
 class OmniSpec(ModelSpec):

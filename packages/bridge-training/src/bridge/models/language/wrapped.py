@@ -17,13 +17,14 @@ from bridge.models.language.as_is.passes import run_model
 from bridge.models.language.as_is.probe import Abilities
 from bridge.models.language.as_is.rows import RowBatch, current_rows
 from bridge.models.language.pack import Pack
+from bridge.nn.compiling import uncompiled
 from bridge.nn.loss import Vocabulary, summed_loss, token_losses
 from bridge.nn.segments import Segments
 from bridge.nn.single_stage import SingleStage
 
 
-@torch.compiler.disable
-def _uncompiled(module: Any, *args: Any, **kwargs: Any) -> Any:
+@uncompiled
+def _eager_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs)
 
 
@@ -40,7 +41,7 @@ class WrappedModel(SingleStage):
         for name, module in model.named_modules():
             # The number of tokens that each expert gets differs with every pack.
             if name.endswith(".experts") and "forward" not in vars(module):
-                module.forward = MethodType(_uncompiled, module)
+                module.forward = MethodType(_eager_forward, module)
 
     def real_values(self, like: Tensor) -> Callable[[Tensor], Tensor]:
         """For inspection: how to cut the padding from one of the current batch's tensors, in the usual shapes."""

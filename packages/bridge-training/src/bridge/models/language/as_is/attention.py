@@ -16,8 +16,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from bridge.models.language.as_is.passes import decoder_of
-from bridge.models.language.as_is.rows import NotPackableError, current_rows
+from bridge.models.language.as_is.rows import NotPackableError, OwnMasksError, current_rows
 from bridge.nn.attention import attend, masked_attention
+from bridge.nn.compiling import uncompiled
 from bridge.nn.scoring import Scoring
 from bridge.nn.segments import Segments
 
@@ -56,8 +57,15 @@ def _mask(
     device: Any = "cpu",
     **_: Any,
 ) -> Tensor:
-    options = {"mask_function": mask_function, "allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
-    rule = _Rule(partial(sdpa_mask, batch_size=batch_size, **options), is_plain=allow_is_causal_skip)
+    dense = partial(
+        sdpa_mask,
+        batch_size=batch_size,
+        mask_function=mask_function,
+        allow_is_causal_skip=False,
+        use_vmap=use_vmap,
+        device=device,
+    )
+    rule = _Rule(dense, is_plain=allow_is_causal_skip)
     if rule.is_plain and local_size is not None:
         # The first token of a chunk does not see the one before it, and in a sliding window it does.
         line, query, key = torch.tensor([0, local_size, local_size - 1])
@@ -68,6 +76,12 @@ def _mask(
     carrier = torch.zeros(1, 1, 1, 1, device=device)
     setattr(carrier, _RULE, rule)
     return carrier
+
+
+def _rule_of(mask: Tensor | None) -> _Rule | None:
+    """Gemma 4 hands on a slice of the mask that keeps every query."""
+    sliced = getattr(mask, "_base", None)
+    return getattr(mask if sliced is None else sliced, _RULE, None)
 
 
 def _in_chunks(lengths: tuple[int, ...], chunk: int) -> list[int]:
@@ -81,7 +95,7 @@ def _require_known(further: dict[str, Any]) -> None:
             raise NotPackableError(f"its attention takes {name}, which Bridge's does not")
 
 
-@torch.compiler.disable
+@uncompiled
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -96,9 +110,9 @@ def _attention(
     **further: Any,
 ) -> tuple[Tensor, None]:
     """From [lines, heads, tokens, size] to [lines, tokens, heads, size]."""
-    rule: _Rule | None = getattr(attention_mask, _RULE, None)
+    rule = _rule_of(attention_mask)
     if rule is None or key.shape[2] != query.shape[2]:
-        raise NotPackableError("its layers make their own attention masks")
+        raise OwnMasksError("its layers make their own attention masks")
     _require_known(further)
     lines, _, width, _ = query.shape
     rows = current_rows()
@@ -116,11 +130,12 @@ def _attention(
     if rows and not packed and not rule.is_plain:
         raise NotPackableError("a layer that restarts at each row has a mask that is not causal")
     outputs = []
-    by_row = zip(*(x.split(segments.lengths) for x in (query, key, value)), strict=True)
-    for number, (start, row) in enumerate(zip(accumulate(segments.lengths, initial=0), by_row, strict=False)):
-        masks = rule.visible(start if packed else 0, segments.lengths[number])
+    queries, keys, values = (x.split(segments.lengths) for x in (query, key, value))
+    starts = list(accumulate(segments.lengths, initial=0))
+    for number, length in enumerate(segments.lengths):
+        masks = rule.visible(starts[number] if packed else 0, length)
         visible = masks[0 if packed or rule.is_plain else number]
-        outputs.append(masked_attention(*row, visible, scoring, dropout))
+        outputs.append(masked_attention(queries[number], keys[number], values[number], visible, scoring, dropout))
     return torch.cat(outputs).unflatten(0, (lines, width)), None
 
 
@@ -131,6 +146,6 @@ AttentionMaskInterface.register(NAME, _mask)
 def use_bridge_attention(model: Any) -> None:
     """In the decoder and wherever its masks are made. Towers keep their own."""
     for module in (model, model.base_model, *decoder_of(model).modules()):
-        config = getattr(module, "config", None)
+        config: Any = getattr(module, "config", None)
         if hasattr(config, "_attn_implementation_internal"):  # the public setter would reach the towers too
             config._attn_implementation_internal = NAME

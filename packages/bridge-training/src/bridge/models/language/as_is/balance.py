@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from bridge.models.language.as_is.passes import decoder_of, size_of
 from bridge.models.language.as_is.rows import current_rows
 from bridge.nn.balance import choice_counts, imbalance
+from bridge.nn.compiling import uncompiled
 from bridge.nn.segments import Segments
 
 
@@ -40,7 +41,7 @@ def router_logits(module: Any, output: Any) -> Tensor:
     return logits.flatten(0, -2)
 
 
-@torch.compiler.disable
+@uncompiled
 def _add_imbalance(module: Any, inputs: Any, output: Any) -> None:
     rows = current_rows()
     if rows is None or rows.weights is None:

@@ -15,7 +15,7 @@ from bridge.models.language.as_is.attention import use_bridge_attention
 from bridge.models.language.as_is.balance import balance_weight, watch_routers
 from bridge.models.language.as_is.passes import decoder_of, run_model
 from bridge.models.language.as_is.restarts import restart_at_each_row
-from bridge.models.language.as_is.rows import NotPackableError, RowBatch
+from bridge.models.language.as_is.rows import NotPackableError, OwnMasksError, RowBatch
 from bridge.models.language.as_is.stand_in import SampledProducts, stand_in_for
 from bridge.nn.loss import Finish
 from bridge.nn.scoring import soft_capped
@@ -185,14 +185,18 @@ def pack(model: Any, abilities: Abilities) -> None:
     restart_at_each_row(model, abilities.restarted)
 
 
-def _packing_problem(model: Any, abilities: Abilities, examples: Examples, apart: list[Tensor]) -> str:
+def _try_packing(model: Any, padded: Abilities, examples: Examples, apart: list[Tensor]) -> Abilities:
     try:
-        pack(model, abilities)
-        return "" if _agree(examples.together(model, True), apart) else "packed rows give other results than rows apart"
+        pack(model, padded)
+        if _agree(examples.together(model, True), apart):
+            return replace(padded, batching="packed")
+        return replace(padded, reason="packed rows give other results than rows apart")
+    except OwnMasksError as error:
+        return replace(padded, batching="alone", reason=str(error))
     except NotPackableError as error:
-        return str(error)
+        return replace(padded, reason=str(error))
     except Exception as error:  # whatever a model's own code raises when it meets a pack
-        return f"it fails on a pack ({_described(error)})"
+        return replace(padded, reason=f"it fails on a pack ({_described(error)})")
 
 
 def _probe_once(model: Any) -> Abilities | None:
@@ -209,8 +213,7 @@ def _probe_once(model: Any) -> Abilities | None:
         finish=_find_finish(model, examples),
         has_routers=_has_routers(model, examples),
     )
-    problem = _packing_problem(model, found, examples, apart)
-    return replace(found, reason=problem) if problem else replace(found, batching="packed")
+    return _try_packing(model, found, examples, apart)
 
 
 def _stand_ins(model: Any) -> Iterator[Any]:
@@ -259,15 +262,16 @@ def probe_with_media(model: Any, abilities: Abilities, make_examples: Callable[[
     """A model that packs text must also place the images of several rows, and number their tokens."""
     if abilities.batching != "packed":
         return abilities
+    padded = replace(abilities, batching="padded")
     try:
         examples = make_examples()
         with seeded(0):
             for stand_in in _stand_ins(model):
                 _run_first_blocks_only(stand_in)
                 with SampledProducts():
-                    problem = _packing_problem(stand_in, abilities, examples, examples.apart(stand_in))
-                if not problem:
-                    return abilities
+                    found = _try_packing(stand_in, padded, examples, examples.apart(stand_in))
+                if found.batching == "packed":
+                    return found
     except Exception as error:
-        problem = f"it could not be probed ({_described(error)})"
-    return replace(abilities, batching="padded", reason=f"with images, {problem}")
+        found = replace(padded, reason=f"it could not be probed ({_described(error)})")
+    return replace(found, reason=f"with images, {found.reason}")

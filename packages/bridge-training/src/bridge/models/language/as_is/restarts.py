@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from bridge.models.language.as_is.rows import RowBatch, current_rows, passing
+from bridge.nn.compiling import uncompiled
 from bridge.nn.segments import similar_lengths
 
 
-@torch.compiler.disable
+@uncompiled
 def _row_by_row(module: Any, *args: Any, **kwargs: Any) -> Any:
     pack = current_rows()
     if pack is None or pack.segments is None or len(pack.lengths) == 1:

@@ -15,6 +15,10 @@ class NotPackableError(Exception):
     """Completes the sentence "The model is padded, since ..."."""
 
 
+class OwnMasksError(NotPackableError):
+    """Such layers often keep a query's best keys. In rows longer than the probe's, padding changes that choice."""
+
+
 @dataclass(frozen=True)
 class RowBatch:
     """Packed rows lie end to end, in a batch of one line. Otherwise each has a line, padded on the right."""

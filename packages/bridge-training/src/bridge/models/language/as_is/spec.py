@@ -139,7 +139,8 @@ class AsIsSpec(DecoderSpec):
         if self.is_packed:
             notices.append(f"{kind} runs in transformers, packed, with Bridge's attention")
         else:
-            notices.append(f"{kind} runs in transformers, padded rather than packed, since {self.abilities.reason}")
+            how = "padded" if self.abilities.batching == "padded" else "one row at a time"
+            notices.append(f"{kind} runs in transformers, {how} rather than packed, since {self.abilities.reason}")
         if self.architecture.moe and not self.balances_experts:
             has_weight = getattr(self.source.config.get_text_config(), "router_aux_loss_coef", None)
             cause = "its routers' logits were not found" if has_weight else "its config sets no router_aux_loss_coef"
