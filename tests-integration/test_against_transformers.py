@@ -39,8 +39,9 @@ def test_five_steps_match_a_plain_loop_and_the_export_is_the_trained_model(confi
     assert sixth["loss"] == pytest.approx(total.item() / sixth["label_tokens"], abs=1e-4)
 
 
-def test_load_balancing_is_transformers_loss_for_each_row_and_layer(configure, run):
-    config = configure({"train.steps": 1}, model="mixtral")
+@pytest.mark.parametrize("backend", [None, "transformers"])
+def test_load_balancing_is_transformers_loss_for_each_row_and_layer(configure, run, backend):
+    config = configure({"train.steps": 1, "model.backend": backend}, model="mixtral")
     (step,), (rows,), model = run(config), chatml_batches(config), load_plainly(config.model.source)
     loss = balance = 0
     for row in rows:

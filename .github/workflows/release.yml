@@ -20,7 +20,7 @@ jobs:
         with:
           persist-credentials: false
       - uses: astral-sh/setup-uv@v7
-      - run: uv run nox -s slow
+      - run: uv run nox -s slow models
 
   bf16:
     runs-on: ubuntu-latest

@@ -38,11 +38,11 @@ def bridge_settings(job: Job) -> dict[str, Any]:
     }
 
 
-def run_bridge(job: Job) -> Timing:
+def run_bridge(job: Job, backend: str | None = None) -> Timing:
     from bridge.training.recipes import load_config
 
     with tempfile.TemporaryDirectory() as scratch:
-        return time_bridge(load_config("sft", bridge_settings(job) | {"output": scratch}))
+        return time_bridge(load_config("sft", bridge_settings(job) | {"output": scratch, "model.backend": backend}))
 
 
 def run_trl(job: Job, fastest: bool = False, liger: bool = False) -> Timing:

@@ -37,14 +37,18 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rows", type=int, default=16, help="per step")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16" if is_fast_at_bf16() else "fp32")
     parser.add_argument("--lora", type=int, metavar="RANK", help="train adapters, with PEFT in TRL")
+    parser.add_argument("--without-peers", action="store_true", help="compare only Bridge's two routes")
     options = parser.parse_args(arguments)
 
     with tempfile.TemporaryDirectory() as scratch:
         write_rows(options, rows := Path(scratch, "rows.jsonl"))
         job = Job(options.model, rows, options.steps, options.rows, options.precision, options.lora)
         rate = isolated(product_rate, options.precision)
-        results = {"Bridge": isolated(run_bridge, job), "TRL": isolated(run_trl, job)}
-        results["TRL at its fastest"] = isolated(run_trl, job, True)
+        results = {"Bridge": isolated(run_bridge, job)}
+        results["Bridge, on transformers' layers"] = isolated(run_bridge, job, "transformers")
+        if not options.without_peers:
+            results["TRL"] = isolated(run_trl, job)
+            results["TRL at its fastest"] = isolated(run_trl, job, True)
 
     bridge = results["Bridge"]
     limit = rate * bridge.tokens_per_second / bridge.rate(bridge.flops)

@@ -62,6 +62,8 @@ _OWN: dict[str, dict[str, Any]] = {
     "ministral": {"head_dim": 16},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
+    # Its gains are divided by this. With the default, transformers' own two attentions part after two steps.
+    "dory": {"initializer_range": 0.5},
     "dots1": {"n_shared_experts": 1},
     "bailing_hybrid": {"n_group": 1},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
@@ -103,9 +105,9 @@ def small_settings(config: Any, tokenizer: Any) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def write_toy(folder: Path, model_type: str, **changes: Any) -> Path:
+def write_toy(folder: Path, model_type: str, tokenizer: Any = None, **changes: Any) -> Path:
     """In the class that its releases name: a model with a vision tower keeps it."""
-    tokenizer = byte_tokenizer()
+    tokenizer = tokenizer or byte_tokenizer()
     settings = small_settings(transformers.AutoConfig.for_model(model_type), tokenizer)
     for key, value in changes.items():
         settings[key] = settings[key] | value if key.endswith("_config") else value
@@ -116,6 +118,10 @@ def write_toy(folder: Path, model_type: str, **changes: Any) -> Path:
         size = kind.from_config(config).num_parameters()
     if size > _MOST_PARAMETERS:
         raise ValueError(f"{size:,} parameters are left after shrinking")
-    roughened(lambda: kind.from_config(config)).save_pretrained(folder)
+    model = roughened(lambda: kind.from_config(config))
+    for name, buffer in model.named_buffers():
+        if name.endswith("diagonal_decay"):
+            buffer.tril_()  # MiniMax stores its causal mask, which noise would open
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

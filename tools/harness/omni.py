@@ -11,9 +11,8 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from bridge.models.language.tiny import byte_tokenizer
 from bridge.models.nemotron_omni.config import MediaDataConfig
-from bridge.models.nemotron_omni.tiny import PARAKEET, TEMPLATE, TOWER, save_toy
+from bridge.models.nemotron_omni.tiny import PARAKEET, TOWER, save_toy
 from bridge.models.vlm.processors import sample_video
 from bridge.training.callbacks import Callback
 from bridge.training.config import ConfigContainer
@@ -41,27 +40,6 @@ def write_tower(folder: Path, kind: str) -> Path:
         return save_toy(folder, lambda: t.WhisperForConditionalGeneration(config), t.WhisperFeatureExtractor())
     config = t.ParakeetCTCConfig(encoder_config=PARAKEET)
     return save_toy(folder, lambda: t.ParakeetForCTC(config), t.ParakeetFeatureExtractor(feature_size=128))
-
-
-def write_qwen(folder: Path) -> Path:
-    """Qwen2-VL, which takes video and numbers its positions in three dimensions."""
-    specials = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>", "<|im_start|>", "<|im_end|>"
-    template = TEMPLATE
-    for kind in ("image", "video"):
-        template = template.replace(f"<{kind}>", f"<|vision_start|><|{kind}_pad|><|vision_end|>")
-    tokenizer = byte_tokenizer(specials, chat_template=template)
-    names = "vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"
-    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
-    text = {"num_key_value_heads": 2, "vocab_size": 320, "rope_parameters": rope}
-    config = transformers.Qwen2VLConfig(
-        text_config=_LAYERS | text | {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id},
-        vision_config={"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 4},
-        **dict(zip(names, tokenizer.convert_tokens_to_ids(specials), strict=False)),
-    )
-    size = {"shortest_edge": 56 * 56, "longest_edge": 84 * 84}
-    parts = transformers.Qwen2VLImageProcessor(size=size), tokenizer, transformers.Qwen2VLVideoProcessor(size=size)
-    processor = transformers.Qwen2VLProcessor(*parts, chat_template=template)
-    return save_toy(folder, lambda: transformers.Qwen2VLForConditionalGeneration(config), processor)
 
 
 def read_chats(file: str | Path) -> list[list[dict[str, Any]]]:

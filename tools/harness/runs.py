@@ -1,7 +1,7 @@
 """Reading runs, and the plain transformers loop that they are compared with."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +49,9 @@ def load_plainly(folder: str | Path) -> Any:
 
 def row_loss(model: Any, row: dict[str, Tensor]) -> Tensor:
     """From the logits, since some classes expect labels that are already shifted."""
-    tokens = row["input_ids"]
-    logits = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+    inputs = {name: value for name, value in row.items() if name != "labels"}
+    inputs["attention_mask"] = torch.ones_like(row["input_ids"])
+    logits = model(**inputs, use_cache=False).logits
     return F.cross_entropy(logits[0, :-1].float(), row["labels"][0, 1:])
 
 
@@ -69,7 +70,7 @@ def chatml_batches(config: ConfigContainer) -> Iterator[list[dict[str, Tensor]]]
     return (rows[step * size : (step + 1) * size] for step in range(config.train.steps or 1))
 
 
-def plain_loop(model: Any, config: ConfigContainer) -> Steps:
+def plain_loop(model: Any, config: ConfigContainer, batches: Iterable[list[dict[str, Tensor]]] | None = None) -> Steps:
     """One row at a time through transformers, then `torch.optim.AdamW`."""
     settings, trainable = config.optimizer, [p for p in model.parameters() if p.requires_grad]
     groups = [
@@ -77,7 +78,7 @@ def plain_loop(model: Any, config: ConfigContainer) -> Steps:
         {"params": [p for p in trainable if p.ndim == 1], "weight_decay": 0.0},
     ]
     optimizer, steps = torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps), []
-    for rows in chatml_batches(config):
+    for rows in batches or chatml_batches(config):
         counts = [int((row["labels"] >= 0).sum()) for row in rows]
         loss = sum(row_loss(model, row) * n for row, n in zip(rows, counts, strict=True)) / sum(counts)
         loss.backward()

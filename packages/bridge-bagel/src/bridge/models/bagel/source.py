@@ -179,7 +179,9 @@ class BagelSource:
     def tensor(self, name: str) -> Tensor:
         if side := self.architecture.tables.get(name):
             return position_table(side, self.architecture.decoder.hidden_size)
-        return self.weights.read(whole(name, self.shapes[name]))
+        values = self.weights.read(whole(name, self.shapes[name]))
+        assert values is not None
+        return values
 
     def identity(self) -> dict[str, Any]:
         settings, shape = self.settings, self.architecture
