@@ -1,6 +1,7 @@
 import functools
 import gc
 import itertools
+import logging
 import os
 import re
 
@@ -65,6 +66,7 @@ def own_cache(tmp_path_factory):
 
     os.environ["BRIDGE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     silence_libraries()
+    logging.disable(logging.DEBUG)  # pytest would keep two of torch's records for every tensor that is saved
 
 
 @pytest.fixture(scope="session")

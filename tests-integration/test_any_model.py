@@ -21,6 +21,10 @@ SEQUENCES = [list(range(90)), [5, 257, 7]]
 LORA = {"lora.rank": 4, "optimizer.lr": 1e-2}
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.fixture(scope="module")
 def as_is(configure, tmp_path_factory):
     """A config for a toy of a model type."""
@@ -71,8 +75,9 @@ def test_a_model_that_is_not_packed_is_not_announced_as_compiled(as_is, run, cap
     assert "compiled" not in capsys.readouterr().out
 
 
-def test_a_model_that_sees_later_tokens_is_refused(configure, tmp_path):
-    config = configure({"model.source": write_toy(tmp_path, "bert", is_decoder=False)})
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "electra"])
+def test_a_model_that_sees_later_tokens_is_refused(configure, tmp_path, model_type):
+    config = configure({"model.source": write_toy(tmp_path, model_type, is_decoder=False)})
     with pytest.raises(ModelError, match="not a causal model"):
         create_task(config).prepare()
 
@@ -80,8 +85,9 @@ def test_a_model_that_sees_later_tokens_is_refused(configure, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "changes"),
     [
-        ("llama", {"lora.rank": 4, "lora.targets": "layers.1.mlp.up_proj", "model.recompute": True}),
-        *(pytest.param(model_type, {}, marks=pytest.mark.slow) for model_type in THIS_YEARS),
+        ("llama", {}),
+        slow("llama", {"lora.rank": 4, "lora.targets": "layers.1.mlp.up_proj", "model.recompute": True}),
+        *(slow(model_type, {}) for model_type in THIS_YEARS),
     ],
 )
 def test_compiled_equals_eager_and_later_packs_compile_nothing(as_is, run, capsys, model_type, changes):
@@ -89,7 +95,7 @@ def test_compiled_equals_eager_and_later_packs_compile_nothing(as_is, run, capsy
         def __init__(self):
             self.counts = []
 
-        def on_step_end(self, state, *_):
+        def on_step_end(self, state):
             self.counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
     changes = changes | {"train.micro_batch_tokens": 192}
@@ -100,14 +106,14 @@ def test_compiled_equals_eager_and_later_packs_compile_nothing(as_is, run, capsy
     assert_same_run(compiled, run(as_is(model_type, changes)))
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5", "gpt_oss", "gemma4"])
+@pytest.mark.parametrize("model_type", ["gemma4", slow("qwen3_5"), slow("gpt_oss")])
 def test_two_ranks_that_recompute_and_resume_equal_one(as_is, run, model_type):
     config = as_is(model_type, {"model.recompute": True})
     run(override(config, {"train.steps": 2}), ranks=2)
     assert_same_run(run(config, ranks=2), run(as_is(model_type)))
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_next", "gpt_oss", "gemma4"])
+@pytest.mark.parametrize("model_type", ["gpt_oss", slow("qwen3_next"), slow("gemma4")])
 def test_bf16_follows_fp32(as_is, run, model_type):
     narrow = run(as_is(model_type, {"model.precision": "bf16"}))
     assert column(narrow) == pytest.approx(column(run(as_is(model_type))), rel=2e-2)

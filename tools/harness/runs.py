@@ -33,8 +33,8 @@ def assert_same_run(steps: Steps, expected: Steps) -> None:
     assert column(steps, "label_tokens") == column(expected, "label_tokens")
 
 
-def stored_tensors(folder: Path) -> dict[str, Tensor]:
-    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+def stored_tensors(folder: str | Path) -> dict[str, Tensor]:
+    return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
 def load_plainly(folder: str | Path) -> Any:

@@ -26,6 +26,8 @@ from bridge.nn.segments import SHORTEST_SHARE_OF_BATCH, Segments, similar_length
 _LENGTHS = (5, 11, 7)
 # Of the largest logit. Rounding gives about a hundredth of this, and a leak between rows a hundred times it.
 _TOLERANCE = 2e-4
+# Between two passes of one shape, which add in nearly the same order.
+_SAME_SHAPE_TOLERANCE = 2e-5
 # Rounding can tip a router that is near a tie, so a model gets several stand-ins.
 _ATTEMPTS = 3
 
@@ -92,9 +94,9 @@ def _described(error: Exception) -> str:
 def sees_later_tokens(model: Any) -> bool:
     """Logits that are not finite show nothing. The first step finds those, and traces them to their source."""
     row = text_examples(model).tokens[1]
-    changed = torch.cat([row[:6], row[6:].flip(0)])
+    changed = torch.cat([row[:6], row[6:] + 1])
     first, second = (logits[:6] for logits in Examples([row, changed]).apart(model))
-    tolerance = _TOLERANCE if first.dtype == torch.float32 else 1e-2
+    tolerance = _SAME_SHAPE_TOLERANCE if first.dtype == torch.float32 else 1e-2
     return bool(first.isfinite().all()) and not _agree([first], [second], tolerance)
 
 
@@ -185,10 +187,20 @@ def pack(model: Any, abilities: Abilities) -> None:
     restart_at_each_row(model, abilities.restarted)
 
 
+def _packs_exactly(model: Any, examples: Examples, apart: list[Tensor]) -> bool:
+    """The second comparison finds a leak too faint for the first: it changes a word of the first row alone."""
+    packed = examples.together(model, is_packed=True)
+    first, *later = examples.tokens
+    reworded = replace(examples, tokens=[torch.cat([first[:-1], first[-1:] + 1]), *later])
+    if not _agree(packed, apart):
+        return False
+    return _agree(reworded.together(model, is_packed=True)[1:], packed[1:], _SAME_SHAPE_TOLERANCE)
+
+
 def _try_packing(model: Any, padded: Abilities, examples: Examples, apart: list[Tensor]) -> Abilities:
     try:
         pack(model, padded)
-        if _agree(examples.together(model, True), apart):
+        if _packs_exactly(model, examples, apart):
             return replace(padded, batching="packed")
         return replace(padded, reason="packed rows give other results than rows apart")
     except OwnMasksError as error:
@@ -208,7 +220,7 @@ def _probe_once(model: Any) -> Abilities | None:
     if sees_later_tokens(model):
         return None
     found = Abilities(
-        batching="padded" if _agree(examples.together(model, False), apart) else "alone",
+        batching="padded" if _agree(examples.together(model, is_packed=False), apart) else "alone",
         restarted=_modules_to_restart(model, examples),
         finish=_find_finish(model, examples),
         has_routers=_has_routers(model, examples),

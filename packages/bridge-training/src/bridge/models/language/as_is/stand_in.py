@@ -16,13 +16,14 @@ _SAMPLED_INPUTS, _SAMPLED_OUTPUTS = 128, 251
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.addmm.default)
 
 
-def _random_like(parameter: Tensor, generator: torch.Generator) -> Tensor:
+def _random_like(name: str, parameter: Tensor, generator: torch.Generator) -> Tensor:
     """Spread so that every layer has a clear effect on the output."""
     shape = parameter.shape
     if not parameter.is_floating_point():
         return torch.zeros(shape, dtype=parameter.dtype)
     if sum(size > 1 for size in shape) < 2:
-        return 0.5 + 0.1 * torch.randn(shape, generator=generator)
+        centre = 0.0 if name.endswith("bias") else 1.0  # a large bias would drown what the tokens contribute
+        return centre + 0.1 * torch.randn(shape, generator=generator)
     spread = min(shape[-2:], key=lambda size: (size == 1, size)) ** -0.5 / 2
     if parameter.numel() <= _LARGEST_REAL_TENSOR:
         return spread * torch.randn(shape, generator=generator)
@@ -44,7 +45,7 @@ def stand_in_for(model: Any, seed: int) -> Any:
     if not has_values:
         twin.initialize_weights()  # computes buffers such as rotary frequencies, while the parameters cost nothing
 
-    values_of = {p: nn.Parameter(_random_like(p, generator), False) for p in twin.parameters()}
+    values_of = {p: nn.Parameter(_random_like(name, p, generator), False) for name, p in twin.named_parameters()}
     for module in twin.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             module._parameters[name] = values_of[parameter]
