@@ -58,5 +58,5 @@ def test_a_nan_in_a_stored_weight_reaches_the_tracer(configure, run, toy_model, 
     weights = load_file(source / "model.safetensors")
     weights["model.layers.1.mlp.fc1.weight"][0, 0] = torch.nan
     save_file(weights, source / "model.safetensors")
-    with pytest.raises(NonFiniteError, match=r"layers\.1\.mlp\.fc1, in the forward.*not finite: weight"):
+    with pytest.raises(NonFiniteError, match=r"layers\.1\.mlp\.fc1, in the forward.*not finite: .*weight"):
         run(configure(inspected() | {"model.source": source}))
