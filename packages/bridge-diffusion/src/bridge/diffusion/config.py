@@ -148,6 +148,7 @@ class SampleConfig(Section):
 
 
 class DiffusionConfig(ConfigContainer):
+    can_add_tokens: ClassVar[bool] = False
     path_keys: ClassVar[tuple[str, ...]] = (*ConfigContainer.path_keys, "model.vae", "model.text_encoder")
 
     task: str = "wan"

@@ -86,7 +86,15 @@ class AdapterPlan:
         return any(f".{name}".endswith(f".{target}") for name in (module, self.peft_name(module)))
 
     def holds_whole(self, name: str) -> bool:
-        return name.removeprefix(_PREFIX).startswith(tuple(f"{module}." for module in self.whole_modules))
+        """Takes a tensor's name in the run, or in a stored adapter."""
+        loaded = name.removeprefix(_PREFIX) if name.startswith(_PREFIX) else self.loaded_name(name)
+        return loaded.startswith(tuple(f"{module}." for module in self.whole_modules))
+
+    def stored_whole_shape(self, name: str) -> Shape | None:
+        """Of a whole tensor that the stored adapter brings."""
+        if self.stored is None or not self.holds_whole(name):
+            return None
+        return self.stored.shapes.get(self.peft_name(name))
 
     def require_stored(self, shapes: Mapping[str, Shape]) -> None:
         """A stored adapter must have just these tensors."""

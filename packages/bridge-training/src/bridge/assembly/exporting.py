@@ -1,7 +1,7 @@
 """Reads a trained model out of a checkpoint a tensor at a time, and writes adapters."""
 
 import json
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -61,10 +61,22 @@ def adapted_layers(checkpoint: Trained) -> list[str]:
 
 
 def write_adapter(
-    checkpoint: Trained, plan: AdapterPlan, folder: Path, base: str, modules: Iterable[str] = (), **settings: object
+    checkpoint: Trained,
+    plan: AdapterPlan,
+    folder: Path,
+    base: str,
+    modules: Iterable[str] = (),
+    tied: Mapping[str, str] | None = None,
+    **settings: object,
 ) -> None:
-    """In PEFT's format. `modules` are all of the base model's, and `settings` are further keys of the config."""
+    """In PEFT's format. `modules` are all of the base model's, and `settings` are further keys of the config.
+
+    `tied` gives the first name of each tensor that the base model also has under another. PEFT wants both.
+    """
     tensors = {plan.peft_name(name): checkpoint.weight(name) for name in checkpoint.weights}
+    for alias, name in (tied or {}).items():
+        if plan.peft_name(name) in tensors:
+            tensors[plan.peft_name(alias)] = tensors[plan.peft_name(name)].clone()
     save_file(tensors, folder / WEIGHTS_FILE, METADATA)
     layers = sorted(map(plan.loaded_name, adapted_layers(checkpoint)))
     kinds = sorted({layer.rpartition(".")[2] for layer in layers})

@@ -101,7 +101,7 @@ def _load_adapters(spec: ModelSpec, network: Network, base: Layout, adapters: La
     if plan is None:
         return
     if plan.stored is not None:
-        whole = {tensor: pieces for tensor, pieces in base.items() if plan.holds_whole(pieces[0].name)}
+        whole = {tensor: pieces for tensor, pieces in base.items() if plan.stored_whole_shape(pieces[0].name)}
         fill(adapters | whole, plan)
         return
     fill(adapters, RandomWeights(seed, None))

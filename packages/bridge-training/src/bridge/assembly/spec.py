@@ -123,7 +123,9 @@ class ModelSpec(ABC):
     def is_trained(self, name: str) -> bool:
         if self.is_frozen(name):
             return False
-        return self.adapters is None or name in self.adapter_shapes or self.part_of(name) in self.whole_parts
+        if self.adapters is None or name in self.adapter_shapes:
+            return True
+        return self.part_of(name) in self.whole_parts or self.adapters.holds_whole(name)
 
     def is_saved(self, name: str) -> bool:
         """Whether checkpoints hold one of the source's tensors. An export takes the others from the source."""
@@ -184,4 +186,11 @@ class ModelSpec(ABC):
                 advice = did_you_mean(target, {layer.rpartition(".")[2] for layer in layers})
                 raise ConfigError(f"lora.targets: {target} is no layer that takes an adapter. {advice}")
         plan.require_stored(self.adapter_shapes)
+        for name, shape in self.shapes.items():
+            stored = plan.stored_whole_shape(name)
+            if stored not in (None, shape):
+                raise ConfigError(
+                    f"lora.adapter has {name} in the shape {stored}, but the model's is {shape}. "
+                    "Give the model.source and model.add_tokens that it was trained with."
+                )
         return []

@@ -51,6 +51,22 @@ class ModelConfig(Section):
     """The FP8 recipe, with the `te` backend."""
     trust_remote_code: bool = False
     """Let the source's own Python code run."""
+    add_tokens: list[str] = Field(default_factory=list)
+    """New special tokens, as a list or joined by commas; under LoRA, the embedding and the head are then trained."""
+
+    @field_validator("add_tokens", mode="before")
+    @classmethod
+    def _split_commas(cls, tokens: Any) -> Any:
+        return [token.strip() for token in tokens.split(",")] if isinstance(tokens, str) else tokens or []
+
+    @field_validator("add_tokens")
+    @classmethod
+    def _distinct_tokens(cls, tokens: list[str]) -> list[str]:
+        if not all(token.strip() and token.isprintable() for token in tokens):
+            raise ValueError("a token is empty, or holds a character that cannot be printed")
+        if len(set(tokens)) < len(tokens):
+            raise ValueError("a token is listed twice")
+        return tokens
 
     @model_validator(mode="after")
     def _fp8_needs_te(self) -> Self:
@@ -255,6 +271,7 @@ class ConfigContainer(Section):
 
     path_keys: ClassVar[tuple[str, ...]] = ("model.source", "lora.adapter", "tensor_inspect.log_dir")
     """What exports and reports read. A run folder records these as absolute paths."""
+    can_add_tokens: ClassVar[bool] = True
 
     task: str = "language"
     """The kind of training; a recipe sets it, and it decides which further keys exist."""
@@ -271,6 +288,12 @@ class ConfigContainer(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     logging: LoggingConfig = Field(default_factory=LoggingConfig)
     tensor_inspect: TensorInspectConfig = Field(default_factory=TensorInspectConfig)
+
+    @model_validator(mode="after")
+    def _tokens_can_be_added(self) -> Self:
+        if self.model.add_tokens and not self.can_add_tokens:
+            raise ValueError(f"model.add_tokens is for the text recipes, and task={self.task} cannot grow its model")
+        return self
 
     def to_yaml(self) -> str:
         return to_yaml(self.model_dump(mode="json"))

@@ -173,6 +173,7 @@ class BagelLoraConfig(LoraConfig):
 
 
 class BagelConfig(ConfigContainer):
+    can_add_tokens: ClassVar[bool] = False
     path_keys: ClassVar[tuple[str, ...]] = (*ConfigContainer.path_keys, "model.vit", "model.vae")
 
     task: str = "bagel"

@@ -109,6 +109,7 @@ class OumiSettings(Section):
 
 
 class OumiConfig(ConfigContainer):
+    can_add_tokens: ClassVar[bool] = False
     path_keys: ClassVar[tuple[str, ...]] = (*ConfigContainer.path_keys, "oumi.tokenizer_name")
 
     task: str = "oumi"

@@ -1,7 +1,7 @@
 """The settings of tasks with media, and of the `vlm` task."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, PositiveFloat
 
@@ -46,6 +46,8 @@ class VlmModelConfig(MediaModelConfig):
 
 
 class MediaConfig(ConfigContainer):
+    can_add_tokens: ClassVar[bool] = False
+
     model: MediaModelConfig = Field(default_factory=MediaModelConfig)
     data: MediaDataConfig = Field(default_factory=MediaDataConfig)
 

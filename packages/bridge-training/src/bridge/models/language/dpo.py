@@ -42,7 +42,8 @@ class DpoTask(LanguageTask):
 
     @property
     def model_copies(self) -> int:
-        return 1 if self.adapters else 2
+        """With its adapters turned off a model is its own reference, unless some of its weights are trained too."""
+        return 1 if self.adapters and not self.adapters.whole_modules else 2
 
     @cached_property
     def reported(self) -> tuple[str, ...]:
@@ -62,7 +63,7 @@ class DpoTask(LanguageTask):
         return assemble(self.spec.without_adapters(), self.config, runtime)[0]
 
     def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
-        if not self.adapters:
+        if self.model_copies == 2:
             self._reference = self.build_reference(runtime).requires_grad_(False)
         return super().build_model(runtime)
 

@@ -28,4 +28,9 @@ def export_adapter(checkpoint: Trained, skeleton: Any, base_name: str, plan: Ada
     modules = dict(skeleton.named_modules())
     first_layer = modules[plan.loaded_name(adapted_layers(checkpoint)[0])]
     settings = {"task_type": "CAUSAL_LM", "fan_in_fan_out": isinstance(first_layer, Conv1D)}
-    write_adapter(checkpoint, plan, folder, base_name, modules, **settings)
+    first_names = {tensor: name for name, tensor in skeleton.named_parameters()}
+    every_name = skeleton.named_parameters(remove_duplicate=False)
+    tied = {name: first_names[tensor] for name, tensor in every_name if name != first_names[tensor]}
+    if any(map(plan.holds_whole, tied)):
+        settings["ensure_weight_tying"] = True
+    write_adapter(checkpoint, plan, folder, base_name, modules, tied, **settings)

@@ -86,7 +86,7 @@ class MappedSpec(DecoderSpec):
     def open_weights(self, config: ConfigContainer, needed: dict[str, Shape]) -> Weights:
         if config.model.init == "random":
             return RandomWeights(config.train.seed, self.source.config)
-        weights = self.source.weights
+        weights = self.with_new_tokens(self.source.weights)
         ignored = list(filter(self.source.is_left_out, weights.shapes))
         head = f"{self.family.names['output_layer']}.weight"
         embedding = f"{self.family.names['embedding.word_embeddings']}.weight"
@@ -104,6 +104,9 @@ class MappedSpec(DecoderSpec):
         names = list(checkpoint.weights)
         if not self.shapes.keys() <= set(names):
             names = [name for name in source.weights.shapes if not source.is_left_out(name)]
+        if self.architecture.tied_embeddings and self.head_name in checkpoint.weights:
+            # The source's copy of the embedding would be out of date.
+            names = [name for name in names if name != f"{self.family.names['output_layer']}.weight"]
         tensor = trained_tensors(checkpoint, lambda name: source.weights.tensor(name), plan)
         for name in sorted(names):
             yield name, tensor(name).to(torch.float32 if name.endswith(self.family.fp32_suffixes) else dtype)

@@ -18,6 +18,7 @@ from bridge.data.encoder import Encoder
 from bridge.errors import ConfigError, ModelError, some_of
 from bridge.models.language.architecture import Architecture
 from bridge.models.language.families import Family, find_family
+from bridge.models.language.vocabulary import Growth, add_tokens
 from bridge.nn.seeding import seeded
 from bridge.nn.weights import StoredWeights
 from bridge.settings import user_path
@@ -59,6 +60,14 @@ class ModelSource:
 
     @cached_property
     def config(self) -> Any:
+        config = self._stored_config
+        if self.growth is not None:
+            config = copy.deepcopy(config)
+            config.get_text_config().vocab_size = self.growth.size
+        return config
+
+    @cached_property
+    def _stored_config(self) -> Any:
         with self._loading("config"):
             config = transformers.AutoConfig.from_pretrained(self.name, **self._options)
             config.get_text_config()  # refuses a model with several
@@ -75,12 +84,24 @@ class ModelSource:
 
     @cached_property
     def tokenizer(self) -> Any:
+        return self._tokenizer_and_new_ids[0]
+
+    @cached_property
+    def growth(self) -> Growth | None:
+        """What `model.add_tokens` does to the embedding and the head, if any of its tokens is new."""
+        if not self.settings.add_tokens:
+            return None
+        _, new_ids = self._tokenizer_and_new_ids
+        return Growth(self._stored_config.get_text_config().vocab_size, new_ids) if new_ids else None
+
+    @cached_property
+    def _tokenizer_and_new_ids(self) -> tuple[Any, range]:
         with self._loading("tokenizer"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self._options)
         # Given no files, transformers makes up a tokenizer that knows only special tokens.
         if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
             raise ModelError(f"{self.name} has no tokenizer.json. Save the model's tokenizer beside it.")
-        return tokenizer
+        return tokenizer, add_tokens(tokenizer, self.settings.add_tokens) if self.settings.add_tokens else range(0)
 
     @cached_property
     def family(self) -> Family | None:
@@ -202,7 +223,7 @@ class ModelSource:
         with self._loading("weights"):
             loaded: Any = self._auto_class.from_pretrained(
                 self.name,
-                config=self.config,
+                config=self.config if self.growth is None else copy.deepcopy(self._stored_config),
                 dtype=dtype,
                 use_safetensors=True,
                 output_loading_info=True,
@@ -214,4 +235,6 @@ class ModelSource:
             raise ModelError(f"{self.name} lacks weights that its config calls for: {some_of(missing)}.")
         if unexpected := sorted(name for name in report["unexpected_keys"] if not self.is_left_out(name)):
             raise ModelError(f"{self.name} has weights that its config does not explain: {some_of(unexpected)}.")
+        if self.growth is not None:
+            self.growth.apply(model)
         return model

@@ -20,6 +20,7 @@ from bridge.assembly.spec import ModelSpec, Stack
 from bridge.errors import ModelError
 from bridge.models.language.architecture import ATTENTION, MAMBA, MOE, Architecture, Mlp
 from bridge.models.language.source import ModelSource
+from bridge.models.language.vocabulary import GrownWeights, vocabulary_tensors
 from bridge.nn.pieces import Piece, Shape
 from bridge.nn.state_space import CHUNK
 from bridge.nn.weights import StoredWeights
@@ -82,6 +83,13 @@ class DecoderSpec(ModelSpec):
     def run_name(self, loaded_name: str) -> str:
         """What runs call a tensor of the transformers model."""
         return loaded_name
+
+    def with_new_tokens(self, weights: StoredWeights) -> StoredWeights:
+        """`weights` are the source's, under the run's names."""
+        if self.source.growth is None:
+            return weights
+        names = [self.run_name(name) for name in vocabulary_tensors(self.source.skeleton)]
+        return GrownWeights(weights, names, self.source.growth)
 
     def part_of(self, name: str) -> str:
         return LANGUAGE

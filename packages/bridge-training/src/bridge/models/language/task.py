@@ -12,6 +12,7 @@ import json
 import math
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,7 @@ from bridge.models.language import exporting, inference, splitting
 from bridge.models.language.mapped import MappedSpec
 from bridge.models.language.source import GENERATION_FILE, ModelSource
 from bridge.models.language.spec import DecoderSpec
+from bridge.models.language.vocabulary import vocabulary_modules
 from bridge.training import earlier_run
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.runtime import hardware
@@ -70,8 +72,15 @@ class LanguageTask(ModelTask):
 
     @cached_property
     def adapters(self) -> AdapterPlan | None:
-        plan = plan_adapters(self.config.lora, self.source.renaming)
-        return plan and plan.with_stored_names(self.source.whole_model_name)
+        whole_modules = self._whole_modules(self.source)
+        plan = plan_adapters(self.config.lora, self.source.renaming, whole_modules)
+        if plan is None:
+            return None
+        return replace(plan, whole_modules=whole_modules).with_stored_names(self.source.whole_model_name)
+
+    def _whole_modules(self, source: ModelSource) -> tuple[str, ...]:
+        """What is trained in full beside adapters: no adapter reaches a new token's rows."""
+        return vocabulary_modules(source.skeleton) if self.config.model.add_tokens else ()
 
     @cached_property
     def decoder(self) -> DecoderSpec:
@@ -104,6 +113,8 @@ class LanguageTask(ModelTask):
         notices = super().check_settings()
         if self.adapters and self.decoder.architecture.moe:
             notices.append("LoRA adapts no routed expert and no router; they stay as they are")
+        if self.adapters and self.config.model.add_tokens:
+            notices.append("for model.add_tokens, the embedding and the head are trained in full beside the adapters")
         return notices
 
     def prepare(self) -> list[str]:
@@ -135,7 +146,8 @@ class LanguageTask(ModelTask):
     def identity(self) -> dict[str, Any]:
         data = {"data.shuffle": self.config.data.shuffle, "data.train": f"sha256:{self.dataset.train.fingerprint}"}
         data |= earlier_run.RULES
-        kind = {"model.backend": "megatron" if self.source.family else "transformers"}
+        kind: dict[str, Any] = {"model.backend": "megatron" if self.source.family else "transformers"}
+        kind["model.add_tokens"] = self.config.model.add_tokens
         return (
             self._base_identity() | kind | data | (self.adapters.identity() if self.adapters else {"lora.rank": None})
         )
@@ -238,6 +250,7 @@ class LanguageTask(ModelTask):
             checkpoint.rename(self.current_name)
         if adapter and plan:
             skeleton = (self.source if saved.is_multimodal else saved).skeleton
+            plan = replace(plan, whole_modules=self._whole_modules(saved))
             exporting.export_adapter(checkpoint, skeleton, str(self.config.model.source), plan, output)
             return
         if plan:

@@ -180,7 +180,7 @@ class AsIsSpec(DecoderSpec):
     def open_weights(self, config: ConfigContainer, needed: dict[str, Shape]) -> Weights | None:
         if not self.source.starts_from_files:
             return None
-        weights = LoadedWeights(self.source)
+        weights = self.with_new_tokens(LoadedWeights(self.source))
         weights.require_exactly(needed)
         return weights
 
