@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from bridge.errors import ModelError
 from bridge.training.callbacks import Callback
@@ -59,6 +60,16 @@ def test_it_is_packed_and_three_steps_and_the_export_equal_a_plain_loop(as_is, r
     assert stored_tensors(tmp_path / "export").keys() == stored_tensors(config.model.source).keys()
     row = next(chatml_batches(config))[0]
     assert row_loss(exported, row).item() == pytest.approx(row_loss(plain, row).item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["gemma4", *(slow(each) for each in THIS_YEARS if each != "gemma4")])
+def test_it_is_packed_at_the_size_of_a_release_too(configure, tmp_path, model_type):
+    settings = transformers.AutoConfig.for_model(model_type)
+    settings.architectures = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model_type, "")]
+    settings.save_pretrained(tmp_path)
+    spec = create_task(configure({"model.source": tmp_path})).spec
+    assert spec.parameter_count > 1e9
+    assert spec.is_packed
 
 
 @pytest.mark.parametrize(("model_type", "how"), [("bloom", "padded"), ("deepseek_v32", "one row at a time")])

@@ -136,7 +136,15 @@ def test_a_signal_saves_and_exits(configure, run, start, need_devices, number, r
     process.send_signal(number)
     assert process.wait(PATIENCE) == 128 + number
     assert RunFolder(config.output).saved_steps() == [steps_done(config)]
-    ours = ("Time in a step", "Training ", "100,000 steps", "step ", "Saving after this step", "Stopped and saved")
+    ours = (
+        "Time in a step",
+        "Training ",
+        "Trainable ",
+        "100,000 steps",
+        "step ",
+        "Saving after this step",
+        "Stopped and saved",
+    )
     assert [line for line in process.log.read_text().splitlines() if line and not line.startswith(ours)] == []
     config = continued(config)
     assert column(run(config, ranks)) == column(uninterrupted(config, run, ranks))

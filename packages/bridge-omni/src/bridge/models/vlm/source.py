@@ -41,6 +41,7 @@ class ImageTextSource(ModelSource):
 
     @cached_property
     def processor(self) -> Any:
+        _ = self.config  # for its message about a model of another kind
         options = self.settings.processor_options
         with self._loading("processor"):
             processor = transformers.AutoProcessor.from_pretrained(self.name, **self._options, **options)

@@ -16,7 +16,7 @@ from bridge.models.language.as_is.balance import balance_weight, watch_routers
 from bridge.models.language.as_is.passes import decoder_of, run_model
 from bridge.models.language.as_is.restarts import restart_at_each_row
 from bridge.models.language.as_is.rows import NotPackableError, OwnMasksError, RowBatch
-from bridge.models.language.as_is.stand_in import SampledProducts, stand_in_for
+from bridge.models.language.as_is.stand_in import SampledProducts, shorten, stand_in_for
 from bridge.nn.loss import Finish
 from bridge.nn.scoring import soft_capped
 from bridge.nn.seeding import seeded
@@ -214,6 +214,9 @@ def _try_packing(model: Any, padded: Abilities, examples: Examples, apart: list[
 def _probe_once(model: Any) -> Abilities | None:
     """None for a model that is not causal."""
     examples = text_examples(model)
+    restarted = _modules_to_restart(model, examples)
+    has_routers = _has_routers(model, examples)
+    shorten(model)
     apart = examples.apart(model)
     if not all(logits.isfinite().all() for logits in apart):
         raise FloatingPointError("its logits are not finite")
@@ -221,9 +224,9 @@ def _probe_once(model: Any) -> Abilities | None:
         return None
     found = Abilities(
         batching="padded" if _agree(examples.together(model, is_packed=False), apart) else "alone",
-        restarted=_modules_to_restart(model, examples),
+        restarted=restarted,
         finish=_find_finish(model, examples),
-        has_routers=_has_routers(model, examples),
+        has_routers=has_routers,
     )
     return _try_packing(model, found, examples, apart)
 
@@ -250,25 +253,6 @@ def probe(model: Any, name: str) -> Abilities:
     return found
 
 
-def _run_first_blocks_only(model: Any) -> None:
-    """The later blocks of each class pass on what the first gave. Rows with images are too long for all of them."""
-    latest: dict[type, Any] = {}
-
-    def shortened(block: nn.Module, is_first: bool) -> Callable[..., Any]:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            shapes = [value.shape for value in (*args, *kwargs.values()) if isinstance(value, Tensor)][:1]
-            if is_first or latest[type(block)][0] != shapes:
-                latest[type(block)] = shapes, type(block).forward(block, *args, **kwargs)
-            return latest[type(block)][1]
-
-        return forward
-
-    seen = set()
-    for block in repeated_blocks(model):
-        block.forward = shortened(block, is_first=type(block) not in seen)
-        seen.add(type(block))
-
-
 @torch.no_grad()
 def probe_with_media(model: Any, abilities: Abilities, make_examples: Callable[[], Examples]) -> Abilities:
     """A model that packs text must also place the images of several rows, and number their tokens."""
@@ -279,7 +263,7 @@ def probe_with_media(model: Any, abilities: Abilities, make_examples: Callable[[
         examples = make_examples()
         with seeded(0):
             for stand_in in _stand_ins(model):
-                _run_first_blocks_only(stand_in)
+                shorten(stand_in)
                 with SampledProducts():
                     found = _try_packing(stand_in, padded, examples, examples.apart(stand_in))
                 if found.batching == "packed":

@@ -5,12 +5,18 @@ The probe runs on it. So `bridge check` needs no weights, and the verdict does n
 
 import copy
 import math
+from collections import defaultdict, deque
+from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from bridge.assembly.spec import repeated_blocks
+
+_BLOCKS_OF_EACH_KIND = 2
 _LARGEST_REAL_TENSOR = 1 << 18
 _SAMPLED_INPUTS, _SAMPLED_OUTPUTS = 128, 251
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.addmm.default)
@@ -52,6 +58,45 @@ def stand_in_for(model: Any, seed: int) -> Any:
         if hasattr(getattr(module, "config", None), "_experts_implementation_internal"):
             module.config._experts_implementation_internal = "eager"  # the grouped product would copy the weights
     return twin.eval()
+
+
+def _kind_of(block: nn.Module) -> Hashable:
+    """Blocks of one kind have the same classes and switches, and so run the same code."""
+    kind = []
+    for module in block.modules():
+        switches = [(key, value) for key, value in vars(module).items() if isinstance(value, bool | str | None)]
+        kind.append((type(module), *switches))
+    return tuple(kind)
+
+
+def _skip(block: nn.Module, latest_outputs: deque[Any]) -> None:
+    """The block hands on its input, in the form that an earlier one of its kind gave its output."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        hidden = args[0] if args else kwargs.get("hidden_states")
+        output = latest_outputs[0] if latest_outputs else None
+        first = output[0] if type(output) is tuple else output
+        if not (isinstance(first, Tensor) and isinstance(hidden, Tensor) and first.shape == hidden.shape):
+            return type(block).forward(block, *args, **kwargs)
+        return (hidden, *output[1:]) if type(output) is tuple else hidden
+
+    block.forward = forward
+
+
+def shorten(model: nn.Module) -> None:
+    """Skips all but the first blocks of each kind. Through dozens of routers, rounding would always tip one."""
+    alike = defaultdict(list)
+    for block in repeated_blocks(model):
+        alike[_kind_of(block)].append(block)
+    for blocks in alike.values():
+        latest_outputs: deque[Any] = deque(maxlen=1)
+        blocks[0].register_forward_hook(partial(_remember, latest_outputs))
+        for block in blocks[_BLOCKS_OF_EACH_KIND:]:
+            _skip(block, latest_outputs)
+
+
+def _remember(outputs: deque[Any], module: nn.Module, inputs: Any, output: Any) -> None:
+    outputs.append(output)
 
 
 class SampledProducts(TorchDispatchMode):
