@@ -285,6 +285,8 @@ def test_the_builders_name_a_missing_model_folder_too(tmp_path):
     assert f"There is no folder {tmp_path}/models/mine," in ended.stderr
 
 
-def test_the_sweep_of_kills_runs(capsys):
-    kills.main(["sft-tiny", "--kills", "3", "--ranks", "1"])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_sweep_of_kills_runs(capsys, need_devices, ranks):
+    need_devices(ranks)
+    kills.main(["sft-tiny", "--kills", "3", "--ranks", str(ranks)])
     assert "fail_a_write" in capsys.readouterr().out

@@ -190,7 +190,8 @@ def _act_as_python(arguments: list[str], environment: Mapping[str, str]) -> NoRe
     replace_environment(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):  # Popen has restored their defaults
+        signal.signal(ignored_by_python, signal.SIG_IGN)
     # The server's streams remember what they wrote to, such as a file that can seek where there is now a pipe.
     sys.stdout = os.fdopen(1, "w", closefd=False)
     sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
