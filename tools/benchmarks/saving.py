@@ -96,7 +96,9 @@ def main(arguments: list[str] | None = None) -> None:
     with tempfile.TemporaryDirectory(dir=options.disk) as scratch:
         rows = write_rows(Path(scratch, "rows.jsonl"), [word_problem(random.Random(0))])
         run = {"output": Path(scratch, "run"), "model.source": options.model, "data.train": rows}
-        train(load_config("sft", run | {"train.steps": 1, "train.batch_size": 1, "model.compile": False}), [saves])
+        # What a save costs does not depend on the weights' values, so none are downloaded.
+        one_step = {"model.init": "random", "model.compile": False, "train.steps": 1, "train.batch_size": 1}
+        train(load_config("sft", run | one_step), [saves])
 
     print(f"\nA checkpoint of {saves.size / 2**30:.2f} GiB, saved {options.repeats} times in each way")
     for way in (WITH, WITHOUT, TORCH):
