@@ -61,6 +61,16 @@ def test_a_script_trains_as_its_file_does_and_keeps_the_weights(oumi, tmp_path, 
     assert same_weights(trainer.model, load_plainly(tmp_path / "run"))
 
 
+@pytest.mark.parametrize("use_peft", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_a_saved_base_model_stops_where_a_turn_ends(oumi, toy_model, tmp_path, use_peft):
+    base = toy_model(eos_token_id=0)
+    trainer = build_all(oumi({"model.model_name": str(base), "training": {"use_peft": use_peft, "max_steps": 1}}))
+    trainer.train()
+    trainer.save_model(tmp_path / "saved")
+    stops = json.loads((tmp_path / "saved/generation_config.json").read_text())["eos_token_id"]
+    assert stops == [0, trainer.processing_class.convert_tokens_to_ids("<|im_end|>")]
+
+
 def test_a_script_resumes_exactly(oumi, tmp_path):
     changes = {"training": {"use_peft": True, "max_steps": 4, "trainer_kwargs": {"train_sampling_strategy": "random"}}}
 

@@ -51,6 +51,7 @@ def test_overrides_take_the_type_of_their_key():
         ("train.epochs=1e308", r"train\.epochs: should be less than"),
         ("train.steps=1.5e0", r"train\.steps: should be a valid integer"),
         ("lora.rank=1000000000", r"lora\.rank: should be less than"),
+        ("parallel.tensor=1000000000", r"parallel\.tensor: should be less than"),
         ("output=" + "a" * 300, "output: has a name longer than the 255 bytes"),
         ("data.train=" + "a/" * 3000, r"data\.train: is longer than"),
     ],
@@ -65,7 +66,8 @@ def test_a_mistake_names_its_key(argument, message):
     [
         ("train:\n  stpes: 3\n", r"run\.yaml: Unknown key train\.stpes\. Did you mean train\.steps"),
         ("train:\n  steps: 3\n  steps: 4\n", "line 3: the key steps appears twice"),
-        ("train:\n\tsteps: 3\n", "line 2"),
+        ("train:\n\tsteps: 3\n", "line 2.*not tabs"),
+        ("train:\n  steps:\xa03\n  seed: 1\n", "no-break space"),
         ("train: {steps: 3, epochs: 1}", "not both"),
         ("output: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
         ("", "should hold sections"),

@@ -83,6 +83,14 @@ def _check_expansion(root: Node, budget: int) -> None:
             raise ConstructorError(problem="its aliases add more than the limit of 1 MiB")
 
 
+def _advice(text: str | bytes, error: MarkedYAMLError) -> str:
+    """For the two causes that an editor does not show."""
+    if repr("\t") in str(error.problem):
+        return ". Indent with spaces, not tabs"
+    has_no_break_space = ":\xa0".encode() in (text if isinstance(text, bytes) else text.encode(errors="replace"))
+    return ". A no-break space follows a colon: replace it with a plain one" if has_no_break_space else ""
+
+
 def parse_words(text: str | bytes) -> Any:
     """Mappings, lists, text, `Word`s and None."""
     reader = YAML(typ="safe", pure=True)
@@ -94,7 +102,7 @@ def parse_words(text: str | bytes) -> Any:
         _check_expansion(root, _VALUE_COST * len(text) + MAX_GROWTH)
         return reader.constructor.construct_document(root)
     except MarkedYAMLError as error:
-        raise YamlError(" ".join(str(error.problem).split()), error.problem_mark) from None
+        raise YamlError(" ".join(str(error.problem).split()) + _advice(text, error), error.problem_mark) from None
     except ReaderError:
         raise YamlError("this is not UTF-8 or UTF-16 text. Save it as UTF-8") from None
     except RecursionError:

@@ -15,6 +15,7 @@ from transformers import TrainerCallback, TrainerState
 from bridge.builders.configs import MixedPrecisionDtype, TrainingConfig
 from bridge.builders.errors import warn
 from bridge.errors import NonFiniteError
+from bridge.settings import user_path
 from bridge.training.callbacks.logger import Outage
 from bridge.training.checkpoint.folder import drop_steps_after, write_atomically
 from bridge.training.config import ConfigContainer, ModelConfig
@@ -27,7 +28,7 @@ WARM_UP_STEPS = 2
 
 def _rank_file(folder: str | Path, stem: str, suffix: str) -> Path:
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else int(os.environ.get("RANK", "0"))
-    (folder := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
+    (folder := user_path(folder)).mkdir(parents=True, exist_ok=True)
     return folder / f"{stem}_rank{rank:04d}{suffix}"
 
 

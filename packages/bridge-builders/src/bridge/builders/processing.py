@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
@@ -13,6 +12,7 @@ from bridge.builders.errors import OumiConfigError, UnusableModelError, warn
 from bridge.builders.families import Defaults, defaults_of
 from bridge.builders.templates import build_chat_template
 from bridge.errors import UserError
+from bridge.settings import user_path
 
 IGNORE_INDEX = -100
 LENGTH_WAS_SET = "_bridge_length_was_set"
@@ -20,7 +20,7 @@ LENGTH_WAS_SET = "_bridge_length_was_set"
 
 
 def located(name: str) -> str:
-    return str(Path(name).expanduser()) if name.startswith("~") else name
+    return str(user_path(name)) if name.startswith("~") else name
 
 
 @contextmanager

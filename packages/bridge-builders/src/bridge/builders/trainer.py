@@ -187,7 +187,7 @@ class Trainer:
             from bridge.training.checkpoint.reader import Checkpoint  # after any mistake, as it imports Megatron
 
             checkpoint = Checkpoint(RunFolder(outcome.output).checkpoint(outcome.step), ema=True)
-            (task if isinstance(task, CollatedTask) else task.source).take(checkpoint)
+            task.take(checkpoint)
             del task
         self.state.global_step = outcome.step
         if outcome.signal:  # or the script would go on to save a half-trained model as its result

@@ -13,11 +13,12 @@ from transformers.utils import cached_file
 
 from bridge.errors import ModelError, UserError, some_of
 from bridge.nn.weights import StoredWeights
+from bridge.settings import user_path
 
 
 def folder_hint(source: str) -> str:
     """A sentence to add if `source` is no folder. A mistyped `models/mine` is also a Hub name, and fails as one."""
-    folder = Path(source).expanduser().absolute()
+    folder = user_path(source).absolute()
     return "" if folder.is_dir() else f" There is no folder {folder}, so that was taken for a Hub name."
 
 
@@ -57,7 +58,7 @@ class ModelFiles:
     """The config key that named it, for messages."""
 
     def __post_init__(self) -> None:
-        path = Path(self.source).expanduser()
+        path = user_path(self.source)
         if not path.is_dir() and (path.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.source)):
             raise ModelError(f"{self.key}: {path} is neither a folder nor a Hub name.")
 
@@ -68,7 +69,7 @@ class ModelFiles:
         return loading(self.key, what, self)
 
     def file(self, name: str) -> Path | None:
-        if (folder := Path(self.source).expanduser()).is_dir():
+        if (folder := user_path(self.source)).is_dir():
             return path if (path := folder / self.subfolder / name).is_file() else None
         with self.loading(name):
             found = cached_file(

@@ -203,7 +203,8 @@ class Dataset(Splits[Sample]):
         notices = super().notices()
         if self.has_chats and not self.encoder.end_of_turn_tokens:
             notices.append(
-                "the chat template ends a reply with no token of its own, so the model is not taught to stop"
+                "the chat template ends a reply with no token of its own, so the model is not taught to stop "
+                "(model.add_tokens makes a token of the template's closing text)"
             )
         if self.has_chats and not self.encoder.has_own_template:
             notices.append("the tokenizer has no chat template, so chats are written as `User: ... Assistant: ...`")

@@ -167,6 +167,8 @@ class MessageReader:
             message["weight"] = 0
         if role != "assistant" and is_trained:
             self.notes.append(f"some {role} messages ask to be trained, which needs data.loss_on=all")
+        if role == "user" and message["content"] == "" and not self._takes_media:
+            self.notes.append("some user messages are empty")
         self._set_aside([*unknown, *given.items()], message, what)
         return message
 

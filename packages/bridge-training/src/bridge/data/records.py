@@ -115,6 +115,8 @@ def _preference(columns: Columns, named: ColumnsConfig, sides: tuple[str, str]) 
         prompt = chosen[:shared]
         chosen = chosen[shared:]
         rejected = rejected[shared:]
+    elif name is None and "prompt" in columns.missing:
+        raise columns.missing_error("prompt")
     elif name is None and all(side[:1] and side[0]["role"] == "assistant" for side in (chosen, rejected)):
         raise BadRowError(f"has no prompt for its pair; its columns are {columns.listing}. Set data.columns.prompt")
     else:

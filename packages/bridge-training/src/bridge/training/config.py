@@ -23,6 +23,7 @@ MAX_BATCH_SIZE = 1 << 20
 MAX_STEPS = 10**12
 MAX_EPOCHS = 10**6
 MAX_LORA_RANK = 1 << 14
+MAX_GROUP_SIZE = 4096
 
 type Precision = Literal["fp32", "bf16"]
 type Switch = Literal["auto"] | bool
@@ -136,13 +137,13 @@ class OptimizerConfig(Section):
 
 
 class ParallelConfig(Section):
-    tensor: PositiveInt = 1
+    tensor: PositiveInt = Field(default=1, le=MAX_GROUP_SIZE)
     """Ranks that share each weight matrix, with sequence parallelism."""
-    pipeline: PositiveInt = 1
+    pipeline: PositiveInt = Field(default=1, le=MAX_GROUP_SIZE)
     """Stages that the layers are divided into."""
-    context: PositiveInt = 1
+    context: PositiveInt = Field(default=1, le=MAX_GROUP_SIZE)
     """Ranks that share each pack."""
-    expert: PositiveInt = 1
+    expert: PositiveInt = Field(default=1, le=MAX_GROUP_SIZE)
     """Ranks that share the experts."""
     stage_layers: list[PositiveInt] | None = None
     """The number of layers on each stage; unset, even."""

@@ -95,6 +95,8 @@ def save_part(model: Any, part: str, folder: Path, dtype: torch.dtype | None = N
     """The `adapter`, the `base` under it, or the `whole` model with any adapter merged. `model` stays as it is."""
     if part == "adapter":
         (folder / "config.json").unlink(missing_ok=True)  # with it, loaders take the folder for a whole model
+        if settings := getattr(model, "generation_config", None):  # PEFT writes none, and it says where to stop
+            settings.save_pretrained(folder)
     elif isinstance(model, peft.PeftModel):
         twin = copy.deepcopy(model)
         model = twin.merge_and_unload() if part == "whole" else twin.unload()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 from dataclasses import replace
 from functools import cached_property
@@ -20,6 +21,7 @@ from bridge.builders.engine.sources import StoredSource
 from bridge.builders.errors import OumiConfigError
 from bridge.errors import CheckpointError
 from bridge.models.language.dpo import DpoTask
+from bridge.models.language.source import GENERATION_FILE
 from bridge.models.language.task import describe_decoder
 from bridge.nn.pieces import Layout
 from bridge.nn.seeding import seeded
@@ -101,6 +103,14 @@ class OumiTask(MixedTask):
             share_parameters(drawn_parameters(self.source.model), runtime)
         return super().build_model(runtime)
 
+    def take(self, checkpoint: Checkpoint) -> None:
+        """Gives a model in memory the trained weights, and the tokens that it has learnt to stop on."""
+        assert isinstance(self.source, HeldSource)
+        self.source.take(checkpoint)
+        settings = getattr(self.source.inner, "generation_config", None)
+        if settings is not None and self.dataset.has_chats:
+            settings.eos_token_id = self.dataset.encoder.stop_tokens(settings.eos_token_id) or None
+
     def save_base(self, folder: Path) -> None:
         if isinstance(self.source, HeldSource):
             self.save_assets(folder)
@@ -122,6 +132,8 @@ class OumiTask(MixedTask):
             if isinstance(source, HeldSource):
                 source.take(checkpoint)
                 shutil.copytree(assets, output, dirs_exist_ok=True)
+                stops = json.loads((assets / GENERATION_FILE).read_bytes()).get("eos_token_id")
+                source.inner.generation_config.eos_token_id = stops
                 save_part(source.model, "adapter" if adapter else "whole", output, hardware.dtype_of(precision))
                 return
         super().export(checkpoint, assets, output, adapter=adapter, precision=precision)
