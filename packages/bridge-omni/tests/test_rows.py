@@ -24,7 +24,8 @@ from bridge.training.recipes import load_config
 from bridge.training.task import create_task
 from harness.data import sequences_of, write_tar
 from harness.docs import run_bridge
-from harness.omni import processed, write_qwen, write_tower
+from harness.image_text import write_image_text
+from harness.omni import processed, write_tower
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE, QUESTION = {"type": "image", "path": "a.png"}, {"type": "text", "text": "What?"}
@@ -241,7 +242,7 @@ def test_mistakes_are_named(toy_model, tmp_path, recipe, changes, complaint):
 
 
 def test_a_video_gets_the_tokens_of_a_processor_that_rewrites_its_delimiters(folder):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model := write_qwen(folder / "model"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model := write_image_text(folder / "model", "qwen2_vl"))
     parts = transformers.Qwen2VLImageProcessor(), tokenizer, transformers.Qwen3VLVideoProcessor()
     (processor := transformers.Qwen3VLProcessor(*parts, chat_template=tokenizer.chat_template)).save_pretrained(model)
     row = chat({"type": "video", "path": "a.mp4"}, QUESTION)

@@ -41,7 +41,7 @@ class ModelConfig(Section):
     precision: Precision | None = None
     """`bf16` keeps fp32 master weights and gradients; unset, it is chosen where the processor has bf16 instructions."""
     compile: Switch = "auto"
-    """Compile elementwise kernels and x86 attention; `auto` does so on GPUs, and on CPUs from 50M parameters."""
+    """Compile the layers of a packed model; `auto` does so on GPUs, and on CPUs from 50M parameters."""
     recompute: bool = False
     """Keep only each layer's input, and compute the rest again in the backward pass."""
     dropout: bool = True
