@@ -31,7 +31,7 @@ def test_data(toy, tmp_path):
     (tmp_path / "work/raw").mkdir()
     for name in ("raw/a.csv", "held-out.csv"):
         (tmp_path / "work" / name).write_text(f"ask,say\nWhere am I?,In {name}.\n")
-    assert run_page("docs/data.md", {SMOLLM: "model", "MODEL": toy}) == 3
+    assert run_page("docs/data.md", {SMOLLM: "model", "MODEL": toy}) == 4
 
 
 def test_lora_dpo_and_exports(toy):

@@ -28,6 +28,15 @@ def test_a_stored_run_exports_and_resumes_on_its_shards(run, tmp_path, monkeypat
     assert column(run(load_config("run/config.yaml", ["train.steps=5"]))) == pytest.approx(UNINTERRUPTED, abs=1e-4)
 
 
+def test_resuming_a_format_1_run_corrects_its_stop_tokens(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "copy"))
+    stored = Path("run/assets/generation_config.json")
+    right = json.loads(stored.read_text())["eos_token_id"]
+    stored.write_text(json.dumps({"eos_token_id": [0]}))
+    run(load_config("run/config.yaml", ["train.steps=3"]))
+    assert json.loads(stored.read_text())["eos_token_id"] == right
+
+
 def test_a_format_1_run_whose_labels_have_been_corrected_resumes_on_the_same_files(run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "copy"))
     state = Path("run/checkpoints/step-2/state.json")

@@ -39,6 +39,8 @@ def mend_assets(task: Task, folder: RunFolder) -> None:
     if damage := _damage(folder):
         say(f"Note: {folder.assets} was damaged ({damage}), so it is written again")
         write_assets(task, folder)
+    elif not folder.asset_checksums.exists() and (folder.assets / "generation_config.json").exists():
+        write_assets(task, folder)  # version 0.1.0 chose the wrong stop tokens for some templates
 
 
 def verify_assets(folder: RunFolder) -> None:
