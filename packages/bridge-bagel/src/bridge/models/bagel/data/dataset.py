@@ -95,7 +95,8 @@ class Group:
         except BadRowError as error:
             self.index.discard()
             raise DataError(
-                f"{record['origin']} has changed since it was checked, and {error}. Run again to check the data anew."
+                f"{record['origin']} has changed since it was checked, and {error}. "
+                "Restore it, and start the run again."
             ) from None
         return images
 
