@@ -236,6 +236,16 @@ def test_the_sample_that_tells_the_encoding_may_end_anywhere(tmp_path, monkeypat
         assert "".join(text.text_chunks(tmp_path / "a.txt", ReadOptions())) == content
 
 
+def test_utf8_full_of_symbols_is_not_taken_for_windows_text(tmp_path):
+    sums = (
+        "A ticket to the harbour museum costs €12, so two of them cost €12*2=€24 in all, and the ferry adds €3+€3=€6.\n"
+    )
+    for count in range(0, 40, 4):
+        content = sums + "That is the whole sum.\n" * count
+        (tmp_path / "a.txt").write_text(content, "utf-8")
+        assert "".join(text.text_chunks(tmp_path / "a.txt", ReadOptions())) == content
+
+
 def test_windows_text_whose_first_accent_comes_late(tmp_path):
     content = "A plain line of text.\n" * 100_000 + "Un café.\n"
     (tmp_path / "a.txt").write_text(content, "cp1252")

@@ -21,8 +21,8 @@ SAMPLE_CHUNKS = 16
 DOCUMENT_CHARS = 1 << 20
 STRAY_BYTES = "holds bytes that are not UTF-8, or whatever else the file was read as (data.encoding sets that)"
 
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-"""What is read without `data.encoding`."""
+ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+"""What is read without `data.encoding`. Only with ASCII in the list does the library try UTF-8 ahead of the rest."""
 _OTHER_FORMATS = {b"PK\x03\x04": "a zip archive or Excel workbook", b"PAR1": "a Parquet file", b"%PDF-": "a PDF"}
 # Decoding with `surrogateescape` leaves each byte that does not fit as one of these, which spoils only its row.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
@@ -52,9 +52,9 @@ def _encoding_of(sample: bytes, path: Path, options: ReadOptions) -> str:
     match = charset_normalizer.from_bytes(
         sample,
         cp_isolation=ENCODINGS,
-        steps=16,  # with its default of 5 pieces of 512 bytes, some UTF-8 arithmetic passes for Windows-1252
+        steps=16,  # its default of 5 pieces of 512 bytes declines more Windows-1252 text
         chunk_size=2048,
-        threshold=0.08,  # and with 0.2, so does a line of Cyrillic
+        threshold=0.05,  # with more, a line of Cyrillic or of UTF-8 arithmetic passes for Windows-1252
         preemptive_behaviour=False,  # a row may quote an HTML header that declares a charset
     ).best()
     if match is None:
@@ -62,7 +62,9 @@ def _encoding_of(sample: bytes, path: Path, options: ReadOptions) -> str:
             f"{path} does not look like UTF-8, UTF-16 or Windows-1252 text. Name its encoding in data.encoding "
             "(utf-8, if only a few of its bytes are damaged)."
         )
-    if match.encoding != "utf_8" and not match.bom:
+    if match.encoding in ("ascii", "utf_8"):
+        return "utf_8"
+    if not match.bom:
         name = "Windows-1252" if match.encoding == "cp1252" else match.encoding.upper().replace("_", "-")
         options.notify(f"{path} was read as {name}, not as UTF-8 (data.encoding overrides this)")
     return match.encoding
