@@ -129,8 +129,8 @@ def print_comparison(results: dict[str, Timing], limit: float | None = None) -> 
         print(f"{name:<{width}}", *(f"{cell:>11}" for cell in cells))
 
 
-class _FinishedError(Exception):
-    pass
+class _Finished(BaseException):
+    """Not an `Exception`, since the loop saves a checkpoint before it lets one of those through."""
 
 
 def time_bridge(config: Any, callbacks: Sequence[Any] = ()) -> Timing:
@@ -148,8 +148,8 @@ def time_bridge(config: Any, callbacks: Sequence[Any] = ()) -> Timing:
             timing.flops.append(state.batch.flops)
             if state.is_last_step:
                 timing.peak_bytes = peak_memory()
-                raise _FinishedError
+                raise _Finished
 
-    with contextlib.suppress(_FinishedError):
+    with contextlib.suppress(_Finished):
         train(config, [*callbacks, Recorder()])
     return timing

@@ -30,7 +30,7 @@ _RULE = "bridge_rule"
 class _Rule:
     """Which keys a query sees."""
 
-    dense: Callable[..., Tensor]
+    dense: Callable[..., Tensor | None]
     """transformers' own mask, for any run of tokens."""
     is_plain: bool
     """Causal, with at most a window or chunks. Otherwise there is more, such as images that see themselves whole."""
@@ -43,6 +43,7 @@ class _Rule:
         offset = 0 if self.is_plain else start
         if (offset, length) not in self._masks:
             mask = self.dense(q_length=length, kv_length=length, q_offset=offset, kv_offset=offset)
+            assert mask is not None  # it is never allowed to skip the mask
             self._masks[offset, length] = mask[:, 0]
         return self._masks[offset, length]
 
