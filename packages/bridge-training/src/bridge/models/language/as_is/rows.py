@@ -37,7 +37,10 @@ class RowBatch:
         return (1, sum(self.lengths)) if self.segments else (len(self.lengths), max(self.lengths))
 
     def join(self, rows: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(rows))[None] if self.segments else nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
+        if self.segments:
+            # Not a view of another tensor, since torch compiles a block anew when its input becomes one.
+            return torch.cat([row[None] for row in rows], dim=1)
+        return nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
 
     def split(self, batch: Tensor) -> list[Tensor]:
         if self.segments:
