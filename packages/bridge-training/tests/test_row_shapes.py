@@ -145,12 +145,39 @@ def test_a_flag_keeps_a_turn_out_of_the_loss(tmp_path, flag):
         (reply("a", thought="b"), "reasoning_content"),
         (reply("a", toolcalls=[{"name": "f"}]), "Did you mean tool_calls"),
         (reply("", tool_calls=[{"name": "f", "kwargs": {"a": 1}}]), "Name it arguments"),
+        (reply("a", ignore=True), "It may say what is trained"),
+        (reply("", tool_calls=[{"name": ""}]), "no function name"),
+        (calls("Hull", function_call={"name": "other"}), "not among its tool_calls"),
+        (reply("a", reasoning="b", reasoning_content="c"), "two keys"),
         (reply("a", images=["a.png"]), "text alone"),
     ],
 )
 def test_a_key_that_could_teach_wrongly_is_refused(said, message):
     with pytest.raises(BadRowError, match=message):
         recognise(chat(user("q"), said), ColumnsConfig())
+
+
+@pytest.mark.parametrize(
+    ("said", "plainly"),
+    [
+        (result([1, 2]), result("[1, 2]")),
+        (result([{"text": "é", "score": 2}]), result('[{"text": "é", "score": 2}]')),
+        (result([{"type": "text", "text": "a"}, {"text": "b"}]), result("ab")),
+        (reply("a", reasoning="b", reasoning_content="b"), reply("a", reasoning_content="b")),
+        (calls("Hull", function_call={"name": "tide", "arguments": '{"port": "Hull"}'}), calls("Hull")),
+    ],
+)
+def test_a_message_gives_its_plain_spelling(said, plainly):
+    record, _ = recognise(chat(user("q"), said), ColumnsConfig())
+    assert record.messages[1] == plainly
+
+
+def test_a_column_with_a_flag_for_each_message():
+    messages = [user("a"), reply("wrong"), user("b"), reply("right")]
+    record, _ = recognise(chat(*messages, loss_mask=[0, 0, 0, 1]), ColumnsConfig())
+    assert record.messages == [user("a"), reply("wrong", weight=0), user("b"), reply("right")]
+    with pytest.raises(BadRowError, match="for each of the 4 messages"):
+        recognise(chat(*messages, loss_mask=[0, 1]), ColumnsConfig())
 
 
 def test_other_unknown_keys_are_named(tmp_path):

@@ -17,14 +17,14 @@ def is_missing(value: Any) -> bool:
 
 
 def with_plain_names(members: dict[str, Any], aliases: dict[str, str] | None = None) -> dict[str, Any]:
-    """Drops missing values too."""
+    """Drops missing values too. Two names may give the same value, as vLLM's two names for reasoning do."""
     renamed: dict[str, Any] = {}
     for key, value in members.items():
         if is_missing(value):
             continue
         name = plain_name(key)
         name = aliases.get(name, name) if aliases else name
-        if name in renamed:
+        if name in renamed and renamed[name] != value:
             raise BadRowError(f"has two keys that both mean {name!r}")
         renamed[name] = value
     return renamed

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bridge.data.attachments import MEMBERS
-from bridge.data.cells import as_text, is_missing, list_of_objects, with_plain_names
+from bridge.data.cells import as_flag, as_text, is_missing, list_of_objects, with_plain_names
 from bridge.data.json_values import parse_json, unpack_json
 from bridge.data.messages import ROLES, Message, MessageReader
 from bridge.data.rows import BadRowError, FlatRow, plain_name
@@ -97,6 +97,23 @@ class Columns:
         self.left[name] = unpack_json(self.take(name))
         self.unwrap(name)
         return self._reader.read(self.take(name), name)
+
+    def conversation(self, name: str) -> list[Message]:
+        """A whole chat. A column `loss_mask` may hold a flag for each of its messages."""
+        name = plain_name(name)
+        flags = self.left.get("loss_mask")
+        if not isinstance(flags, list) or "input_ids" in self.left:  # beside those, its flags are for tokens
+            return self.messages(name)
+        self.left[name] = unpack_json(self.take(name))
+        self.unwrap(name)
+        items = list_of_objects(self.take(name), f"the column {name!r}")
+        if len(flags) != len(items) or any(as_flag(flag) is None for flag in flags):
+            raise BadRowError(f"the column 'loss_mask' should hold a 0 or a 1 for each of the {len(items)} messages")
+        flagged = [
+            item if as_flag(flag) else item | {"loss_mask": False}
+            for item, flag in zip(items, self.take("loss_mask"), strict=True)
+        ]
+        return self._reader.read(flagged, name)
 
     def pair_up(self, *names: str) -> None:
         """Where each of these columns holds messages, text that looks like messages is no coincidence."""

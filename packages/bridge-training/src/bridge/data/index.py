@@ -24,7 +24,7 @@ from bridge.data.scan import Findings, scan
 from bridge.data.sources import Part
 
 # Part of the cache key: raise it with any change to what a row becomes.
-INDEX_VERSION = 3
+INDEX_VERSION = 4
 
 _ENTRY = np.dtype(
     [

@@ -1,6 +1,7 @@
 """Chat messages in the many spellings people use, brought to the one that chat templates expect."""
 
 import difflib
+import json
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -36,6 +37,7 @@ _KEY_OF_A_MEDIA_PART = re.compile(
 
 _MEANINGFUL_KEYS = (*_TRAINED_IF_TRUE, *_TRAINED_IF_FALSE, "content", "tool_calls", "reasoning", "thinking")
 _ABOUT_THE_LOSS = re.compile(r"loss|train|mask|weight")
+_ABOUT_LEAVING_OUT = re.compile(r"ignore|skip|exclude|learn|supervis")
 _ABOUT_REASONING = re.compile(r"reasoning|think|thought")
 _ABOUT_CALLS = re.compile(r"calls?$|tool_use|recipient")
 
@@ -56,7 +58,8 @@ def _misspelt_key(key: str) -> str | None:
 def _why_it_matters(key: str, value: Any, reply: Message) -> str | None:
     """How a trained reply could be taught wrongly without this key."""
     is_bad_label = key == "label" and as_flag(value) is False
-    if is_bad_label or _ABOUT_THE_LOSS.search(key):
+    is_switch = _ABOUT_LEAVING_OUT.search(key) and as_flag(value) is not None
+    if is_bad_label or is_switch or _ABOUT_THE_LOSS.search(key):
         return "It may say what is trained. Put weight: 0 on a whole message to leave it out of the loss"
     if meant := _misspelt_key(key):
         return f"Did you mean {meant}? Correct or remove it"
@@ -81,6 +84,14 @@ def _take_flags(given: dict[str, Any], what: str) -> bool | None:
     if len(set(wishes.values())) > 1:
         raise BadRowError(f"{what} has {' and '.join(wishes)}, which disagree on whether it is trained")
     return next(iter(wishes.values()), None)
+
+
+def _is_part(item: Any) -> bool:
+    """Whether an item of a tool's result is a piece of a message, and not the tool's own data."""
+    if not isinstance(item, dict):
+        return False
+    keys = with_plain_names(item).keys()
+    return "type" in keys or keys == {"text"}
 
 
 @dataclass
@@ -175,17 +186,24 @@ class MessageReader:
     def _said(self, role: str, given: dict[str, Any], what: str) -> tuple[Message, list[tuple[str, Any]]]:
         """Takes the words, the reasoning and the calls out of `given`. Also gives the unknown keys inside them."""
         body = _Body()
-        for key in ("tool_calls", "function_call"):
-            calls = given.pop(key, None)
-            if calls and not body.calls:
-                body.add_calls(calls)
+        calls = given.pop("tool_calls", None)
+        legacy_call = given.pop("function_call", None)
+        if calls or legacy_call:
+            body.add_calls(calls or legacy_call)
+        if calls and legacy_call:
+            repeated = [read_call(call)[0]["function"] for call in list_of_objects(legacy_call, "function_call")]
+            made = [call["function"] for call in body.calls]
+            if any(function not in made for function in repeated):
+                raise BadRowError(f"{what} has a function_call that is not among its tool_calls. Move it there")
         if "content" not in given and not body.calls:
             raise BadRowError(f"{what} has no content, only {', '.join(['role', *given])}")
         if reasoning := given.pop("reasoning_content", None):
             body.reasoning.append(as_text(reasoning, f"reasoning_content of {what}"))
 
         content = given.pop("content", "")
-        if isinstance(content, list):
+        if role == "tool" and isinstance(content, list) and not any(map(_is_part, content)):
+            content = json.dumps(plain_values(content), ensure_ascii=False)  # templates take any list for parts
+        elif isinstance(content, list):
             for part in content:
                 body.add_part(part, what, self._takes_media)
             content = body.pieces if self._takes_media else "".join(body.pieces)

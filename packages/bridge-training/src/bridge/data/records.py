@@ -128,7 +128,7 @@ def _preference(columns: Columns, named: ColumnsConfig, sides: tuple[str, str]) 
 
 def _named_record(columns: Columns, named: ColumnsConfig) -> Record | None:
     if named.messages:
-        return _chat(columns, columns.messages(named.messages))
+        return _chat(columns, columns.conversation(named.messages))
     if named.text:
         return Document(columns.text(named.text))
     if not (named.prompt or named.response):
@@ -170,7 +170,7 @@ def _require_instruction(columns: Columns, among_instructions: bool) -> None:
 
 def _recognised_record(columns: Columns, has_media: bool, among_instructions: bool) -> Record:
     if name := columns.first(*CHAT_COLUMNS):
-        return _chat(columns, columns.messages(name))
+        return _chat(columns, columns.conversation(name))
     pairs = [pair for pair in PAIR_COLUMNS if columns.left.keys() >= set(pair)]
     if "instruction" in columns.left and ("input", "output") in pairs:
         pairs.remove(("input", "output"))

@@ -31,7 +31,7 @@ def read_call(call: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     if isinstance(function, dict):
         given |= with_plain_names(function, _CALL_KEYS)
     name = given.pop("name", None)
-    if not isinstance(name, str):
+    if not isinstance(name, str) or not name.strip():
         raise BadRowError("a tool call has no function name")
     # OpenAI's format holds arguments as JSON text, which templates would quote a second time.
     arguments = plain_values(unpack_json(given.pop("arguments", None) or {}))
