@@ -4,7 +4,12 @@ import csv
 import gzip
 import io
 import json
+import os
 import pickle
+import random
+import subprocess
+import sys
+from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -250,6 +255,30 @@ def test_windows_text_whose_first_accent_comes_late(tmp_path):
     content = "A plain line of text.\n" * 100_000 + "Un café.\n"
     (tmp_path / "a.txt").write_text(content, "cp1252")
     assert "".join(text.text_chunks(tmp_path / "a.txt", ReadOptions())) == content
+
+
+def test_lines_are_the_same_wherever_chunks_end():
+    generator = random.Random(0)
+    for _ in range(500):
+        chunks = ["".join(generator.choices("a\r\n", k=generator.randint(0, 3))) for _ in range(5)]
+        assert list(text.split_lines(chunks, Path())) == "".join(chunks).splitlines(keepends=True)
+
+
+@pytest.mark.slow
+def test_a_long_document_needs_little_more_memory_than_its_tokens(tmp_path):
+    """In a process of its own, whose peak includes the tokenizer's."""
+    script = """if True:
+        import sys
+        from harness.data import open_dataset
+        for path in sys.argv[1:]:
+            open_dataset(path, overlong="split")
+            print(int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) >> 10)
+    """
+    paths = [write_rows(tmp_path / f"{n}.jsonl", [{"text": "Some words. " * n}]) for n in (1, 1_000_000)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output([sys.executable, "-c", script, *paths], env=environment)
+    short_mib, long_mib = map(int, printed.split())
+    assert long_mib - short_mib < 500
 
 
 def test_only_line_feeds_and_returns_end_a_line(tmp_path):

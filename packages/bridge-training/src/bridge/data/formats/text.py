@@ -88,22 +88,34 @@ def text_chunks(path: Path, options: ReadOptions) -> Iterator[str]:
     return _decode(chain(first_chunks, rest), options.encoding or _encoding_of(sample, path, options))
 
 
+def _drained(pieces: list[str]) -> str:
+    """Joins and empties them, so that a long line is held once."""
+    text = "".join(pieces)
+    pieces.clear()
+    return text
+
+
 def split_lines(chunks: Iterable[str], path: Path) -> Iterator[str]:
     """Lines with their endings. Only LF, CR and CRLF end one: U+2028 and its kin are text."""
     count = size = 0
     unfinished: list[str] = []
+    carried = ""
     for chunk in chunks:
-        size += len(chunk)
-        unfinished.append(chunk)
-        if "\n" in chunk or "\r" in chunk:
-            *lines, last = io.StringIO("".join(unfinished), newline="").readlines()
-            count += len(lines)
-            yield from lines
-            unfinished, size = [last], len(last)
-        if size > MAX_ROW_SIZE:
-            line = count + 1 + unfinished[0].endswith(("\n", "\r"))
-            raise DataError(f"{path}, line {line}: longer than {MAX_ROW_SIZE_TEXT}.")
-    yield from io.StringIO("".join(unfinished), newline="")
+        # A CR waits for the next chunk, which may start with its LF. Only chunks go through StringIO, as it takes
+        # four bytes for each character.
+        text = carried + chunk
+        carried = "\r" if text.endswith("\r") else ""
+        for piece in io.StringIO(text.removesuffix(carried), newline=""):
+            unfinished.append(piece)
+            size += len(piece)
+            if size > MAX_ROW_SIZE:
+                raise DataError(f"{path}, line {count + 1}: longer than {MAX_ROW_SIZE_TEXT}.")
+            if piece.endswith(("\n", "\r")):
+                count += 1
+                size = 0
+                yield _drained(unfinished)
+    if unfinished or carried:
+        yield _drained(unfinished) + carried
 
 
 def has_stray_bytes(text: str) -> bool:
