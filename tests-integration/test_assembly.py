@@ -45,10 +45,9 @@ def test_check_and_the_banner_count_the_parameters_that_get_gradients(run, tmp_p
     assert all(f"{part} {count:,}" in banner for part, count in report["trainable_by_part"].items())
 
 
-@pytest.mark.parametrize(
-    ("recipe", "changes"), [("sft-tiny", {"model.backend": "transformers"}), ("vlm-tiny", {}), ("omni", {})]
-)
-def test_overlap_is_never_dropped_silently(tmp_path, recipe, changes):
+@pytest.mark.parametrize("recipe", ["sft-tiny", "vlm-tiny", "omni"])
+def test_overlap_is_never_dropped_silently(tmp_path, recipe):
+    changes = {"model.backend": "transformers"} if recipe == "sft-tiny" else {}
     notices = create_task(tiny(recipe, tmp_path, changes | {"parallel.overlap": True})).check_settings()
     assert any(notice.startswith("parallel.overlap=true is turned off") for notice in notices)
 

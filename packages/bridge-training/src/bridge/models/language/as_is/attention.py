@@ -91,6 +91,8 @@ def _in_chunks(lengths: tuple[int, ...], chunk: int) -> list[int]:
 
 def _require_known(further: dict[str, Any]) -> None:
     """A value for each pair of tokens or for each head may change the scores, perhaps only in long rows."""
+    if further.get("indices") is not None:
+        raise OwnMasksError("its layers choose their own keys")
     for name, value in further.items():
         if isinstance(value, Tensor) and value.ndim > 2 and name != "position_ids":
             raise NotPackableError(f"its attention takes {name}, which Bridge's does not")
