@@ -9,6 +9,7 @@ import pytest
 from benchmarks import breakdown, chart, saving
 from benchmarks.cluster import traffic
 from benchmarks.gpu import runner
+from benchmarks.measuring import Timing, best_micro_batch
 from bridge.training.task import create_task
 from harness.counting import CountBytes
 
@@ -89,3 +90,10 @@ def test_the_cluster_model_matches_bytes_counted_on_ranks(configure, run, toy_mo
     memory = create_task(config).estimate_memory(2, step["tokens"])
     for use in ("weights", "gradients", "optimizer"):
         assert memory[use] == pytest.approx(max(rank[use] for rank in counted), rel=0.05)
+
+
+def test_a_peer_gets_the_fastest_micro_batch_that_divides_its_batch(capsys):
+    seconds = {1: 4, 2: 2, 3: 1, 6: 5}
+    best = best_micro_batch("a peer", 6, lambda rows: Timing([9, seconds[rows]], [100, 100], [], 0))
+    assert best == 3
+    assert "1: 25.0, 2: 50.0, 3: 100.0, 6: 20.0" in capsys.readouterr().out

@@ -111,6 +111,15 @@ class Timing:
         return self.rate(self.tokens)
 
 
+def best_micro_batch(peer: str, batch_size: int, measure: Callable[[int], Timing]) -> int:
+    """The rows in a forward pass at which a peer is fastest, of all that divide its batch. Prints every trial."""
+    sizes = [size for size in range(1, batch_size + 1) if batch_size % size == 0]
+    speeds = {size: measure(size).tokens_per_second for size in sizes}
+    trials = ", ".join(f"{size}: {speed:,.1f}" for size, speed in speeds.items())
+    print(f"Tokens/s of {peer} by rows in a pass: {trials}", flush=True)
+    return max(sizes, key=speeds.__getitem__)
+
+
 def print_comparison(results: dict[str, Timing], limit: float | None = None) -> None:
     """Bridge comes first. `limit` is in tokens/s."""
     bridge, width = next(iter(results.values())), max(map(len, results))

@@ -10,11 +10,20 @@ import string
 import tempfile
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import batched
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import Timing, compile_layers, isolated, peak_memory, print_comparison, time_bridge
+from benchmarks.measuring import (
+    Timing,
+    best_micro_batch,
+    compile_layers,
+    isolated,
+    peak_memory,
+    print_comparison,
+    time_bridge,
+)
 
 LEARNING_RATE = 5e-5
 _MIXTURES = ("", "image", "audio", "image audio", "image", "video", "image image", "audio")
@@ -167,9 +176,11 @@ def main(arguments: list[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write(job, folder := Path(scratch))
         results = {"Bridge": isolated(run_bridge, job, folder)}
-        for name, rows in {"transformers, padded": job.rows, "transformers, row by row": 1}.items():
-            results[name] = isolated(run_transformers, job, folder, rows)
-            results[f"{name}, at its fastest"] = isolated(run_transformers, job, folder, rows, True)
+        run_peer = partial(isolated, run_transformers, job, folder)
+        rows = best_micro_batch("transformers", job.rows, run_peer)
+        name = f"transformers, micro-batch {rows}"
+        results[name] = run_peer(rows)
+        results[f"{name}, at its fastest"] = run_peer(rows, True)
     tokens = sum(results["Bridge"].tokens)
     print(f"\nNemotron Omni at 1/8 of its widths: {job.steps} steps of {job.rows} rows, {tokens:,} tokens")
     print_comparison(results)

@@ -4,11 +4,22 @@ import argparse
 import json
 import random
 import tempfile
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 from benchmarks.language import Job, run_bridge, run_trl
-from benchmarks.measuring import SMOLLM, isolated, print_comparison, product_rate, word_problem
+from benchmarks.measuring import (
+    SMOLLM,
+    Timing,
+    best_micro_batch,
+    isolated,
+    print_comparison,
+    product_rate,
+    word_problem,
+)
+
+_TRIAL_STEPS = 2  # the first is not timed
 
 
 def write_rows(options: argparse.Namespace, path: Path) -> None:
@@ -25,6 +36,18 @@ def write_rows(options: argparse.Namespace, path: Path) -> None:
     if len(rows) < count:
         raise SystemExit(f"{options.data} has {len(rows)} rows; {options.steps} steps of {options.rows} need {count}.")
     path.write_text("".join(json.dumps(as_row(recognise(row, ColumnsConfig())[0])) + "\n" for row in rows))
+
+
+def compare_trl(job: Job) -> dict[str, Timing]:
+    """TRL as it comes and at its fastest, both with the micro-batch that a short trial of the first finds best."""
+
+    def trial(rows: int) -> Timing:
+        return isolated(run_trl, replace(job, steps=_TRIAL_STEPS, trl_passes=job.batch_size // rows))
+
+    rows = best_micro_batch("TRL", job.batch_size, trial)
+    tuned = replace(job, trl_passes=job.batch_size // rows)
+    name = f"TRL, micro-batch {rows}"
+    return {name: isolated(run_trl, tuned), f"{name}, at its fastest": isolated(run_trl, tuned, True)}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -47,8 +70,7 @@ def main(arguments: list[str] | None = None) -> None:
         results = {"Bridge": isolated(run_bridge, job)}
         results["Bridge, on transformers' layers"] = isolated(run_bridge, job, "transformers")
         if not options.without_peers:
-            results["TRL"] = isolated(run_trl, job)
-            results["TRL at its fastest"] = isolated(run_trl, job, True)
+            results |= compare_trl(job)
 
     bridge = results["Bridge"]
     limit = rate * bridge.tokens_per_second / bridge.rate(bridge.flops)
