@@ -43,7 +43,7 @@ def lint(session: nox.Session) -> None:
 def types(session: nox.Session) -> None:
     """mypy on every package's source."""
     sources = [f"packages/{package}/src" for package in PACKAGES]
-    python(session, "mypy", *sources, MYPYPATH=os.pathsep.join(sources))
+    python(session, "mypy", "--num-workers=2", *sources, MYPYPATH=os.pathsep.join(sources))
 
 
 @nox.session

@@ -15,6 +15,7 @@ from harness.accidents import Training, slurm_tasks, steps_logged
 from harness.damage import flip_bit_at
 from harness.diffusion import tiny_config
 from harness.forks import run_forked
+from harness.marks import slow
 from harness.runs import column, read_metrics
 from release import kills
 
@@ -140,7 +141,7 @@ def pictures(folder, count=24):
 
 @pytest.mark.parametrize(
     ("recipe", "ranks", "harm"),
-    [("vlm", 2, "renamed"), ("vlm", 1, "replaced"), ("omni", 1, "replaced"), ("bagel", 1, "replaced")],
+    [("vlm", 2, "renamed"), ("vlm", 1, "replaced"), slow("omni", 1, "replaced"), slow("bagel", 1, "replaced")],
 )
 def test_an_image_that_changes_stops_the_run_and_costs_no_step(run, need_devices, tmp_path, recipe, ranks, harm):
     need_devices(ranks)
@@ -268,9 +269,9 @@ def test_an_export_has_the_modes_that_the_umask_gives(configure, run, tmp_path):
         "train sft-tiny model.source=models/mine",
         "train flux-tiny model.source=models/mine",
         "generate models/mine --prompt a",
-        pytest.param("train vlm-tiny model.source=models/mine", marks=pytest.mark.slow),
-        pytest.param("train omni-tiny model.source=models/mine", marks=pytest.mark.slow),
-        pytest.param("train bagel-tiny model.source=models/mine", marks=pytest.mark.slow),
+        slow("train vlm-tiny model.source=models/mine"),
+        slow("train omni-tiny model.source=models/mine"),
+        slow("train bagel-tiny model.source=models/mine"),
     ],
 )
 def test_a_missing_model_folder_is_not_blamed_on_the_network(tmp_path, command):
@@ -285,7 +286,7 @@ def test_the_builders_name_a_missing_model_folder_too(tmp_path):
     assert f"There is no folder {tmp_path}/models/mine," in ended.stderr
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, slow(2)])
 def test_the_sweep_of_kills_runs(capsys, need_devices, ranks):
     need_devices(ranks)
     kills.main(["sft-tiny", "--kills", "3", "--ranks", str(ranks)])

@@ -14,6 +14,7 @@ from bridge.training.export import export, generate
 from bridge.training.overrides import override
 from bridge.training.recipes import load_config
 from bridge.training.task import create_task
+from harness.marks import slow
 from harness.models import MAPPED, WRAPPED
 from harness.probes import logits_in_transformers
 from harness.runs import assert_same_run, column, load_plainly, plain_loop
@@ -25,7 +26,6 @@ KNOWN = 257
 """The bytes and the EOS token."""
 SEQUENCES = [[KNOWN, *range(60), KNOWN + 1]]
 CHATML_ADDED = {"model.add_tokens": TOKENS, "data.chat_template": "chatml"}
-slow = pytest.mark.slow
 
 
 def base_model(folder, name="llama", rows=KNOWN, **changes):
@@ -56,10 +56,10 @@ def grown_by_transformers(source, folder):
     [
         ("llama", KNOWN, {}),
         ("phi", KNOWN, {}),
-        pytest.param("llama-biases", KNOWN + 1, {"tensor": 2}, marks=slow),
-        pytest.param("llama", 320, {"pipeline": 2}, marks=slow),
-        pytest.param("gpt2", 320, {}, marks=slow),
-        pytest.param("gemma3_text", KNOWN, {}, marks=slow),
+        slow("llama-biases", KNOWN + 1, {"tensor": 2}),
+        slow("llama", 320, {"pipeline": 2}),
+        slow("gpt2", 320, {}),
+        slow("gemma3_text", KNOWN, {}),
     ],
 )
 def test_a_full_run_equals_a_plain_loop_on_a_resized_model(configure, run, tmp_path, name, rows, parallel):
@@ -80,10 +80,10 @@ def test_a_full_run_equals_a_plain_loop_on_a_resized_model(configure, run, tmp_p
     [
         ("llama", {}),
         ("phi", {}),
-        pytest.param("llama-biases", {"tensor": 2}, marks=slow),
-        pytest.param("llama", {"pipeline": 2}, marks=slow),
-        pytest.param("nemotron_h", {}, marks=slow),
-        pytest.param("gpt2", {}, marks=slow),
+        slow("llama-biases", {"tensor": 2}),
+        slow("llama", {"pipeline": 2}),
+        slow("nemotron_h", {}),
+        slow("gpt2", {}),
     ],
 )
 def test_under_lora_it_is_one_model_in_bridge_merged_and_in_peft(configure, run, tmp_path, name, parallel):
@@ -106,7 +106,7 @@ def test_under_lora_it_is_one_model_in_bridge_merged_and_in_peft(configure, run,
     assert KNOWN + 1 in GenerationConfig.from_pretrained(tmp_path / "adapter").eos_token_id
 
 
-@pytest.mark.parametrize("lora", [pytest.param({}, marks=slow), {"rank": 8}], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [slow({}), {"rank": 8}], ids=["full", "lora"])
 def test_a_base_model_learns_a_template_and_stops(configure, run, tmp_path, lora):
     rows = write_rows(tmp_path / "a.jsonl", [{"prompt": "Two and two?", "completion": "Four."}])
     source = base_model(tmp_path / "base", num_hidden_layers=2)
@@ -117,7 +117,7 @@ def test_a_base_model_learns_a_template_and_stops(configure, run, tmp_path, lora
     assert generate(tmp_path / "export", ["Two and two?"]) == generate(config.output, ["Two and two?"]) == ["Four."]
 
 
-@slow
+@pytest.mark.slow
 def test_a_run_resumes_and_an_adapter_continues_with_the_same_tokens_only(configure, run, tmp_path):
     changes = {"model.source": base_model(tmp_path / "base"), "data.chat_template": "chatml"}
     whole = run(configure(changes | CHATML_ADDED | {"lora.rank": 4}))
@@ -135,7 +135,7 @@ def test_a_run_resumes_and_an_adapter_continues_with_the_same_tokens_only(config
     assert_same_run(run(override(config, {"train.steps": 3})), whole)
 
 
-@slow
+@pytest.mark.slow
 def test_a_stored_copy_of_a_tied_embedding_is_not_exported(configure, run, tmp_path):
     source = base_model(tmp_path / "base")
     tensors = load_file(source / "model.safetensors")
@@ -149,7 +149,7 @@ def test_a_stored_copy_of_a_tied_embedding_is_not_exported(configure, run, tmp_p
     assert merged.lm_head.weight is merged.model.embed_tokens.weight
 
 
-@slow
+@pytest.mark.slow
 def test_dpo_under_lora_keeps_its_reference_still(configure, run, tmp_path):
     """With one batch repeated, the second loss is that of the first step's export against the untrained model."""
     rows = write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "chosen": "yes", "rejected": "no"}])

@@ -7,11 +7,13 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from bridge.training.export import export
 from bridge.training.overrides import override
+from harness.marks import slow
 from harness.models import MAPPED, WRAPPED
 from harness.probes import logits_in_bridge, logits_in_transformers
 from harness.runs import assert_same_run, chatml_batches, column, load_plainly, plain_loop, stored_tensors
 
 SEQUENCES = [list(range(150)), [257, 9, 9], list(range(250, 180, -1))]
+ROPE_VARIANTS = ("llama-linear", "llama-llama3", "llama-yarn")
 DECAY = {"train.steps": 5, "optimizer.weight_decay": 0.1, "train.micro_batch_tokens": 300}
 
 
@@ -22,7 +24,7 @@ def test_logits_match(configure, model):
     torch.testing.assert_close(logits_in_bridge(config, SEQUENCES), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("model", [*MAPPED, *WRAPPED])
+@pytest.mark.parametrize("model", [slow(name) if name in ROPE_VARIANTS else name for name in MAPPED | WRAPPED])
 def test_five_steps_match_a_plain_loop_and_the_export_is_the_trained_model(configure, run, toy_model, tmp_path, model):
     without_balancing = {"router_aux_loss_coef": 0.0} if model in ("mixtral", "qwen3_moe") else {}
     config = configure(DECAY | {"model.source": toy_model(model, **without_balancing)})

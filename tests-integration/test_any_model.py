@@ -13,6 +13,7 @@ from bridge.training.callbacks import Callback
 from bridge.training.export import export
 from bridge.training.overrides import override
 from bridge.training.task import create_task
+from harness.marks import slow
 from harness.model_types import write_toy
 from harness.probes import logits_in_transformers
 from harness.runs import assert_same_run, chatml_batches, column, load_plainly, plain_loop, row_loss, stored_tensors
@@ -20,10 +21,6 @@ from harness.runs import assert_same_run, chatml_batches, column, load_plainly, 
 THIS_YEARS = ["qwen3_5", "qwen3_next", "gemma3", "gemma4", "gpt_oss", "deepseek_v3", "glm4_moe", "phi", "llama4"]
 SEQUENCES = [list(range(90)), [5, 257, 7]]
 LORA = {"lora.rank": 4, "optimizer.lr": 1e-2}
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ from bridge.training.verify import verify
 from harness.bagel import model_case, run_case, tiny_config
 from harness.compiling import need_cpu_attention
 from harness.inspection import features, flattened, inspected, read_statistics
+from harness.marks import slow
 from harness.runs import assert_same_run, column, stored_tensors
 
 
@@ -59,7 +60,7 @@ def test_attention_equals_the_dense_mask(is_compiled, dtype, tolerance):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"ema.decay": 0.9, "model.timestep_shift": 3},
+        slow({"ema.decay": 0.9, "model.timestep_shift": 3}),
         {"parallel.tensor": 2, "model.recompute": True, "loss": {"ce_reweighting": True, "ce_weight": 0.25}},
     ],
     ids=["data", "tensor"],
@@ -69,6 +70,7 @@ def test_verify_passes_on_two_ranks(tmp_path, run, changes):
     assert [result.name for result in results if not result.holds or result.loss_difference is None] == []
 
 
+@pytest.mark.slow
 def test_compiled_kernels_change_nothing(tmp_path, run):
     eager, compiled = (run(tiny_config(tmp_path / str(c), {"model.compile": c})) for c in (False, True))
     assert_same_run(compiled, eager)

@@ -12,6 +12,7 @@ from bridge.training.overrides import override
 from bridge.training.runtime.slurm import find_step, first_host
 from harness.accidents import Training, free_port, slurm_task, steps_logged
 from harness.docs import blocks
+from harness.marks import slow
 from harness.runs import column, read_metrics
 
 ENDLESS = {"train.steps": 100_000, "checkpoint.every": None}
@@ -78,7 +79,7 @@ def test_two_launchers_are_one_job_that_stops_on_slurms_warning_and_resumes(conf
     assert column(read_metrics(config.output)) == column(run(override(config, {"output": f"{config.output}-whole"}), 4))
 
 
-@pytest.mark.parametrize("late", ["to start", "to index"])
+@pytest.mark.parametrize("late", [slow("to start"), "to index"])
 def test_a_late_rank_is_not_taken_for_dead(configure, run, srun, late):
     config = configure()
     lazy = {"TORCH_GLOO_LAZY_INIT": "1"}  # then gloo, like NCCL, starts without waiting for the other ranks

@@ -247,6 +247,7 @@ def test_inspection_changes_nothing(run, tmp_path, name):
     assert any("linear_qkv" in layer and "activation" in roles for layer, roles in layers.items())
 
 
+@pytest.mark.slow
 def test_compiled_kernels_change_nothing(run, tmp_path):
     changes = {"model.layers": 1, "train.steps": 2}
     eager, compiled = (

@@ -13,6 +13,7 @@ from bridge.nn.segments import Segments
 from bridge.training.export import export
 from bridge.training.overrides import override
 from harness.compiling import really_cpu_attention
+from harness.marks import slow
 from harness.runs import assert_same_run, column, load_plainly
 
 
@@ -56,7 +57,7 @@ def test_grouped_products_in_bf16(device):
     )
 
 
-@pytest.mark.parametrize("model", ["qwen3", "nemotron_h"])
+@pytest.mark.parametrize("model", ["qwen3", slow("nemotron_h")])
 def test_compiled_equals_eager(configure, run, model):
     packs = {"train.micro_batch_tokens": 200}
     assert_same_run(run(configure(packs | {"model.compile": True}, model)), run(configure(packs, model)))

@@ -120,6 +120,7 @@ def test_inspection_does_not_change_a_bit(configure, run, model, recipe, changes
     assert (column(watched), column(watched, "grad_norm")) == (column(plain), column(plain, "grad_norm"))
 
 
+@pytest.mark.slow
 def test_nor_more_than_rounding_when_compiled(configure, run):
     compiled = {"model.compile": True, "train.micro_batch_tokens": 200}
     assert_same_run(run(configure(compiled | inspected(EVERYTHING), "qwen3")), run(configure(compiled, "qwen3")))

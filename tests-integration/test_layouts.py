@@ -7,6 +7,7 @@ import pytest
 
 from bridge.errors import ConfigError
 from bridge.training.overrides import override
+from harness.marks import slow
 from harness.runs import assert_same_run, column
 
 SMALL_PACKS = {"train.micro_batch_tokens": 160}
@@ -73,7 +74,7 @@ def test_packing_accumulation_and_recomputation(configure, run, one_process, mod
     ("model", "layout"),
     [
         *PAIRWISE,
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in MATRIX if case not in PAIRWISE),
+        *(slow(*case) for case in MATRIX if case not in PAIRWISE),
         ("llama-biases", "tensor-2"),
         ("qwen3", "tensor-2-pipeline-2"),
         ("qwen2", "pipeline-3"),
@@ -118,7 +119,7 @@ def test_random_weights_do_not_depend_on_the_layout(configure, run):
     assert run(configure(fresh | {"train.seed": 1}, "nemotron_h", "pretrain-tiny"))[0]["loss"] != expected[0]["loss"]
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [slow("llama"), slow("qwen3_moe"), "nemotron_h"])
 def test_a_run_resumes_under_other_layouts(configure, run, one_process, model):
     config = configure({"data.validation_share": 0.05, "checkpoint.background": True, "checkpoint.every": 1}, model)
     last = {"expert": 1 if model == "llama" else 2}

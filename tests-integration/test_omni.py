@@ -20,6 +20,7 @@ from bridge.training.overrides import override
 from bridge.training.sampling import Request
 from bridge.training.task import create_task
 from bridge.training.verify import verify
+from harness.marks import slow
 from harness.omni import at_start, load_image_text, mean_loss, processed, read_chats, write_tower
 from harness.runs import assert_same_run, column, load_plainly, stored_tensors
 
@@ -191,7 +192,7 @@ def test_ranks_with_other_media_equal_one_process(omni, chosen, run, rows):
     assert_same_run(run(omni(changes), ranks=2), run(omni(changes)))
 
 
-@pytest.mark.parametrize("layout", [{"tensor": 2}, {"pipeline": 2}, {"pipeline": 3}], ids=str)
+@pytest.mark.parametrize("layout", [{"tensor": 2}, slow({"pipeline": 2}), slow({"pipeline": 3})], ids=str)
 def test_verify_passes(omni, run, layout):
     results = list(verify(omni({"parallel": layout}), launcher=run))
     assert [result.loss_difference is not None and result.holds for result in results] == [True] * 6
@@ -252,9 +253,9 @@ def test_lora_merges_loads_in_peft_and_continues(omni, chosen, run, files, tmp_p
 @pytest.mark.parametrize(
     ("parts", "changes"),
     [
-        (("llama", "siglip", "whisper"), {"parallel.tensor": 2}),
+        slow(("llama", "siglip", "whisper"), {"parallel.tensor": 2}),
         (("mixtral", "clip", "parakeet"), {"parallel.pipeline": 2, "lora.rank": 2, "model.audio_merge": 2}),
-        (("gpt2", "clip", "whisper"), {"model.freeze": "vision"}),
+        slow(("gpt2", "clip", "whisper"), {"model.freeze": "vision"}),
     ],
     ids=str,
 )

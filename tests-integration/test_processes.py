@@ -17,6 +17,7 @@ from bridge.training.overrides import override
 from bridge.training.runtime.watchdog import BEAT_SECONDS
 from harness.accidents import free_port
 from harness.forks import BRIDGE, Forked
+from harness.marks import slow
 from harness.runs import assert_same_run, column, read_metrics
 
 ENDLESS = {"train.steps": 100_000}
@@ -124,7 +125,7 @@ def test_sigkill_costs_nothing_but_time(configure, run, start, moment):
     [
         (signal.SIGINT, 1, True),
         (signal.SIGTERM, 2, False),
-        pytest.param(signal.SIGTERM, 2, True, marks=pytest.mark.slow),
+        slow(signal.SIGTERM, 2, True),
     ],
 )
 def test_a_signal_saves_and_exits(configure, run, start, need_devices, number, ranks, fresh):

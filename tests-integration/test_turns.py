@@ -8,6 +8,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from bridge.models.language.tiny import CHATML, write_model, write_rows
 from bridge.training.export import export, generate
+from harness.marks import slow
 from harness.runs import column, load_plainly
 from harness.templates import FAULTS, published, tokenizer_for
 
@@ -28,8 +29,8 @@ def model_with(folder, template):
     [
         ("gptoss", "<|channel|>analysis<|message|>Add them.<|end|><|start|>assistant<|channel|>final<|message|>Four.", "<|return|>"),
         ("glm4moe", "\n<think>Add them.</think>\nFour.", "<|user|>"),
-        pytest.param("qwen3", "<think>\nAdd them.\n</think>\n\nFour.", "<|im_end|>", marks=pytest.mark.slow),
-        pytest.param("cohere2", "<think>Add them.</think>Four.", "<|END_RESPONSE|><|END_OF_TURN_TOKEN|>", marks=pytest.mark.slow),
+        slow("qwen3", "<think>\nAdd them.\n</think>\n\nFour.", "<|im_end|>"),
+        slow("cohere2", "<think>Add them.</think>Four.", "<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"),
     ],
     ids=["gpt-oss", "glm", "chatml", "cohere"],
 )  # fmt: skip

@@ -4,6 +4,7 @@ from bridge.models.language import dense, task
 from bridge.nn.segments import Segments
 from bridge.training.task import LOSS
 from bridge.training.verify import show, verify
+from harness.marks import slow
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def failures(run):
     ("model", "recipe", "changes"),
     [
         ("llama", "sft-tiny", {"parallel.tensor": 2, "lora": {"rank": 2, "dropout": 0.5}}),
-        ("nemotron_h", "pretrain-tiny", {"parallel.expert": 2, "model.init": "random"}),
+        slow("nemotron_h", "pretrain-tiny", {"parallel.expert": 2, "model.init": "random"}),
         ("qwen3", "dpo-tiny", {"parallel.pipeline": 2, "model.layers": 2, "optimizer.lr": 1e-5}),
         ("gpt2", "sft-tiny", {"model.dropout": True, "model.precision": "bf16"}),
     ],
