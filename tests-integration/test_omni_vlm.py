@@ -57,6 +57,11 @@ def test_losses_are_transformers_before_and_after_training(vlm, run, tmp_path, k
     assert generate(tmp_path / "export", [Request("What is there?", images, max_new_tokens=6)]) == [expected]
 
 
+def test_a_projector_inside_its_tower_can_be_trained(vlm):
+    trained = create_task(vlm("qwen2_vl", {"model.freeze": "visual.patch_embed,visual.blocks"})).spec.trained_sizes
+    assert {name.split(".")[2] for name in trained if ".visual." in name} == {"merger"}
+
+
 def test_lora_leaves_frozen_parts_alone_and_loads_in_peft(vlm, run, tmp_path):
     config = vlm("llava", {"lora.rank": 2, "optimizer.lr": 1e-2, "model.recompute": True})
     steps = run(config)

@@ -145,3 +145,25 @@ def test_nan_is_fatal_and_a_spike_is_logged_when_asked(caplog):
     assert [record.args for record in caplog.records] == [(60.0, 5.0)]
     with pytest.raises(NonFiniteError):
         loss_function(torch.tensor([torch.inf]))
+
+
+@pytest.mark.parametrize("shape", [(-1,), (1, -1)])
+@pytest.mark.parametrize(("real", "padded"), [([0, 2, 3], None), ([0, 1, 2], [0, 2, 3])])
+def test_boundaries_under_their_newer_names_keep_rows_apart(shape, real, padded):
+    batch = {"tokens": torch.ones(1, 3)}
+    for side in ("q", "kv"):
+        batch[f"cu_seqlens_{side}"] = torch.tensor(real).view(shape)
+        batch[f"cu_seqlens_{side}_padded"] = padded and torch.tensor(padded).view(shape)
+    packing = take_step(batch)[-1]["packed_seq_params"]
+    assert packing.cu_seqlens_q.tolist() == real
+    assert (padded and packing.cu_seqlens_q_padded.tolist()) == padded
+
+    on_a_middle_stage = step.get_batch(iter([batch]), OmniConfig(), pg_collection=stage(1, 3))
+    assert on_a_middle_stage[7].flatten().tolist() == [0, 2, 3]
+
+
+@pytest.mark.parametrize("other", ["cu_seqlens", "cu_seqlens_kv", "cu_seqlens_kv_padded"])
+def test_boundaries_that_disagree_are_refused(other):
+    batch = {"tokens": torch.ones(1, 3), "cu_seqlens_q": torch.tensor([0, 2, 3]), other: torch.tensor([0, 1, 3])}
+    with pytest.raises(ValueError, match=f"{other} "):
+        take_step(batch)

@@ -44,6 +44,27 @@ def _on_device(value: Any) -> Any:
     return moved
 
 
+def _with_packing_keys(batch: dict[str, Any]) -> dict[str, Any]:
+    """Megatron-Bridge's newer batches name their boundaries as `PackedSeqParams` does. Adds the older names."""
+    real = batch.get("cu_seqlens_q")
+    padded = batch.get("cu_seqlens_q_padded")
+    for name, queries in (("cu_seqlens_kv", real), ("cu_seqlens_kv_padded", padded)):
+        if not _agree(batch.get(name), queries):
+            raise ValueError(f"{name} must equal {name.replace('_kv', '_q')}, since each row attends to itself")
+    if real is None and padded is None:
+        return batch
+    slots = real if padded is None else padded
+    if not _agree(batch.get("cu_seqlens"), slots):
+        raise ValueError("cu_seqlens and cu_seqlens_q describe different rows. Give one of them.")
+    return {**batch, "cu_seqlens": slots} | ({} if padded is None else {"cu_seqlens_unpadded": real})
+
+
+def _agree(given: Tensor | None, boundaries: Tensor | None) -> bool:
+    if given is None:
+        return True
+    return boundaries is not None and torch.equal(_without_filler(given, None), _without_filler(boundaries, None))
+
+
 def get_batch_from_iterator(
     data_iterator: Iterable[dict[str, Any]],
     skip_getting_attention_mask_from_dataset: bool = True,
@@ -52,7 +73,7 @@ def get_batch_from_iterator(
     is_last_pp_stage: bool,
 ) -> dict[str, Any]:
     """The next batch, with what this pipeline stage needs on the device and None for every other key."""
-    batch = next(iter(data_iterator))
+    batch = _with_packing_keys(next(iter(data_iterator)))
     is_packed = batch.get("cu_seqlens") is not None
     needed = {*_VISION_KEYS, *_SOUND_KEYS, *(_BOUNDARY_KEYS if is_packed else ())}
     if is_first_pp_stage:
@@ -93,6 +114,7 @@ def _token_ids(batch: dict[str, Any]) -> Tensor | None:
 
 def _with_boundaries(batch: dict[str, Any]) -> dict[str, Any]:
     """A stage that gets no token ids must still learn where unpacked rows end."""
+    batch = _with_packing_keys(batch)
     if batch.get("cu_seqlens") is not None or (ids := _token_ids(batch)) is None:
         return batch
     return batch | {"cu_seqlens": torch.arange(0, ids.numel() + 1, ids.shape[-1], dtype=torch.int32)}
