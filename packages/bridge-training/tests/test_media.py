@@ -6,7 +6,7 @@ import av
 import numpy as np
 import pytest
 import soundfile
-from PIL import Image
+from PIL import Image, ImageOps
 
 from bridge.data import media
 from bridge.data.rows import BadRowError
@@ -23,15 +23,16 @@ def recording(kind, rate=22050, channels=1, seconds=0.5, **options):
     return file.getvalue()
 
 
-def clip(kind="mp4", codec="libx264", frames=12, rotation=0, **options):
-    """Frame n is grey 20 n, with a white band on the left."""
+def clip(kind="mp4", codec="libx264", frames=12, rotation=0, mirrored=False, **options):
+    """Frame n is grey 20 n, with a white band on the left and a red corner at the top right."""
     with av.open(file := io.BytesIO(), "w", format=kind, options=options) as video:
         stream = video.add_stream(codec, rate=8, width=48, height=32, pix_fmt="yuv420p")
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
         for number in range(frames):
             pixels = np.full((32, 48, 3), 20 * number, np.uint8)
             pixels[:, :8] = 255
+            pixels[:4, -4:] = 255, 0, 0
             video.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
         video.mux(stream.encode())
     return file.getvalue()
@@ -109,11 +110,17 @@ def test_frames_come_by_number(kind, codec):
         media.read_frames(stored, [12])
 
 
-def test_a_video_filmed_sideways_is_upright():
-    stored = clip(rotation=-90)
-    (frame,), info = media.read_frames(stored, [0]), media.probe_video(stored)
-    assert frame.shape[:2] == (info.height, info.width) == (48, 32)
-    assert frame[2, 16, 0] > 240 > 15 > frame[40, 16, 0]
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+def test_a_video_filmed_sideways_or_mirrored_is_read_as_shown(rotation, mirrored):
+    (plain,) = media.read_frames(clip(), [0])
+    expected = Image.fromarray(plain).rotate(rotation, expand=True)
+    if mirrored:
+        expected = ImageOps.mirror(expected)
+    stored = clip(rotation=rotation, mirrored=mirrored)
+    info = media.probe_video(stored)
+    assert (info.width, info.height) == expected.size
+    assert np.array_equal(media.read_frames(stored, [0])[0], expected)
 
 
 @pytest.mark.parametrize(

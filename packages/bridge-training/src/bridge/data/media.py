@@ -235,8 +235,22 @@ def _video(source: Source) -> Iterator[tuple[Any, Any]]:
             yield video, stream
 
 
-def _quarter_turns(frame: Any) -> int:
-    return round(frame.rotation / 90) % 4
+def _as_shown(frame: Any) -> NDArray[np.uint8]:
+    """[height, width, RGB], turned and mirrored as the frame's display matrix says."""
+    pixels = frame.to_ndarray(format="rgb24")
+    stored = frame.side_data.get("DISPLAYMATRIX")
+    if stored is None:
+        return pixels
+    # A pixel at (x, y) is shown at (x, y) @ matrix.
+    matrix = np.frombuffer(stored, np.int32).reshape(3, 3)[:2, :2]
+    if abs(matrix[0, 1]) > abs(matrix[0, 0]):
+        pixels = pixels.swapaxes(0, 1)
+        matrix = matrix[::-1]
+    if matrix[0, 0] < 0:
+        pixels = pixels[:, ::-1]
+    if matrix[1, 1] < 0:
+        pixels = pixels[::-1]
+    return pixels
 
 
 def probe_video(source: Source) -> VideoInfo:
@@ -263,8 +277,8 @@ def probe_video(source: Source) -> VideoInfo:
         fps = (len(times) - 1) / times[-1] if times[-1] else float(stream.guessed_rate or 1)
         if (declared := (video.duration or 0) / 1e6) > end + 1.5 / fps + _DURATION_SLACK_SECONDS:
             raise BadRowError(f"ends after {end:.2f} s of the {declared:.2f} s that its header gives")
-        size = (first.height, first.width) if _quarter_turns(first) % 2 else (first.width, first.height)
-        return VideoInfo(*size, fps, times)
+        height, width, _ = _as_shown(first).shape
+        return VideoInfo(width, height, fps, times)
 
 
 def read_frames(source: Source, numbers: Sequence[int], size: tuple[int, int] | None = None) -> NDArray[np.uint8]:
@@ -278,7 +292,7 @@ def read_frames(source: Source, numbers: Sequence[int], size: tuple[int, int] | 
             if frame.is_corrupt:
                 raise BadRowError(f"is damaged at frame {number}")
             if number in wanted:
-                picture = Image.fromarray(np.rot90(frame.to_ndarray(format="rgb24"), _quarter_turns(frame)))
+                picture = Image.fromarray(_as_shown(frame))
                 size = size or picture.size  # a stream may change size midway
                 pictures[number] = np.asarray(picture.resize(size, Image.Resampling.BICUBIC))
             if len(pictures) == len(wanted):
