@@ -38,13 +38,13 @@ def write_rows(options: argparse.Namespace, path: Path) -> None:
     path.write_text("".join(json.dumps(as_row(recognise(row, ColumnsConfig())[0])) + "\n" for row in rows))
 
 
-def compare_trl(job: Job) -> dict[str, Timing]:
-    """TRL as it comes and at its fastest, both with the micro-batch that a short trial of the first finds best."""
+def compare_trl(job: Job, rows_per_pass: int | None) -> dict[str, Timing]:
+    """TRL as it comes and at its fastest, with `rows_per_pass`, or else the best in short trials of the first."""
 
     def trial(rows: int) -> Timing:
         return isolated(run_trl, replace(job, steps=_TRIAL_STEPS, trl_passes=job.batch_size // rows))
 
-    rows = best_micro_batch("TRL", job.batch_size, trial)
+    rows = rows_per_pass or best_micro_batch("TRL", job.batch_size, trial)
     tuned = replace(job, trl_passes=job.batch_size // rows)
     name = f"TRL, micro-batch {rows}"
     return {name: isolated(run_trl, tuned), f"{name}, at its fastest": isolated(run_trl, tuned, True)}
@@ -61,7 +61,10 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16" if is_fast_at_bf16() else "fp32")
     parser.add_argument("--lora", type=int, metavar="RANK", help="train adapters, with PEFT in TRL")
     parser.add_argument("--without-peers", action="store_true", help="compare only Bridge's two routes")
+    parser.add_argument("--peer-rows", type=int, help="TRL's micro-batch; default: try each that divides --rows")
     options = parser.parse_args(arguments)
+    if options.peer_rows and options.rows % options.peer_rows:
+        parser.error("--peer-rows must divide --rows")
 
     with tempfile.TemporaryDirectory() as scratch:
         write_rows(options, rows := Path(scratch, "rows.jsonl"))
@@ -70,7 +73,7 @@ def main(arguments: list[str] | None = None) -> None:
         results = {"Bridge": isolated(run_bridge, job)}
         results["Bridge, on transformers' layers"] = isolated(run_bridge, job, "transformers")
         if not options.without_peers:
-            results |= compare_trl(job)
+            results |= compare_trl(job, options.peer_rows)
 
     bridge = results["Bridge"]
     limit = rate * bridge.tokens_per_second / bridge.rate(bridge.flops)
