@@ -2,20 +2,35 @@ import json
 import math
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from transformers import AutoTokenizer
 
+from bridge.errors import CheckpointError, ConfigError
 from bridge.models.language.tiny import CHATML
+from bridge.training.overrides import override
 from harness.runs import assert_same_run, column, load_plainly
 
 
-def test_the_loss_matches_trl(configure, run, tmp_path):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+@pytest.fixture
+def dpo(configure, tmp_path):
     # TRL would also score the newline that ChatML puts after a reply's last token.
     (template := tmp_path / "template.jinja").write_text(CHATML.replace("<|im_end|>\n", "<|im_end|>"))
-    config = configure({"data.chat_template": template, "train.steps": 4, "optimizer.lr": 1e-4}, recipe="dpo-tiny")
+    settings = {"data.chat_template": template, "train.steps": 4, "optimizer.lr": 1e-4}
+    return lambda changes=None: configure(settings | (changes or {}), recipe="dpo-tiny")
 
+
+@pytest.fixture
+def adapter(toy_model, tmp_path):
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    peft.get_peft_model(load_plainly(toy_model()), settings).save_pretrained(tmp_path / "adapter")
+    return tmp_path / "adapter"
+
+
+def assert_matches_trl(steps, config, policy, reference, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
     rows = map(json.loads, Path(config.data.train).read_text().splitlines())
     pairs = [{key: [{"role": roles[key], "content": text}] for key, text in row.items()} for row in rows]
@@ -33,18 +48,47 @@ def test_the_loss_matches_trl(configure, run, tmp_path):
         save_strategy="no",
         report_to="none",
     )
-    tokenizer = AutoTokenizer.from_pretrained(config.model.source, chat_template=template.read_text())
-    policy, reference = (load_plainly(config.model.source) for _ in range(2))
+    tokenizer = AutoTokenizer.from_pretrained(
+        config.model.source, chat_template=Path(config.data.chat_template).read_text()
+    )
     trainer = trl.DPOTrainer(
         policy, reference, arguments, train_dataset=datasets.Dataset.from_list(pairs), processing_class=tokenizer
     )
     trainer.train()
 
-    steps, expected = run(config), trainer.state.log_history[:4]
-    assert steps[-1]["loss"] < math.log(2) - 0.05
+    expected = trainer.state.log_history[:4]
     assert column(steps) == pytest.approx(column(expected), abs=1e-4)
     assert column(steps, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=1e-3)
     assert column(steps, "reward_margin") == pytest.approx(column(expected, "rewards/margins"), abs=1e-3)
+
+
+def test_the_loss_matches_trl(dpo, run, tmp_path):
+    config = dpo()
+    steps = run(config)
+    assert steps[-1]["loss"] < math.log(2) - 0.05
+    policy, reference = (load_plainly(config.model.source) for _ in range(2))
+    assert_matches_trl(steps, config, policy, reference, tmp_path)
+
+
+@pytest.mark.parametrize(("ranks", "changes"), [(1, {"model.backend": "transformers"}), (2, {"parallel.tensor": 2})])
+def test_with_the_starting_adapter_as_reference_a_resumed_run_matches_trl(dpo, adapter, run, tmp_path, ranks, changes):
+    config = dpo(changes | {"lora.adapter": adapter, "dpo.reference": "adapter"})
+    run(override(config, {"train.steps": 2}), ranks)
+    steps = run(config, ranks)
+    assert steps[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert steps[-1]["loss"] < math.log(2) - 1e-3
+    policy = peft.PeftModel.from_pretrained(load_plainly(config.model.source), adapter, is_trainable=True)
+    assert_matches_trl(steps, config, policy, None, tmp_path)
+
+
+def test_the_reference_is_named_and_stays_for_the_run(dpo, adapter, run, capsys):
+    config = dpo({"lora.adapter": adapter, "train.steps": 1})
+    assert run(config)[0]["loss"] != pytest.approx(math.log(2), abs=1e-3)
+    assert "Set dpo.reference=adapter" in capsys.readouterr().out
+    with pytest.raises(CheckpointError, match=r"dpo\.reference has changed"):
+        run(override(config, {"dpo.reference": "adapter"}))
+    with pytest.raises(ConfigError, match=r"needs lora\.adapter"):
+        run(dpo({"dpo.reference": "adapter", "lora.rank": 2}))
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,8 @@ def test_data(toy, tmp_path):
 
 def test_lora_dpo_and_exports(toy):
     assert run_page("docs/lora-and-dpo.md", {"MODEL": toy}) == 4
-    assert run_page("docs/checkpoints.md", {" model/": " exported/", '"Hello"': "Hello --max-new-tokens 2"}) == 2
+    replace = {"MODEL": toy, " model/": " exported/", '"Hello"': "Hello --max-new-tokens 2"}
+    assert run_page("docs/checkpoints.md", replace) == 4
     load_plainly("merged")
 
 

@@ -46,3 +46,14 @@ def logits_in_transformers(model: torch.nn.Module, sequences: list[list[int]]) -
     return torch.cat(
         [model(input_ids=torch.tensor([ids], device=device), use_cache=False).logits[0] for ids in sequences]
     )
+
+
+class ScriptedScore(Callback):
+    """Adds a validation metric with a given value at each step, on rank 0 alone."""
+
+    def __init__(self, scores: list[float]) -> None:
+        self._scores = scores
+
+    def on_step_end(self, state: GlobalState) -> None:
+        if "val_loss" in state.metrics and state.runtime.is_main:
+            state.metrics["val_score"] = self._scores[state.step - 1]

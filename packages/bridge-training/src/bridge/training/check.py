@@ -9,6 +9,7 @@ from rich.text import Text
 
 from bridge.data.report import SPELT_OUT, DataReport, Example
 from bridge.training.addons import require_addon
+from bridge.training.best import require_validation
 from bridge.training.checkpoint import MAX_PART_BYTES
 from bridge.training.config import ConfigContainer
 from bridge.training.console import printable, say
@@ -50,6 +51,7 @@ def check_settings(task: Task, ranks: int) -> list[str]:
     if task.config.tensor_inspect.enabled:
         require_addon("tensor_inspect", "bridge-inspect")
     check_layout(task, ranks)
+    require_validation(task.config)
     return task.check_settings()
 
 

@@ -139,6 +139,7 @@ def export(
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter, not merged weights.")] = False,
     step: Annotated[int | None, typer.Option(help="The checkpoint to use. Default: the latest.")] = None,
+    best: Annotated[bool, typer.Option("--best", help="Use the best step by checkpoint.best.")] = False,
     precision: Annotated[Precision | None, typer.Option(help="Default: as trained.")] = None,
     ema: Ema = True,
     trust_remote_code: Trust = False,
@@ -147,7 +148,7 @@ def export(
     from bridge.training.export import export
 
     options: dict[str, Any] = {"adapter": adapter, "step": step, "precision": precision and precision.value, "ema": ema}
-    exported = export(run, out, trust_remote_code=trust_remote_code, **options)
+    exported = export(run, out, best=best, trust_remote_code=trust_remote_code, **options)
     say(f"Exported step {exported} to {out}")
 
 

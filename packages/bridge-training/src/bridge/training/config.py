@@ -89,6 +89,8 @@ class TrainConfig(Section):
     """Tokens per forward pass (a longer row gets one to itself); unset, 2048 on CPUs and 8192 on GPUs."""
     validate_every: PositiveInt | None = 100
     """Steps between validations, which also follow the first and last step; `null` for none."""
+    patience: PositiveInt | None = None
+    """Stop after this many validations in a row without a gain in `checkpoint.best`, or else in the loss."""
     preview: list[str] = Field(default_factory=list)
     """Prompts to sample: text before and after training, pictures while it goes on."""
 
@@ -199,6 +201,8 @@ class LoraConfig(Section):
 class DpoConfig(Section):
     beta: PositiveFloat = 0.1
     """How strongly the model is held to its reference."""
+    reference: Literal["base", "adapter"] | None = None
+    """With `lora.adapter`: the source alone, which is the default, or with that adapter as it starts, as in TRL."""
 
 
 class EmaConfig(Section):
@@ -215,6 +219,10 @@ class CheckpointConfig(Section):
     """Also save once this many minutes have passed since the last save."""
     keep: PositiveInt | None = 2
     """How many of the latest to keep; `null` keeps all."""
+    best: str | None = Field(default=None, min_length=1)
+    """A validation metric, such as `val_loss`; its best step is saved, and kept beside the latest."""
+    lower_is_better: bool | None = None
+    """For that metric; unset, true if its name has the word loss, perplexity, error, wer, cer, mse, mae or rmse."""
     background: bool = False
     """Write during the next step's forward and backward passes."""
 
@@ -295,6 +303,10 @@ class ConfigContainer(Section):
         if self.model.add_tokens and not self.can_add_tokens:
             raise ValueError(f"model.add_tokens is for the text recipes, and task={self.task} cannot grow its model")
         return self
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.train.validate_every and (self.data.validation or self.data.validation_share))
 
     def to_yaml(self) -> str:
         return to_yaml(self.model_dump(mode="json"))

@@ -29,23 +29,39 @@ def _open_run(run: str | Path, trust_remote_code: bool) -> tuple[RunFolder, Task
     return folder, create_task(override(read_yaml(folder.config), {"model.trust_remote_code": trust_remote_code}))
 
 
+def _best_step(folder: RunFolder) -> int:
+    from bridge.training.checkpoint.reader import Checkpoint
+
+    record = Checkpoint(folder.checkpoint(folder.saved_steps()[-1])).best
+    if record is None:
+        raise ConfigError(f"--best needs a run that was trained with checkpoint.best, and {folder.path} was not.")
+    if record.step is None:
+        raise CheckpointError(f"{folder.path} has no best step: {record.describe()}.")
+    return record.step
+
+
 def export(
     run: str | Path,
     output: str | Path,
     *,
     adapter: bool = False,
     step: int | None = None,
+    best: bool = False,
     precision: Precision | None = None,
     ema: bool = True,
     trust_remote_code: bool = False,
     _temporary: bool = False,
 ) -> int:
-    """Exports `step`, or the latest, in the precision it was trained in. `output` appears only once complete.
+    """Exports `step`, the `best` one or the latest, in the precision it was trained in.
 
-    A run that kept a moving average exports that, unless `ema` is off.
+    `output` appears only once complete. A run that kept a moving average exports that, unless `ema` is off.
     """
     silence_libraries()
+    if best and step is not None:
+        raise ConfigError("Give --best or --step, not both.")
     folder, task = _open_run(run, trust_remote_code)
+    if best:
+        step = _best_step(folder)
     task.export_is_temporary = _temporary
     steps, target = folder.saved_steps(), user_path(output).absolute()
     if step is not None and step not in steps:

@@ -8,7 +8,9 @@ from typing import Any
 from bridge.nn.compiling import compiled_kernels
 from bridge.settings import user_path
 from bridge.training.addons import load_addon
+from bridge.training.best import Best, starting_record
 from bridge.training.callbacks import Callback
+from bridge.training.callbacks.best import FollowBest
 from bridge.training.callbacks.ema import Ema
 from bridge.training.callbacks.metrics_file import MetricsFile
 from bridge.training.callbacks.profiling import Profiling
@@ -32,8 +34,8 @@ from bridge.training.state import GlobalState
 from bridge.training.task import Task
 
 
-def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tuple[int, int | None]:
-    """Returns the step reached, and the signal that cut the run short, if one did."""
+def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tuple[int, int | None, Best | None]:
+    """Returns the step reached, the signal that cut the run short, if one did, and the best validation."""
     config = task.config
     with start_runtime(config) as runtime, ExitStack() as held:
         with runtime.together():
@@ -44,18 +46,22 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
             identity = _identity(task)
             checkpoint = checkpoint_to_resume(folder, identity, task)
         require_agreement(runtime, identity, checkpoint)
-        if checkpoint and checkpoint.step == task.steps:
+        best = starting_record(config, checkpoint.best if checkpoint else None)
+        is_out_of_patience = best is not None and best.is_out_of_patience(config.train.patience)
+        if checkpoint and (checkpoint.step == task.steps or is_out_of_patience):
             with runtime.together(), folder.writing():
                 if runtime.is_main:
                     mend_assets(task, folder)
-            say(f"{folder.path} has finished its {task.steps} steps. Raise train.steps to continue it.")
-            return checkpoint.step, None
+            if checkpoint.step == task.steps:
+                say(f"{folder.path} has finished its {task.steps} steps. Raise train.steps to continue it.")
+            return checkpoint.step, None, best
 
         if config.tensor_inspect.enabled:
             inspection = load_addon("tensor_inspect", "bridge-inspect")(config, runtime, folder)
             held.callback(inspection.end)
             callbacks = [inspection, *callbacks]
         state = _build(task, runtime, folder)
+        state.best = best
         if checkpoint:
             with runtime.together():
                 checkpoint.restore(state.optimizer)
@@ -70,7 +76,8 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
 
         held.enter_context(compiled_kernels(config.model.compile is True))
         run_loop(state, _callbacks(config, identity, [*task.callbacks(), *callbacks]))
-        outcome = state.step, next(filter(None, runtime.gather(state.stop_signal)), None)
+        stop_signal = next(filter(None, runtime.gather(state.stop_signal)), None)
+        outcome = state.step, stop_signal, state.best
     del state
     gc.collect()  # the model's hooks form cycles, and the caller may need its memory
     return outcome
@@ -92,7 +99,7 @@ def _callbacks(config: ConfigContainer, identity: dict[str, Any], extra: Sequenc
     loggers += [WeightsAndBiases()] if config.logging.wandb_project else []
     averaging = [Ema()] if config.ema.decay else []
     profiling = [Profiling()] if config.logging.trace_steps else []
-    return [StopOnSignal(), *averaging, *profiling, Validation(), *extra, *loggers, Saving(identity)]
+    return [StopOnSignal(), *averaging, *profiling, Validation(), *extra, FollowBest(), *loggers, Saving(identity)]
 
 
 def _identity(task: Task) -> dict[str, Any]:

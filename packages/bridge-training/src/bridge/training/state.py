@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bridge.nn.pieces import Layout
 from bridge.training.batch import Batch, LossFunction
+from bridge.training.best import Best
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer
 from bridge.training.optimizer import Optimizer
@@ -65,6 +66,12 @@ class GlobalState:
     tensorboard_logger: Any = None
     wandb_logger: Any = None
     reports: list[dict[str, Tensor]] = field(default_factory=list)
+    best: Best | None = None
+    """The best validation so far, under `checkpoint.best` or `train.patience`."""
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return self.best is not None and self.best.is_out_of_patience(self.cfg.train.patience)
 
     @property
     def is_last_step(self) -> bool:

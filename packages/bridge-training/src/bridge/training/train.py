@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bridge.errors import ConfigError
+from bridge.training.best import Best
 from bridge.training.check import check_settings
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer
@@ -32,6 +33,8 @@ class Outcome:
     total_steps: int
     signal: int | None
     """What stopped the run before its last step, if a signal did."""
+    best: Best | None = None
+    """The best validation, under `checkpoint.best` or `train.patience`."""
 
 
 def preflight(task: Task, ranks: int) -> list[str]:
@@ -61,15 +64,23 @@ def train(config: ConfigContainer | Task, callbacks: Sequence[Callback] = ()) ->
 
     assert task.config.output is not None
     folder = RunFolder(task.config.output)
-    was_finished = task.steps in folder.saved_steps()
-    step, signal = run_task(task, folder, callbacks)
-    if step < task.steps:
+    saved_before = folder.saved_steps()
+    step, signal, best = run_task(task, folder, callbacks)
+    patience = task.config.train.patience
+    is_out_of_patience = best is not None and best.is_out_of_patience(patience)
+    if step < task.steps and not is_out_of_patience:
         say(f"Stopped and saved at step {step} of {task.steps}. The same command resumes.")
-    elif not was_finished:
+        return Outcome(folder.path, step, task.steps, signal, best)
+
+    if is_out_of_patience:
+        say(f"Ended at step {step} of {task.steps}, as train.patience={patience} has run out. Raise it to continue.")
+    if best is not None:
+        say(f"{best.describe()}. `bridge export --best` takes that step." if best.step else f"{best.describe()}.")
+    if step not in saved_before:
         say(f"Saved {folder.checkpoint(step)}")
         if task.config.train.preview and "out" not in task.accepts and os.environ.get("RANK", "0") == "0":
             _preview(task, folder)
-    return Outcome(folder.path, step, task.steps, signal if step < task.steps else None)
+    return Outcome(folder.path, step, task.steps, None, best)
 
 
 def _preview(task: Task, folder: RunFolder) -> None:

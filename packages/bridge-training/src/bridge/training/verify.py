@@ -81,7 +81,12 @@ def verify(
     ranks = ranks or max(fewest_ranks(config.parallel), 1 if gpus == 1 else 2)
     check_layout(create_task(config), ranks)
     check_devices(ranks)
-    one_pack_and_no_extras: dict[str, Any] = {"micro_batch_tokens": 2**31, "validate_every": None, "preview": []}
+    one_pack_and_no_extras: dict[str, Any] = {
+        "micro_batch_tokens": 2**31,
+        "validate_every": None,
+        "patience": None,
+        "preview": [],
+    }
     shortened: dict[str, dict[str, Any]] = {
         "model": {"precision": "fp32", "fp8": None, "dropout": False},
         "data": {"pack": True},
@@ -90,7 +95,7 @@ def verify(
         "parallel": ParallelConfig().model_dump(),
         "lora": {"dropout": 0.0},
         "tensor_inspect": {"enabled": False},
-        "checkpoint": {"every": None, "keep": None},
+        "checkpoint": {"every": None, "keep": None, "best": None},
         "logging": {"tensorboard": False, "wandb_project": None},
     }
     base = override(config, shortened | {"train": shortened["train"] | one_pack_and_no_extras})

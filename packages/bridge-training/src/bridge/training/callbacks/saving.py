@@ -1,4 +1,4 @@
-"""Saves by the step's number, by the clock, at the last step, and before an error ends the run."""
+"""Saves by the step's number, by the clock, at the best and the last step, and before an error ends the run."""
 
 import time
 from typing import Any
@@ -23,7 +23,8 @@ class Saving(Callback):
         minutes = (time.monotonic() - self._last_time) / 60
         by_step = settings.every is not None and state.step % settings.every == 0
         by_clock = settings.every_minutes is not None and minutes >= settings.every_minutes
-        return by_step or by_clock
+        is_best = state.best is not None and state.best.step == state.step
+        return by_step or by_clock or is_best
 
     def on_step_end(self, state: GlobalState) -> None:
         # Clocks differ between ranks, and an earlier callback may just have asked to stop on one of them.

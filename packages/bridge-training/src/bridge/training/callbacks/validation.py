@@ -11,13 +11,17 @@ from bridge.training.state import GlobalState
 class Validation(Callback):
     def on_step_end(self, state: GlobalState) -> None:
         every = state.cfg.train.validate_every
-        if every is None or state.stopping or (state.step % every and state.step not in (1, state.total_steps)):
+        if every is None or (state.step % every and state.step not in (1, state.total_steps)):
+            return
+        # After a signal there may be little time left to save, but the best step depends on every validation.
+        may_skip = state.best is None
+        if state.stopping and may_skip:
             return
         batches = 0
         for batch in state.task.validation_batches(state.runtime):
-            # After a signal there may be little time left to save. A rank that could not read its rows says so here.
-            state.stopping = state.runtime.any(state.stop_requested)
-            if state.stopping:
+            # A rank that could not read its rows says so here.
+            state.stopping = state.runtime.any(state.stopping or state.stop_requested)
+            if state.stopping and may_skip:
                 return
             run_pass(state, batch, training=False)
             batches += 1

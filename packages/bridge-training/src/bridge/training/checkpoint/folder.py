@@ -168,8 +168,8 @@ class RunFolder:
         for path in self.checkpoints.glob(f"{_UNFINISHED}*"):
             shutil.rmtree(path, ignore_errors=True)
 
-    def publish(self, step: int, keep: int | None) -> None:
-        """Makes a written checkpoint visible. Only then do older ones go, each by a rename first."""
+    def publish(self, step: int, keep: int | None, best: int | None = None) -> None:
+        """Makes a written checkpoint visible. Only then do older ones but the best go, each by a rename first."""
         for path in [*self.unfinished(step).iterdir(), self.unfinished(step)]:
             flush_to_disk(path)
         with suppress(OSError):  # a log that fails must not cost a checkpoint
@@ -177,5 +177,6 @@ class RunFolder:
         self.unfinished(step).rename(self.checkpoint(step))
         flush_to_disk(self.checkpoints)
         for old in self.saved_steps()[:-keep] if keep else ():
-            self.checkpoint(old).rename(self.unfinished(old))
+            if old != best:
+                self.checkpoint(old).rename(self.unfinished(old))
         self.discard_unfinished()

@@ -22,6 +22,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from bridge.checksums import LISTING, DamageError, Listing, new_hash
 from bridge.errors import CheckpointError, UserError, some_of
 from bridge.nn.pieces import Shape, whole
+from bridge.training.best import Best
 from bridge.training.checkpoint.folder import RunFolder, step_of
 from bridge.training.checkpoint.tensors import EMA, WEIGHT, sharded, sharded_state
 from bridge.training.config import Precision
@@ -63,6 +64,7 @@ class Checkpoint:
             self.precision: Precision = described["precision"]
             self.identity: dict[str, Any] = described["identity"]
             self.data_state: dict[str, Any] | None = described.get("data")
+            self.best = Best(**described["best"]) if "best" in described else None
 
             self._index = _IndexUnpickler(io.BytesIO((path / INDEX_FILE).read_bytes())).load()
             entries = self._index.state_dict_metadata

@@ -8,7 +8,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from threading import Thread
 from typing import Any
@@ -96,6 +96,9 @@ class PendingCheckpoint:
         described["precision"] = state.cfg.model.precision
         if (data := state.task.data_state(self.step)) is not None:
             described["data"] = data
+        if state.best is not None:
+            described["best"] = asdict(state.best)
+        self._best_step = state.best.step if state.best else None
         self._description = json.dumps(described | {"identity": identity}, indent=2)
         self._request: _Request = dist_checkpointing.save(
             {
@@ -125,4 +128,4 @@ class PendingCheckpoint:
                 (scratch / STATE_FILE).write_text(self._description)
                 descriptions = [scratch / STATE_FILE, scratch / INDEX_FILE]
                 (scratch / LISTING).write_text(listing_of(scratch, descriptions, parts=part_checksums))
-                folder.publish(self.step, self._state.cfg.checkpoint.keep)
+                folder.publish(self.step, self._state.cfg.checkpoint.keep, self._best_step)

@@ -1,0 +1,67 @@
+"""A run's best validation so far. Each checkpoint holds this record, so a resumed run counts on from it."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+from bridge.errors import ConfigError
+from bridge.training.config import ConfigContainer
+
+VALIDATION_PREFIX = "val_"
+_ERROR_MEASURES = {"loss", "perplexity", "error", "wer", "cer", "mse", "mae", "rmse"}
+
+
+@dataclass(frozen=True)
+class Best:
+    metric: str
+    """Its name in `metrics.jsonl`."""
+    lower_is_better: bool
+    step: int | None = None
+    """None until the metric has had a finite value."""
+    value: float | None = None
+    validations_since: int = 0
+
+    def after(self, step: int, value: float) -> Self:
+        """The record once another validation has given `value`. Of equal values, the earlier stays the best."""
+        if self._is_gain(value):
+            return replace(self, step=step, value=value, validations_since=0)
+        return replace(self, validations_since=self.validations_since + 1)
+
+    def _is_gain(self, value: float) -> bool:
+        if not math.isfinite(value):
+            return False
+        if self.value is None:
+            return True
+        return value < self.value if self.lower_is_better else value > self.value
+
+    def is_out_of_patience(self, patience: int | None) -> bool:
+        return patience is not None and self.validations_since >= patience
+
+    def describe(self) -> str:
+        if self.step is None:
+            return f"{self.metric} has had no finite value"
+        return f"The best {self.metric} is {self.value:.4f}, at step {self.step}"
+
+
+def starting_record(config: ConfigContainer, saved: Best | None = None) -> Best | None:
+    """None if the run follows no metric. A checkpoint's record goes on, unless it is of another metric."""
+    name = config.checkpoint.best or ("loss" if config.train.patience else None)
+    if name is None:
+        return None
+    metric = VALIDATION_PREFIX + name.removeprefix(VALIDATION_PREFIX)
+    lower_is_better = config.checkpoint.lower_is_better
+    if lower_is_better is None:
+        lower_is_better = not _ERROR_MEASURES.isdisjoint(metric.lower().split("_"))
+    if saved and (saved.metric, saved.lower_is_better) == (metric, lower_is_better):
+        return saved
+    return Best(metric, lower_is_better)
+
+
+def require_validation(config: ConfigContainer) -> None:
+    if config.validates or starting_record(config) is None:
+        return
+    key = "checkpoint.best" if config.checkpoint.best else "train.patience"
+    raise ConfigError(
+        f"{key} compares validations, and this run has none. "
+        "It needs train.validate_every, and data.validation or data.validation_share."
+    )
