@@ -10,7 +10,8 @@ from bridge.builders.configs import TrainingConfig
 from bridge.models.language.tiny import write_rows
 from bridge.training.recipes import load_config
 from bridge.training.verify import verify
-from harness.builders import build_all, read_lines, run_script, write_config, write_data
+from harness.builders import build_all, read_lines, run_script, watch_script, write_config, write_data
+from harness.marks import slow
 from harness.runs import assert_same_run, column, read_metrics
 
 trl = pytest.importorskip("trl")
@@ -124,3 +125,9 @@ def test_collated_batches_on_two_ranks_equal_one(tmp_path, workers, need_devices
     run_script(one)
     workers.run(2, run_script, two)
     assert_same_run(read_metrics(tmp_path / "two/run"), read_metrics(tmp_path / "one/run"))
+
+
+@pytest.mark.parametrize("layout", [slow({}), {"parallel.tensor": 2}, slow({"parallel.pipeline": 2})], ids=str)
+def test_a_callback_on_one_rank_sees_the_whole_trained_model(file, workers, need_devices, layout):
+    need_devices(2)
+    workers.run(2, watch_script, file({"training.trainer_kwargs.bridge": layout}))

@@ -74,5 +74,23 @@ def run_script(path: Path) -> dict[str, list[float]]:
     return {name: parameter.flatten()[:8].tolist() for name, parameter in trainer.model.named_parameters()}
 
 
+def watch_script(path: Path) -> None:
+    """On each rank. At the end of training, a callback on rank 0 alone must see the weights of the last checkpoint."""
+    import torch
+    from transformers import TrainerCallback
+
+    seen = {}
+
+    class Watcher(TrainerCallback):
+        def on_train_end(self, *_: Any, model: Any, **__: Any) -> None:
+            seen.update({name: tensor.clone() for name, tensor in model.state_dict().items()})
+
+    is_main = torch.distributed.get_rank() == 0
+    trainer = build_all(TrainingConfig.from_yaml(path), callbacks=[Watcher()] if is_main else [])
+    trainer.train()
+    if is_main:
+        torch.testing.assert_close(seen, dict(trainer.model.state_dict()), rtol=0, atol=0, check_device=False)
+
+
 def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()]

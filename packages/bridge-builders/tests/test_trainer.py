@@ -287,7 +287,8 @@ def test_trainer_errors(oumi, tokenizer):
         build_trainer(TrainerType.HF, object())(args=TrainingParams(), processor=object())
     cases = {
         "optimizers": {"optimizers": (object(), None)},
-        "reads args.load_best_model_at_end": {"callbacks": [transformers.EarlyStoppingCallback()]},
+        "reads args.fp16": {"callbacks": [SimpleNamespace(on_train_begin=lambda args, *_, **__: args.fp16)]},
+        "needs validations to compare": {"callbacks": [transformers.EarlyStoppingCallback()]},
         "has no rows": {"train_dataset": []},
         "train_dataset, row 2: holds the token 999": {
             "train_dataset": [{"input_ids": [1, 2]}, {"input_ids": [1, 999]}]

@@ -22,7 +22,8 @@ from bridge.builders.engine import arguments, held, translation
 from bridge.builders.engine.collated_task import CollatedTask, Parts
 from bridge.builders.engine.config import OumiConfig
 from bridge.builders.engine.events import Metrics, TrainerEvents
-from bridge.builders.engine.extras import save_as
+from bridge.builders.engine.extras import final_step, save_as
+from bridge.builders.engine.live_model import LiveModel
 from bridge.builders.engine.notes import Translation, refuse
 from bridge.builders.engine.scripted import Script, ScriptedDpoTask, ScriptedTask, as_sequence
 from bridge.builders.errors import OumiConfigError
@@ -179,14 +180,17 @@ class Trainer:
         script = self._script()
         task = self._task(self._config(script), script)
         theirs = [callback for callback in self.callbacks if not isinstance(callback, Callback)]
-        events = TrainerEvents(theirs, self.args, model=self.model, processing_class=self.processing_class)
+        live_model = LiveModel(script.model, task.take)
+        events = TrainerEvents(theirs, self.args, live_model, model=self.model, processing_class=self.processing_class)
         self.state, ours = events.state, [callback for callback in self.callbacks if isinstance(callback, Callback)]
         metrics = [Metrics(self.compute_metrics, task.predictions, self._reduce_logits)] if self.compute_metrics else []
         with _off_the_gpu(script.model):
-            outcome = train(task, [*metrics, events, *ours])
+            with live_model.rewinding_on_error():
+                outcome = train(task, [*metrics, events, *ours])
             from bridge.training.checkpoint.reader import Checkpoint  # after any mistake, as it imports Megatron
 
-            checkpoint = Checkpoint(RunFolder(outcome.output).checkpoint(outcome.step), ema=True)
+            step = final_step(task.config, outcome.step, outcome.best)
+            checkpoint = Checkpoint(RunFolder(outcome.output).checkpoint(step), ema=True)
             task.take(checkpoint)
             del task
         self.state.global_step = outcome.step

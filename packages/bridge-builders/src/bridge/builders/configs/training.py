@@ -90,6 +90,33 @@ class TrainingParams(Params):
     empty_device_cache_steps: int | None = None
     ddp_find_unused_parameters: bool | None = None
 
+    # transformers' callbacks read these three from their `args`. Oumi gives them in `trainer_kwargs`.
+
+    @property
+    def load_best_model_at_end(self) -> bool:
+        return self.trainer_kwargs.get("load_best_model_at_end", False)
+
+    @load_best_model_at_end.setter
+    def load_best_model_at_end(self, value: bool) -> None:
+        self.trainer_kwargs["load_best_model_at_end"] = value
+
+    @property
+    def metric_for_best_model(self) -> str | None:
+        return self.trainer_kwargs.get("metric_for_best_model") or ("loss" if self.load_best_model_at_end else None)
+
+    @metric_for_best_model.setter
+    def metric_for_best_model(self, value: str | None) -> None:
+        self.trainer_kwargs["metric_for_best_model"] = value
+
+    @property
+    def greater_is_better(self) -> bool:
+        given = self.trainer_kwargs.get("greater_is_better")
+        return not (self.metric_for_best_model or "loss").endswith("loss") if given is None else given
+
+    @greater_is_better.setter
+    def greater_is_better(self, value: bool | None) -> None:
+        self.trainer_kwargs["greater_is_better"] = value
+
     def _check(self) -> None:
         self._within(1, names="gradient_accumulation_steps per_device_train_batch_size per_device_eval_batch_size")
         self._within(0, names="max_grad_norm learning_rate weight_decay warmup_steps save_steps eval_steps")

@@ -22,7 +22,8 @@ _SCHEDULES = {
 }
 _DPO_ARGUMENTS = {"beta": "dpo.beta", "max_prompt_length": "oumi.max_prompt_length"}
 SFT_ARGUMENTS = ("assistant_only_loss", "completion_only_loss", "packing", "dataset_text_field")
-_READ_ELSEWHERE = ("bridge", "max_length", "max_seq_length")
+_BEST_ARGUMENTS = {"metric_for_best_model": str, "greater_is_better": bool, "load_best_model_at_end": bool}
+_READ_ELSEWHERE = ("bridge", "max_length", "max_seq_length", *_BEST_ARGUMENTS)
 _IDLE_ARGUMENTS = ("remove_unused_columns", "dataset_kwargs", "dataset_num_proc", "disable_tqdm", "padding_free")
 
 
@@ -126,6 +127,23 @@ def _reporting(made: Translation, args: TrainingParams, validates: bool) -> None
     made.unused(reason, "training", args, "eval_strategy eval_steps metrics_function")
 
 
+def _best_model(made: Translation, args: TrainingParams, validates: bool) -> None:
+    given = {name: value for name, value in args.trainer_kwargs.items() if name in _BEST_ARGUMENTS}
+    for name, value in given.items():
+        kind = _BEST_ARGUMENTS[name]
+        if value is not None and not isinstance(value, kind):
+            remedy = "Give true or false" if kind is bool else "Give a name, such as eval_loss"
+            refuse(f"training.trainer_kwargs.{name}", f"it is {value!r}", remedy)
+    if args.metric_for_best_model and validates and args.eval_strategy != "no":
+        made.keys["checkpoint"]["best"] = args.metric_for_best_model.removeprefix("eval_")
+        made.keys["checkpoint"]["lower_is_better"] = not args.greater_is_better
+        made.keys["oumi.load_best_model_at_end"] = bool(args.load_best_model_at_end)
+        return
+    reason = "nothing is validated" if args.metric_for_best_model else "there is no metric_for_best_model"
+    for name in filter(given.get, given):
+        made.unused_key(reason, f"training.trainer_kwargs.{name}")
+
+
 def _trainer_arguments(made: Translation, args: TrainingParams) -> None:
     is_dpo = args.trainer_type == TrainerType.TRL_DPO
     own = _DPO_ARGUMENTS if is_dpo else SFT_ARGUMENTS
@@ -166,4 +184,5 @@ def translate_arguments(made: Translation, args: TrainingParams, validates: bool
     _schedule(made, args)
     _saving(made, args)
     _reporting(made, args, validates)
+    _best_model(made, args, validates)
     _trainer_arguments(made, args)

@@ -42,6 +42,7 @@ from bridge.training.sampling import Request
 from bridge.training.task import Batch, LossFunction, summed_loss_function
 
 if TYPE_CHECKING:
+    from bridge.builders.engine.live_model import LiveWeights
     from bridge.training.callbacks import Callback
     from bridge.training.checkpoint.reader import Checkpoint
     from bridge.training.runtime.distributed import Runtime
@@ -145,6 +146,8 @@ class CollatedTask(ModelTask):
         held.share_parameters(held.drawn_parameters(self.model), runtime)
         wrapped, layout = super().build_model(runtime)
         self.trained_copy = wrapped.model
+        stored = self.model.state_dict()
+        self._starting_buffers = {name: b.clone() for name, b in self.model.named_buffers() if name in stored}
         return wrapped, layout
 
     def _collated(self, dataset: Any, places: Integers) -> _MicroBatch:
@@ -219,18 +222,18 @@ class CollatedTask(ModelTask):
 
     def data_state(self, step: int) -> dict[str, Any] | None:
         """The buffers that training has changed, such as running statistics."""
-        stored = self.model.state_dict()
+        starting = self._starting_buffers
         changed = {
             name: buffer.tolist()
             for name, buffer in self.trained_copy.named_buffers()
-            if name in stored and not torch.equal(buffer, stored[name].to(buffer))
+            if name in starting and not torch.equal(buffer, starting[name].to(buffer))
         }
         return {"buffers": changed} if changed else None
 
     def resume_data(self, step: int, state: dict[str, Any]) -> None:
         _take_buffers(self.trained_copy, state)
 
-    def take(self, checkpoint: Checkpoint) -> None:
+    def take(self, checkpoint: Checkpoint | LiveWeights) -> None:
         held.take_parameters(self.model, checkpoint)
         _take_buffers(self.model, checkpoint.data_state)
 

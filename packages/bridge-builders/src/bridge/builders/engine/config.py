@@ -84,6 +84,8 @@ class OumiSettings(Section):
     """At the end, write the model into the run folder."""
     peft_save_mode: PeftSaveMode = PeftSaveMode.ADAPTER_ONLY
     """What that means under LoRA."""
+    load_best_model_at_end: bool = False
+    """The final model is that of the best step by `checkpoint.best`."""
     save_epoch: bool = False
     """Set `checkpoint.every` to an epoch, unless it is set."""
     eval_epoch: bool = False
@@ -115,6 +117,11 @@ class OumiConfig(ConfigContainer):
     task: str = "oumi"
     data: OumiDataConfig = Field(default_factory=OumiDataConfig)
     oumi: OumiSettings = Field(default_factory=OumiSettings)
+
+    @property
+    def validates(self) -> bool:
+        has_rows = self.data.validation or self.oumi.from_script
+        return bool(has_rows and (self.train.validate_every or self.oumi.eval_epoch))
 
     def _kept_of(self, kind: Any) -> dict[str, Any]:
         return {name: value for name, value in self.oumi if name in kind.__dataclass_fields__}

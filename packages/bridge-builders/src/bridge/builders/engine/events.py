@@ -9,18 +9,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import EvalPrediction, TrainerControl, TrainerState
+from transformers import EarlyStoppingCallback, EvalPrediction, TrainerCallback, TrainerControl, TrainerState
 
 from bridge.builders.callbacks import MetricsLoggerCallback
 from bridge.builders.configs import TrainingParams
+from bridge.builders.engine.live_model import LiveModel
 from bridge.builders.errors import OumiConfigError
 from bridge.builders.processing import IGNORE_INDEX
+from bridge.training.best import VALIDATION_PREFIX
 from bridge.training.callbacks import Callback
 
 if TYPE_CHECKING:
     from bridge.training.state import GlobalState
 
-_VALIDATION = "val_"
+_EVERY_STEP = ("on_step_begin", "on_pre_optimizer_step", "on_optimizer_step", "on_step_end")
 
 
 def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
@@ -51,19 +53,35 @@ class Metrics(Callback):
 
     @torch.no_grad()
     def on_step_end(self, state: GlobalState) -> None:
-        if f"{_VALIDATION}loss" not in state.metrics:
+        if f"{VALIDATION_PREFIX}loss" not in state.metrics:
             return
         pairs = [(self._reduce(logits.float(), labels).cpu(), labels.cpu()) for logits, labels in self._predict(state)]
         found = self._function(EvalPrediction(*(_joined(list(parts)) for parts in zip(*pairs, strict=True))))
         if not isinstance(found, Mapping):
             raise OumiConfigError(f"A metrics function returns numbers by name, not a {type(found).__name__}.")
-        state.metrics |= {_VALIDATION + name.removeprefix("eval_"): v for name, v in _numbers(found).items()}
+        state.metrics |= {VALIDATION_PREFIX + name.removeprefix("eval_"): v for name, v in _numbers(found).items()}
+
+
+def _may_read_the_model(callback: Any, event: str) -> bool:
+    """Whether it has code for the event. Bridge's own callbacks never look at the model."""
+    handler = getattr(callback, event, None)
+    is_default = getattr(handler, "__func__", handler) in (None, getattr(TrainerCallback, event))
+    return not is_default and not type(callback).__module__.startswith("bridge.")
 
 
 class TrainerEvents(Callback):
     """What those callbacks add to a log reaches `metrics.jsonl`, TensorBoard and W&B, which come after them."""
 
-    def __init__(self, callbacks: Sequence[Any], args: TrainingParams, **objects: Any) -> None:
+    def __init__(
+        self, callbacks: Sequence[Any], args: TrainingParams, live_model: LiveModel | None = None, **objects: Any
+    ) -> None:
+        stops_early = any(isinstance(callback, EarlyStoppingCallback) for callback in callbacks)
+        if stops_early and (args.metric_for_best_model is None or args.eval_strategy == "no"):
+            raise OumiConfigError(
+                "EarlyStoppingCallback needs validations to compare. Set eval_strategy, and give "
+                "metric_for_best_model or load_best_model_at_end in trainer_kwargs."
+            )
+        self._live_model = live_model
         self._callbacks = sorted(callbacks, key=lambda callback: isinstance(callback, MetricsLoggerCallback))
         self._args, self._objects = args, dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader")) | objects
         self.state, self._control = TrainerState(logging_steps=args.logging_steps), TrainerControl()
@@ -84,7 +102,18 @@ class TrainerEvents(Callback):
                     ) from error
                 self._control = control or self._control
 
+    def _update_model(self, state: GlobalState, coming_events: Iterable[str]) -> None:
+        """Every rank calls this at the same places, whichever events it is about to fire."""
+        if self._live_model is not None:
+            readers = (_may_read_the_model(callback, event) for event in coming_events for callback in self._callbacks)
+            self._live_model.update(state, is_needed=any(readers))
+
     def _follow(self, state: GlobalState) -> None:
+        """As in transformers, `on_evaluate` still sees the best of the validations before its own."""
+        if state.best is not None and state.best.step is not None:
+            self.state.best_metric = state.best.value
+            self.state.best_global_step = state.best.step
+            self.state.best_model_checkpoint = str(state.folder.checkpoint(state.best.step))
         self.state.global_step = state.step
         self.state.epoch = state.step * state.cfg.train.batch_size / state.task.rows_per_epoch
 
@@ -93,19 +122,25 @@ class TrainerEvents(Callback):
         self._announced_save = state.step
         self.state.max_steps, self.state.is_world_process_zero = state.total_steps, state.runtime.is_main
         self.state.is_local_process_zero = state.runtime.is_main
+        self._update_model(state, ["on_train_begin", *_EVERY_STEP])
         self._fire("on_train_begin")
 
-    def _announce_save(self, state: GlobalState) -> None:
+    def _fire_between_steps(self, state: GlobalState, events: list[str]) -> None:
+        """After `on_save`, if the last step was saved."""
         if state.step > self._announced_save and state.folder.checkpoint(state.step).exists():
             self._announced_save = state.step
-            self._fire("on_save")
+            events = ["on_save", *events]
+        self._follow(state)
+        self._update_model(state, events)
+        for event in events:
+            self._fire(event)
 
     def on_step_start(self, state: GlobalState) -> None:
-        self._announce_save(state)
+        events = ["on_step_begin"]
         if self.state.epoch >= self._epochs_begun:
             self._epochs_begun = int(self.state.epoch) + 1
-            self._fire("on_epoch_begin")
-        self._fire("on_step_begin")
+            events.insert(0, "on_epoch_begin")
+        self._fire_between_steps(state, events)
 
     def before_update(self, state: GlobalState) -> None:
         self._fire("on_pre_optimizer_step")
@@ -121,21 +156,30 @@ class TrainerEvents(Callback):
         self._follow(state)
         self.state.num_input_tokens_seen += int(metrics["tokens"])
         self.losses.append(metrics["loss"])
+        validated = {
+            f"eval_{name.removeprefix(VALIDATION_PREFIX)}": value
+            for name, value in metrics.items()
+            if name.startswith(VALIDATION_PREFIX)
+        }
+        is_logged = self._control.should_log or state.is_last_step or (every and state.step % every == 0)
+        ends_epoch = self.state.epoch >= self._epochs_begun or state.is_last_step
+        occasional = {"on_log": is_logged or validated, "on_evaluate": validated, "on_epoch_end": ends_epoch}
+        self._update_model(state, [*_EVERY_STEP, *(event for event, is_due in occasional.items() if is_due)])
+
         self._fire("on_optimizer_step")
         self._fire("on_step_end", seconds=metrics["seconds"])
         if self._control.should_save or self._control.should_evaluate:
             raise OumiConfigError("A callback asked to save or to evaluate. Set training.save_steps or eval_steps.")
-        if self._control.should_log or state.is_last_step or (every and state.step % every == 0):
+        if is_logged or self._control.should_log:
             logs = {"loss": statistics.fmean(self.losses[self._logged :]), "learning_rate": metrics["lr"]}
             self._log(state, logs | {name: metrics[name] for name in ("grad_norm", *state.task.reported)})
             self._logged, self._control.should_log = len(self.losses), False
-        if found := {f"eval_{n.removeprefix(_VALIDATION)}": v for n, v in metrics.items() if n.startswith(_VALIDATION)}:
-            self._log(state, found)
-            self._fire("on_evaluate", metrics=found)
-        if self.state.epoch >= self._epochs_begun or state.is_last_step:
+        if validated:
+            self._log(state, validated)
+            self._fire("on_evaluate", metrics=validated)
+        if ends_epoch:
             self._fire("on_epoch_end")
         state.stopping = state.runtime.any(state.stopping or self._control.should_training_stop)
 
     def on_train_end(self, state: GlobalState) -> None:
-        self._announce_save(state)
-        self._fire("on_train_end")
+        self._fire_between_steps(state, ["on_train_end"])

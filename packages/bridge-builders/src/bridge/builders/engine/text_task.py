@@ -30,6 +30,7 @@ from bridge.training.runtime import hardware
 
 if TYPE_CHECKING:
     from bridge.builders.data.mixing import MixedDataset
+    from bridge.builders.engine.live_model import LiveWeights
     from bridge.training.checkpoint.reader import Checkpoint
     from bridge.training.runtime.distributed import Runtime
 
@@ -103,7 +104,7 @@ class OumiTask(MixedTask):
             share_parameters(drawn_parameters(self.source.model), runtime)
         return super().build_model(runtime)
 
-    def take(self, checkpoint: Checkpoint) -> None:
+    def take(self, checkpoint: Checkpoint | LiveWeights) -> None:
         """Gives a model in memory the trained weights, and the tokens that it has learnt to stop on."""
         assert isinstance(self.source, HeldSource)
         self.source.take(checkpoint)
