@@ -34,7 +34,7 @@ def main(arguments: list[str] | None = None) -> None:
     axes.set_xlabel("Tokens/s as a multiple of the peer's, on two CPU cores in fp32")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    figure.legend(loc="outside upper center", ncols=len(_COLOURS), frameon=False)
     figure.savefig(options.out, dpi=130)
 
 
