@@ -8,6 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 from bridge.errors import CheckpointError, ConfigError
+from bridge.models.language.dpo import DpoTask
 from bridge.models.language.tiny import CHATML
 from bridge.training.overrides import override
 from harness.runs import assert_same_run, column, load_plainly
@@ -81,9 +82,13 @@ def test_with_the_starting_adapter_as_reference_a_resumed_run_matches_trl(dpo, a
     assert_matches_trl(steps, config, policy, None, tmp_path)
 
 
-def test_the_reference_is_named_and_stays_for_the_run(dpo, adapter, run, capsys):
+@pytest.mark.parametrize("is_recorded", [True, False], ids=["now", "as version 0.1.0"])
+def test_the_reference_is_named_and_stays_for_the_run(dpo, adapter, run, capsys, monkeypatch, is_recorded):
     config = dpo({"lora.adapter": adapter, "train.steps": 1})
-    assert run(config)[0]["loss"] != pytest.approx(math.log(2), abs=1e-3)
+    with monkeypatch.context() as patch:
+        if not is_recorded:
+            patch.delattr(DpoTask, "identity")
+        assert run(config)[0]["loss"] != pytest.approx(math.log(2), abs=1e-3)
     assert "Set dpo.reference=adapter" in capsys.readouterr().out
     with pytest.raises(CheckpointError, match=r"dpo\.reference has changed"):
         run(override(config, {"dpo.reference": "adapter"}))

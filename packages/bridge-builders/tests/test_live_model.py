@@ -10,6 +10,7 @@ from torch import nn
 from bridge.builders import build_trainer
 from bridge.builders.configs import TrainerType, TrainingParams
 from bridge.builders.engine import live_model
+from bridge.errors import ConfigError
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.export import export
 from bridge.training.recipes import load_config
@@ -17,6 +18,7 @@ from bridge.training.train import train
 from harness.builders import build_all
 from harness.runs import column, read_metrics, stored_tensors
 
+SCORES = [1, 3, 2, 2, 9]
 CONSTANT = {"training.lr_scheduler_type": "constant"}
 LORA = {"training.use_peft": True, "peft": {"lora_r": 4, "lora_target_modules": ["q_proj", "down_proj"]}}
 
@@ -64,6 +66,19 @@ def test_a_callback_sees_the_weights_of_its_step(oumi, validated, event, model, 
     trainer.train()
     assert_equal(seen[2], shorter.model.state_dict())
     assert_equal(seen[3], trainer.model.state_dict())
+
+
+@pytest.mark.parametrize("changes", [{}, LORA])
+def test_a_callback_may_move_the_model(oumi, changes):
+    class Moves(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            model.double().float()  # like a trip to a GPU and back, this replaces every tensor
+
+    plain = build_all(oumi(changes, folder="plain"))
+    moved = build_all(oumi(changes), model=copy.deepcopy(plain.model), callbacks=[Moves()])
+    plain.train()
+    moved.train()
+    assert_equal(moved.model.state_dict(), plain.model.state_dict())
 
 
 def test_weights_are_copied_only_for_events_that_a_callback_handles(oumi, monkeypatch):
@@ -115,13 +130,34 @@ def test_early_stopping_fires_and_the_best_model_is_loaded(oumi, validated, as_a
     config = oumi(validated | {"training.max_steps": 8, "training.trainer_kwargs": {} if as_attributes else settings})
     for name, value in settings.items() if as_attributes else ():
         setattr(config.training, name, value)
-    scores = iter([1, 3, 2, 2, 9])
-    callback, seen = watcher("on_evaluate")
-    callbacks = [transformers.EarlyStoppingCallback(2), callback]
+    scores = iter(SCORES)
+    at_each_validation, seen = watcher("on_evaluate")
+    at_the_end, seen_last = watcher("on_train_end")
+    callbacks = [transformers.EarlyStoppingCallback(2), at_each_validation, at_the_end]
     trainer = build_all(config, callbacks=callbacks, compute_metrics=lambda _: {"score": next(scores)})
     assert trainer.train().global_step == 4
     assert (trainer.state.best_metric, trainer.state.best_global_step) == (3, 2)
     assert_equal(trainer.model.state_dict(), seen[2])
+    assert_equal(seen_last[4], seen[2])
+
+
+def test_early_stopping_on_a_callbacks_own_score_survives_a_resume_and_a_rerun(oumi, validated):
+    class Scores(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, **kwargs):
+            metrics["eval_score"] = SCORES[state.global_step - 1]
+
+    def last_step(max_steps):
+        settings = {"training.max_steps": max_steps, "training.trainer_kwargs.metric_for_best_model": "score"}
+        callbacks = [Scores(), transformers.EarlyStoppingCallback(2)]
+        return build_all(oumi(validated | settings), callbacks=callbacks).train().global_step
+
+    assert [last_step(3), last_step(8), last_step(8)] == [3, 4, 4]
+
+
+def test_patience_without_an_eval_dataset_is_refused(oumi):
+    config = oumi({"training.eval_strategy": "steps", "training.trainer_kwargs.bridge": {"train.patience": 2}})
+    with pytest.raises(ConfigError, match="compares validations"):
+        build_all(config).train()
 
 
 def test_a_config_file_saves_its_best_model(oumi_file, validated, tmp_path):

@@ -58,6 +58,24 @@ def test_a_signal_changes_neither_the_best_step_nor_the_last(configure, step):
     assert (outcome.step, outcome.best) == (7, Best("val_score", False, 4, 5.0, 3))
 
 
+def test_a_validation_counts_though_a_later_callback_fails(configure):
+    class FailsAtTheBest(Callback):
+        def on_step_end(self, state):
+            assert state.step != 4, "failed"
+
+    config = configure(PATIENT)
+    with pytest.raises(AssertionError, match="failed"):
+        train(config, [ScriptedScore(SCORES), FailsAtTheBest()])
+    assert train(config, [ScriptedScore(SCORES)]).best == Best("val_score", False, 4, 5.0, 3)
+
+
+def test_resuming_without_the_keys_still_keeps_the_best_step(configure):
+    config = configure(PATIENT)
+    train(config, [ScriptedScore(SCORES)])
+    train(override(config, {"train.patience": None, "checkpoint.best": None}))
+    assert RunFolder(config.output).saved_steps() == [4, 8]
+
+
 def test_ranks_follow_the_score_of_rank_0(configure, run):
     config = configure(PATIENT | {"parallel.tensor": 2})
     assert len(run(config, 2, [ScriptedScore(SCORES)])) == 7

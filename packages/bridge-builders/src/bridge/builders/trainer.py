@@ -12,7 +12,7 @@ from typing import Any
 
 import peft
 import torch
-from transformers import ProcessorMixin, TrainerState
+from transformers import EarlyStoppingCallback, ProcessorMixin, TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from bridge.builders.configs import MixedPrecisionDtype, PeftSaveMode, TrainerType, TrainingConfig, TrainingParams
@@ -22,7 +22,7 @@ from bridge.builders.engine import arguments, held, translation
 from bridge.builders.engine.collated_task import CollatedTask, Parts
 from bridge.builders.engine.config import OumiConfig
 from bridge.builders.engine.events import Metrics, TrainerEvents
-from bridge.builders.engine.extras import final_step, save_as
+from bridge.builders.engine.extras import save_as
 from bridge.builders.engine.live_model import LiveModel
 from bridge.builders.engine.notes import Translation, refuse
 from bridge.builders.engine.scripted import Script, ScriptedDpoTask, ScriptedTask, as_sequence
@@ -144,6 +144,10 @@ class Trainer:
             "data.loss_on": masking_asked(args) or "all",
             "oumi.from_script": True,
         }
+        if script.validation is None:
+            made.keys |= {"train.validate_every": None, "oumi.eval_epoch": False}
+        elif args.metric_for_best_model:
+            made.keys["train.patience"] = self._patience()
         if script.train is not self.train_dataset:
             made.keys["data.shuffle"] = False  # a trainer cannot shuffle a stream
         if args.mixed_precision_dtype == MixedPrecisionDtype.NONE:
@@ -153,6 +157,11 @@ class Trainer:
             arguments.translate_precision(made, "training.mixed_precision_dtype", DTYPES[args.mixed_precision_dtype])
         self._note_the_rest(made, script)
         return translation.finished(made, args, {}, current_ranks())
+
+    def _patience(self) -> int | None:
+        """`EarlyStoppingCallback` forgets its count when a run resumes, so Bridge counts beside it."""
+        stoppers = [callback for callback in self.callbacks if type(callback) is EarlyStoppingCallback]
+        return min((max(stopper.early_stopping_patience, 1) for stopper in stoppers), default=None)
 
     def _note_the_rest(self, made: Translation, script: Script) -> None:
         args = script.args
@@ -189,7 +198,7 @@ class Trainer:
                 outcome = train(task, [*metrics, events, *ours])
             from bridge.training.checkpoint.reader import Checkpoint  # after any mistake, as it imports Megatron
 
-            step = final_step(task.config, outcome.step, outcome.best)
+            step = task.config.final_step(outcome.step, outcome.best)
             checkpoint = Checkpoint(RunFolder(outcome.output).checkpoint(step), ema=True)
             task.take(checkpoint)
             del task

@@ -44,10 +44,10 @@ class Best:
 
 
 def starting_record(config: ConfigContainer, saved: Best | None = None) -> Best | None:
-    """None if the run follows no metric. A checkpoint's record goes on, unless it is of another metric."""
+    """None if the run follows no metric. A checkpoint's record goes on, unless the config names another metric."""
     name = config.checkpoint.best or ("loss" if config.train.patience else None)
     if name is None:
-        return None
+        return saved
     metric = VALIDATION_PREFIX + name.removeprefix(VALIDATION_PREFIX)
     lower_is_better = config.checkpoint.lower_is_better
     if lower_is_better is None:

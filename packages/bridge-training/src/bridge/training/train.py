@@ -72,7 +72,7 @@ def train(config: ConfigContainer | Task, callbacks: Sequence[Callback] = ()) ->
         say(f"Stopped and saved at step {step} of {task.steps}. The same command resumes.")
         return Outcome(folder.path, step, task.steps, signal, best)
 
-    if is_out_of_patience:
+    if step < task.steps:
         say(f"Ended at step {step} of {task.steps}, as train.patience={patience} has run out. Raise it to continue.")
     if best is not None:
         say(f"{best.describe()}. `bridge export --best` takes that step." if best.step else f"{best.describe()}.")

@@ -8,6 +8,7 @@ from bridge.builders.configs import DatasetSplitParams, LoraWeightInitialization
 from bridge.builders.errors import OumiConfigError
 from bridge.data.config import DataConfig
 from bridge.settings import Location, Section
+from bridge.training.best import Best
 from bridge.training.config import ConfigContainer
 
 
@@ -122,6 +123,12 @@ class OumiConfig(ConfigContainer):
     def validates(self) -> bool:
         has_rows = self.data.validation or self.oumi.from_script
         return bool(has_rows and (self.train.validate_every or self.oumi.eval_epoch))
+
+    def final_step(self, last_step: int, best: Best | None) -> int:
+        """The step whose weights are the run's result."""
+        if self.oumi.load_best_model_at_end and best is not None and best.step is not None:
+            return best.step
+        return last_step
 
     def _kept_of(self, kind: Any) -> dict[str, Any]:
         return {name: value for name, value in self.oumi if name in kind.__dataclass_fields__}

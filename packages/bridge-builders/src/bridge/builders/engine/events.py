@@ -62,6 +62,12 @@ class Metrics(Callback):
         state.metrics |= {VALIDATION_PREFIX + name.removeprefix("eval_"): v for name, v in _numbers(found).items()}
 
 
+def _as_validation_metrics(values: Mapping[str, Any]) -> dict[str, float]:
+    """The `eval_` numbers among them under Bridge's names, so that a callback's own score can be the best metric."""
+    scores = {name: value for name, value in _numbers(values).items() if name.startswith("eval_")}
+    return {VALIDATION_PREFIX + name.removeprefix("eval_"): value for name, value in scores.items()}
+
+
 def _may_read_the_model(callback: Any, event: str) -> bool:
     """Whether it has code for the event. Bridge's own callbacks never look at the model."""
     handler = getattr(callback, event, None)
@@ -102,11 +108,11 @@ class TrainerEvents(Callback):
                     ) from error
                 self._control = control or self._control
 
-    def _update_model(self, state: GlobalState, coming_events: Iterable[str]) -> None:
+    def _update_model(self, state: GlobalState, coming_events: Iterable[str], step: int | None = None) -> None:
         """Every rank calls this at the same places, whichever events it is about to fire."""
         if self._live_model is not None:
             readers = (_may_read_the_model(callback, event) for event in coming_events for callback in self._callbacks)
-            self._live_model.update(state, is_needed=any(readers))
+            self._live_model.update(state, step or state.step, is_needed=any(readers))
 
     def _follow(self, state: GlobalState) -> None:
         """As in transformers, `on_evaluate` still sees the best of the validations before its own."""
@@ -177,9 +183,13 @@ class TrainerEvents(Callback):
         if validated:
             self._log(state, validated)
             self._fire("on_evaluate", metrics=validated)
+            state.metrics |= _as_validation_metrics(state.metrics | validated)
         if ends_epoch:
             self._fire("on_epoch_end")
         state.stopping = state.runtime.any(state.stopping or self._control.should_training_stop)
 
     def on_train_end(self, state: GlobalState) -> None:
-        self._fire_between_steps(state, ["on_train_end"])
+        config: Any = state.cfg
+        self._fire_between_steps(state, [])
+        self._update_model(state, ["on_train_end"], config.final_step(state.step, state.best))
+        self._fire("on_train_end")

@@ -25,7 +25,6 @@ from bridge.builders.engine.events import Metrics, TrainerEvents
 from bridge.builders.errors import OumiConfigError
 from bridge.builders.registry import REGISTRY, RegistryType
 from bridge.errors import CheckpointError
-from bridge.training.best import Best
 from bridge.training.callbacks import Callback
 from bridge.training.checkpoint.folder import new_folder
 from bridge.training.console import say
@@ -115,20 +114,13 @@ def save_as(mode: PeftSaveMode | None, folder: Path, write: Callable[[str, Path]
     say(f"Saved the {'adapter' if parts.get('adapter') == '' else 'model'} in {folder}")
 
 
-def final_step(config: OumiConfig, last_step: int, best: Best | None) -> int:
-    """The step whose weights are the run's result."""
-    if config.oumi.load_best_model_at_end and best is not None and best.step is not None:
-        return best.step
-    return last_step
-
-
 class FinalModel(Callback):
     def on_train_end(self, state: GlobalState) -> None:
         from bridge.training.checkpoint.reader import Checkpoint
 
         task: Any = state.task
         config, assets = task.config, state.folder.assets
-        step = final_step(config, state.step, state.best)
+        step = config.final_step(state.step, state.best)
         has_ended = state.step == state.total_steps or state.is_out_of_patience
 
         def write(part: str, folder: Path) -> None:

@@ -207,9 +207,17 @@ class HeldSource(AdaptableSource):
         tensors = self.inner.state_dict().items()
         return {name.replace(".base_layer.", "."): tensor for name, tensor in tensors if ".lora_" not in name}
 
+    def _base_weights(self) -> HeldWeights:
+        return HeldWeights(self.name, self._base_tensors(), self._stock)
+
+    def _adapter_weights(self) -> HeldWeights:
+        name = self.model.active_adapter
+        tensors = peft.get_peft_model_state_dict(self.model, adapter_name=name, save_embedding_layers=False)
+        return HeldWeights(self.name, tensors)
+
     @cached_property
     def weights(self) -> HeldWeights:
-        return HeldWeights(self.name, self._base_tensors(), self._stock)
+        return self._base_weights()
 
     @cached_property
     def adapters(self) -> AdapterPlan | None:
@@ -218,9 +226,8 @@ class HeldSource(AdaptableSource):
             return None
         name, config = self.model.active_adapter, self.model.active_peft_config
         layer = next(module for module in self.inner.modules() if isinstance(module, LoraLinear))
-        tensors = peft.get_peft_model_state_dict(self.model, adapter_name=name, save_embedding_layers=False)
         shape = layer.r[name], layer.scaling[name] * layer.r[name], config.lora_dropout, config.use_dora
-        return AdapterPlan(*shape, None, self.renaming, HeldWeights(self.name, tensors))
+        return AdapterPlan(*shape, None, self.renaming, self._adapter_weights())
 
     @cached_property
     def fingerprint(self) -> str:
@@ -238,11 +245,12 @@ class HeldSource(AdaptableSource):
         return HeldSource(self.settings.model_copy(update={"backend": "transformers"}), twin, self.tokenizer)
 
     def take(self, checkpoint: Trained) -> None:
-        """Puts a checkpoint's weights into the model."""
-        if self.adapters and isinstance(held := self.adapters.stored, HeldWeights):
-            held.take({self.adapters.peft_name(name): name for name in checkpoint.weights}, checkpoint)
+        """Puts a checkpoint's weights into the model. Its tensors are looked up anew, as `model.to` replaces them."""
+        if self.adapters:
+            names = {self.adapters.peft_name(name): name for name in checkpoint.weights}
+            self._adapter_weights().take(names, checkpoint)
         elif self.family:
-            self.weights.take({name: name for name in checkpoint.weights}, checkpoint)
+            self._base_weights().take({name: name for name in checkpoint.weights}, checkpoint)
         else:
             take_parameters(self.inner, checkpoint)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from bridge.nn.pieces import Shape
 
 if TYPE_CHECKING:
+    from bridge.training.checkpoint.reader import Checkpoint
     from bridge.training.optimizer import StatePiece
     from bridge.training.state import GlobalState
 
@@ -42,22 +43,24 @@ class LiveWeights:
 
 
 class LiveModel:
-    def __init__(self, model: nn.Module, take: Callable[[LiveWeights], None]) -> None:
+    def __init__(self, model: nn.Module, take: Callable[[Checkpoint | LiveWeights], None]) -> None:
         """`take` puts weights into `model`."""
         self._model = model
         self._take = take
         self._step = 0
         self._starting_values: list[tuple[Tensor, Tensor]] = []
 
-    def update(self, state: GlobalState, is_needed: bool) -> None:
-        """Every rank calls this at once. If any needs it, all models get the weights of `state.step`."""
-        if self._step == state.step or not state.runtime.any(is_needed):
+    def update(self, state: GlobalState, step: int, is_needed: bool) -> None:
+        """Every rank calls this at once. If any needs it, all get the weights of `step`: this one, or a saved one."""
+        from bridge.training.checkpoint.reader import Checkpoint  # it imports Megatron
+
+        if self._step == step or not state.runtime.any(is_needed):
             return
         if not self._starting_values:
             trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
             self._starting_values = [(tensor, tensor.detach().clone()) for tensor in [*trained, *self._model.buffers()]]
-        self._take(LiveWeights(state))
-        self._step = state.step
+        self._take(LiveWeights(state) if step == state.step else Checkpoint(state.folder.checkpoint(step)))
+        self._step = step
 
     @contextmanager
     def rewinding_on_error(self) -> Iterator[None]:
@@ -66,7 +69,7 @@ class LiveModel:
             yield
         except BaseException:
             for tensor, values in self._starting_values:
-                tensor.data.copy_(values)
+                tensor.data = values.to(tensor.device)
             raise
         finally:
             self._starting_values = []

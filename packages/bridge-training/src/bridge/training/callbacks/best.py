@@ -7,14 +7,30 @@ from bridge.training.state import GlobalState
 
 
 class FollowBest(Callback):
+    def on_train_start(self, state: GlobalState) -> None:
+        self._counted_step = state.step
+
     def on_step_end(self, state: GlobalState) -> None:
         if state.best is None or f"{VALIDATION_PREFIX}loss" not in state.metrics:
             return
-        metrics = state.runtime.gather(state.metrics)[0]  # a callback may have added its own on rank 0 alone
+        metrics = self._count(state)
         wanted = state.best.metric
-        if wanted not in metrics:
+        if state.cfg.checkpoint.best and wanted not in metrics:
             measured = [name for name in metrics if name.startswith(VALIDATION_PREFIX)]
             raise ConfigError(f"checkpoint.best: validation measures no {wanted}. {did_you_mean(wanted, measured)}")
-        state.best = state.best.after(state.step, float(metrics[wanted]))
         if state.is_out_of_patience:
             state.stopping = True
+
+    def on_error(self, state: GlobalState) -> None:
+        """An earlier callback may have failed after the validation, and that step is about to be saved."""
+        if state.best is not None:
+            self._count(state)
+
+    def _count(self, state: GlobalState) -> dict[str, float]:
+        """Returns rank 0's metrics, which decide: a callback may have added its own there alone."""
+        assert state.best is not None
+        metrics = state.runtime.gather(state.metrics)[0]
+        if state.step > self._counted_step and state.best.metric in metrics:
+            self._counted_step = state.step
+            state.best = state.best.after(state.step, float(metrics[state.best.metric]))
+        return metrics

@@ -8,7 +8,7 @@ from typing import Any
 from bridge.errors import CheckpointError, ConfigError
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.checkpoint.reader import Checkpoint
-from bridge.training.earlier_run import comparable_identity
+from bridge.training.earlier_run import IMPLIED_IDENTITY, comparable_identity
 from bridge.training.overrides import read_yaml
 from bridge.training.runtime.distributed import Runtime
 from bridge.training.task import Task
@@ -73,6 +73,7 @@ def checkpoint_to_resume(folder: RunFolder, identity: dict[str, Any], task: Task
     if not steps:
         return None
     checkpoint = Checkpoint(folder.checkpoint(steps[-1]))
+    checkpoint.identity = IMPLIED_IDENTITY | checkpoint.identity
 
     identity = comparable_identity(identity, checkpoint.identity, checkpoint.path, task.config, task.data_files())
     remedy = f"Restore it to resume {folder.path}, or choose another output to start afresh."
