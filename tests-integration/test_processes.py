@@ -28,7 +28,7 @@ import sys, time
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.cli import main
 publish = RunFolder.publish
-RunFolder.publish = lambda self, step, keep: time.sleep(999) if step == 6 else publish(self, step, keep)
+RunFolder.publish = lambda self, step, *kept: time.sleep(999) if step == 6 else publish(self, step, *kept)
 main()
 """
 IMPATIENT = """
