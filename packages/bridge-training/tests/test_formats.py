@@ -321,7 +321,7 @@ GOOD = b'{"prompt": "caf\xc3\xa9", "completion": "b"}\n'
         ("a.json", b"[\n" + GOOD + b",\n" + GOOD, "never closed"),
         ("a.json", b"[\n" + GOOD + GOOD + b"]", "row 2: expected a comma"),
         ("a.jsonl", b"", "it is empty"),
-        ("a.jsonl.gz", gzip.compress(GOOD * 999)[:-20], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(GOOD * 999, mtime=0)[:-20], "cannot be read"),
         ("a.csv", b"prompt,completion\na,b\na,b,c\n", "line 3: has 3 cells"),
         ("a.csv", b'prompt,completion\n"a\nb",c\n"open,d\ne,f\n', "line 4: unexpected end of data"),
         ("a.csv", b"prompt,completion\na,b\nprompt,completion\n", "line 3: repeats the header"),
