@@ -34,8 +34,12 @@ class ModelConfig(Section):
     """`bf16` keeps fp32 master weights and gradients; unset, it is chosen where the processor has bf16 instructions."""
     compile: Switch = "auto"
     """Compile the layers of a packed model; `auto` does so on GPUs, and on CPUs from 50M parameters."""
-    recompute: bool = False
-    """Keep only each layer's input, and compute the rest again in the backward pass."""
+    recompute: Literal["auto", "keep_attention"] | bool = False
+    """Compute layers again in the backward pass: whole, all but attention, or (`auto`, in recipes) as the GPU needs."""
+    offload: Switch = "auto"
+    """Recomputed layers' inputs and a frozen embedding wait in host memory; `auto` if a GPU has no room otherwise."""
+    quantize: Literal["nf4"] | None = None
+    """Under LoRA, hold frozen linear layers and experts in 4 bits; needs the `quantize` extra."""
     dropout: bool = True
     """`false` turns off any dropout or router noise that the source's config asks for."""
     backend: Literal["megatron", "te", "transformers"] | None = None
@@ -65,6 +69,12 @@ class ModelConfig(Section):
     def _fp8_needs_te(self) -> Self:
         if self.fp8 and self.backend != "te":
             raise ValueError("model.fp8 needs model.backend=te")
+        return self
+
+    @model_validator(mode="after")
+    def _memory_settings_agree(self) -> Self:
+        if self.backend == "te" and (self.quantize or self.offload is True or self.recompute == "keep_attention"):
+            raise ValueError("model.backend=te takes no model.quantize, model.offload or model.recompute=keep_attention")
         return self
 
 
@@ -114,6 +124,8 @@ class ParallelConfig(Section):
     """Ranks that share each pack."""
     expert: PositiveInt = Field(default=1, le=MAX_GROUP_SIZE)
     """Ranks that share the experts."""
+    shard: bool = False
+    """Divide the weights and their gradients over the data-parallel ranks too, as FSDP and ZeRO-3 do."""
     stage_layers: list[PositiveInt] | None = None
     """The number of layers on each stage; unset, even."""
     overlap: Switch = "auto"
@@ -136,7 +148,11 @@ class LoraConfig(Section):
     alpha: PositiveFloat | None = None
     """The update is scaled by `alpha / rank`; unset, twice the rank."""
     targets: list[str] | None = Field(default=None, min_length=1)
-    """Hugging Face names, as a list or joined by commas; unset, all linear layers."""
+    """Hugging Face names, as a list or joined by commas; unset, `all-linear`; `experts` adds the routed experts."""
+    expert_rank: PositiveInt | None = Field(default=None, le=MAX_LORA_RANK)
+    """Of each routed expert's adapter, with the same scale as the others; unset, `rank`."""
+    train_whole: list[str] = Field(default_factory=list)
+    """Modules to train in full beside the adapters, such as `lm_head,norm`: PEFT's `modules_to_save`."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """On the adapter's input."""
     dora: bool = False
@@ -149,11 +165,16 @@ class LoraConfig(Section):
     def _split_commas(cls, targets: Any) -> Any:
         return [name.strip() for name in targets.split(",")] if isinstance(targets, str) else targets
 
+    @field_validator("train_whole", mode="before")
+    @classmethod
+    def _split_modules(cls, modules: Any) -> Any:
+        return [name.strip() for name in modules.split(",")] if isinstance(modules, str) else modules or []
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        shaping = self.rank or self.alpha or self.targets or self.dora
+        shaping = self.rank or self.alpha or self.targets or self.dora or self.expert_rank or self.train_whole
         if self.adapter and shaping:
-            raise ValueError("lora.adapter brings its own rank, alpha, targets and dora; leave those unset")
+            raise ValueError("lora.adapter brings its own rank, alpha, targets, dora and train_whole; leave those unset")
         if not self.enabled and (shaping or self.dropout):
             raise ValueError("set lora.rank to turn LoRA on")
         if self.dora and self.dropout:
