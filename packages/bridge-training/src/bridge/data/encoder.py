@@ -1,13 +1,14 @@
 """Records to token ids, and which of them carry a loss."""
 
+import copy
 import datetime
 import hashlib
 import json
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +24,11 @@ from bridge.data.config import DataConfig
 from bridge.data.literal import LiteralTokenizer
 from bridge.data.records import Chat, Document, Preference, Record
 from bridge.data.rows import BadRowError
+from bridge.data.sequence import MediaSpan as MediaSpan
+from bridge.data.sequence import Sequence as Sequence
+from bridge.data.token_rows import Tokens
 from bridge.data.tokenising import tokenise
+from bridge.data.uses import RowUse
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -57,31 +62,6 @@ class MediaExpander(Protocol):
         """The text of each item, with a token for each of its features. Decodes it, so that damage shows now."""
 
 
-class MediaSpan(NamedTuple):
-    media: Media
-    start: int
-    stop: int
-
-
-@dataclass
-class Sequence:
-    tokens: NDArray[np.int32]
-    trained: NDArray[np.bool_]
-    """Whether each token is predicted from those before it. Never true for the first."""
-    remarks: tuple[str, ...] = ()
-    """What the user may not expect about it. Counted while indexing, and not stored."""
-    media: tuple[MediaSpan, ...] = ()
-    """Each item and its tokens, in order."""
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def window(self, start: int, stop: int) -> "Sequence":
-        trained = self.trained[start:stop].copy()
-        trained[:1] = False
-        return Sequence(self.tokens[start:stop], trained, self.remarks, self.media)
-
-
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
@@ -102,6 +82,7 @@ class Encoder:
         media: MediaExpander | None = None,
     ) -> None:
         self.config, self.vocab_size, self.pairs, self.media = config, vocab_size, pairs, media
+        self.use = RowUse("pairs" if pairs else "replies")
         self.has_own_template = tokenizer.chat_template is not None or config.chat_template is not None
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
@@ -134,27 +115,43 @@ class Encoder:
         described += [media.identity, MEDIA_VERSION] if media else []
         self.identity = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
 
+    def for_use(self, use: RowUse) -> Self:
+        encoder = copy.copy(self)
+        encoder.use = use
+        encoder.pairs = use.kind == "pairs"
+        if use.kind == "labelled":  # the verdict is on the last reply
+            encoder.config = self.config.model_copy(update={"loss_on": "last"})
+        if use != self.use:
+            encoder.identity = hashlib.sha256(f"{self.identity} {use}".encode()).hexdigest()
+        return encoder
+
     def __call__(self, record: Record) -> list[Sequence]:
         """One sequence, or the chosen and the rejected one. Their length is not limited yet."""
-        if isinstance(record, Preference) != self.pairs:
+        if isinstance(record, Preference) != self.pairs and self.use.kind != "labelled":
             wanted = (
                 "needs the columns chosen and rejected" if self.pairs else "is a preference pair: use the dpo recipe"
             )
             raise BadRowError(wanted)
         if isinstance(record, Document):
             sequences = [self._document(record.text)]
+        elif isinstance(record, Tokens):
+            sequences = [record.sequence]
+        elif isinstance(record, Chat) and self.use.kind == "prompts":
+            sequences = [self.media_prompt(record)]
         elif isinstance(record, Chat):
             sequences = [self._chat(record, first_trained_turn=0)]
         else:
             prompt = record.prompt
-            sides = (Chat(prompt.messages + side, prompt.tools) for side in (record.chosen, record.rejected))
+            sides = (
+                Chat(prompt.messages + side, prompt.tools, prompt.media) for side in (record.chosen, record.rejected)
+            )
             sequences = [self._chat(side, first_trained_turn=len(prompt.messages)) for side in sides]
         for sequence in sequences:
             embedded = sequence.tokens.copy() if sequence.media else sequence.tokens
             for _, start, stop in sequence.media:  # features take the place of these
                 embedded[start:stop] = 0
             if (highest := int(embedded.max(initial=0))) >= self.vocab_size:
-                token = self._backend.id_to_token(highest)
+                token = self._backend.id_to_token(highest) or "id"
                 raise BadRowError(
                     f"holds the token {token} ({highest}), beyond the model's {self.vocab_size} embeddings"
                 )
@@ -174,7 +171,21 @@ class Encoder:
         escaped = self._escaped(chat)
         text = self._templates[bool(chat.tools)].render(escaped, add_generation_prompt=True)
         sequence, _ = self._tokenised(chat, text, [], is_escaped=escaped != chat)
-        return sequence
+        return replace(sequence, trained=np.zeros_like(sequence.trained))
+
+    def last_reply_text(self, chat: Chat) -> str:
+        """What a model would write to give the chat's last reply, with its calls as the template spells them."""
+        encoder = self.for_use(RowUse("labelled"))
+        sequence = encoder._chat(chat, first_trained_turn=0)
+        ids = sequence.tokens[sequence.trained].tolist()
+        return self.reply_text(ids[:-1] if ids[-1:] and ids[-1] in self.end_of_turn_tokens else ids)
+
+    @property
+    def placeholder_tokens(self) -> list[int]:
+        """Those that stand for media, and that a model therefore may not write."""
+        placeholders = self.media.placeholders.values() if self.media else ()
+        ids = (token for text in placeholders for token in self._backend.encode(text).ids)
+        return sorted(set(ids) & set(self._added_ids.values()))
 
     @property
     def end_of_turn_tokens(self) -> list[int]:
@@ -240,7 +251,7 @@ class Encoder:
             self.literal.escape(message, kept_in_replies if message["role"] == "assistant" else self._kept)
             for message in chat.messages
         ]
-        return Chat(messages, self.literal.escape(chat.tools, self._kept), chat.media)
+        return replace(chat, messages=messages, tools=self.literal.escape(chat.tools, self._kept))
 
     def _chat(self, chat: Chat, first_trained_turn: int) -> Sequence:
         said = "\n".join(_strings([chat.messages, chat.tools]))

@@ -1,0 +1,179 @@
+"""Reads a row for the use that a run has for it: a reply to imitate, a pair, a reply with a verdict, or a prompt."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from bridge.data.attachments import MEMBERS
+from bridge.data.cells import as_flag, as_text, is_missing, plain_values, with_plain_names
+from bridge.data.columns import Leftovers
+from bridge.data.config import ColumnsConfig
+from bridge.data.details import Details
+from bridge.data.messages import Message
+from bridge.data.records import CHAT_COLUMNS, KNOWN_COLUMNS, Chat, Document, Preference, Record, recognise
+from bridge.data.rows import BadRowError, plain_name
+from bridge.data.token_rows import Tokens, single_sequence
+from bridge.errors import some_of
+
+type RowKind = Literal["replies", "pairs", "labelled", "prompts"]
+
+PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction", "query", "input")
+ANSWER_COLUMNS = ("answer", "solution", "ground_truth", "expected", "completion", "response", "output", "chosen")
+LABEL_COLUMNS = ("label", "kto_tag")
+_STAND_IN_COLUMN = "__reply__"
+
+
+@dataclass
+class DetailedChat(Chat):
+    details: Details = field(kw_only=True)
+
+
+def details_of(record: Record) -> Details | None:
+    chat = record.prompt if isinstance(record, Preference) else record
+    return chat.details if isinstance(chat, DetailedChat) else None
+
+
+def _first(cells: dict[str, Any], *names: str | None) -> str | None:
+    return next((plain_name(name) for name in names if name and plain_name(name) in cells), None)
+
+
+def _other_columns(row: Any, named: ColumnsConfig) -> dict[str, Any]:
+    """All but the prompt, under the row's own names. Media that are held as bytes are left out."""
+    if not isinstance(row, dict):
+        return {}
+    prompt_column = _first(with_plain_names(row), named.messages, named.prompt, *CHAT_COLUMNS, "prompt")
+    columns = {}
+    for name, value in row.items():
+        if name != MEMBERS and plain_name(name) != prompt_column:
+            with suppress(BadRowError):
+                columns[name] = None if is_missing(value) else plain_values(value)
+    return columns
+
+
+def _has_text_prompt(row: Any, named: ColumnsConfig) -> bool:
+    cells = with_plain_names(row) if isinstance(row, dict) else {}
+    if named.messages or (not named.prompt and _first(cells, *CHAT_COLUMNS)):
+        return False
+    name = _first(cells, named.prompt, *PROMPT_COLUMNS)
+    return name is not None and not isinstance(cells[name], list | dict)
+
+
+def _before_last_reply(messages: list[Message]) -> tuple[list[Message], Message | None]:
+    replies = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+    return (messages[: replies[-1]], messages[replies[-1]]) if replies else (messages, None)
+
+
+def _detailed(record: Record, row: Any, named: ColumnsConfig, labels: list[bool]) -> Record:
+    if isinstance(record, Document | Tokens):
+        raise BadRowError("is no chat, so it has no prompt for the model to answer")
+    if isinstance(record, Preference):
+        chat = record.prompt
+        prompt, reply = chat.messages, record.chosen[0]
+    else:
+        chat = record
+        prompt, reply = _before_last_reply(chat.messages)
+    details = Details(prompt, chat.tools, reply, _other_columns(row, named), _has_text_prompt(row, named), labels)
+    detailed = DetailedChat(chat.messages, chat.tools, chat.media, details=details)
+    return replace(record, prompt=detailed) if isinstance(record, Preference) else detailed
+
+
+def _answer(cells: dict[str, Any], named: ColumnsConfig) -> Message | None:
+    """An answer that is neither text nor a reply, such as a list of numbers, is left to the user's own functions."""
+    name = _first(cells, named.response) if named.response else _first(cells, *ANSWER_COLUMNS)
+    if name is None:
+        return None
+    with suppress(BadRowError):
+        if not isinstance(cells[name], list | dict):
+            return {"role": "assistant", "content": as_text(cells[name], name)}
+        record, _ = recognise({"messages": cells[name]}, ColumnsConfig())
+        assert isinstance(record, Chat)
+        return _before_last_reply(record.messages)[1]
+    return None
+
+
+def _read_prompt(row: Any, named: ColumnsConfig, folder: Path | None) -> tuple[Record, Leftovers]:
+    """A chat's closing reply, or a column such as `answer`, is what the model should say. It sees neither."""
+    cells = with_plain_names(row) if isinstance(row, dict) else {}
+    prompt_column = named.prompt or _first(cells, *PROMPT_COLUMNS)
+    is_chat = named.messages or (not named.prompt and _first(cells, *CHAT_COLUMNS))
+    has_stand_in = bool(prompt_column) and not is_chat
+    if has_stand_in:  # the row is then read as any other with a prompt and a reply
+        readable = type(row)(row | {_STAND_IN_COLUMN: "?"})
+        shape = named.model_copy(update={"prompt": prompt_column, "response": _STAND_IN_COLUMN})
+    elif is_chat or not cells or "text" in cells:
+        readable, shape = row, named
+    else:
+        raise BadRowError(f"has no prompt; its columns are {some_of(map(repr, row))}. Set data.columns.prompt")
+    if isinstance(readable, dict):  # a verdict on the row's reply is one more column for the rewards
+        readable = type(readable)(
+            {key: value for key, value in readable.items() if plain_name(key) not in LABEL_COLUMNS}
+        )
+
+    record, leftovers = recognise(readable, shape, folder)
+    if not isinstance(record, Chat) or isinstance(record, Tokens):
+        raise BadRowError("is no chat, so it has no prompt for the model to answer")
+    prompt = record.messages[:-1] if has_stand_in else record.messages
+    reply = _answer(cells, named)
+    if prompt and prompt[-1]["role"] == "assistant":
+        reply = reply or prompt[-1]
+        prompt = prompt[:-1]
+    if not prompt or prompt[-1]["role"] == "assistant":
+        raise BadRowError("has no message for the model to answer")
+    details = Details(prompt, record.tools, reply, _other_columns(row, named), _has_text_prompt(row, named))
+    return DetailedChat(prompt, record.tools, record.media, details=details), replace(leftovers, columns=[])
+
+
+def _read_labelled(row: Any, named: ColumnsConfig, folder: Path | None) -> tuple[Record, Leftovers]:
+    """A pair counts as one reply that is wanted and one that is not."""
+    cells = with_plain_names(row) if isinstance(row, dict) else {}
+    label_column = _first(cells, *LABEL_COLUMNS)
+    unlabelled = row
+    if label_column:
+        unlabelled = type(row)({name: value for name, value in row.items() if plain_name(name) != label_column})
+    record, leftovers = recognise(unlabelled, named, folder)
+    if isinstance(record, Preference):
+        return _detailed(record, row, named, [True, False]), leftovers
+    if label_column is None:
+        raise BadRowError("has no column label, which says with true or false whether its reply is wanted")
+    label = as_flag(cells[label_column])
+    if label is None:
+        raise BadRowError(f"has the {label_column} {cells[label_column]!r:.40}; write true or false, or 1 or 0")
+    return _detailed(record, row, named, [label]), leftovers
+
+
+def _holds_only_tokens(row: Any, named: ColumnsConfig) -> bool:
+    if not (isinstance(row, dict) and row.get("input_ids") is not None) or named.named():
+        return False
+    return KNOWN_COLUMNS.isdisjoint(with_plain_names(row))
+
+
+@dataclass(frozen=True)
+class RowUse:
+    kind: RowKind = "replies"
+    is_scored: bool = False
+    """The model will also answer each row's prompt, for `eval.metrics`."""
+
+    @property
+    def keeps_details(self) -> bool:
+        return self.is_scored or self.learns_from_details
+
+    @property
+    def learns_from_details(self) -> bool:
+        return self.kind in ("labelled", "prompts")
+
+    def read(
+        self, row: Any, named: ColumnsConfig, media_folder: Path | None, among_instructions: bool
+    ) -> tuple[Record, Leftovers]:
+        """As `records.recognise`."""
+        if self.kind == "prompts":
+            return _read_prompt(row, named, media_folder)
+        if self.kind == "labelled":
+            return _read_labelled(row, named, media_folder)
+        record: Record
+        if _holds_only_tokens(row, named):
+            sequence, unused = single_sequence(row)
+            record, leftovers = Tokens([], sequence=sequence), Leftovers(unused)
+        else:
+            record, leftovers = recognise(row, named, media_folder, among_instructions)
+        return _detailed(record, row, named, []) if self.is_scored else record, leftovers
