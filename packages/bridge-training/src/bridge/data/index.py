@@ -14,14 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge.checksums import checksum
-from bridge.data import cache, media_index
+from bridge.data import cache, details, media_index
 from bridge.data.attachments import KINDS, Media
+from bridge.data.details import Details
 from bridge.data.encoder import Encoder, Sequence
 from bridge.data.held_file import HeldFile, read_entries
 from bridge.data.records import Chat, Document, Record
 from bridge.data.rows import BadRowError, Position, origin_of
 from bridge.data.scan import Findings, scan
 from bridge.data.sources import Part
+from bridge.data.uses import details_of
 
 # Part of the cache key: raise it with any change to what a row becomes.
 INDEX_VERSION = 4
@@ -37,7 +39,7 @@ _ENTRY = np.dtype(
         ("checksum", "<u8"),
     ]
 )
-_CHECKED_BY_ROW = ("tokens", "trained", *media_index.CHECKED_BY_ROW)
+_CHECKED_BY_ROW = ("tokens", "trained", *media_index.CHECKED_BY_ROW, *details.CHECKED_BY_ROW)
 _FILES: dict[str, np.dtype[Any]] = {"entries": _ENTRY, "tokens": np.dtype("<i4"), "trained": np.dtype(np.bool_)}
 
 
@@ -47,6 +49,7 @@ class Sample:
 
     sequences: list[Sequence]
     origin: str
+    details: Details | None = None
 
 
 @dataclass
@@ -68,13 +71,15 @@ class _Fitted:
     is_document: bool
     media: list[Media] = field(default_factory=list)
     media_digests: dict[Media, bytes] = field(default_factory=dict)
+    details: Details | None = None
 
 
 def _fit(encoder: Encoder, excesses: list[int], record: Record) -> _Fitted:
     """Applies the length limit. `excesses` collects what it costs in rows that are refused."""
     sequences, limit, policy = encoder(record), encoder.config.max_length, encoder.config.overlong
     is_document = isinstance(record, Document)
-    if not all(sequence.trained.any() for sequence in sequences):
+    is_prompt = encoder.use.kind == "prompts"
+    if not is_prompt and not all(sequence.trained.any() for sequence in sequences):
         raise BadRowError(
             "has no assistant reply to train on" if isinstance(record, Chat) else "has nothing to train on"
         )
@@ -93,6 +98,8 @@ def _fit(encoder: Encoder, excesses: list[int], record: Record) -> _Fitted:
     excesses.append(excess)
     if cuts_media:
         remedy = ", and media are never cut (raise it)"
+    elif is_prompt:
+        remedy = ", and prompts are never cut (raise it)"
     elif policy == "truncate":
         remedy = ", and nothing before the limit is trained"
     else:
@@ -106,6 +113,7 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
         media = media_index.MediaWriter(folder, stack) if encoder.media else None
+        details_writer = details.DetailsWriter(folder, stack) if encoder.use.keeps_details else None
 
         def convert(record: Record) -> _Fitted:
             items = record.media if isinstance(record, Chat) else []
@@ -114,9 +122,11 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
             fitted = _fit(encoder, refused_excesses, record)
             fitted.media = items
             fitted.media_digests = media_index.content_digests(items)
+            fitted.details = details_of(record)
             return fitted
 
-        for part, number, fitted in scan(parts, encoder.config, convert, findings, budget, media is not None):
+        scanned = scan(parts, encoder.config, convert, findings, budget, media is not None, encoder.use.read)
+        for part, number, fitted in scanned:
             digest.update(b"".join(fitted.media_digests[item] for item in fitted.media))
             if isinstance(number, Position) and findings.parts_by_position[-1:] != [part]:
                 findings.parts_by_position.append(part)
@@ -136,6 +146,9 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
                 start += length
                 if media:
                     media.add(sequences[0].media, fitted.media_digests)
+                if details_writer:
+                    stored = details_writer.add(fitted.details)
+                    digest.update(stored if encoder.use.learns_from_details else b"")
                 for sequence_tokens, sequence_trained in zip(tokens, trained, strict=True):
                     digest.update(sequence_tokens + sequence_trained)
     findings.overlong_rows += len(refused_excesses)
@@ -164,6 +177,7 @@ class Index:
         self._parts_by_position = set(self.findings.parts_by_position)
         self.entries = read_entries(folder / "entries", _ENTRY)
         self._media = media_index.MediaReader(folder) if encoder.media else None
+        self._details = details.DetailsReader(folder) if encoder.use.keeps_details else None
         # Read rather than mapped: shuffled access would soon make the whole file count as resident memory.
         self._held = {name: HeldFile(folder / name) for name in ("tokens", "trained")}
 
@@ -184,7 +198,8 @@ class Index:
         media = self._media[row] if self._media else ()
         sequences = [Sequence(tokens[span], trained[span], media=media) for span in spans]
         is_position = part in self._parts_by_position
-        return Sample(sequences, origin_of(self._places[part], Position(number) if is_position else number))
+        origin = origin_of(self._places[part], Position(number) if is_position else number)
+        return Sample(sequences, origin, self._details[row] if self._details else None)
 
     def column(self, name: str) -> NDArray[Any]:
         """Each sample's `length`, `labels` or the length of its `first` sequence, or its tokens of a kind of media."""

@@ -111,6 +111,7 @@ def scan[T](
     findings: Findings,
     budget: int | None,
     media: bool = False,
+    read: Callable[..., tuple[Record, Leftovers]] = recognise,
 ) -> Iterator[tuple[int, int, T]]:
     """Yields (part, row number, converted record) for each good row, and stops past `budget` bad ones.
 
@@ -126,7 +127,7 @@ def scan[T](
         outcomes: list[_Outcome[T]] = []
         for row in rows:
             try:
-                record, left = recognise(row.value, config.columns, folder, among_instructions)
+                record, left = read(row.value, config.columns, folder, among_instructions)
                 outcomes.append((row.number, convert(record), left))
             except BadRowError as error:
                 outcomes.append((row.number, error, Leftovers()))
