@@ -51,6 +51,9 @@ class Moe:
     groups: int = 1
     active_groups: int = 1
     balance_weight: float = 0.0
+    latent_size: int | None = None
+    """The routed experts work at this width, between two projections that they share."""
+    latent_bias: bool = False
 
 
 @dataclass(frozen=True)

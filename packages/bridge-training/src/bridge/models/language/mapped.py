@@ -12,6 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from bridge.assembly.exporting import Trained, trained_tensors
 from bridge.assembly.spec import Network
+from bridge.errors import ConfigError
 from bridge.models.language.architecture import MOE, Architecture
 from bridge.models.language.families import Family
 from bridge.models.language.spec import DecoderSpec, linear_layers_of, require_equal_copies
@@ -63,6 +64,25 @@ class MappedSpec(DecoderSpec):
     def is_frozen(self, name: str) -> bool:
         return name in self._frozen
 
+    def _draft_tensors(self) -> list[str]:
+        prefix = self.family.draft_prefix
+        return [name for name in self.source.weights.shapes if prefix and name.startswith(prefix)]
+
+    def check(self, config: ConfigContainer) -> list[str]:
+        notices = super().check(config)
+        if self.family.has_draft_layers(self.source.config):
+            if config.model.init == "random":
+                raise ConfigError(
+                    "model.init=random cannot train multi-token-prediction layers. "
+                    "Set num_nextn_predict_layers to 0 in the model's config.json."
+                )
+            notices.append("the multi-token-prediction layers are not trained, and an export has them as they were")
+        if config.model.trust_remote_code and getattr(self.source.config, "auto_map", None):
+            notices.append(
+                "Megatron's layers take the place of the model's own code; model.backend=transformers runs it"
+            )
+        return notices
+
     def construct(self, config: ConfigContainer, runtime: Runtime) -> Network:
         from bridge.models.language.blocks import Blocks
         from bridge.models.language.decoder import Decoder
@@ -87,7 +107,7 @@ class MappedSpec(DecoderSpec):
         if config.model.init == "random":
             return RandomWeights(config.train.seed, self.source.config)
         weights = self.with_new_tokens(self.source.weights)
-        ignored = list(filter(self.source.is_left_out, weights.shapes))
+        ignored = list(filter(self.source.is_left_out, weights.shapes)) + self._draft_tensors()
         head = f"{self.family.names['output_layer']}.weight"
         embedding = f"{self.family.names['embedding.word_embeddings']}.weight"
         if self.architecture.tied_embeddings and head in weights.shapes and embedding in weights.shapes:
@@ -104,6 +124,8 @@ class MappedSpec(DecoderSpec):
         names = list(checkpoint.weights)
         if not self.shapes.keys() <= set(names):
             names = [name for name in source.weights.shapes if not source.is_left_out(name)]
+        if self.family.has_draft_layers(source.config):
+            names = list({*names, *self._draft_tensors()})
         if self.architecture.tied_embeddings and self.head_name in checkpoint.weights:
             # The source's copy of the embedding would be out of date.
             names = [name for name in names if name != f"{self.family.names['output_layer']}.weight"]

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
@@ -16,6 +16,7 @@ from bridge.assembly.spec import Network, named_tensors, repeated_blocks
 from bridge.errors import ConfigError
 from bridge.models.language.architecture import ATTENTION, MLP, MOE, Architecture, Attention, Mlp, Moe
 from bridge.models.language.as_is.balance import active_experts
+from bridge.models.language.as_is.parts import PROJECTOR, parts_of
 from bridge.models.language.as_is.passes import decoder_of, size_of
 from bridge.models.language.as_is.probe import Abilities, probe, refuse_as_not_causal, sees_later_tokens
 from bridge.models.language.as_is.weights import LoadedWeights, in_stored_form, names_by_tensor, stays_in_fp32
@@ -28,26 +29,8 @@ if TYPE_CHECKING:
     from bridge.training.config import ConfigContainer
     from bridge.training.runtime.distributed import Runtime
 
-PROJECTOR = "projector"
 # The model's own logits, two steps of its head, the rows at labels, and cross entropy's values and gradient.
 _FP32_COPIES_OF_ALL_LOGITS = 7
-
-
-def parts_of(model: Any) -> dict[str, list[nn.Module]]:
-    """The modules of each part. transformers answers with the whole model for a part that it does not know."""
-    wholes = (model, model.base_model)
-    decoder = decoder_of(model)
-    if decoder in wholes:
-        return {LANGUAGE: [model]}
-    language = [decoder, model.get_input_embeddings(), model.get_output_embeddings()]
-    parts = {LANGUAGE: [module for module in language if module is not None]}
-    for part, modality in (("vision", "image"), ("audio", "audio")):
-        tower = model.get_encoder(modality=modality)
-        if tower is not None and tower not in wholes:
-            parts[part] = [tower]
-    known = {module for modules in parts.values() for module in modules}
-    joining = [child for child in model.base_model.children() if known.isdisjoint(child.modules())]
-    return parts | {PROJECTOR: joining} if joining else parts
 
 
 class AsIsSpec(DecoderSpec):

@@ -33,6 +33,12 @@ class Family:
     """A stored prefix that transformers renames on loading, and to what. PEFT uses the new one."""
     fp32_suffixes: tuple[str, ...] = ()
     """Weights that stay in fp32 in a bf16 export."""
+    draft_prefix: str | None = None
+    """Of the multi-token-prediction layers, with which a server drafts tokens."""
+
+    def has_draft_layers(self, config: Any) -> bool:
+        """They are not trained, and an export copies them from the source."""
+        return bool(self.draft_prefix and getattr(config, "num_nextn_predict_layers", 0))
 
 
 def find_family(model_type: str) -> Family | None:
