@@ -60,7 +60,8 @@ class Adapter(nn.Module):
         parameter = nn.Parameter(data)
         if is_sharded:
             tensor_parallel.set_tensor_model_parallel_attributes(parameter, True, axis, 1)
-        elif self.host.split:  # each rank's copy sees only that rank's tokens, so Megatron must sum their gradients
+        elif self.host.split or getattr(self.host.module.weight, "sequence_parallel", False):
+            # Each rank's copy sees only that rank's tokens, so Megatron must sum their gradients.
             parameter.sequence_parallel = True  # type: ignore[attr-defined]
         return parameter
 

@@ -54,13 +54,22 @@ class GroupedLinear(nn.Module):
 class Experts(nn.Module):
     def __init__(self, blocks: Blocks, shape: Moe) -> None:
         super().__init__()
-        hidden_size = blocks.architecture.hidden_size
+        hidden_size = shape.latent_size or blocks.architecture.hidden_size
         self.linear_fc1 = GroupedLinear(blocks, shape.experts, shape.expert.inputs, hidden_size)
         self.activation = ACTIVATIONS[shape.expert.activation]
         self.linear_fc2 = GroupedLinear(blocks, shape.experts, (hidden_size,), shape.expert.width)
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         return self.linear_fc2(self.activation(self.linear_fc1(x, counts)), counts)
+
+
+def _whole_linear(blocks: Blocks, inputs: int, outputs: int, bias: bool) -> nn.Linear:
+    """Each tensor-parallel rank has a copy, for its own tokens."""
+    linear = nn.Linear(inputs, outputs, bias, device="meta")
+    linear.weight = replicated(blocks.config, outputs, inputs)
+    if bias:
+        linear.bias = replicated(blocks.config, outputs)
+    return linear
 
 
 class MixtureOfExperts(nn.Module):
@@ -72,6 +81,12 @@ class MixtureOfExperts(nn.Module):
         self.router = Router(blocks, self.shape)
         self.experts = Experts(blocks, self.shape)
         self.shared_experts = FeedForward(blocks, self.shape.shared) if self.shape.shared else None
+        self.to_latent: nn.Module = nn.Identity()
+        self.from_latent: nn.Module = nn.Identity()
+        if self.shape.latent_size:
+            hidden_size = blocks.architecture.hidden_size
+            self.to_latent = _whole_linear(blocks, hidden_size, self.shape.latent_size, self.shape.latent_bias)
+            self.from_latent = _whole_linear(blocks, self.shape.latent_size, hidden_size, self.shape.latent_bias)
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
         scores, chosen, weights = self.router(hidden[:, 0])
@@ -79,8 +94,8 @@ class MixtureOfExperts(nn.Module):
             imbalance = self._imbalance(scores, chosen, pack)
             pack.balance_losses[self.layer] = imbalance.detach()
             weights = MoEAuxLossAutoScaler.apply(weights, imbalance * self.shape.balance_weight)
-        results = run_experts(hidden[:, 0], chosen, self.shape.experts, self.experts, self.groups.ep)
-        mixed = (results * weights[..., None].to(results.dtype)).sum(1, keepdim=True)
+        results = run_experts(self.to_latent(hidden[:, 0]), chosen, self.shape.experts, self.experts, self.groups.ep)
+        mixed = self.from_latent((results * weights[..., None].to(results.dtype)).sum(1, keepdim=True))
         return mixed if self.shared_experts is None else mixed + self.shared_experts(hidden, pack)
 
     def _imbalance(self, scores: Tensor, chosen: Tensor, pack: Pack) -> Tensor:

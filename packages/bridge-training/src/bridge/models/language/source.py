@@ -17,6 +17,7 @@ from bridge.assembly.files import ModelFiles, loading
 from bridge.data.encoder import Encoder
 from bridge.errors import ConfigError, ModelError, some_of
 from bridge.models.language.architecture import Architecture
+from bridge.models.language.config_files import CONFIG_FILE, native_type, read_config
 from bridge.models.language.families import Family, find_family
 from bridge.models.language.vocabulary import Growth, add_tokens
 from bridge.nn.seeding import seeded
@@ -52,6 +53,14 @@ class ModelSource:
         self.name, self.files = str(path), ModelFiles(settings.source, revision=settings.revision, key=self.key)
         self._options: dict[str, Any] = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
 
+    @cached_property
+    def _model_options(self) -> dict[str, Any]:
+        """A model with a family gets Megatron's layers, whatever code it brings. Its tokenizer may still need that."""
+        if not self.settings.trust_remote_code or self.settings.backend == "transformers":
+            return self._options
+        has_family = find_family(native_type(self.files.json(CONFIG_FILE))) is not None
+        return self._options | {"trust_remote_code": not has_family}
+
     def _loading(self, what: str) -> AbstractContextManager[None]:
         return loading(self.key, f"the {what}", self.name, may_have_code=True)
 
@@ -69,7 +78,7 @@ class ModelSource:
     @cached_property
     def _stored_config(self) -> Any:
         with self._loading("config"):
-            config = transformers.AutoConfig.from_pretrained(self.name, **self._options)
+            config = read_config(self.name, **self._model_options)
             config.get_text_config()  # refuses a model with several
         if getattr(config, "quantization_config", None):
             raise ModelError(f"{self.name} is quantised. Train the unquantised model, with lora.rank to save memory.")
@@ -97,7 +106,9 @@ class ModelSource:
     @cached_property
     def _tokenizer_and_new_ids(self) -> tuple[Any, range]:
         with self._loading("tokenizer"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self._options)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.name, config=self._stored_config, **self._options
+            )
         # Given no files, transformers makes up a tokenizer that knows only special tokens.
         if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
             raise ModelError(f"{self.name} has no tokenizer.json. Save the model's tokenizer beside it.")
@@ -147,7 +158,7 @@ class ModelSource:
     def new_model(self, dtype: torch.dtype) -> Any:
         """With new weights, and a config of its own."""
         with self._loading("model class"):
-            options = {"dtype": dtype, "trust_remote_code": self.settings.trust_remote_code, **self._attention}
+            options = {"dtype": dtype, "trust_remote_code": self._model_options["trust_remote_code"], **self._attention}
             return self._auto_class.from_config(copy.deepcopy(self.config), **options)
 
     @cached_property
@@ -228,7 +239,7 @@ class ModelSource:
                 use_safetensors=True,
                 output_loading_info=True,
                 **self._attention,
-                **self._options,
+                **self._model_options,
             )
         model, report = loaded
         if missing := sorted(report["missing_keys"]):
