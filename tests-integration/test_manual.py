@@ -42,7 +42,7 @@ def test_lora_dpo_and_exports(toy):
 
 
 def test_inspection(toy):
-    assert run_page("docs/inspection.md", skip=("from bridge",)) == 2  # that script is an outline
+    assert run_page("docs/inspection.md") == 6
 
 
 def test_configuration_and_layouts(toy):

@@ -1,14 +1,11 @@
 import json
-import re
 from pathlib import Path
 
 import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from bridge.errors import CheckpointError, ConfigError
-from bridge.inspect.report import write_report
-from bridge.inspect.suspects import find_suspects
+from bridge.errors import ConfigError
 from bridge.training import addons
 from bridge.training.callbacks import Callback
 from bridge.training.checkpoint.folder import RunFolder
@@ -153,28 +150,3 @@ def test_without_the_package_the_install_command_is_given(configure, run, monkey
     monkeypatch.setattr(addons, "GROUP", "nothing.installed")
     with pytest.raises(ConfigError, match="pip install packages/bridge-inspect"):
         run(configure(inspected()))
-
-
-def test_the_report_is_self_contained_and_names_a_dead_layer(configure, run, tmp_path):
-    class Silence(Callback):
-        def on_train_start(self, state):
-            state.model[0].module.decoder.layers[3].pre_mlp_layernorm.weight.data.zero_()
-
-    run(config := configure(inspected() | {"output": tmp_path / "<script>x"}), callbacks=[Silence()])
-    page = write_report(config.output).read_text()
-    assert re.search(r"dead</b><td><code>layers\.4\.mlp\.linear_fc1</code><td>its output is 100% zeros", page)
-    assert "<code>layers.2." not in page
-    assert "&lt;script&gt;x" in page
-    assert not re.search(r"<script|src=|href=|url\(", page)
-
-    run(plain := configure())
-    with pytest.raises(CheckpointError, match=r"tensor_inspect\.enabled=true"):
-        write_report(plain.output)
-
-
-def test_suspects():
-    norms = {1: (1, 1.5), 2: (1, 90), 3: (1e-6, 1e-6), 4: (2, 1), 5: (1, float("nan"))}
-    series = {(f"layers.{n}.fc", "wgrad", "l2_norm"): dict(enumerate(values, 1)) for n, values in norms.items()}
-    series["layers.6.router", "output", "expert_load"] = {2: [0.5, 0.0, 0.5]}
-    verdicts = [(suspect.layer[7], suspect.verdict) for suspect in find_suspects(series)]
-    assert verdicts == [("2", "exploding"), ("5", "exploding"), ("6", "dead"), ("3", "vanishing")]

@@ -20,7 +20,7 @@ def test_a_frozen_weight_is_blamed_rather_than_its_adapter_and_the_step_is_repor
     config = configure(inspected() | {"lora.rank": 2})
     with pytest.raises(NonFiniteError, match=r"in decoder.layers.3.mlp.linear_fc2, in the forward.*not finite: weight"):
         run(config, callbacks=[AtStart(lambda weight: weight.data[0].fill_(torch.nan))])
-    assert "<code>layers.4.mlp.linear_fc2</code><td>its output is not finite" in write_report(config.output).read_text()
+    assert "<code>layers.4.mlp.linear_fc2</code><td>it began here" in write_report(config.output).read_text()
 
 
 def test_a_gradient_that_goes_wrong_in_the_loss(configure, run, monkeypatch):

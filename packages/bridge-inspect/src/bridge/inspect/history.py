@@ -1,4 +1,4 @@
-"""`statistics.jsonl`: one line per inspected step, at full precision."""
+"""`statistics.jsonl`: one line per inspected step, at full precision. The run's other logs are read in the same way."""
 
 import json
 import math
@@ -17,7 +17,7 @@ def _spelled(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _spelled(member) for key, member in value.items()}
     if isinstance(value, list):
-        return list(map(_spelled, value))
+        return [_spelled(member) for member in value]
     return value if math.isfinite(value) else str(value)
 
 
@@ -26,19 +26,32 @@ def line_of(step: int, layers: dict[str, Any]) -> bytes:
     return f"{json.dumps(entry)}\n".encode()
 
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Of this file or of `metrics.jsonl`. A last line that a running or killed job left unfinished is skipped."""
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                entry = json.loads(line)
-                version, _ = entry.get("format", STATISTICS_FORMAT), int(entry["step"])
-            except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-                if not line.endswith(b"\n") or not line.strip():
-                    continue
-                raise CheckpointError(f"{path}, line {number}, is damaged. Remove that line.") from None
-            if version != STATISTICS_FORMAT:
-                raise CheckpointError(
-                    f"{path} has format {version}; this Bridge reads {STATISTICS_FORMAT}. Upgrade it."
-                )
-            yield entry
+def damaged_line(path: Path, number: int) -> CheckpointError:
+    return CheckpointError(f"{path}, line {number}, is damaged. Remove that line.")
+
+
+def _entry_in(line: bytes) -> dict[str, Any] | None:
+    """None unless the line is a JSON object with a step."""
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    has_step = isinstance(entry, dict) and type(entry.get("step")) is int and 0 <= entry["step"] < 2**63
+    return entry if has_step else None
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's number and content. A log that the run does not keep has no lines."""
+    if not path.exists():
+        return
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                entry = _entry_in(line)
+                is_unfinished = not line.endswith(b"\n")  # a running or killed job leaves its last line so
+                if entry is not None:
+                    yield number, entry
+                elif line.strip() and not is_unfinished:
+                    raise damaged_line(path, number)
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from None

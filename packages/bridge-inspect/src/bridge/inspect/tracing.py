@@ -8,18 +8,19 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bridge.errors import some_of
+from bridge.inspect import failure
+from bridge.inspect.failure import Failure
 from bridge.inspect.hooks import Observer, is_recomputing, watch
+from bridge.training.callbacks.logger import Outage
 from bridge.training.loop import compute_gradients
 from bridge.training.state import GlobalState
 from bridge.training.tensor_inspect import current_session
-
-_HEAD = "the output layer or the loss"
-_LISTED_ROWS = 20
 
 
 @dataclass
@@ -42,7 +43,8 @@ def _paths(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]
 class _Witness:
     def __init__(self, root: nn.Module, hooks: ExitStack) -> None:
         self.sightings: list[_Sighting] = []
-        self._micro_batch = self._backward_micro_batch = -1
+        self._micro_batch = -1
+        self._backward_micro_batch = -1
         self._last_output: tuple[Tensor, list[str]] | None = None
         self._modules = dict(_paths(root))
         hooks.enter_context(root.register_forward_pre_hook(self._next_micro_batch))
@@ -60,7 +62,8 @@ class _Witness:
 
     def _observer(self, path: str, _: Tensor) -> Observer | None:
         # If what reaches a module is the first bad value, it came from the code around that module.
-        micro_batch, around = self._micro_batch, [self._parent(path)]
+        around = [self._parent(path)]
+        micro_batch = self._micro_batch
 
         def observe(role: str, tensor: Tensor) -> None:
             nonlocal around
@@ -104,8 +107,14 @@ def _bad_weights(state: GlobalState, module: nn.Module) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _first_finding(state: GlobalState, sightings: list[_Sighting]) -> tuple[tuple[int, ...], str] | None:
-    """This rank's first bad value: a key that is least on the rank where it began, and what to tell the user."""
+def _failure_in(state: GlobalState, path: str, module: nn.Module, **findings: Any) -> Failure:
+    # The inspection library gives each module a `name`.
+    layer = getattr(module, "name", None) if state.cfg.tensor_inspect.enabled and path else None
+    return Failure(step=state.step + 1, rank=state.runtime.rank, module=path, layer=layer, **findings)
+
+
+def _first_finding(state: GlobalState, sightings: list[_Sighting]) -> tuple[tuple[int, ...], Failure] | None:
+    """This rank's first bad value, with a key that is least on the rank where it began."""
     flags = torch.stack([sighting.is_finite for sighting in sightings]).tolist()
     if all(flags):
         return None
@@ -115,24 +124,46 @@ def _first_finding(state: GlobalState, sightings: list[_Sighting]) -> tuple[tupl
         for sighting, is_finite in zip(sightings, flags, strict=True)
         if (sighting.micro_batch, sighting.is_backward) == (first.micro_batch, first.is_backward)
     ]
-    weights, stage = _bad_weights(state, first.module), state.runtime.groups.pp.rank()
+    weights = _bad_weights(state, first.module)
+
     # Other ranks catch it on a later stage or later in the pass. A collective inside the module shows it to
     # several at once; then it began where the module's weights, or more of its tensors, are bad.
-    moment = -stage if first.is_backward else stage, same_pass.index((first.path, False))
-    order = first.micro_batch, first.is_backward, *moment, not weights, -same_pass.count((first.path, False))
+    stage = state.runtime.groups.pp.rank()
+    place_of_stage = -stage if first.is_backward else stage
+    place_in_pass = same_pass.index((first.path, False))
+    bad_tensors = same_pass.count((first.path, False))
+    order = (first.micro_batch, first.is_backward, place_of_stage, place_in_pass, not weights, -bad_tensors)
 
     assert state.batch is not None
-    rows = state.batch.origins[first.micro_batch % len(state.batch.origins)]
-    where = f"{first.path or _HEAD}, in the {'backward' if first.is_backward else 'forward'} pass"
-    sentences = [f"The first non-finite value arose in {where} on rank {state.runtime.rank}."]
-    sentences += [f"These weights are not finite: {some_of(weights)}."] if weights else []
-    if ".experts" in first.path and state.runtime.groups.ep.size() > 1:
-        sentences.append("These experts also get tokens from the rows of other ranks.")
-    return order, " ".join([*sentences, f"The rows of that micro-batch: {some_of(rows, _LISTED_ROWS) or 'none'}."])
+    origins = state.batch.origins
+    return order, _failure_in(
+        state,
+        first.path,
+        first.module,
+        direction="backward" if first.is_backward else "forward",
+        rows=origins[first.micro_batch % len(origins)] if origins else [],
+        weights=weights,
+        has_rows_of_other_ranks=".experts" in first.path and state.runtime.groups.ep.size() > 1,
+    )
+
+
+def _largest_gradient(state: GlobalState) -> tuple[float, Failure]:
+    """For when every tensor is finite, and only their sum or norm is not."""
+    assert state.batch is not None
+    modules = dict(_paths(state.model[0].module))
+    sizes = [
+        (float(parameter.main_grad.abs().max().nan_to_num(torch.inf, torch.inf)), path)  # type: ignore[attr-defined]
+        for path, module in modules.items()
+        for parameter in module.parameters(recurse=False)
+        if parameter.requires_grad
+    ]
+    size, path = max(sizes, default=(0.0, ""))
+    rows = list(chain(*state.batch.origins))
+    return size, _failure_in(state, path, modules[path], direction=None, rows=rows, largest_gradient=f"{size:.1e}")
 
 
 def trace_non_finite(state: GlobalState) -> str:
-    """Every rank calls this, and gets the same sentences."""
+    """Says where the step went wrong, and records that for `bridge inspect`. Every rank calls this."""
     assert state.batch is not None
     with ExitStack() as hooks:
         if state.cfg.tensor_inspect.enabled:
@@ -142,20 +173,12 @@ def trace_non_finite(state: GlobalState) -> str:
         state.reports.clear()
 
     findings = [found for found in state.runtime.gather(_first_finding(state, witness.sightings)) if found]
-    return min(findings)[1] if findings else max(state.runtime.gather(_largest_gradient(state)))[1]
-
-
-def _largest_gradient(state: GlobalState) -> tuple[float, str]:
-    """For when every tensor is finite, and only their sum or norm is not."""
-    assert state.batch is not None
-    sizes = [
-        (float(parameter.main_grad.abs().max().nan_to_num(torch.inf, torch.inf)), path)  # type: ignore[attr-defined]
-        for path, module in _paths(state.model[0].module)
-        for parameter in module.parameters(recurse=False)
-        if parameter.requires_grad
-    ]
-    size, path = max(sizes, default=(0.0, ""))
-    return size, (
-        f"In a replay every module was finite. The largest gradient, {size:.1e}, is in {path} on rank "
-        f"{state.runtime.rank}, whose rows are: {some_of(chain(*state.batch.origins), _LISTED_ROWS)}."
-    )
+    if findings:
+        _, found = min(findings, key=itemgetter(0))
+    else:
+        _, found = max(state.runtime.gather(_largest_gradient(state)), key=itemgetter(0))
+    if state.runtime.is_main:
+        record = state.folder.inspection / failure.FILE
+        with Outage(record).tolerated():
+            found.write(record)
+    return found.describe()
