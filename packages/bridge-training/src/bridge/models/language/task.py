@@ -32,6 +32,7 @@ from bridge.data.index import Index, Sample
 from bridge.data.packing import plan_packs
 from bridge.errors import ConfigError
 from bridge.models.language import exporting, inference, splitting
+from bridge.models.language.config_files import write_config
 from bridge.models.language.mapped import MappedSpec
 from bridge.models.language.source import GENERATION_FILE, ModelSource
 from bridge.models.language.spec import DecoderSpec
@@ -225,7 +226,7 @@ class LanguageTask(ModelTask):
     def save_assets(self, folder: Path) -> None:
         config = copy.deepcopy(self.source.config)
         config.architectures = [type(self.source.skeleton).__name__]
-        config.save_pretrained(folder)
+        write_config(config, self.source.files, folder)
         chats = self.dataset.encoder if self.dataset.has_chats else None
         (folder / GENERATION_FILE).write_text(json.dumps(self.source.generation_settings(chats), indent=2))
         tokenizer = copy.copy(self.source.tokenizer)
@@ -255,7 +256,7 @@ class LanguageTask(ModelTask):
             return
         if plan:
             checkpoint.require_same(self._base_identity(), "Merging needs the model that the adapter was trained on.")
-        has_every_weight = saved.family is not None and plan is None
+        has_every_weight = saved.family is not None and plan is None and not saved.family.has_draft_layers(saved.config)
         source = saved if has_every_weight else self.source
         dtype = hardware.dtype_of(precision)
         exporting.export_weights(
@@ -265,7 +266,7 @@ class LanguageTask(ModelTask):
         for config in (saved.config, *(getattr(saved.config, key) for key in saved.config.sub_configs)):
             if config is not None:
                 config.dtype = dtype
-        saved.config.save_pretrained(output)
+        write_config(saved.config, saved.files, output)
 
     def _in_transformers(self, folder: Path | None, dtype: torch.dtype) -> tuple[ModelSource, Any]:
         source = self.source if folder is None else self._local_source(folder)
