@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from transformers.utils import cached_file
 
+from bridge.assembly.quantised_sources import Dequantised, method_of
 from bridge.errors import ModelError, UserError, some_of
 from bridge.nn.weights import StoredWeights
 from bridge.settings import user_path
@@ -107,4 +108,15 @@ class ModelFiles:
 
     @cached_property
     def weights(self) -> StoredWeights:
-        return StoredWeights(str(self), (path for path in self.weight_files if path.suffix == ".safetensors"))
+        """A source that was published quantised gives the values that its codes stand for."""
+        quantisation = self.quantisation
+        stored = StoredWeights(str(self), (path for path in self.weight_files if path.suffix == ".safetensors"))
+        return stored if quantisation is None else Dequantised(stored, quantisation)
+
+    @cached_property
+    def quantisation(self) -> dict[str, Any] | None:
+        """The config's `quantization_config`. A kind that cannot be read is refused."""
+        settings = self.json("config.json").get("quantization_config") if self.file("config.json") else None
+        if not settings:
+            return None
+        return {"quant_method": method_of(settings, str(self)), **settings}

@@ -7,20 +7,23 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 
-from bridge.assembly.adapters import AdapterPlan
-from bridge.errors import ConfigError, did_you_mean
+from bridge.assembly.adapters import ALL_LINEAR, AdapterPlan
+from bridge.assembly.stacked_adapters import PARTS, Places, StackedAdapters
+from bridge.nn.nf4 import BLOCK
 from bridge.nn.pieces import MAGNITUDE, A, B, Piece, Shape, Weights
 from bridge.training.config import ConfigContainer, ParallelConfig
 
 if TYPE_CHECKING:
     from bridge.training.runtime.distributed import Runtime
+
+_MEDIA_PARTS = ("vision", "audio", "projector", "vision_projector", "audio_projector")
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -62,6 +65,10 @@ class Stack:
     inputs: float
     """What a block keeps when it is recomputed."""
     has_backward: bool = True
+    attended: float | None = None
+    """The outputs of attention in all of the blocks. Unset, as large as their inputs."""
+    recomputed: float | None = None
+    """The most that a block keeps while it is recomputed, where tiles make that less than `kept`."""
 
 
 class ModelSpec(ABC):
@@ -73,6 +80,11 @@ class ModelSpec(ABC):
     """Why gradients cannot be reduced during the backward pass, if they cannot."""
     whole_parts: Collection[str] = ()
     """The parts that are trained in full beside adapters."""
+    can_recompute = True
+    is_reference = False
+    """Nothing in it is trained."""
+    resumed_layers: Collection[str] = ()
+    """Those that have an adapter in the checkpoint that the run goes on from."""
 
     def __init__(self, adapters: AdapterPlan | None) -> None:
         self.adapters = adapters
@@ -102,6 +114,28 @@ class ModelSpec(ABC):
     def stacks(self, config: ConfigContainer, pack_tokens: int, stage: int) -> list[Stack]:
         """Those of one pipeline stage."""
 
+    @property
+    def expert_stacks(self) -> Mapping[str, Shape]:
+        """The experts, outputs and inputs of each weight of routed experts, named as transformers stacks them."""
+        return {}
+
+    @property
+    def tied_names(self) -> Collection[str]:
+        """Those of the one tensor that is both embedding and head, in the model's own library."""
+        return ()
+
+    def may_go_unused(self, name: str) -> bool:
+        """Whether a pass skips or repeats the block that holds a tensor, depending on its rows."""
+        return self.part_of(name) in _MEDIA_PARTS
+
+    def is_default_target(self, layer: str) -> bool:
+        """Whether `all-linear` means one of the `linear_layers`."""
+        return True
+
+    def offloaded_tables(self, config: ConfigContainer) -> Collection[str]:
+        """Frozen embeddings that `model.offload` keeps in host memory."""
+        return ()
+
     def other_memory(self, config: ConfigContainer, pack_tokens: int, stage: int, device: str) -> dict[str, float]:
         """Bytes by use, beside weights, their training state and the stacks."""
         return {}
@@ -121,7 +155,7 @@ class ModelSpec(ABC):
         return (0,)
 
     def is_trained(self, name: str) -> bool:
-        if self.is_frozen(name):
+        if self.is_reference or self.is_frozen(name):
             return False
         if self.adapters is None or name in self.adapter_shapes:
             return True
@@ -131,27 +165,103 @@ class ModelSpec(ABC):
         """Whether checkpoints hold one of the source's tensors. An export takes the others from the source."""
         return self.adapters is None or self.is_trained(name)
 
+    def is_sharded(self, name: str, shape: Sequence[int]) -> bool:
+        """Whether `parallel.shard` divides a tensor. What is trained beside a frozen base is small, and stays whole."""
+        return len(shape) > 1 and (self.adapters is None or not self.is_trained(name))
+
+    @cached_property
+    def quantisable(self) -> set[str]:
+        """The tensors that `model.quantize` applies to: the weights of linear layers and of experts, if frozen."""
+        places = Places(self.expert_stacks)
+        names = {f"{layer}.weight" for layer in self.linear_layers} | self.expert_stacks.keys()
+        names |= set(filter(places.find, self.shapes))
+        in_blocks = {name for name in names & self.shapes.keys() if math.prod(self.shapes[name]) % BLOCK == 0}
+        return {name for name in in_blocks if self.adapters is None or not self.is_trained(name)}
+
+    @cached_property
+    def plan(self) -> AdapterPlan | None:
+        """`adapters`, with what a stored one holds for routed experts in the form that a run has."""
+        plan = self.adapters
+        if plan is None or plan.stored is None:
+            return plan
+        stacks = {plan.peft_name(stack): shape for stack, shape in self.expert_stacks.items()}
+        return replace(plan, stored=StackedAdapters(plan.stored, stacks, plan.stored_stacks))
+
     def is_adapted(self, layer: str) -> bool:
         """A frozen layer gets no new adapter. It keeps one that `lora.adapter` brings, frozen too."""
-        if self.adapters is None or layer not in self.linear_layers or not self.adapters.adapts(layer):
+        plan = self.adapters
+        if plan is None or layer not in self.linear_layers or not plan.adapts(layer):
             return False
-        return self.adapters.stored is not None or not self.is_frozen(f"{layer}.weight")
+        if plan.stored is not None or layer in self.resumed_layers:
+            return True
+        is_named = any(plan.matches(target, layer) for target in plan.targets or () if target != ALL_LINEAR)
+        weight = f"{layer}.weight"
+        return (is_named or self.is_default_target(layer)) and not (self.is_frozen(weight) or plan.holds_whole(weight))
+
+    def stacks_named_by(self, target: str) -> dict[str, set[int]]:
+        """Which parts of which stacks one of `lora.targets` means, such as the gate or the up projection.
+
+        A name that ordinary layers have too means only those, unless it says `experts`.
+        """
+        plan = self.adapters
+        assert plan is not None
+        if "experts" not in target.split(".") and any(plan.matches(target, layer) for layer in self.linear_layers):
+            return {}
+        named: dict[str, set[int]] = {}
+        for stack in self.expert_stacks:
+            module, _, kind = stack.rpartition(".")
+            for part, aliases in enumerate(PARTS[kind]):
+                names = (module, stack, *(f"{module}.{alias}" for alias in aliases))
+                if target != ALL_LINEAR and any(plan.matches(target, name) for name in names):
+                    named.setdefault(stack, set()).add(part)
+        return named
+
+    @cached_property
+    def adapted_stacks(self) -> dict[str, set[int]]:
+        """With the parts of each that were named."""
+        plan = self.plan
+        if plan is None:
+            return {}
+        if plan.stored is not None:
+            return {stack: set() for stack in self.expert_stacks if plan.adapts(stack)}
+        adapted: dict[str, set[int]] = {}
+        for target in plan.targets or ():
+            for stack, parts in self.stacks_named_by(target).items():
+                if not (self.is_frozen(stack) or plan.holds_whole(stack)):
+                    adapted.setdefault(stack, set()).update(parts)
+        return adapted
 
     @cached_property
     def adapter_shapes(self) -> dict[str, Shape]:
+        plan = self.adapters
         shapes: dict[str, Shape] = {}
+        if plan is None:
+            return shapes
         for layer in filter(self.is_adapted, self.linear_layers):
-            assert self.adapters is not None
             outputs, inputs = self.linear_layers[layer]
-            shapes[f"{layer}.{A}"] = (self.adapters.rank, inputs)
-            shapes[f"{layer}.{B}"] = (outputs, self.adapters.rank)
-            if self.adapters.dora:
+            shapes[f"{layer}.{A}"] = (plan.rank, inputs)
+            shapes[f"{layer}.{B}"] = (outputs, plan.rank)
+            if plan.dora:
                 shapes[f"{layer}.{MAGNITUDE}"] = (outputs,)
+        for stack in self.adapted_stacks:
+            experts, outputs, inputs = self.expert_stacks[stack]
+            shapes[f"{stack}.{A}"] = (experts, plan.rank_of(stack), inputs)
+            shapes[f"{stack}.{B}"] = (experts, outputs, plan.rank_of(stack))
         return shapes
 
+    def resume_with(self, saved: Collection[str]) -> None:
+        """Takes the names in a checkpoint. An earlier release's default targets may have been more."""
+        self.resumed_layers = {name.removesuffix(f".{A}") for name in saved if name.endswith(A)}
+        vars(self).pop("adapter_shapes", None)
+
     def without_adapters(self) -> Self:
+        """The model as it starts, frozen and in the same precision: a reference or a teacher."""
         base = copy.copy(self)
+        base.quantisable = self.quantisable
+        base.is_reference = True
         base.adapters = None
+        base.plan = None
+        base.adapted_stacks = {}
         base.adapter_shapes = {}
         return base
 
@@ -175,22 +285,9 @@ class ModelSpec(ABC):
 
     def check(self, config: ConfigContainer) -> list[str]:
         """Refuses settings that cannot work. Returns what the user should know about the model."""
-        plan = self.adapters
-        if plan is None:
+        from bridge.assembly.checks import check_adapters, check_quantisation
+
+        if self.is_reference:
             return []
-        if config.model.init == "random":
-            raise ConfigError("LoRA would leave the random weights of model.init=random frozen. Unset one of them.")
-        layers = [layer for layer in self.linear_layers if not self.is_frozen(f"{layer}.weight")]
-        for target in plan.targets or ():
-            if not any(plan.matches(target, layer) for layer in layers):
-                advice = did_you_mean(target, {layer.rpartition(".")[2] for layer in layers})
-                raise ConfigError(f"lora.targets: {target} is no layer that takes an adapter. {advice}")
-        plan.require_stored(self.adapter_shapes)
-        for name, shape in self.shapes.items():
-            stored = plan.stored_whole_shape(name)
-            if stored not in (None, shape):
-                raise ConfigError(
-                    f"lora.adapter has {name} in the shape {stored}, but the model's is {shape}. "
-                    "Give the model.source and model.add_tokens that it was trained with."
-                )
-        return []
+        check_quantisation(self, config)
+        return check_adapters(self, config)

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.tensor_parallel.mappings import all_to_all
 from torch import Tensor
+
+GROUPED_ALIGNMENT = 8
 
 
 def _has_grouped_kernel(x: Tensor, weight: Tensor) -> bool:
-    is_aligned = weight.shape[1] % 8 == weight.shape[2] % 8 == 0
+    is_aligned = weight.shape[1] % GROUPED_ALIGNMENT == weight.shape[2] % GROUPED_ALIGNMENT == 0
     return (
         x.is_cuda and x.dtype == torch.bfloat16 and is_aligned and torch.cuda.get_device_capability(x.device) >= (9, 0)
     )
@@ -54,7 +55,11 @@ def _inverse(order: Tensor) -> Tensor:
 
 
 def run_experts(
-    x: Tensor, chosen: Tensor, expert_count: int, experts: Callable[[Tensor, Tensor], Tensor], group: dist.ProcessGroup
+    x: Tensor,
+    chosen: Tensor,
+    expert_count: int,
+    experts: Callable[[Tensor, Tensor], Tensor],
+    group: dist.ProcessGroup | None,
 ) -> Tensor:
     """[tokens, size] and [tokens, k] expert numbers to [tokens, k, size]. No token is dropped.
 
@@ -65,9 +70,11 @@ def run_experts(
     order = choices.argsort(stable=True)
     counts = choices.new_zeros(expert_count).scatter_add_(0, choices, torch.ones_like(choices))
     rows = x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1).index_select(0, order)
-    if group.size() == 1:
+    if group is None or group.size() == 1:
         results = experts(rows, counts)
     else:
+        from megatron.core.tensor_parallel.mappings import all_to_all  # checking a model should not wait for this
+
         arriving = torch.empty_like(counts)
         dist.all_to_all_single(arriving, counts, group=group)
         sent, received = torch.stack([counts, arriving]).view(2, group.size(), -1).sum(-1).tolist()

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from bridge.nn.context import summed
 from bridge.nn.pieces import MAGNITUDE, A, B, Layout, Piece, in_sequence, whole
+from bridge.nn.stacks import StackAdapter
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Host:
 
     @property
     def weight(self) -> Tensor:
-        weight = self.module.get_parameter("weight")
+        weight: Any = self.module.weight
         return weight.T if self.transposed else weight
 
 
@@ -55,6 +56,7 @@ class Adapter(nn.Module):
         # In fp32, or rounding the magnitude would rescale the untrained model.
         magnitude = weight.new_zeros(len(weight), dtype=torch.float32)
         self.magnitude = self._parameter(magnitude, 0, host.split == "output") if settings.dora else None
+        self._starting_squares: Tensor | None = None
 
     def _parameter(self, data: Tensor, axis: int, is_sharded: bool) -> nn.Parameter:
         parameter = nn.Parameter(data)
@@ -66,27 +68,35 @@ class Adapter(nn.Module):
         return parameter
 
     @torch.no_grad()
-    def _row_norms(self) -> Tensor:
+    def _row_squares(self) -> Tensor:
         adapted = (
             self.host.weight[self.outputs]
             .float()
             .addmm(self.lora_b.float(), self.lora_a.float(), alpha=self.settings.scale)
         )
-        squares = adapted.square().sum(1)
+        return adapted.square().sum(1)
+
+    def _row_norms(self, squares: Tensor) -> Tensor:
         if self.host.split == "input" and self.host.group is not None:
             squares = summed(squares, self.host.group)
         return squares.sqrt()
 
+    def note_starting_norms(self) -> None:
+        """Once the layer is loaded, and before it is sharded."""
+        if self.magnitude is not None and self._starting_squares is None:
+            self._starting_squares = self._row_squares()
+
     @torch.no_grad()
     def reset_magnitude(self) -> None:
-        """Once the layer is loaded: DoRA then starts by changing nothing."""
-        if self.magnitude is not None:
-            self.magnitude.copy_(self._row_norms())
+        """After that, on all ranks at once: DoRA then starts by changing nothing."""
+        if self.magnitude is not None and self._starting_squares is not None:
+            self.magnitude.copy_(self._row_norms(self._starting_squares))
 
     def stretch(self, width: int) -> Tensor:
         """How much DoRA adds to each of the layer's `width` outputs, as a part of it."""
         assert self.magnitude is not None
-        return F.pad(self.magnitude / self._row_norms() - 1, (self.outputs.start, width - self.outputs.stop))
+        norms = self._row_norms(self._row_squares())
+        return F.pad(self.magnitude / norms - 1, (self.outputs.start, width - self.outputs.stop))
 
 
 class _AddProducts(torch.autograd.Function):
@@ -196,7 +206,7 @@ def add_adapters(host: Host, pieces: list[Piece], is_target: Callable[[str], boo
 
 @contextmanager
 def adapters_disabled(model: nn.Module) -> Iterator[None]:
-    adapters = [module for module in model.modules() if isinstance(module, Adapters)]
+    adapters = [module for module in model.modules() if isinstance(module, Adapters | StackAdapter)]
     for adapter in adapters:
         adapter.enabled = False
     try:

@@ -101,6 +101,26 @@ class Renamed(StoredWeights):
         return self._stored.fingerprint
 
 
+class Repeated(StoredWeights):
+    """`stored`, with one of its tensors under a second name as well."""
+
+    def __init__(self, stored: StoredWeights, name: str, second_name: str) -> None:
+        self.name = stored.name
+        self.shapes = dict(stored.shapes)
+        self._stored = stored
+        self._origins: dict[str, str] = {}
+        if name in self.shapes and second_name not in self.shapes:
+            self.shapes[second_name] = self.shapes[name]
+            self._origins[second_name] = name
+
+    def read(self, piece: Piece) -> Tensor:
+        return self._stored.read(replace(piece, name=self._origins.get(piece.name, piece.name)))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return self._stored.fingerprint
+
+
 def under(stored: StoredWeights, prefix: str) -> StoredWeights:
     return Renamed(stored, lambda name: [name.removeprefix(prefix)] if name.startswith(prefix) else [])
 
@@ -117,7 +137,7 @@ class RandomWeights:
 
     def _draw(self, name: str, tensor: Tensor, generator: torch.Generator) -> Tensor:
         if name.endswith((A, "conv1d.weight")):
-            bound = tensor[0].numel() ** -0.5
+            bound = tensor.shape[-1] ** -0.5
             return tensor.uniform_(-bound, bound, generator=generator)
         if name.endswith("A_log"):
             return torch.arange(1, len(tensor) + 1).log()

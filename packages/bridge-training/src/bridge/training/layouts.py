@@ -29,7 +29,10 @@ def fewest_ranks(parallel: ParallelConfig) -> int:
 
 
 def describe(parallel: ParallelConfig) -> str:
-    return " ".join(f"parallel.{kind}={getattr(parallel, kind)}" for kind in _KINDS if getattr(parallel, kind) > 1)
+    settings = [f"parallel.{kind}={getattr(parallel, kind)}" for kind in _KINDS if getattr(parallel, kind) > 1]
+    if parallel.shard:
+        settings.append("parallel.shard=true")
+    return " ".join(settings)
 
 
 def check_layout(task: Task, ranks: int) -> None:

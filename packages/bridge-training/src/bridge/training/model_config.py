@@ -73,8 +73,12 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _memory_settings_agree(self) -> Self:
+        if self.offload is True and self.recompute is False:
+            raise ValueError("model.offload moves what recomputed layers keep, so it needs model.recompute=true")
         if self.backend == "te" and (self.quantize or self.offload is True or self.recompute == "keep_attention"):
-            raise ValueError("model.backend=te takes no model.quantize, model.offload or model.recompute=keep_attention")
+            raise ValueError(
+                "model.backend=te takes no model.quantize, model.offload or model.recompute=keep_attention"
+            )
         return self
 
 
@@ -174,7 +178,9 @@ class LoraConfig(Section):
     def _consistent(self) -> Self:
         shaping = self.rank or self.alpha or self.targets or self.dora or self.expert_rank or self.train_whole
         if self.adapter and shaping:
-            raise ValueError("lora.adapter brings its own rank, alpha, targets, dora and train_whole; leave those unset")
+            raise ValueError(
+                "lora.adapter brings its own rank, alpha, targets, dora and train_whole; leave those unset"
+            )
         if not self.enabled and (shaping or self.dropout):
             raise ValueError("set lora.rank to turn LoRA on")
         if self.dora and self.dropout:

@@ -1,6 +1,10 @@
-"""Megatron's data parallelism and distributed optimizer around torch's fused AdamW."""
+"""Megatron's data parallelism and distributed optimizer around torch's fused AdamW.
+
+Under `parallel.shard` they take the parameters that stay whole. A shard is its own fp32 master.
+"""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +16,9 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.optimizer.optimizer_config import ParamKey, ParamPredicate
 from torch import Tensor, nn
 
+from bridge.nn.layers import mark
 from bridge.nn.pieces import Layout, Piece
+from bridge.nn.sharded import held_part, is_shard
 from bridge.training.config import OptimizerConfig
 from bridge.training.runtime.distributed import Runtime
 from bridge.training.timing import COMMUNICATION
@@ -42,8 +48,43 @@ def _nothing(*_: Any, **__: Any) -> None:
     return None
 
 
+def _trained_shards(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad and is_shard(parameter)]
+
+
+@contextmanager
+def _hiding_shards(module: nn.Module) -> Iterator[None]:
+    """Megatron takes every parameter that requires a gradient."""
+    shards = _trained_shards(module)
+    for shard in shards:
+        shard.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for shard in shards:
+            shard.requires_grad_(True)
+
+
+class _DataParallel(DistributedDataParallel):
+    shards: list[nn.Parameter]
+
+    def scale_gradients(self, scaling_factor: Tensor) -> None:
+        """Megatron calls this last in a step's passes. It gives each shard a `main_grad`, as the others have."""
+        super().scale_gradients(scaling_factor)
+        for shard in self.shards:
+            gradient = torch.zeros_like(held_part(shard)) if shard.grad is None else held_part(shard.grad)
+            mark(shard, main_grad=gradient.mul_(scaling_factor))
+
+
 def distribute(module: nn.Module, runtime: Runtime, overlap: bool) -> DistributedDataParallel:
-    """Gives each trainable parameter an fp32 gradient buffer that is summed over data-parallel ranks."""
+    """Gives each trainable parameter an fp32 gradient that is summed over data-parallel ranks."""
+    with _hiding_shards(module):
+        model = _with_buffers(module, runtime, overlap)
+    model.shards = _trained_shards(module)
+    return model
+
+
+def _with_buffers(module: nn.Module, runtime: Runtime, overlap: bool) -> _DataParallel:
     overlap = overlap and not _has_no_replica(runtime)
     bucket_size = _BUCKET_SIZE if overlap else None
     settings = DistributedDataParallelConfig(
@@ -55,7 +96,7 @@ def distribute(module: nn.Module, runtime: Runtime, overlap: bool) -> Distribute
         trainable, bucket_size, groups.dp_cp.size(), settings, groups.expt_dp.size()
     )
     config: Any = module.config
-    model = DistributedDataParallel(config, settings, module, pg_collection=groups, full_param_layout=buffers)
+    model = _DataParallel(config, settings, module, pg_collection=groups, full_param_layout=buffers)
     config.finalize_model_grads_func = runtime.timer.phase(COMMUNICATION)(finalize_model_grads)
     config.no_sync_func = model.no_sync
     if _has_no_replica(runtime):
@@ -70,6 +111,25 @@ def _group_settings(settings: megatron_optimizer.OptimizerConfig, model: nn.Modu
         has_scale = ParamPredicate(f"lr_scale={scale}", lambda p, scale=scale: getattr(p, "lr_scale", 1.0) == scale)
         overrides[ParamKey(predicate=has_scale)] = {"max_lr": scale}
     return overrides
+
+
+def _adam(groups: list[dict[str, Any]], config: OptimizerConfig, ema: bool) -> torch.optim.AdamW:
+    """With its state in place from the start, for a checkpoint to fill."""
+    adam = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
+    for group in adam.param_groups:
+        for weight in group["params"]:
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            average = {"ema": weight.detach().clone()} if ema else {}
+            adam.state[weight] = {"step": weight.new_zeros(()), **moments, **average}
+    return adam
+
+
+def _state_pieces(pieces: list[Piece], weight: Tensor, state: dict[str, Tensor], start: int) -> Iterator[StatePiece]:
+    """`weight` holds a parameter's flattened values from `start` on."""
+    tensors = [weight.detach(), *(state[name] for name in ("exp_avg", "exp_avg_sq", "ema") if name in state)]
+    for piece in pieces:
+        for box in piece.within(start, start + weight.numel()):
+            yield StatePiece(box, *(box.view(tensor.view(-1), start) for tensor in tensors))
 
 
 class Optimizer:
@@ -93,9 +153,10 @@ class Optimizer:
             params_dtype=runtime.dtype,
             use_distributed_optimizer=True,
         )
-        self.megatron = megatron_optimizer.get_megatron_optimizer(
-            settings, [model], _group_settings(settings, model), pg_collection=runtime.groups
-        )
+        with _hiding_shards(model):
+            self.megatron = megatron_optimizer.get_megatron_optimizer(
+                settings, [model], _group_settings(settings, model), pg_collection=runtime.groups
+            )
         self._parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
         for part in self._parts:
             # With experts there are two parts, and each would gather the weights of both. `update` does so once.
@@ -105,13 +166,24 @@ class Optimizer:
                 {"params": g["params"], "weight_decay": config.weight_decay * g["wd_mult"], "lr_scale": g["max_lr"]}
                 for g in part.optimizer.param_groups
             ]
-            part.optimizer = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
-            for weight in part.get_parameters():
-                moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-                average = {"ema": weight.detach().clone()} if ema else {}
-                part.optimizer.state[weight] = {"step": weight.new_zeros(()), **moments, **average}
+            part.optimizer = _adam(groups, config, ema)
+        self._adams = [part.optimizer for part in self._parts]
+
+        self._shards = {shard: held_part(shard) for shard in _trained_shards(model) if layout[shard]}
+        """What this rank holds of each, where it holds any."""
+        by_scale: dict[float, list[Tensor]] = {}
+        for shard, weight in self._shards.items():
+            by_scale.setdefault(getattr(shard, "lr_scale", 1.0), []).append(weight)
+        groups = [{"params": own, "weight_decay": config.weight_decay, "lr_scale": s} for s, own in by_scale.items()]
+        self._adam_of_shards = _adam(groups, config, ema) if groups else None
+        self._adams += filter(None, [self._adam_of_shards])
 
     def zero_grad(self) -> None:
+        for shard in self._model.shards:
+            shard.grad = None
+            mark(shard, main_grad=None)
+        for weight in self._shards.values():
+            weight.grad = None
         self._model.zero_grad_buffer()
         self.megatron.zero_grad()
 
@@ -119,6 +191,10 @@ class Optimizer:
         """Of the whole model's reduced gradient. Call once per step, before `update`."""
         self.megatron.prepare_grads()
         grads = [grad for part in self._parts for grad in part.get_grads_for_grad_norm()]
+        for shard, weight in self._shards.items():
+            weight.grad = vars(shard)["main_grad"]
+            if not self._layout[shard][0].is_copy:
+                grads.append(vars(shard)["main_grad"].view(-1))
         if self._runtime.device.type == "cpu":
             grads = [chunk for grad in grads for chunk in grad.split(_CPU_NORM_CHUNK)]
         norms = torch._foreach_norm(grads or [torch.zeros(1, device=self._runtime.device)])
@@ -128,12 +204,14 @@ class Optimizer:
 
     def update(self, lr: float, grad_norm: float) -> None:
         scale = min(self._config.clip / (grad_norm + 1e-6), 1.0) if self._config.clip else 1.0
-        for part in self._parts:
-            for group in part.optimizer.param_groups:
+        for adam in self._adams:
+            for group in adam.param_groups:
                 group["lr"] = lr * group["lr_scale"]
-            if scale < 1 and (grads := [weight.grad for weight in part.get_parameters()]):
-                torch._foreach_mul_(grads, scale)
+            if scale < 1 and adam.state:
+                torch._foreach_mul_([weight.grad for weight in adam.state], scale)
         self.megatron.step_with_ready_grads()
+        if self._adam_of_shards is not None:
+            self._adam_of_shards.step()
         self._gather_weights()
 
     def _gather_weights(self) -> None:
@@ -143,24 +221,25 @@ class Optimizer:
 
     def averages(self) -> tuple[list[Tensor], list[Tensor]]:
         """This rank's moving averages, and the weights that they follow."""
-        states = [item for part in self._parts for item in part.optimizer.state.items()]
+        states = [item for adam in self._adams for item in adam.state.items()]
         return [state["ema"] for _, state in states], [weight for weight, _ in states]
 
     def state_pieces(self) -> Iterator[StatePiece]:
         for part in self._parts:
             for parameter, (group, place) in part.model_param_group_index_map.items():
                 weight = part.optimizer.param_groups[group]["params"][place]
-                state, owned = part.optimizer.state[weight], part._get_model_param_range_map(parameter)["param"]
-                flats = [weight.detach(), *(state[name] for name in ("exp_avg", "exp_avg_sq", "ema") if name in state)]
-                for piece in self._layout[parameter]:
-                    for box in piece.within(owned.start, owned.end):
-                        yield StatePiece(box, *(box.view(flat, owned.start) for flat in flats))
+                owned = part._get_model_param_range_map(parameter)["param"]
+                yield from _state_pieces(self._layout[parameter], weight, part.optimizer.state[weight], owned.start)
+        for shard, weight in self._shards.items():
+            assert self._adam_of_shards is not None
+            yield from _state_pieces(self._layout[shard], weight, self._adam_of_shards.state[weight], 0)
 
     @torch.no_grad()
     def continue_from(self, step: int) -> None:
         """After `state_pieces` have been overwritten: sets Adam's clock and hands the weights to the model."""
-        for part in self._parts:
-            for state in part.optimizer.state.values():
+        for adam in self._adams:
+            for state in adam.state.values():
                 state["step"].fill_(step)
+        for part in self._parts:
             part._copy_main_params_to_model_params()
         self._gather_weights()

@@ -17,6 +17,7 @@ def export_weights(
     checkpoint: Trained, spec: DecoderSpec, plan: AdapterPlan | None, dtype: torch.dtype, seed: int, folder: Path
 ) -> None:
     """With the model's own code, if it has any."""
+    spec.source.untie_for(plan)
     write_shards(spec.exported_tensors(checkpoint, plan, dtype, seed), folder)
     if spec.source.family is None and spec.source.skeleton.is_remote_code():
         custom_object_save(spec.source.skeleton, folder)
@@ -26,11 +27,13 @@ def export_adapter(checkpoint: Trained, skeleton: Any, base_name: str, plan: Ada
     """Into a copy of a run's assets."""
     (folder / "config.json").unlink()  # with it, loaders take the folder for a whole model
     modules = dict(skeleton.named_modules())
-    first_layer = modules[plan.loaded_name(adapted_layers(checkpoint)[0])]
-    settings = {"task_type": "CAUSAL_LM", "fan_in_fan_out": isinstance(first_layer, Conv1D)}
+    layers = [modules[plan.loaded_name(layer)] for layer in adapted_layers(checkpoint)]
+    settings = {"task_type": "CAUSAL_LM", "fan_in_fan_out": bool(layers) and isinstance(layers[0], Conv1D)}
     first_names = {tensor: name for name, tensor in skeleton.named_parameters()}
     every_name = skeleton.named_parameters(remove_duplicate=False)
     tied = {name: first_names[tensor] for name, tensor in every_name if name != first_names[tensor]}
+    if plan.unties([*tied, *tied.values()]):
+        tied = {}
     if any(map(plan.holds_whole, tied)):
         settings["ensure_weight_tying"] = True
     write_adapter(checkpoint, plan, folder, base_name, modules, tied, **settings)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from bridge.assembly.exporting import Trained, trained_tensors
+from bridge.assembly.hollow import hollow_parameters
 from bridge.assembly.spec import Network
 from bridge.errors import ConfigError
 from bridge.models.language.architecture import MOE, Architecture
@@ -64,12 +66,26 @@ class MappedSpec(DecoderSpec):
     def is_frozen(self, name: str) -> bool:
         return name in self._frozen
 
+    def _require_loadable_whole_modules(self) -> None:
+        """PEFT knows a tensor by its name once transformers has loaded it, and these layers by the stored one."""
+        plan = self.adapters
+        if plan is None or not plan.train_whole:
+            return
+        loaded = {self.run_name(name) for name, _ in self.source.skeleton.named_parameters()}
+        renamed = sorted(filter(plan.holds_whole, loaded ^ self.shapes.keys()))
+        if renamed:
+            raise ConfigError(
+                f"lora.train_whole: Megatron's layers and PEFT hold {renamed[0]} in different forms. "
+                "Set model.backend=transformers to train it beside adapters."
+            )
+
     def _draft_tensors(self) -> list[str]:
         prefix = self.family.draft_prefix
         return [name for name in self.source.weights.shapes if prefix and name.startswith(prefix)]
 
     def check(self, config: ConfigContainer) -> list[str]:
         notices = super().check(config)
+        self._require_loadable_whole_modules()
         if self.family.has_draft_layers(self.source.config):
             if config.model.init == "random":
                 raise ConfigError(
@@ -100,7 +116,10 @@ class MappedSpec(DecoderSpec):
         )
         blocks = Blocks(settings, runtime.groups, config.model.backend == "te", architecture=shape)
         stages = shape.stages(config.parallel.pipeline, config.parallel.stage_layers)
-        decoder = Decoder(blocks, stages, self.source.skeleton.get_input_embeddings().padding_idx)
+        # Megatron sends a tied embedding from the first stage to the last as it constructs them.
+        sends_embedding = shape.tied_embeddings and len(stages) > 1
+        with hollow_parameters(False) if sends_embedding else nullcontext():
+            decoder = Decoder(blocks, stages, self.source.skeleton.get_input_embeddings().padding_idx)
         return Network.of(decoder, map_decoder(decoder, self.family), list(decoder.decoder.layers))
 
     def open_weights(self, config: ConfigContainer, needed: dict[str, Shape]) -> Weights:

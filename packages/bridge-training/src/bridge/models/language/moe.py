@@ -12,8 +12,9 @@ from bridge.models.language.dense import ACTIVATIONS, FeedForward
 from bridge.models.language.pack import Pack
 from bridge.nn import balance
 from bridge.nn.context import own_part
-from bridge.nn.experts import grouped_linear, run_experts
+from bridge.nn.experts import run_experts
 from bridge.nn.layers import mark, new_parameter, replicated
+from bridge.nn.stacks import StackHost
 
 
 class Router(nn.Module):
@@ -41,6 +42,8 @@ class Router(nn.Module):
 
 
 class GroupedLinear(nn.Module):
+    stack_names = ("weight",)
+
     def __init__(self, blocks: Blocks, experts: int, outputs: tuple[int, ...], inputs: int) -> None:
         super().__init__()
         weight = new_parameter(blocks.config, experts // blocks.groups.ep.size(), sum(outputs), inputs)
@@ -48,10 +51,12 @@ class GroupedLinear(nn.Module):
         self.weight = mark(weight, allreduce=False, fused_sizes=outputs)
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
-        return grouped_linear(x, self.weight, counts)
+        return StackHost(self, "weight").product(x, counts)
 
 
 class Experts(nn.Module):
+    is_expert_parallel = True
+
     def __init__(self, blocks: Blocks, shape: Moe) -> None:
         super().__init__()
         hidden_size = shape.latent_size or blocks.architecture.hidden_size

@@ -13,6 +13,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from bridge.assembly.adapters import AdapterPlan
 from bridge.assembly.files import ModelFiles, loading
 from bridge.data.encoder import Encoder
 from bridge.errors import ConfigError, ModelError, some_of
@@ -21,7 +22,7 @@ from bridge.models.language.config_files import CONFIG_FILE, native_type, read_c
 from bridge.models.language.families import Family, find_family
 from bridge.models.language.vocabulary import Growth, add_tokens
 from bridge.nn.seeding import seeded
-from bridge.nn.weights import StoredWeights
+from bridge.nn.weights import Repeated, StoredWeights
 from bridge.settings import user_path
 from bridge.training.config import ModelConfig
 
@@ -41,6 +42,8 @@ class ModelSource:
     """Unset, the one for the class that the config names, so that a multimodal model keeps its towers."""
     key = "model.source"
     """The setting that messages name."""
+    untied: tuple[str, ...] = ()
+    """The names of the embedding and the head, if the files have one tensor for both and the run has two."""
 
     def __init__(self, settings: ModelConfig) -> None:
         if settings.source is None:
@@ -73,15 +76,40 @@ class ModelSource:
         if self.growth is not None:
             config = copy.deepcopy(config)
             config.get_text_config().vocab_size = self.growth.size
+        if self.untied:
+            config = copy.deepcopy(config)
+            config.tie_word_embeddings = False
+            config.get_text_config().tie_word_embeddings = False
         return config
+
+    @property
+    def quantisation(self) -> dict[str, Any] | None:
+        """That which the files were published in."""
+        return self.files.quantisation if self.starts_from_files else None
+
+    @property
+    def tied_names(self) -> tuple[str, ...]:
+        """Of the embedding, if it is also the head."""
+        table = getattr(self.skeleton.get_input_embeddings(), "weight", None)
+        names = tuple(name for name, each in self.skeleton.named_parameters(remove_duplicate=False) if each is table)
+        return names if len(names) > 1 else ()
+
+    def untie_for(self, plan: AdapterPlan | None) -> None:
+        if plan is not None and plan.train_whole and plan.unties(self.tied_names):
+            self.untied = self.tied_names
+            for derived in ("config", "skeleton", "architecture", "weights", "_module_paths"):
+                vars(self).pop(derived, None)
 
     @cached_property
     def _stored_config(self) -> Any:
         with self._loading("config"):
             config = read_config(self.name, **self._model_options)
             config.get_text_config()  # refuses a model with several
-        if getattr(config, "quantization_config", None):
-            raise ModelError(f"{self.name} is quantised. Train the unquantised model, with lora.rank to save memory.")
+        if self.files.quantisation is not None:  # its weights are restored as they are read
+            for part in (config, config.get_text_config()):
+                vars(part).pop("quantization_config", None)
+        elif getattr(config.get_text_config(), "quantization_config", None):
+            raise ModelError(f"{self.name} is quantised in part. Train the unquantised model.")
         if (layers := self.settings.layers) is not None:
             text = config.get_text_config()
             if layers > text.num_hidden_layers:
@@ -200,7 +228,10 @@ class ModelSource:
 
     @cached_property
     def weights(self) -> StoredWeights:
-        return self.files.weights
+        if not self.untied or self.family is None:
+            return self.files.weights
+        embedding, head = (f"{self.family.names[key]}.weight" for key in ("embedding.word_embeddings", "output_layer"))
+        return Repeated(self.files.weights, embedding, head)
 
     def generation_settings(self, chats: Encoder | None) -> dict[str, Any]:
         """The source's, stopping where a turn of `chats` ends: a base model's do not know their template."""
@@ -230,16 +261,23 @@ class ModelSource:
         if self.settings.init == "random":
             with seeded(seed):
                 return self.new_model(dtype)
-        _ = self.weights  # for its messages about missing and damaged files
+        weights = self.weights  # with its messages about missing and damaged files
+        model_class = self._auto_class
+        place: str | None = self.name
+        options = self._model_options
+        if self.files.quantisation is not None:
+            model_class = type(self.skeleton)
+            place = None
+            options = {"state_dict": {name: weights.tensor(name).to(dtype) for name in weights.shapes}}
         with self._loading("weights"):
-            loaded: Any = self._auto_class.from_pretrained(
-                self.name,
-                config=self.config if self.growth is None else copy.deepcopy(self._stored_config),
+            loaded: Any = model_class.from_pretrained(
+                place,
+                config=self.config if self.growth is None and not self.untied else copy.deepcopy(self._stored_config),
                 dtype=dtype,
                 use_safetensors=True,
                 output_loading_info=True,
                 **self._attention,
-                **self._model_options,
+                **options,
             )
         model, report = loaded
         if missing := sorted(report["missing_keys"]):

@@ -22,6 +22,7 @@ from bridge.models.language.architecture import ATTENTION, MAMBA, MOE, Architect
 from bridge.models.language.source import ModelSource
 from bridge.models.language.vocabulary import GrownWeights, vocabulary_tensors
 from bridge.nn.pieces import Piece, Shape
+from bridge.nn.stacks import StackHost, library_stacks
 from bridge.nn.state_space import CHUNK
 from bridge.nn.weights import StoredWeights
 from bridge.training.config import ConfigContainer, ParallelConfig
@@ -29,6 +30,8 @@ from bridge.training.config import ConfigContainer, ParallelConfig
 LANGUAGE = "language"
 _LAYER_NUMBER = re.compile(r"\.(\d+)\.")
 _TIE_CHECK_ROWS = 64
+# Their fused kernels read the weight of `out_proj` and would miss its adapter, so PEFT refuses one.
+_FUSED_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 # Freed blocks that the allocator cannot reuse, as a share of the activations.
 _FRAGMENTATION = 0.15
 
@@ -63,6 +66,7 @@ class DecoderSpec(ModelSpec):
     def __init__(self, source: ModelSource, adapters: AdapterPlan | None) -> None:
         super().__init__(adapters)
         self.source = source
+        source.untie_for(adapters)
 
     @property
     @abstractmethod
@@ -90,6 +94,42 @@ class DecoderSpec(ModelSpec):
             return weights
         names = [self.run_name(name) for name in vocabulary_tensors(self.source.skeleton)]
         return GrownWeights(weights, names, self.source.growth)
+
+    @cached_property
+    def expert_stacks(self) -> dict[str, Shape]:
+        stacks = {}
+        for path, module in self.source.skeleton.named_modules():
+            for name in library_stacks(module):
+                stacks[self.run_name(f"{path}.{name}")] = tuple(StackHost(module, name).weight.shape)
+        return stacks
+
+    @property
+    def tied_names(self) -> tuple[str, ...]:
+        return self.source.tied_names
+
+    def is_default_target(self, layer: str) -> bool:
+        return not (layer.endswith(".out_proj") and self.source.config.model_type in _FUSED_MAMBA_TYPES)
+
+    def offloaded_tables(self, config: ConfigContainer) -> Collection[str]:
+        """A rank's share of a divided table is small already."""
+        if config.model.offload is not True or config.parallel.shard or config.parallel.tensor > 1:
+            return ()
+        model = self.source.skeleton
+        table = model.get_input_embeddings()
+        if type(table) is not nn.Embedding or self.tied_names:
+            return ()
+        name = next(self.run_name(name) for name, each in model.named_parameters() if each is table.weight)
+        return () if self.is_trained(name) or (self.is_saved(name) and not self.is_reference) else (name,)
+
+    def check(self, config: ConfigContainer) -> list[str]:
+        notices = super().check(config)
+        quantisation = self.source.quantisation
+        if quantisation is not None and config.model.quantize is None:
+            notices.append(
+                f"{self.source.name} was published in {quantisation['quant_method']}, and is trained and exported "
+                "unquantised; with LoRA, model.quantize=nf4 holds it in 4 bits"
+            )
+        return notices
 
     def part_of(self, name: str) -> str:
         return LANGUAGE

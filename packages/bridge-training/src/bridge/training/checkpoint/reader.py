@@ -27,6 +27,7 @@ from bridge.training.checkpoint.folder import RunFolder, step_of
 from bridge.training.checkpoint.tensors import EMA, WEIGHT, sharded, sharded_state
 from bridge.training.config import Precision
 from bridge.training.optimizer import Optimizer
+from bridge.training.runtime.hardware import dtype_of
 from bridge.training.versioned import require_format
 
 CHECKPOINT_FORMAT = 2
@@ -64,7 +65,10 @@ class Checkpoint:
             self.precision: Precision = described["precision"]
             self.identity: dict[str, Any] = described["identity"]
             self.data_state: dict[str, Any] | None = described.get("data")
+            self.callback_states: dict[str, Any] = described.get("callbacks", {})
             self.best = Best(**described["best"]) if "best" in described else None
+            self.quantised = {name: dtype_of(self.precision) for name in described.get("quantised", ())}
+            """The source's tensors that the run held in 4 bits, and the type that each was rounded from."""
 
             self._index = _IndexUnpickler(io.BytesIO((path / INDEX_FILE).read_bytes())).load()
             entries = self._index.state_dict_metadata

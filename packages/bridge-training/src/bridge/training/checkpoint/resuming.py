@@ -5,6 +5,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from bridge.assembly.task import ModelTask
 from bridge.errors import CheckpointError, ConfigError
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.checkpoint.reader import Checkpoint
@@ -15,6 +16,7 @@ from bridge.training.task import Task
 
 # NFS may go on answering from its cache for this long, by default.
 VISIBLE_WITHIN_SECONDS = 60.0
+_BEFORE_EXPERT_ADAPTERS = {"lora.expert_rank": None, "lora.train_whole": []}
 _NOT_SHAPING_ROWS = {"validation", "workers", "pack"}
 
 
@@ -73,7 +75,7 @@ def checkpoint_to_resume(folder: RunFolder, identity: dict[str, Any], task: Task
     if not steps:
         return None
     checkpoint = Checkpoint(folder.checkpoint(steps[-1]))
-    checkpoint.identity = IMPLIED_IDENTITY | checkpoint.identity
+    checkpoint.identity = IMPLIED_IDENTITY | _BEFORE_EXPERT_ADAPTERS | checkpoint.identity
 
     identity = comparable_identity(identity, checkpoint.identity, checkpoint.path, task.config, task.data_files())
     remedy = f"Restore it to resume {folder.path}, or choose another output to start afresh."
@@ -87,6 +89,11 @@ def checkpoint_to_resume(folder: RunFolder, identity: dict[str, Any], task: Task
     if checkpoint.has_ema != (task.config.ema.decay is not None):
         remedy = "Set it again" if checkpoint.has_ema else "Unset it, or export the run and start a new one from that"
         raise CheckpointError(f"ema.decay cannot be turned on or off after step {checkpoint.step}. {remedy}.")
+    if bool(checkpoint.quantised) != bool(task.config.model.quantize):
+        remedy = "Set it again" if checkpoint.quantised else "Unset it, or start a new run from the exported adapter"
+        raise CheckpointError(f"model.quantize cannot be turned on or off after step {checkpoint.step}. {remedy}.")
+    if isinstance(task, ModelTask):
+        task.spec.resume_with(checkpoint.weights)
     if checkpoint.step > task.steps:
         raise ConfigError(f"train.steps is {task.steps}, but {folder.path} is already at step {checkpoint.step}.")
     return checkpoint

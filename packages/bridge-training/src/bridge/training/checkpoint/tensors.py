@@ -10,6 +10,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from torch import Tensor
 
 from bridge.nn.pieces import Layout, Piece
+from bridge.nn.sharded import held_part, is_shard
 from bridge.training.checkpoint import MAX_PART_BYTES
 from bridge.training.optimizer import StatePiece
 
@@ -39,13 +40,15 @@ def _in_parts(kind: str, piece: Piece, data: Tensor) -> list[ShardedTensor]:
     return [sharded(kind, box, box.view(data.view(-1), piece.start)) for box in boxes]
 
 
-def sharded_frozen(layout: Layout) -> list[ShardedTensor]:
+def sharded_frozen(layout: Layout, is_first_replica: bool) -> list[ShardedTensor]:
     """Weights that no optimizer holds. A resumed run loads them from the source again; an export needs them."""
     shards = []
     for parameter, pieces in layout.items():
+        if parameter.requires_grad or not (is_first_replica or is_shard(parameter)):
+            continue
         for piece in pieces:
-            if not parameter.requires_grad and not piece.is_copy:
-                shards += _in_parts(WEIGHT, piece, piece.view(parameter.detach().view(-1)))
+            if not piece.is_copy:
+                shards += _in_parts(WEIGHT, piece, piece.view(held_part(parameter).view(-1)))
     return shards
 
 

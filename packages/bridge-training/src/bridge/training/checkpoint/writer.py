@@ -27,6 +27,7 @@ from megatron.core.dist_checkpointing.strategies.torch import (
 
 from bridge.checksums import LISTING, listing_of
 from bridge.errors import NonFiniteError
+from bridge.nn.nf4 import Nf4Weight
 from bridge.training.checkpoint.reader import CHECKPOINT_FORMAT, INDEX_FILE, STATE_FILE
 from bridge.training.checkpoint.storage import ChecksummedWriter
 from bridge.training.checkpoint.tensors import sharded_frozen, sharded_state
@@ -98,13 +99,14 @@ class PendingCheckpoint:
             described["data"] = data
         if state.best is not None:
             described["best"] = asdict(state.best)
+        if state.cfg.model.quantize:
+            weights = [module for module in state.model[0].modules() if isinstance(module, Nf4Weight)]
+            own_names = {name for weight in weights for name in weight.names}
+            described["quantised"] = sorted(set().union(*runtime.gather(own_names)))
         self._best_step = state.best.step if state.best else None
         self._description = json.dumps(described | {"identity": identity}, indent=2)
         self._request: _Request = dist_checkpointing.save(
-            {
-                "tensors": sharded_state(pieces)
-                + (sharded_frozen(state.layout) if runtime.groups.dp_cp.rank() == 0 else [])
-            },
+            {"tensors": sharded_state(pieces) + sharded_frozen(state.layout, runtime.groups.dp_cp.rank() == 0)},
             str(folder.unfinished(self.step)),
             _ThreadedSave(runtime.saving, runtime.device),
             validate_access_integrity=False,  # torch checks that the pieces tile each tensor

@@ -87,7 +87,7 @@ def resolve(config: ConfigContainer, parameter_count: int) -> tuple[ConfigContai
     chosen = {
         "model.precision": precision(config),
         "model.compile": compiles,
-        "model.recompute": False if config.model.recompute == "auto" else config.model.recompute,
+        "model.recompute": config.model.offload is True if config.model.recompute == "auto" else config.model.recompute,
         "train.micro_batch_tokens": micro_batch_tokens(config),
         "parallel.overlap": on_gpu if config.parallel.overlap == "auto" else config.parallel.overlap,
     }

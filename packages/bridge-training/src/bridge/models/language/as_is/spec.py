@@ -12,6 +12,7 @@ from transformers.initialization import no_init_weights
 from transformers.pytorch_utils import Conv1D
 
 from bridge.assembly.exporting import Trained, trained_tensors
+from bridge.assembly.hollow import hollow_parameters
 from bridge.assembly.spec import Network, named_tensors, repeated_blocks
 from bridge.errors import ConfigError
 from bridge.models.language.architecture import ATTENTION, MLP, MOE, Architecture, Attention, Mlp, Moe
@@ -22,6 +23,8 @@ from bridge.models.language.as_is.probe import Abilities, probe, refuse_as_not_c
 from bridge.models.language.as_is.weights import LoadedWeights, in_stored_form, names_by_tensor, stays_in_fp32
 from bridge.models.language.spec import LANGUAGE, DecoderSpec, linear_layers_of
 from bridge.nn.pieces import Shape, Weights, whole
+from bridge.nn.sharded import run_inside
+from bridge.nn.stacks import library_stacks
 
 if TYPE_CHECKING:
     from bridge.assembly.adapters import AdapterPlan
@@ -111,14 +114,31 @@ class AsIsSpec(DecoderSpec):
     def _is_in_frozen_part(self, name: str) -> bool:
         return self.part_of(name) != LANGUAGE
 
+    @cached_property
+    def _cross_attention_blocks(self) -> tuple[str, ...]:
+        """Those that rows without media skip, as in Llama 3.2 Vision."""
+        modules = self.source.skeleton.named_modules()
+        return tuple(f"{path}." for path, module in modules if hasattr(module, "cross_attn"))
+
+    def may_go_unused(self, name: str) -> bool:
+        return self.part_of(name) != LANGUAGE or name.startswith(self._cross_attention_blocks)
+
+    @property
+    def can_recompute(self) -> bool:  # type: ignore[override]
+        return bool(self.source.skeleton.supports_gradient_checkpointing)
+
     def is_saved(self, name: str) -> bool:
         return self.is_trained(name)
 
     def check(self, config: ConfigContainer) -> list[str]:
         notices = super().check(config)
         kind = self.source.config.model_type
-        if config.model.recompute and not self.source.skeleton.supports_gradient_checkpointing:
+        if config.model.recompute not in (False, "auto") and not self.can_recompute:
             raise ConfigError(f"model.recompute: transformers cannot recompute a {kind} model.")
+        if config.parallel.shard and config.model.dropout and getattr(self.source.config, "layerdrop", 0):
+            raise ConfigError(
+                "parallel.shard needs every rank to run every layer. Set model.dropout=false, for layerdrop."
+            )
         if self.is_packed:
             notices.append(f"{kind} runs in transformers, packed, with Bridge's attention")
         else:
@@ -133,7 +153,10 @@ class AsIsSpec(DecoderSpec):
     def _new_model(self, config: ConfigContainer, runtime: Runtime) -> Any:
         """Made on the device, with the buffers that it computes itself. Its files are read into it later."""
         if not self.source.starts_from_files:
-            return self.source.load_in_transformers(runtime.dtype, config.train.seed).to(runtime.device)
+            with hollow_parameters(False):
+                model = self.source.load_in_transformers(runtime.dtype, config.train.seed)
+            # What will be sharded or quantised goes to the device a block at a time.
+            return model if config.parallel.shard or config.model.quantize else model.to(runtime.device)
         with runtime.device, no_init_weights():
             model = self.source.new_model(runtime.dtype)
         model.tie_weights()
@@ -169,7 +192,7 @@ class AsIsSpec(DecoderSpec):
 
     def finish(self, network: Network, config: ConfigContainer) -> None:
         model: Any = network.module.model
-        if not self.abilities.is_probed and sees_later_tokens(model.eval()):
+        if not self.abilities.is_probed and run_inside(network.module, lambda: sees_later_tokens(model.eval())):
             raise refuse_as_not_causal(self.source.name)
 
     def _logit_bytes(self, config: ConfigContainer, device: str, logits: float) -> float:
@@ -183,6 +206,8 @@ class AsIsSpec(DecoderSpec):
         """Buffers and whatever is frozen come from the source."""
         source, model = self.source, self.source.skeleton
         transposed = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Conv1D)}
+        for path, module in model.named_modules():
+            transposed |= {f"{path}.{name}" for name in library_stacks(module) if module.is_transposed}
         if source.starts_from_files:
             weights = LoadedWeights(source)
             model = weights.as_loaded_model()

@@ -81,6 +81,7 @@ class LoadedWeights(StoredWeights):
         with loading(source.key, "the weights", self.name):
             self._plan(source.is_left_out)
         self._choose_among_tied()
+        self._repeat(source.untied)
 
     def _plan(self, is_left_out: Callable[[str], bool]) -> None:
         model, stored = self._model, self._stored
@@ -118,6 +119,13 @@ class LoadedWeights(StoredWeights):
                 self.shapes[first] = self.shapes[present[0]]
             for name in names[1:]:
                 self.shapes.pop(name, None)
+
+    def _repeat(self, names: tuple[str, ...]) -> None:
+        """The files have these tensors under one of their names."""
+        for stored in [name for name in names if name in self.shapes][:1]:
+            for name in names:
+                self._origins.setdefault(name, self._origins[stored])
+                self.shapes.setdefault(name, self.shapes[stored])
 
     def read(self, piece: Piece) -> Tensor:
         origin = self._origins[piece.name]

@@ -1,0 +1,37 @@
+"""For code that meets a model under `parallel.shard`. On any other model these do the plain thing."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+
+def is_shard(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor)
+
+
+def held_part(tensor: Tensor) -> Tensor:
+    """What this rank holds of a parameter or a gradient, as a plain tensor over the same memory."""
+    detached = tensor.detach()
+    return detached.to_local() if isinstance(detached, DTensor) else detached
+
+
+def run_inside[T](model: nn.Module, function: Callable[[], T]) -> T:
+    """Runs code that uses parts of a model without calling the model itself. Every rank must do so at once.
+
+    The weights outside the blocks are gathered meanwhile, and a block gathers its own whenever it is called.
+    """
+    run = getattr(model, "run_gathered", None)
+    return function() if run is None else run(function)
+
+
+def most_calls(model: nn.Module, own_calls: int, device: torch.device) -> int:
+    """How often this rank must go through the model's blocks, since they gather their weights from all ranks."""
+    group = getattr(model, "shard_group", None)
+    if group is None:
+        return own_calls
+    calls = torch.tensor(own_calls, device=device)
+    dist.all_reduce(calls, dist.ReduceOp.MAX, group=group)
+    return int(calls)
