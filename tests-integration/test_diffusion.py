@@ -19,7 +19,7 @@ from bridge.training.overrides import override
 from bridge.training.runtime.hardware import device_type
 from bridge.training.sampling import Request
 from bridge.training.verify import verify
-from harness.diffusion import FLUX_TEXT_LENGTH, at_first_gradient, tiny_config
+from harness.diffusion import FLUX_TEXT_LENGTH, assert_same_picture, at_first_gradient, tiny_config
 from harness.inspection import features, inspected, read_statistics
 from harness.runs import assert_same_run, column
 
@@ -139,12 +139,6 @@ def test_wan_does_not_depend_on_the_layout(run, tmp_path, layout, changes):
     assert_same_picture(*(Image.open(tmp_path / ranks / "previews/step-3-1.png") for ranks in "12"))
 
 
-def assert_same_picture(first, second):
-    first, second = (np.asarray(picture).astype(int) for picture in (first, second))
-    assert first.std() > 1
-    assert np.abs(first - second).max() <= 1  # a value may round the other way
-
-
 def test_a_resumed_run_has_the_same_draws_and_average(run, tmp_path):
     changes = {"ema.decay": 0.5, "flow.caption_dropout": 0.5, "train.steps": 4, "data.validation_share": 0.25}
     whole, parts = (tiny_config("wan", tmp_path / name, changes) for name in ("whole", "parts"))
@@ -203,7 +197,8 @@ def test_pipelines_reproduce_samples_and_previews(run, tmp_path, name):
 
     preview = folder / "previews/step-3-1.png"
     assert_same_picture(Image.open(preview), sample_of(folder, name, tmp_path, frames=1))
-    (logged,) = EventAccumulator(str(folder / "tensorboard")).Reload().Images("preview/1")
+    first, logged = EventAccumulator(str(folder / "tensorboard")).Reload().Images("preview/1")
+    assert (first.step, first.encoded_image_string) == (0, (folder / "previews/step-0-1.png").read_bytes())
     assert (logged.step, logged.encoded_image_string) == (3, preview.read_bytes())
 
 
@@ -224,6 +219,30 @@ def test_diffusers_loads_the_adapter(run, tmp_path, name, lora):
     export(config.output, tmp_path / "earlier", adapter=True, step=2)
     frozen = {"lora.adapter": tmp_path / "earlier", "optimizer.lr": 0}
     assert run(tiny_config(name, tmp_path / "again", frozen))[2]["loss"] == pytest.approx(steps[2]["loss"], abs=1e-4)
+
+
+def test_previews_run_from_the_start_until_patience_ends_and_keep_their_adapters(run, tmp_path):
+    stopping = {"train.patience": 1, "train.validate_every": 1, "data.validation_share": 0.25, "train.steps": 9}
+    learning = {"lora.rank": 2, "optimizer.lr": 1.0, "checkpoint.every": 1, "checkpoint.keep": None}
+    config = tiny_config("wan", tmp_path / "run", SHOWN | stopping | learning | {"train.preview_every": 100})
+    last = len(run(config))
+    assert last < 9
+    previews = tmp_path / "run/previews"
+    assert {path.name for path in previews.iterdir()} == {"step-0-1.png", f"step-{last}-1.png"}
+    untrained = sample_of(config.model.source, "wan", tmp_path, **SHOWN["sample"])
+    assert_same_picture(Image.open(previews / "step-0-1.png"), untrained)
+    assert [path.name for path in (tmp_path / "run/adapters").iterdir()] == [f"step-{last}"]
+
+
+def test_each_previewed_adapter_is_that_steps_export_from_any_layout(run, tmp_path):
+    changes = {"lora.rank": 2, "train.preview_every": 2, "parallel.tensor": 2, "checkpoint": {"every": 2, "keep": None}}
+    config = tiny_config("wan", tmp_path / "run", SHOWN | changes)
+    run(config, ranks=2)
+    for step in (2, 3):
+        export(config.output, tmp_path / str(step), adapter=True, step=step)
+        for file in ("pytorch_lora_weights.safetensors", "comfyui_lora.safetensors"):
+            kept = load_file(tmp_path / f"run/adapters/step-{step}" / file)
+            torch.testing.assert_close(kept, load_file(tmp_path / str(step) / file), atol=0, rtol=0)
 
 
 @BOTH

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bridge.diffusion.tiny import tiny_files
 from bridge.models.language.tiny import cached_folder
 from bridge.training.callbacks import Callback
@@ -50,6 +52,12 @@ def at_first_gradient[R](config: Any, look: Callable[[GlobalState], R]) -> R:
     except _SeenError as seen:
         return seen.args[0]
     raise AssertionError("the run took no step")
+
+
+def assert_same_picture(first: Any, second: Any) -> None:
+    first, second = (np.asarray(picture).astype(int) for picture in (first, second))
+    assert first.std() > 1
+    assert np.abs(first - second).max() <= 1  # a value may round the other way
 
 
 def write_tar(path: Path, samples: list[dict[str, bytes]]) -> Path:

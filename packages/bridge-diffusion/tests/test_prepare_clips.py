@@ -2,10 +2,12 @@ import json
 import shutil
 from pathlib import Path
 
+import av
 import diffusers
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from bridge.data.media import probe_video, read_frames
 from bridge.diffusion import tiny
@@ -19,7 +21,8 @@ from bridge.training.sampling import Request
 from bridge.training.task import create_task
 from demos.diffusion import direction_of, draw_clip
 from harness.diffusion import tiny_config
-from harness.docs import run_page
+from harness.docs import blocks, run_page
+from harness.pipelines import toy_config, toy_files
 
 RATIOS = load_config("wan").data.aspect_ratios
 
@@ -91,6 +94,81 @@ def test_tables_of_captions(prepare, clips, name, table, changes):
     (clips / name).write_bytes(table.encode())
     (clip,), _ = prepare(clips / name, changes)
     assert (clip.metadata["file"], clip.metadata["caption"]) == ("0001.png", "a café;\nopen")
+
+
+def test_a_video_of_varying_rate_is_cut_by_time(tmp_path):
+    times = [n / 30 for n in range(30)] + [1 + n / 2 for n in range(6)]
+    with av.open(tmp_path / "clip.mp4", "w") as container:
+        stream = container.add_stream("libx264", 30, {"crf": "0"}, width=16, height=16, pix_fmt="yuv420p")
+        for time in times:
+            frame = av.VideoFrame.from_ndarray(np.full((16, 16, 3), round(60 * time), np.uint8), format="rgb24")
+            frame.pts = round(30 * time)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    cut = Buckets(16, [1], 16, 33, 4, fps=16).cut_for(tmp_path / "clip.mp4")
+    shown = (read_pixels(tmp_path / "clip.mp4", cut).mean((0, 2, 3)) + 1) * 127.5 / 60
+    expected = [n / 16 for n in range(16)] + [1.0] * 8 + [1.5] * 8 + [2.0]
+    assert (cut.fps, shown.tolist()) == (16, pytest.approx(expected, abs=0.05))
+
+
+@pytest.mark.parametrize(("default", "filled"), [("a [trigger] toy", "a sks toy"), (None, "sks")])
+def test_a_trigger_word_and_a_default_caption(prepare, clips, default, filled):
+    (clips / "0000.txt").write_text("a fox, asks")
+    (clips / "0001.txt").write_text("photo of [trigger], or of sks")
+    (clips / "0002.txt").write_text("the sks fox")
+    (clips / "0003.txt").unlink()
+    with pytest.raises(DataError, match=r"(?s)0001\.png: has \[trigger] in its caption.*or set data\.caption"):
+        prepare(clips)
+    stored, findings = prepare(clips, {"data.trigger": "sks", "data.caption": default})
+    captions = ["sks, a fox, asks", "photo of sks, or of sks", "the sks fox", filled]
+    assert [clip.metadata["caption"] for clip in stored] == captions
+    assert [len(clip.caption.text) for clip in stored] == [len(caption) + 1 for caption in captions]
+    assert "1 clips have no caption of their own, and got the default one" in findings.notices
+
+
+@pytest.fixture
+def prepare_edits(tmp_path):
+    tiny.write_clips(tmp_path / "before", [(32, 16, 1), (16, 32, 1)])
+    tiny.write_clips(tmp_path / "after", [(16, 16, 1), (16, 16, 1)])
+
+    def run(source, changes=None, name="flux2-klein"):
+        changes = {"data.train": tmp_path / source} | (changes or {})
+        create_task(toy_config(name, tmp_path / "run", changes)).write_shards(tmp_path / "shards", None, changes)
+        examples = create_task(toy_config(name, tmp_path / "run", {"data.train": tmp_path / "shards"})).examples(1)
+        return [[tuple(latents.shape[2:]) for latents in e.clip.conditions.references] for e in examples[:2]]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("header", "cell", "expected"),
+    [
+        ("source,target,instruction", "before/0000.png", [(1, 2)]),
+        ("image,edited_image,prompt", "before/0000.png", [(1, 2)]),
+        ("references,file,caption", '"[""before/0001.png"", ""before/0000.png""]"', [(2, 1), (1, 2)]),
+    ],
+)
+def test_a_table_names_reference_pictures(prepare_edits, tmp_path, header, cell, expected):
+    (tmp_path / "edits.csv").write_text(f"{header}\n{cell},after/0000.png,turn it\n")
+    assert prepare_edits("edits.csv")[0] == expected
+
+
+def test_a_folder_holds_reference_pictures(prepare_edits, tmp_path):
+    with pytest.raises(DataError, match=r"has 0 reference pictures, and FLUX\.1 Kontext takes 1"):
+        prepare_edits("after", name="kontext")
+    changes = {"data.references": tmp_path / "before"}
+    with pytest.raises(ConfigError, match="for a model that edits images, and this is Qwen-Image"):
+        prepare_edits("after", changes, "qwen-image")
+    (tmp_path / "before/0001.png").rename(tmp_path / "before/other.png")
+    with pytest.raises(DataError, match=r"0001\.png: has 0 pictures named 0001 in"):
+        prepare_edits("after", changes)
+    Image.open(tmp_path / "before/other.png").save(tmp_path / "before/0001.jpg")
+    assert prepare_edits("after", changes) == [[(1, 2)], [(2, 1)]]
+
+
+def test_image_to_video_refuses_stills(prepare_edits):
+    with pytest.raises(DataError, match="has a single frame"):
+        prepare_edits("after", name="wan2.2-i2v")
 
 
 def test_a_table_without_captions_lists_its_columns(prepare, clips):
@@ -223,11 +301,17 @@ def test_the_manual_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.write_clips(Path("clips"), [(32, 16, 5), (16, 16, 9), (32, 16, 6), (16, 32, 5)])
     tiny.write_clips(Path("photos"), [(16, 16, 1)])
+    for name in ("day", "night"):
+        write_sample(tiny.moving_square(32, 32, 1, "up", "red", seed=0), Path(name, "street.jpg"))
+    Path("edits.csv").write_text(blocks("docs/diffusion.md", "text")[1])
+    shutil.copyfile(flux / "transformer/diffusion_pytorch_model.safetensors", "tuned.safetensors")
     for part in tiny.t5_parts():
         part.save_pretrained("t5")
     replace = {
         "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": wan,
         "black-forest-labs/FLUX.1-dev": flux,
+        "black-forest-labs/FLUX.1-Kontext-dev": toy_files("kontext") / "model",
+        "Wan-AI/Wan2.2-I2V-A14B-Diffusers": toy_files("wan2.2-i2v") / "model",
         "stabilityai/sd-vae-ft-mse": flux / "vae",
         "google-t5/t5-small": "t5",
         "train.steps=1000": "train.steps=1 train.batch_size=1 sample.steps=2",

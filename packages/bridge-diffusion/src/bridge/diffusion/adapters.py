@@ -1,61 +1,126 @@
-"""LoRA in the file that diffusers' `load_lora_weights` reads."""
+"""LoRA in the files that diffusers and ComfyUI read. Each of a pipeline's experts has files of its own."""
 
 import json
 import math
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from bridge.assembly.adapters import AdapterPlan, peft_name, plan_adapters
-from bridge.assembly.exporting import Trained, adapted_layers
+from bridge.diffusion import comfy
+from bridge.diffusion.experts import Expert
+from bridge.diffusion.models.family import Family
+from bridge.diffusion.source import PipelineSource
 from bridge.errors import ConfigError, ModelError
-from bridge.nn.pieces import MAGNITUDE, A, B
-from bridge.nn.weights import METADATA, Renamed, StoredWeights
+from bridge.nn.pieces import MAGNITUDE, A, B, Piece
+from bridge.nn.weights import METADATA, StoredWeights
 from bridge.settings import user_path
 from bridge.training.config import LoraConfig
 
-LORA_FILE = "pytorch_lora_weights.safetensors"
-_PREFIX, _SETTINGS_KEY = "transformer.", "lora_adapter_metadata"
+DIFFUSERS_STEM = "pytorch_lora_weights"
+COMFY_STEM = "comfyui_lora"
+_PREFIX = "transformer."
+_SETTINGS_KEY = "lora_adapter_metadata"
 
 
-def _stored_plan(config: LoraConfig, path: Path) -> AdapterPlan:
-    stored = StoredWeights(str(path), [path])
-    ranks = {shape[0] for name, shape in stored.shapes.items() if name.endswith(A) and shape}
-    if len(ranks) != 1 or not all(name.startswith(_PREFIX) for name in stored.shapes):
-        raise ModelError(
-            f"lora.adapter: {path} should adapt the transformer alone, at one rank, under diffusers' names."
-        )
-    (rank,), is_dora = ranks, any(name.endswith(MAGNITUDE) for name in stored.shapes)
+def file_name(stem: str, expert: Expert) -> str:
+    return f"{stem}_{expert.label}.safetensors" if expert.label else f"{stem}.safetensors"
+
+
+@dataclass(frozen=True)
+class _File:
+    """One transformer's adapter, under diffusers' names."""
+
+    tensors: dict[str, Tensor]
+    rank: int
+    alpha: float
+    fingerprint: str
+
+
+class _Loaded(StoredWeights):
+    def __init__(self, name: str, files: Mapping[Expert, _File]) -> None:
+        self.name = name
+        self._tensors = {
+            peft_name(expert.prefix + key): tensor
+            for expert, file in files.items()
+            for key, tensor in file.tensors.items()
+        }
+        self.shapes = {key: tuple(tensor.shape) for key, tensor in self._tensors.items()}
+        self.fingerprint = "".join(file.fingerprint for file in files.values())
+
+    def read(self, piece: Piece) -> Tensor:
+        return self._tensors[piece.name][piece.box]
+
+
+def _stored_alpha(path: Path, rank: int) -> float:
     try:
         with safe_open(path, "pt") as file:
             settings = json.loads((file.metadata() or {}).get(_SETTINGS_KEY, "{}"))
         alpha = float(settings.get(f"{_PREFIX}lora_alpha", rank))
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise ModelError(f"lora.adapter: the settings in {path} are damaged ({error}).") from None
     if settings.get(f"{_PREFIX}alpha_pattern"):
         raise ModelError(f"lora.adapter: {path} uses alpha_pattern, which Bridge does not implement.")
-    if is_dora and config.dropout:
-        raise ConfigError(f"lora.dropout is not supported with DoRA, which {path} uses.")
-    alpha *= math.sqrt(rank) if settings.get(f"{_PREFIX}use_rslora") else 1
-    under_peft_names = Renamed(stored, lambda name: [peft_name(name.removeprefix(_PREFIX))])
-    return AdapterPlan(rank, alpha, config.dropout, is_dora, targets=None, stored=under_peft_names)
+    return alpha * math.sqrt(rank) if settings.get(f"{_PREFIX}use_rslora") else alpha
 
 
-def plan_lora(config: LoraConfig) -> AdapterPlan | None:
+def _read_file(path: Path, family: Family) -> _File:
+    stored = StoredWeights(str(path), [path])
+    has_diffusers_names = all(name.startswith(_PREFIX) for name in stored.shapes)
+    if has_diffusers_names:
+        tensors = {name.removeprefix(_PREFIX): stored.tensor(name) for name in stored.shapes}
+    else:
+        tensors = comfy.to_diffusers(stored, family)
+    ranks = {len(tensor) for name, tensor in tensors.items() if name.endswith(A) and tensor.ndim}
+    if len(ranks) != 1 or 0 in ranks:
+        raise ModelError(f"lora.adapter: {path} should adapt the transformer at one rank, and has {sorted(ranks)}.")
+    (rank,) = ranks
+    return _File(tensors, rank, _stored_alpha(path, rank) if has_diffusers_names else rank, stored.fingerprint)
+
+
+def plan_lora(config: LoraConfig, source: PipelineSource) -> AdapterPlan | None:
     if config.adapter is None:
         return plan_adapters(config)
     path = user_path(config.adapter)
-    return _stored_plan(config, path / LORA_FILE if path.is_dir() else path)
+    experts = source.trained_experts
+    if len(experts) > 1 and not path.is_dir():
+        raise ConfigError(
+            f"lora.adapter: one file adapts one of the two experts. Set model.expert, or give a folder with "
+            f"{' and '.join(file_name(DIFFUSERS_STEM, expert) for expert in experts)}."
+        )
+    paths = {expert: path / file_name(DIFFUSERS_STEM, expert) if path.is_dir() else path for expert in experts}
+    files = {expert: _read_file(paths[expert], source.family) for expert in experts}
+    first, *others = files.values()
+    if any((other.rank, other.alpha) != (first.rank, first.alpha) for other in others):
+        raise ModelError(f"lora.adapter: the experts in {path} differ in rank or alpha. Train each with model.expert.")
+    is_dora = any(name.endswith(MAGNITUDE) for name in first.tensors)
+    if is_dora and config.dropout:
+        raise ConfigError(f"lora.dropout is not supported with DoRA, which {path} uses.")
+    return AdapterPlan(first.rank, first.alpha, config.dropout, is_dora, None, stored=_Loaded(str(path), files))
 
 
-def export_lora(checkpoint: Trained, plan: AdapterPlan, folder: Path) -> None:
+def export_lora(trained: Mapping[str, Tensor], plan: AdapterPlan, source: PipelineSource, folder: Path) -> None:
     """The scale is folded into B, so that readers which ignore the file's settings get it right too."""
-    names = sorted(checkpoint.weights)
-    tensors = {_PREFIX + name: checkpoint.weight(name) * (plan.scale if name.endswith(B) else 1) for name in names}
+    for expert in source.trained_experts:
+        tensors = {
+            name.removeprefix(expert.prefix): tensor * (plan.scale if name.endswith(B) else 1)
+            for name, tensor in sorted(trained.items())
+            if name.startswith(expert.prefix)
+        }
+        _write_for_diffusers(tensors, plan, folder / file_name(DIFFUSERS_STEM, expert))
+        if not plan.dora:
+            save_file(comfy.from_diffusers(tensors, source.family), folder / file_name(COMFY_STEM, expert), METADATA)
+
+
+def _write_for_diffusers(tensors: dict[str, Tensor], plan: AdapterPlan, path: Path) -> None:
+    layers = [name.removesuffix(f".{A}") for name in tensors if name.endswith(A)]
     # A pattern, since PEFT would take FLUX's top-level `proj_out` for the end of other layers' names too.
-    pattern = "|".join(map(re.escape, adapted_layers(checkpoint)))
+    pattern = "|".join(map(re.escape, layers))
     settings = {"r": plan.rank, "lora_alpha": plan.rank, "use_dora": plan.dora, "target_modules": pattern}
     described = json.dumps({_PREFIX + key: value for key, value in settings.items()})
-    save_file(tensors, folder / LORA_FILE, METADATA | {_SETTINGS_KEY: described})
+    save_file({_PREFIX + name: tensor for name, tensor in tensors.items()}, path, METADATA | {_SETTINGS_KEY: described})

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bridge.diffusion.components import Component
@@ -112,8 +113,39 @@ class VideoAutoencoder(Autoencoder):
         return self.model.decode(self.restore(latents)[None]).sample[0]
 
 
+class QwenAutoencoder(VideoAutoencoder):
+    """Wan's under another name. Qwen-Image gives it single frames."""
+
+    class_name = "AutoencoderKLQwenImage"
+
+
+class Flux2Autoencoder(Autoencoder):
+    """Its latents are patches of 2 x 2, standardised by a batch norm among its weights."""
+
+    class_name = "AutoencoderKLFlux2"
+    frame_stride = 1
+    _PATCH = 2
+
+    def _read_config(self, config: dict[str, Any]) -> None:
+        self.channels = config["latent_channels"] * self._PATCH**2
+        self.stride = 2 ** (len(config["block_out_channels"]) - 1) * self._PATCH
+        weights = self.component.weights
+        self.mean = weights.tensor("bn.running_mean").float()
+        self.std = (weights.tensor("bn.running_var").float() + config["batch_norm_eps"]).sqrt()
+
+    @torch.no_grad()
+    def encode_clip(self, pixels: Tensor) -> Tensor:
+        raw = self.model.encode(pixels.transpose(0, 1).to(self.device, torch.float32)).latent_dist.mode()
+        return self.standardise(F.pixel_unshuffle(raw, self._PATCH).transpose(0, 1))
+
+    @torch.no_grad()
+    def decode_clip(self, latents: Tensor) -> Tensor:
+        raw = F.pixel_shuffle(self.restore(latents).transpose(0, 1), self._PATCH)
+        return self.model.decode(raw).sample.transpose(0, 1)
+
+
 def open_autoencoder(component: Component, device: torch.device | str = "cpu") -> Autoencoder:
-    kinds = {kind.class_name: kind for kind in (ImageAutoencoder, VideoAutoencoder)}
+    kinds = {kind.class_name: kind for kind in (ImageAutoencoder, VideoAutoencoder, QwenAutoencoder, Flux2Autoencoder)}
     if (name := str(component.config.get("_class_name"))) not in kinds:
         raise ModelError(f"{component.key}: {component} holds {name}, not {' or '.join(kinds)}.")
     return kinds[name](component, device)

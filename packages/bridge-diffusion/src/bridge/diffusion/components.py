@@ -11,6 +11,7 @@ from bridge.assembly.files import ModelFiles
 from bridge.errors import ModelError, some_of
 
 INDEX_FILE, DIFFUSERS_STEM = "model_index.json", "diffusion_pytorch_model"
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -19,6 +20,9 @@ _TOKENIZER_FILES = (
     "spiece.model",
     "vocab.json",
     "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    *_PROCESSOR_FILES,
 )
 
 
@@ -44,6 +48,13 @@ class Component(ModelFiles):
         files = list(filter(None, map(self.file, _TOKENIZER_FILES)))
         if not {path.name for path in files} & {"tokenizer.json", "spiece.model", "vocab.json"}:
             raise ModelError(f"{self.key}: {self} has no tokenizer.json. Save the tokenizer there.")
+        return files
+
+    @cached_property
+    def processor_files(self) -> list[Path]:
+        files = list(filter(None, map(self.file, _PROCESSOR_FILES)))
+        if not files:
+            raise ModelError(f"{self.key}: {self} has no {_PROCESSOR_FILES[0]}. Save the image processor there.")
         return files
 
     @cached_property

@@ -1,27 +1,43 @@
-"""The settings of Wan and FLUX runs. Each field's docstring goes into `docs/configuration.md`."""
+"""The settings of diffusion runs. Each field's docstring goes into `docs/configuration.md`."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, StringConstraints, field_validator, model_validator
 
 from bridge.data.config import ColumnsConfig, DataConfig
 from bridge.settings import Location, Section, refuse_changes
 from bridge.training.config import ConfigContainer, DpoConfig, ModelConfig, TrainConfig
 
 MAX_SIDE, MAX_FRAMES, MAX_TEXT_LENGTH = 8192, 1024, 4096
-PREPARING_KEYS = ("resolution", "aspect_ratios", "frames", "fps", "columns", "encoding", "workers")
+PREPARING_KEYS = (
+    "resolution",
+    "aspect_ratios",
+    "frames",
+    "fps",
+    "columns",
+    "encoding",
+    "workers",
+    "trigger",
+    "caption",
+    "references",
+)
 """The keys of `data` that only `bridge prepare` reads."""
 
 _IDLE = "has no effect on a diffusion model"
 
 type Sampler = Literal["uniform", "logit_normal", "lognorm", "mix", "mode"]
 type Share = Annotated[float, Field(ge=0, le=1)]
+type Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 type Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 type Frames = Annotated[int, Field(ge=1, le=MAX_FRAMES)]
 type Rate = Annotated[float, Field(ge=0.1, le=1000)]
 
 
 class DiffusionModelConfig(ModelConfig):
+    pipeline: Location | None = None
+    """When `model.source` is a single safetensors file: the diffusers pipeline that has its config and encoders."""
+    expert: Literal["high_noise", "low_noise"] | None = None
+    """Wan 2.2: train only this expert, on its own noise levels. Default: both, each clip going to one of them."""
     vae: Location | None = None
     """Any diffusers `AutoencoderKL`, applied to each frame, in place of the source's autoencoder."""
     text_encoder: Location | None = None
@@ -31,12 +47,12 @@ class DiffusionModelConfig(ModelConfig):
     architecture: dict[str, Any] = Field(default_factory=dict)
     """For `model.init=random`: settings of diffusers' transformer class, over those of any source."""
     keep_attention: bool = False
-    """Wan with `model.recompute`: keeps self-attention, the costliest part, for five times the memory per block."""
+    """Wan 2.1 with `model.recompute`: keeps self-attention, the costliest part, for five times the memory per block."""
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
         if self.backend not in (None, "megatron"):
-            raise ValueError("diffusion models run on Megatron's own layers; leave model.backend unset")
+            raise ValueError("a diffusion model has one set of layers; leave model.backend unset")
         if self.keep_attention and not self.recompute:
             raise ValueError("model.keep_attention is an exception to model.recompute, which is off")
         if self.architecture and self.init != "random":
@@ -49,6 +65,8 @@ class CaptionColumns(ColumnsConfig):
     """The column with the path of each clip, relative to the table."""
     caption: str | None = None
     """The column with its caption."""
+    references: str | None = None
+    """For a model that edits: the column with the path of its reference picture, or a list of paths."""
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
@@ -63,7 +81,7 @@ class DiffusionDataConfig(DataConfig):
     overlong: Literal["error", "truncate"] = "error"
     """Whether a caption longer than `model.text_length` is a bad row, or is cut."""
     resolution: Side | None = None
-    """Preparing: a bucket has about this many pixels squared. Default: 632 for Wan, 1024 for FLUX."""
+    """Preparing: a bucket has about this many pixels squared. Default: 632 for Wan, 950 for its 5B, else 1024."""
     aspect_ratios: list[Annotated[float, Field(ge=1, le=16)]] = Field(
         default=[1, 1.333, 1.5, 1.778, 2.333], min_length=1
     )
@@ -72,6 +90,12 @@ class DiffusionDataConfig(DataConfig):
     """Preparing: the most frames taken from the start of a video. Default: 81."""
     fps: Rate | None = None
     """Preparing: faster videos lose frames to come down to this rate. Default: each keeps its own."""
+    trigger: Words | None = None
+    """Preparing: a word that takes the place of `[trigger]` in a caption, and is put before one that lacks it."""
+    caption: Words | None = None
+    """Preparing: the caption of clips that have none. Default: `data.trigger` alone."""
+    references: Location | None = None
+    """Preparing, for a model that edits: a folder with each image's reference picture, under the same name."""
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
@@ -83,14 +107,21 @@ class DiffusionDataConfig(DataConfig):
 
 class DiffusionTrainConfig(TrainConfig):
     preview_every: PositiveInt | None = 500
-    """Steps between samples of the `train.preview` prompts. The last step always has them."""
+    """Steps between samples of the `train.preview` prompts. The start and the last step always have them."""
+    preview_images: list[Location | list[Location]] = Field(default_factory=list)
+    """The first frame, or the reference pictures, of each `train.preview` prompt. A single entry serves all."""
+
+    @field_validator("preview_images", mode="before")
+    @classmethod
+    def _listed(cls, images: Any) -> Any:
+        return images if isinstance(images, list | tuple) else [images] if images else []
 
 
 class FlowConfig(Section):
     """A key that is set wins over the preset."""
 
     preset: Literal["pretrain", "finetune", "flux"] | None = None
-    """Supplies the keys below that are unset. Default: `pretrain` for Wan, `flux` for FLUX."""
+    """Supplies the keys below that are unset. Default: `pretrain` for Wan, and otherwise `flux`."""
     sampler: Sampler | None = None
     """How noise levels are drawn. `lognorm` and `mix` are `logit_normal` with mean 0 and deviation 1."""
     logit_mean: float | None = None
@@ -110,7 +141,9 @@ class FlowConfig(Section):
     caption_dropout: Share = 0.0
     """The share of clips trained with the empty caption, which guidance needs."""
     embedded_guidance: PositiveFloat | None = None
-    """The guidance value that FLUX-dev is given in training. Default: 3.5."""
+    """The guidance value that FLUX-dev is given in training. Default: 3.5, or 4 for FLUX.2."""
+    first_frames: Share | None = None
+    """Wan 2.2 5B: the share of videos given their first frame. Default: 0, or 1 in an image-to-video pipeline."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -131,11 +164,13 @@ class SampleConfig(Section):
     fps: Rate | None = None
     """The rate that a video plays at. Default: likewise, or 16."""
     steps: int | None = Field(default=None, ge=1, le=1000)
-    """Denoising steps. Default: 50 for Wan, 28 for FLUX."""
+    """Denoising steps. Default: 28 for FLUX.1, 4 for the distilled FLUX.2 klein, and otherwise 50."""
     guidance: float | None = Field(default=None, ge=1)
-    """The scale of classifier-free guidance; 1 turns it off. Default: 5 for Wan, 1 for FLUX."""
+    """The scale of classifier-free guidance; 1 turns it off. Default: 5 for Wan, 1 for distilled FLUX, else 4."""
+    low_noise_guidance: float | None = Field(default=None, ge=1)
+    """The same for Wan 2.2's low-noise expert. Default: `guidance`."""
     embedded_guidance: PositiveFloat | None = None
-    """The guidance value that FLUX-dev takes as an input. Default: 3.5."""
+    """The guidance value that FLUX-dev takes as an input. Default: 3.5, or 4 for FLUX.2."""
     negative_prompt: str | None = None
     """What guidance steers away from. Default: the empty caption."""
     scheduler: Literal["unipc", "euler"] | None = None
@@ -149,7 +184,12 @@ class SampleConfig(Section):
 
 class DiffusionConfig(ConfigContainer):
     can_add_tokens: ClassVar[bool] = False
-    path_keys: ClassVar[tuple[str, ...]] = (*ConfigContainer.path_keys, "model.vae", "model.text_encoder")
+    path_keys: ClassVar[tuple[str, ...]] = (
+        *ConfigContainer.path_keys,
+        "model.pipeline",
+        "model.vae",
+        "model.text_encoder",
+    )
 
     task: str = "wan"
     model: DiffusionModelConfig = Field(default_factory=DiffusionModelConfig)
@@ -161,6 +201,6 @@ class DiffusionConfig(ConfigContainer):
     @model_validator(mode="after")
     def _supported(self) -> Self:
         refuse_changes(self.dpo, DpoConfig, "dpo", _IDLE)
-        if self.model.keep_attention and self.task != "wan":
-            raise ValueError("model.keep_attention is for Wan")
+        if len(self.train.preview_images) not in (0, 1, len(self.train.preview)):
+            raise ValueError("train.preview_images needs one entry, or one for each prompt of train.preview")
         return self

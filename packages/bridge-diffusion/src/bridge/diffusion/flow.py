@@ -17,6 +17,7 @@ TIMESTEPS = 1000
 """What Wan and FLUX multiply a level by before they embed it."""
 _LOWEST_DRAW = 1e-5
 _MODE_SCALE = 1.29
+_MOST_DRAWS = 10_000
 
 
 def shifted(level: Tensor, shift: float) -> Tensor:
@@ -52,9 +53,19 @@ class Flow:
     sigma_min: float = 0.0
     sigma_max: float = 1.0
     weighted: bool = False
+    timesteps: tuple[float, float] = (-math.inf, math.inf)
+    """For training one expert: a level is drawn again until its timestep is in this half-open range."""
 
     def draw(self, generator: torch.Generator) -> Tensor:
         """One sample's level, as an fp32 scalar."""
+        lowest, beyond = self.timesteps
+        for _ in range(_MOST_DRAWS):
+            level = self._draw_any(generator)
+            if lowest <= float(level * TIMESTEPS) < beyond:
+                return level
+        raise ConfigError("The flow settings draw almost no noise level that model.expert takes. Change one of them.")
+
+    def _draw_any(self, generator: torch.Generator) -> Tensor:
         is_uniform = chance(self.mix_uniform_ratio, generator)
         uniform, normal = torch.rand((), generator=generator), torch.randn((), generator=generator)
         match "uniform" if is_uniform else self.sampler:

@@ -21,6 +21,11 @@ def to_bytes(pixels: Tensor) -> Tensor:
     return ((pixels.float() / 2 + 0.5).clamp(0, 1) * 255).round().to("cpu", torch.uint8).movedim(0, -1)
 
 
+def to_image(pixels: Tensor) -> Image.Image:
+    """From [3, height, width] in [-1, 1]."""
+    return Image.fromarray(to_bytes(pixels).numpy())
+
+
 def check_destination(path: Path | None, formats: tuple[str, ...] = STILL_FORMATS + MOVING_FORMATS) -> Path:
     """To call before sampling, which may take minutes."""
     if path is None:

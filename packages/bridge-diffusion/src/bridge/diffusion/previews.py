@@ -1,19 +1,23 @@
 """Samples from the weights being trained, for the run folder, TensorBoard and W&B."""
 
+import shutil
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from bridge.diffusion.data.examples import Caption, Clip, Example
-from bridge.diffusion.data.packing import as_sample, pack_samples, padding_multiple
-from bridge.diffusion.models.pack import Pack
+from bridge.diffusion.adapters import export_lora
+from bridge.diffusion.data.examples import Clip, Example
+from bridge.diffusion.models.spec import DenoiserSpec
 from bridge.diffusion.pictures import write_sample
-from bridge.diffusion.sampling import Sampler
+from bridge.diffusion.sampling import Predict, Prompt, in_diffusers
 from bridge.training.callbacks import Callback
 from bridge.training.callbacks.logger import Outage
+from bridge.training.checkpoint.folder import new_folder
 from bridge.training.state import GlobalState
 
 
@@ -33,42 +37,94 @@ def log_picture(state: GlobalState, name: str, path: Path, prompt: str) -> None:
 
 
 class Previews(Callback):
-    """Every preview of a prompt starts from the same noise, so only the model changes between them."""
+    """Every preview of a prompt starts from the same noise, so only the model changes between them.
 
-    def __init__(self, sampler: Sampler, prompts: list[str], captions: dict[str, Caption], every: int | None) -> None:
-        self._sampler, self._negative, self._every = sampler, captions[sampler.negative_prompt], every
-        self._prompts = [(prompt, captions[prompt]) for prompt in prompts]
+    A LoRA run also keeps the adapter that drew each, so that the best-looking step can be used as it is.
+    """
+
+    def __init__(self, spec: DenoiserSpec, prompts: list[Prompt], every: int | None) -> None:
+        self._spec = spec
+        self._prompts = prompts
+        self._every = every
+        self._drawn_step: int | None = None
         self._outage = Outage("previews/")
 
-    def _predict(
-        self, state: GlobalState, latents: Tensor, timestep: Tensor, caption: Caption, guidance: float
-    ) -> Tensor:
-        source, groups, latents = self._sampler.source, state.runtime.groups, latents.cpu()
-        example, family = Example(Clip(latents, caption), timestep.cpu(), latents), source.family
-        sample = as_sample(example, family, source.text_length, padding_multiple(groups.tp.size(), groups.cp.size()))
-        pack = Pack.of(pack_samples([sample]), guidance, groups.cp.rank(), groups.cp.size()).to(state.runtime.device)
-        tokens = tensor_parallel.gather_from_sequence_parallel_region(state.model[0].module(pack), group=groups.cp)
-        return family.from_tokens(tokens[: family.tokens(latents.shape)].float(), family.grid(latents.shape))
+    def on_step_start(self, state: GlobalState) -> None:
+        if state.step == 0:  # not at the start of training, when the loggers are yet to open
+            self._draw(state)
 
     def on_step_end(self, state: GlobalState) -> None:
-        if state.stopping or not (state.step == state.total_steps or (self._every and state.step % self._every == 0)):
-            return
+        is_due = state.step == state.total_steps or (self._every and state.step % self._every == 0)
+        if is_due and not state.stopping:
+            self._draw(state)
+
+    def on_train_end(self, state: GlobalState) -> None:
+        """Patience is found to have run out only after this callback's `on_step_end`."""
+        if state.is_out_of_patience and self._drawn_step != state.step:
+            self._draw(state)
+
+    def _draw(self, state: GlobalState) -> None:
+        self._drawn_step = state.step
+        runtime = state.runtime
+        source = self._spec.source
         state.model[0].eval()
-        for number, (prompt, caption) in enumerate(self._prompts, 1):
-            state.stopping = state.runtime.any(state.stop_requested)  # after a signal, saving comes first
-            if state.stopping:
+        predict = partial(self._predict, state, in_diffusers(source, source.dtype))
+        for number, prompt in enumerate(self._prompts, 1):
+            if runtime.any(state.stop_requested):  # after a signal, saving comes first
                 break
             # Only the first replica samples. The others wait for it below.
-            is_sampling = state.runtime.groups.dp.rank() == 0
-            predict = partial(self._predict, state)
-            latents = self._sampler.denoise(predict, caption, self._negative, seed=0) if is_sampling else None
-            with state.runtime.together():
-                if state.runtime.is_main and latents is not None:
-                    self._publish(state, number, prompt, self._sampler.frames(latents))
+            is_sampling = runtime.groups.dp.rank() == 0
+            latents = prompt.denoise(predict, seed=0) if is_sampling else None
+            with runtime.together():
+                if runtime.is_main and latents is not None:
+                    self._publish(state, number, prompt, latents)
+        del predict
         torch.cuda.empty_cache()  # the decoder's blocks fit nothing that training allocates
+        if state.step:
+            self._keep_adapter(state)
 
-    def _publish(self, state: GlobalState, number: int, prompt: str, frames: Tensor) -> None:
+    def _predict(self, state: GlobalState, stored: Predict, clip: Clip, timestep: Tensor, guidance: float) -> Tensor:
+        """`stored` runs an expert that this run does not hold."""
+        runtime = state.runtime
+        if not any(expert.takes(float(timestep)) for expert in self._spec.source.trained_experts):
+            return stored(clip, timestep, guidance)
+        family = self._spec.family
+        latents = clip.latents.cpu()
+        example = Example(replace(clip, latents=latents), timestep.cpu(), latents)
+        own_tokens = state.model[0].module(self._spec.micro_batch([example], guidance, runtime).to(runtime.device))
+        tokens = tensor_parallel.gather_from_sequence_parallel_region(own_tokens, group=runtime.groups.cp)
+        return family.from_tokens(tokens[: family.tokens(latents.shape)].float(), family.grid(latents.shape))
+
+    def _publish(self, state: GlobalState, number: int, prompt: Prompt, latents: Tensor) -> None:
+        frames = prompt.sampler.frames(latents)
         path = state.folder.path / "previews" / f"step-{state.step}-{number}.{'gif' if len(frames) > 1 else 'png'}"
         with self._outage.tolerated():
-            write_sample(frames, path, self._sampler.options.fps or 1)
-            log_picture(state, f"preview/{number}", path, prompt)
+            write_sample(frames, path, prompt.sampler.options.fps or 1)
+            log_picture(state, f"preview/{number}", path, prompt.text)
+
+    def _keep_adapter(self, state: GlobalState) -> None:
+        plan = self._spec.adapters
+        if plan is None:
+            return
+        tensors = _trained_tensors(state)
+        if not state.runtime.is_main:
+            return
+        folder = state.folder.path / "adapters" / f"step-{state.step}"
+        scratch = folder.with_name(".partial")
+        with self._outage.tolerated():
+            folder.parent.mkdir(exist_ok=True)
+            shutil.rmtree(scratch, ignore_errors=True)
+            with new_folder(scratch):
+                export_lora(tensors, plan, self._spec.source, scratch)
+            shutil.rmtree(folder, ignore_errors=True)  # a resumed run may come to this step again
+            scratch.rename(folder)
+
+
+def _trained_tensors(state: GlobalState) -> dict[str, Tensor]:
+    """Whole and in fp32, from the shares that the ranks' optimizers hold."""
+    # As arrays, since megatron-core stops a pickled tensor from loading.
+    own = [(held.piece, held.weight.float().cpu().numpy()) for held in state.optimizer.state_pieces()]
+    tensors: dict[str, Tensor] = {}
+    for piece, values in chain(*state.runtime.gather(own)):
+        tensors.setdefault(piece.name, torch.empty(piece.full_shape))[piece.box] = torch.from_numpy(values)
+    return tensors

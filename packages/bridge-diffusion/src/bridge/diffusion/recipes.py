@@ -7,7 +7,7 @@ from bridge.training.overrides import override
 
 
 def wan() -> DiffusionConfig:
-    """Train Wan 2.1, text to video, on shards from `bridge prepare`."""
+    """Train Wan 2.1 or 2.2, from text or a picture to video, on shards from `bridge prepare`."""
     return DiffusionConfig(
         task="wan",
         train=DiffusionTrainConfig(epochs=1, batch_size=4),
@@ -17,7 +17,7 @@ def wan() -> DiffusionConfig:
 
 
 def flux() -> DiffusionConfig:
-    """Train FLUX.1, text to image, on shards from `bridge prepare`."""
+    """Train FLUX.1, Kontext or FLUX.2 on shards from `bridge prepare`."""
     return DiffusionConfig(
         task="flux",
         train=DiffusionTrainConfig(epochs=1, batch_size=4),
@@ -26,10 +26,19 @@ def flux() -> DiffusionConfig:
     )
 
 
-def _tiny(config: DiffusionConfig) -> DiffusionConfig:
+def diffusion() -> DiffusionConfig:
+    """Train Qwen-Image, or any other diffusion model that Bridge knows, on shards from `bridge prepare`."""
+    return DiffusionConfig(
+        task="diffusion",
+        train=DiffusionTrainConfig(epochs=1, batch_size=4),
+        optimizer=OptimizerConfig(lr=2e-5),
+    )
+
+
+def _tiny(config: DiffusionConfig, toy: str) -> DiffusionConfig:
     from bridge.diffusion.tiny import tiny_files
 
-    folder = tiny_files(config.task)
+    folder = tiny_files(toy)
     changes = {
         "output": f"runs/{config.task}-tiny",
         "model.source": folder / "model",
@@ -43,21 +52,30 @@ def _tiny(config: DiffusionConfig) -> DiffusionConfig:
 
 def wan_tiny() -> DiffusionConfig:
     """wan on a toy model and generated clips: offline, in seconds."""
-    return _tiny(wan())
+    return _tiny(wan(), "wan")
 
 
 def flux_tiny() -> DiffusionConfig:
     """flux on a toy model and generated images: offline, in seconds."""
-    return _tiny(flux())
+    return _tiny(flux(), "flux")
+
+
+def diffusion_tiny() -> DiffusionConfig:
+    """diffusion on a toy Qwen-Image and generated images: offline, in seconds."""
+    return _tiny(diffusion(), "qwen-image")
 
 
 def recognise(model: ModelConfig) -> DiffusionConfig | None:
-    """The recipe for a folder or a Hub model that holds one of the two pipelines."""
+    """The recipe for a diffusers pipeline, in a folder or on the Hub, or for a transformer in a single file."""
     from bridge.diffusion.components import INDEX_FILE, Component
+    from bridge.diffusion.single_file import holds_transformer, is_single_file
 
+    source = str(model.source)
     try:
-        pipeline = Component(str(model.source), revision=model.revision).json(INDEX_FILE).get("_class_name")
+        if is_single_file(source):
+            return override(diffusion(), {"model.source": source}) if holds_transformer(source) else None
+        pipeline = str(Component(source, revision=model.revision).json(INDEX_FILE).get("_class_name"))
     except ModelError:
         return None
-    recipe = {"WanPipeline": wan, "FluxPipeline": flux}.get(str(pipeline))
-    return override(recipe(), {"model.source": model.source, "model.revision": model.revision}) if recipe else None
+    recipe = wan if pipeline.startswith("Wan") else flux if pipeline.startswith("Flux") else diffusion
+    return override(recipe(), {"model.source": model.source, "model.revision": model.revision})

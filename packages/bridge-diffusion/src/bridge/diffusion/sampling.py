@@ -1,15 +1,23 @@
 """From noise to a clip, with diffusers' schedulers and classifier-free guidance."""
 
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from bridge.diffusion.config import SampleConfig
-from bridge.diffusion.data.examples import Caption
+from bridge.data import media
+from bridge.data.rows import BadRowError
+from bridge.diffusion.config import MAX_SIDE, SampleConfig
+from bridge.diffusion.data.buckets import covering, read_pixels
+from bridge.diffusion.data.examples import Caption, Clip, Conditions
+from bridge.diffusion.experts import Expert, expert_at
+from bridge.diffusion.models.as_is import empty_transformer
+from bridge.diffusion.models.inputs import Inputs
 from bridge.diffusion.pictures import (
     MOVING_FORMATS,
     STILL_FORMATS,
@@ -22,14 +30,28 @@ from bridge.diffusion.progress import with_progress
 from bridge.diffusion.schedulers import make_scheduler
 from bridge.diffusion.source import PipelineSource
 from bridge.errors import ConfigError, NonFiniteError
+from bridge.settings import user_path
 from bridge.training.runtime import hardware
 from bridge.training.sampling import Request
 
-EMBEDDED_GUIDANCE = 3.5
 MAX_TOKENS = 1 << 19
 
-type Predict = Callable[[Tensor, Tensor, Caption, float], Tensor]
-"""From latents, a timestep, a caption and FLUX-dev's embedded guidance to a velocity."""
+type Predict = Callable[[Clip, Tensor, float], Tensor]
+"""From a noisy clip, its timestep and FLUX-dev's embedded guidance to a velocity."""
+
+
+def _picture_size(path: Path) -> tuple[int, int]:
+    try:
+        return media.image_size(path)
+    except BadRowError as error:
+        raise ConfigError(f"{path}: the request {error}.") from None
+
+
+def _scaled(size: tuple[int, int], area: int, multiple: int) -> tuple[int, int]:
+    """The same shape, at no more than `area`."""
+    scale = math.sqrt(area / math.prod(size))
+    width, height = (min(max(round(side * scale) // multiple, 1), MAX_SIDE // multiple) * multiple for side in size)
+    return width, height
 
 
 @dataclass(frozen=True)
@@ -39,22 +61,38 @@ class Sampler:
     source: PipelineSource
     options: SampleConfig
     latent_shape: tuple[int, int, int, int]
+    pictures: tuple[Path, ...] = ()
 
     @classmethod
-    def of(cls, source: PipelineSource, chosen: SampleConfig) -> Self:
+    def of(
+        cls,
+        source: PipelineSource,
+        chosen: SampleConfig,
+        usual: SampleConfig | None = None,
+        pictures: Sequence[Path] = (),
+    ) -> Self:
+        """`usual` is what the data has most of. Unless a size is chosen, the sample has its first picture's shape."""
         family, vae = source.family, source.autoencoder
-        options = chosen.over(source.defaults.sample.over(family.sample_defaults))
+        defaults = source.defaults.sample.over(family.sample_defaults)
+        options = chosen.over(usual.over(defaults) if usual else defaults)
         width, height, frames = options.width or 0, options.height or 0, options.frames or 0
+        pictures = tuple(map(user_path, pictures))
+        sizes = list(map(_picture_size, pictures))
+        if sizes and not (chosen.width or chosen.height):
+            width, height = _scaled(sizes[0], width * height, source.pixels_per_patch)
+            options = SampleConfig(width=width, height=height).over(options)
         for name, size in (("width", width), ("height", height)):
             if size % (multiple := source.pixels_per_patch):
                 nearest = max(round(size / multiple), 1) * multiple
                 raise ConfigError(f"The sample's {name} must be a multiple of {multiple}, such as {nearest}.")
         if frames > 1 and not family.makes_video:
-            raise ConfigError("FLUX makes single images, so frames must be 1.")
+            raise ConfigError(f"{family.name} makes single images, so frames must be 1.")
         if extra := (frames - 1) % vae.frame_stride:
             raise ConfigError(f"frames must be 1 more than a multiple of {vae.frame_stride}, such as {frames - extra}.")
         if options.embedded_guidance and not family.takes_guidance:
             raise ConfigError("embedded_guidance is for FLUX-dev, and this model has no such input. Use guidance.")
+        if options.low_noise_guidance and (len(source.experts) == 1 or options.guidance == 1):
+            raise ConfigError("low_noise_guidance is for Wan 2.2's two experts, with a guidance above 1.")
         if chosen.negative_prompt and options.guidance == 1:
             raise ConfigError("negative_prompt has no effect unless guidance is above 1.")
         shape = vae.channels, (frames - 1) // vae.frame_stride + 1, height // vae.stride, width // vae.stride
@@ -63,7 +101,7 @@ class Sampler:
         if max(family.grid(shape)) > (most := family.settings.get("rope_max_seq_len", MAX_TOKENS)):
             raise ConfigError(f"That sample spans more than the model's {most:,} positions on one axis. Ask for less.")
         make_scheduler(source.scheduler_settings, options)
-        return cls(source, options, shape)
+        return cls(source, options, shape, pictures)
 
     @property
     def negative_prompt(self) -> str:
@@ -74,42 +112,88 @@ class Sampler:
         """A new one."""
         return make_scheduler(self.source.scheduler_settings, self.options)
 
-    @torch.no_grad()
-    def denoise(
-        self, predict: Predict, caption: Caption, negative: Caption, seed: int | None, show_progress: bool = False
-    ) -> Tensor:
-        """The noise is what diffusers' pipelines draw from a CPU generator with the same seed."""
-        family, options, scheduler, device = self.source.family, self.options, self.scheduler, hardware.device_type()
-        generator = torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
-        latents = torch.randn(1, *self.latent_shape, generator=generator).to(device)
-        steps = family.timestep_options(scheduler, options.steps or 1, family.tokens(self.latent_shape))
-        scheduler.set_timesteps(**steps, device=device)
-        scheduler.set_begin_index(0)
-        scale, embedded = options.guidance or 1, options.embedded_guidance or EMBEDDED_GUIDANCE
-        caption, negative = family.completed(caption), family.completed(negative)
-        timesteps = scheduler.timesteps
-        for timestep in with_progress(timesteps, "Sampling", len(timesteps)) if show_progress else timesteps:
-            velocity = predict(latents[0], timestep.float(), caption, embedded)
-            if scale > 1:
-                unguided = predict(latents[0], timestep.float(), negative, embedded)
-                velocity = unguided + scale * (velocity - unguided)
-            latents = scheduler.step(velocity[None], timestep, latents).prev_sample
-        return latents[0]
+    def conditions(self) -> Conditions:
+        """A first frame is cropped to the sample. A reference keeps its shape, and is no larger than the sample."""
+        family = self.source.family
+        sample_size = (self.options.width or 0, self.options.height or 0)
+        pixels = []
+        for path in self.pictures:
+            own = _picture_size(path)
+            area = min(math.prod(own), math.prod(sample_size))
+            size = sample_size if family.makes_video else _scaled(own, area, self.source.pixels_per_patch)
+            try:
+                pixels.append(read_pixels(path, covering(own, size)))
+            except BadRowError as error:
+                raise ConfigError(f"{path}: the request {error}.") from None
+        return family.condition(self.source, pixels, self.options.frames or 1)
+
+    def guidance_at(self, timestep: float) -> float:
+        is_low_noise = expert_at(self.source.experts, timestep).label == "low_noise"
+        return (self.options.low_noise_guidance if is_low_noise else None) or self.options.guidance or 1
 
     def frames(self, latents: Tensor) -> Tensor:
         """uint8 [frames, height, width, 3]."""
         return to_bytes(self.source.autoencoder.decode_clip(latents))
 
 
-def in_diffusers(source: PipelineSource, dtype: torch.dtype) -> Predict:
-    """Through the source's weights in diffusers' own model, which needs no process group."""
-    family = source.family
-    source.check_weights()
-    layers = {key: family.settings[key] for key in family.layer_keys}
-    model = source.transformer.load(family.diffusers_class(), torch_dtype=dtype, **layers).to(hardware.device_type())
+@dataclass(frozen=True)
+class Prompt:
+    """All that one sample needs, encoded."""
 
-    def predict(latents: Tensor, timestep: Tensor, caption: Caption, guidance: float) -> Tensor:
-        return family.predict_in_diffusers(model, latents, timestep, caption, source.text_length, guidance)
+    sampler: Sampler
+    text: str
+    caption: Caption
+    negative: Caption
+    conditions: Conditions
+
+    @torch.no_grad()
+    def denoise(self, predict: Predict, seed: int | None, show_progress: bool = False) -> Tensor:
+        """The noise is what diffusers' pipelines draw from a CPU generator with the same seed."""
+        sampler = self.sampler
+        family = sampler.source.family
+        device = hardware.device_type()
+        generator = torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
+        latents = torch.randn(sampler.latent_shape, generator=generator).to(device)
+        scheduler = sampler.scheduler
+        steps = family.timestep_options(scheduler, sampler.options.steps or 1, family.tokens(latents.shape))
+        scheduler.set_timesteps(**steps, device=device)
+        scheduler.set_begin_index(0)
+        embedded = sampler.options.embedded_guidance or family.embedded_guidance
+
+        def velocity_for(caption: Caption, latents: Tensor, timestep: Tensor) -> Tensor:
+            clip = Clip(latents, family.completed(caption), conditions=self.conditions)
+            return predict(clip, timestep.float(), embedded)
+
+        timesteps = scheduler.timesteps
+        for timestep in with_progress(timesteps, "Sampling", len(timesteps)) if show_progress else timesteps:
+            velocity = velocity_for(self.caption, latents, timestep)
+            scale = sampler.guidance_at(float(timestep))
+            if scale > 1:
+                velocity = family.guided(velocity, velocity_for(self.negative, latents, timestep), scale)
+            latents = scheduler.step(velocity[None], timestep, latents[None]).prev_sample[0]
+        return self.conditions.with_first_frame(latents)
+
+
+def in_diffusers(source: PipelineSource, dtype: torch.dtype) -> Predict:
+    """Through the source's weights in diffusers' own model, which needs no process group.
+
+    An expert is loaded when its timesteps come, in place of the one before.
+    """
+    family = source.family
+    device = torch.device(hardware.device_type())
+    loaded: dict[Expert, Any] = {}
+
+    @torch.no_grad()
+    def predict(clip: Clip, timestep: Tensor, guidance: float) -> Tensor:
+        expert = expert_at(source.experts, float(timestep))
+        if expert not in loaded:
+            loaded.clear()
+            source.check_weights([expert])
+            loaded[expert] = empty_transformer(family, dtype, device).eval()
+            for name, parameter in loaded[expert].named_parameters():
+                parameter.copy_(source.weights(expert).tensor(name))
+        inputs = Inputs.of(clip, timestep, guidance, source.text_length, dtype, device)
+        return family.velocity(loaded[expert], inputs).float()
 
     return predict
 
@@ -120,16 +204,27 @@ def write_samples(source: PipelineSource, defaults: SampleConfig, requests: Sequ
     paths = [check_destination(request.out, formats) for request in requests]
     if any(request.temperature or request.max_new_tokens != Request.max_new_tokens for request in requests):
         raise ConfigError("--temperature and --max-new-tokens are for text. Use steps=N and guidance=SCALE.")
-    samplers = [Sampler.of(source, SampleConfig(**request.options).over(defaults)) for request in requests]
-    for path, sampler in zip(paths, samplers, strict=True):
+    samplers = []
+    for path, request in zip(paths, requests, strict=True):
+        problem = source.kind.picture_problem(len(request.images))
+        if problem:
+            raise ConfigError(f"--image was given {len(request.images)} times, and {problem}.")
+        sampler = Sampler.of(source, SampleConfig(**request.options).over(defaults), pictures=request.images)
         check_strip(path, (sampler.options.width or 0) * (sampler.options.frames or 0))
+        samplers.append(sampler)
+    source.check_weights(source.experts)
     texts = list(dict.fromkeys([*(r.prompt for r in requests), *(sampler.negative_prompt for sampler in samplers)]))
     captions = dict(zip(texts, source.captions.prompts(texts), strict=True))
+    prompts = [
+        Prompt(
+            sampler, request.prompt, captions[request.prompt], captions[sampler.negative_prompt], sampler.conditions()
+        )
+        for request, sampler in zip(requests, samplers, strict=True)
+    ]
+    source.release_encoders()
 
-    predict, clips = in_diffusers(source, source.dtype), []
-    for request, sampler in zip(requests, samplers, strict=True):
-        caption, negative = captions[request.prompt], captions[sampler.negative_prompt]
-        clips.append(sampler.denoise(predict, caption, negative, request.seed, show_progress=True))
+    predict = in_diffusers(source, source.dtype)
+    clips = [prompt.denoise(predict, r.seed, show_progress=True) for prompt, r in zip(prompts, requests, strict=True)]
     del predict
     for latents, sampler, path in zip(clips, samplers, paths, strict=True):
         if not latents.isfinite().all():

@@ -1,4 +1,4 @@
-"""Flow matching on latent shards, for Wan and FLUX.
+"""Flow matching on latent shards, for every family of diffusion models.
 
 Modules that need megatron-core are imported where they are used, so that preparing, checking and
 sampling do not wait for it.
@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import shutil
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -35,57 +36,66 @@ from bridge.diffusion.config import (
 )
 from bridge.diffusion.data.examples import Caption, Clip, Example, draw_example
 from bridge.diffusion.data.index import LatentIndex
-from bridge.diffusion.data.packing import as_sample, pack_samples, padded, padding_multiple
+from bridge.diffusion.data.packing import padded, padding_multiple
 from bridge.diffusion.data.prepare import prepare
-from bridge.diffusion.flow import Flow, configured
+from bridge.diffusion.experts import expert_at
+from bridge.diffusion.flow import TIMESTEPS, Flow, configured
+from bridge.diffusion.models.as_is import AsIsSpec
 from bridge.diffusion.models.family import Family
 from bridge.diffusion.models.flux import Flux
+from bridge.diffusion.models.mapped import FluxSpec, WanSpec
 from bridge.diffusion.models.spec import DenoiserSpec
-from bridge.diffusion.models.wan import Wan
+from bridge.diffusion.models.wan import Wan, WanImageToVideo
 from bridge.diffusion.source import PipelineSource
 from bridge.errors import ConfigError
 from bridge.nn.seeding import generator_for
 from bridge.settings import user_path
 from bridge.training.config import ParallelConfig, Precision
+from bridge.training.console import say
 from bridge.training.runtime import hardware
 from bridge.training.sampling import Request
-from bridge.training.task import Batch, LossFunction, summed_loss_function
+from bridge.training.task import Batch, LossFunction, ModelSummary, summed_loss_function
 
 if TYPE_CHECKING:
-    from bridge.diffusion.models.pack import Pack
     from bridge.training.callbacks import Callback
     from bridge.training.checkpoint.reader import Checkpoint
     from bridge.training.runtime.distributed import Runtime
     from bridge.training.state import GlobalState
 
+_MAPPED: dict[type[Family], type[DenoiserSpec]] = {Wan: WanSpec, Flux: FluxSpec}
 _VALIDATION_ROWS_PER_RANK = 8
 _KEYS_OF_SHARDS = (
     *(f"data.{key}" for key in (*PREPARING_KEYS, "train", "validation", "max_length", "overlong", "max_bad_rows")),
-    *(f"model.{key}" for key in ("source", "revision", "vae", "text_encoder", "text_length", "precision")),
+    *(f"model.{key}" for key in ("source", "pipeline", "revision", "vae", "text_encoder", "text_length", "precision")),
 )
 
 
 def _described(clip: Clip) -> report.Example:
     parts = [(f"{clip.metadata.get('caption', '')} ", False), (f"latents of {list(clip.latents.shape)}", True)]
+    parts += [(f", given {list(reference.shape)}", False) for reference in clip.conditions.references]
     return report.Example(clip.origin, parts)
 
 
 class DiffusionTask(ModelTask):
-    kind: ClassVar[type[Family]]
-    accepts, sampling_options = frozenset({"out"}), SampleConfig
+    usual_kind: ClassVar[type[Family] | None] = None
+    """The family of a new model. Otherwise the source says which it is."""
+    accepts = frozenset({"out", "images"})
+    sampling_options = SampleConfig
     config: DiffusionConfig
 
     @cached_property
     def source(self) -> PipelineSource:
-        return PipelineSource(self.config.model, self.kind)
+        return PipelineSource(self.config.model, self.usual_kind)
 
     @cached_property
     def adapters(self) -> AdapterPlan | None:
-        return plan_lora(self.config.lora)
+        return plan_lora(self.config.lora, self.source)
 
     @cached_property
     def flow(self) -> Flow:
-        return configured(self.config.flow, self.kind.preset)
+        flow = configured(self.config.flow, self.source.kind.preset)
+        first, *others = self.source.trained_experts
+        return flow if others else replace(flow, timesteps=first.timesteps)
 
     @cached_property
     def dataset(self) -> Splits[Clip]:
@@ -94,10 +104,6 @@ class DiffusionTask(ModelTask):
     def _open_data(self, enforce_budget: bool) -> Splits[Clip]:
         data = self.config.data
         return Splits(data, self.config.train.seed, partial(LatentIndex, self.source, data), enforce_budget)
-
-    @cached_property
-    def sampler(self) -> sampling.Sampler:
-        return sampling.Sampler.of(self.source, self.config.sample.over(self._usual_sample))
 
     @cached_property
     def _usual_sample(self) -> SampleConfig:
@@ -115,14 +121,49 @@ class DiffusionTask(ModelTask):
     @cached_property
     def _captions(self) -> dict[str, Caption]:
         """The few that are in no shard: the empty one that dropout leaves, and those of the previews."""
-        previews = self.config.train.preview
-        texts = [""] * bool(self.config.flow.caption_dropout) + (previews and [*previews, self.sampler.negative_prompt])
+        config = self.config
+        texts = []
+        if config.flow.caption_dropout:
+            texts.append("")
+        if config.train.preview:
+            texts += [*config.train.preview, self._sampler().negative_prompt]
         encoded = self.source.captions.cached_prompts(texts)
         return dict(zip(texts, map(self.source.family.completed, encoded), strict=True))
 
+    def _sampler(self, pictures: Sequence[Path] = ()) -> sampling.Sampler:
+        return sampling.Sampler.of(self.source, self.config.sample, self._usual_sample, pictures)
+
+    @property
+    def _preview_pictures(self) -> list[list[Path]]:
+        """Those of each prompt."""
+        train = self.config.train
+        entries = [
+            [Path(entry)] if isinstance(entry, str) else list(map(Path, entry)) for entry in train.preview_images
+        ]
+        return entries if len(entries) > 1 else (entries or [[]]) * len(train.preview)
+
+    @cached_property
+    def _previews(self) -> list[sampling.Prompt]:
+        captions = self._captions
+        prompts = []
+        for text, pictures in zip(self.config.train.preview, self._preview_pictures, strict=True):
+            sampler = self._sampler(pictures)
+            negative = captions[sampler.negative_prompt]
+            prompts.append(sampling.Prompt(sampler, text, captions[text], negative, sampler.conditions()))
+        self.source.release_encoders()
+        return prompts
+
     @property
     def _guidance(self) -> float:
-        return self.config.flow.embedded_guidance or sampling.EMBEDDED_GUIDANCE
+        return self.config.flow.embedded_guidance or self.source.kind.embedded_guidance
+
+    @property
+    def _first_frames(self) -> float:
+        """The share of videos that start from their own first frame."""
+        if self.config.flow.first_frames is not None:
+            return self.config.flow.first_frames
+        is_image_to_video = self.source.index.get("_class_name") == WanImageToVideo.pipeline_class
+        return float(self.source.kind.keeps_first_frame and is_image_to_video)
 
     @property
     def rows_per_epoch(self) -> int:
@@ -130,30 +171,49 @@ class DiffusionTask(ModelTask):
 
     @cached_property
     def spec(self) -> DenoiserSpec:
-        return DenoiserSpec(self.source, self.adapters)
+        """Megatron's layers exist for one transformer of Wan or FLUX.1 that is given only text."""
+        source = self.source
+        route = _MAPPED.get(source.kind, AsIsSpec) if len(source.experts) == 1 else AsIsSpec
+        return route(source, self.adapters)
+
+    def summary(self) -> ModelSummary:
+        return replace(super().summary(), can_compile=True)
 
     def layout_problem(self, parallel: ParallelConfig) -> str | None:
-        return self.source.family.layout_problem(parallel)
+        return self.spec.layout_problem(parallel)
 
     def check_settings(self) -> list[str]:
         config = self.config
+        source = self.source
         notices = super().check_settings()
-        if config.flow.embedded_guidance and not self.source.family.takes_guidance:
+        if config.flow.embedded_guidance and not source.family.takes_guidance:
             raise ConfigError("flow.embedded_guidance is for FLUX-dev, and this model has no such input. Unset it.")
-        side = self.source.pixels_per_patch
-        smallest_sample = config.sample.over(SampleConfig(frames=1, height=side, width=side))
-        _ = self.flow, sampling.Sampler.of(self.source, smallest_sample)  # each refuses settings that cannot work
+        if config.flow.first_frames is not None and not source.kind.keeps_first_frame:
+            raise ConfigError(f"flow.first_frames is for Wan 2.2 5B, and this is {source.kind.name}. Unset it.")
+        if config.model.expert and config.model.init == "random":
+            raise ConfigError("model.expert would leave a new model without its other expert. Unset one of them.")
+        for pictures in self._preview_pictures:
+            problem = source.kind.picture_problem(len(pictures))
+            if problem:
+                raise ConfigError(f"train.preview_images gives a prompt {len(pictures)} pictures, and {problem}.")
+        # These two refuse settings that cannot work.
+        self.flow.draw(torch.Generator().manual_seed(0))
+        side = source.pixels_per_patch
+        sampling.Sampler.of(source, config.sample, SampleConfig(frames=1, height=side, width=side))
         if unused := config.data.model_dump(include=set(PREPARING_KEYS), exclude_defaults=True):
             notices.append(
                 f"data.{', data.'.join(unused)}: only `bridge prepare` reads this; shards are used as they are"
             )
+        if source.single_file and source.single_file.holds_other_parts:
+            notices.append("model.source: only its transformer is read; the encoders are those of model.pipeline")
         return notices
 
     def prepare(self) -> list[str]:
         notices = super().prepare()
-        _ = self.sampler, self._captions
+        source = self.source
+        _ = self._sampler(), self._previews
         if self.config.model.init == "source":
-            self.source.check_weights()
+            source.check_weights(source.experts if self.config.train.preview else source.trained_experts)
         return notices + self.dataset.notices()
 
     def identity(self) -> dict[str, Any]:
@@ -165,13 +225,16 @@ class DiffusionTask(ModelTask):
         from bridge.diffusion.previews import Previews
 
         train = self.config.train
-        return [Previews(self.sampler, train.preview, self._captions, train.preview_every)] if train.preview else []
+        return [Previews(self.spec, self._previews, train.preview_every)] if train.preview else []
+
+    def _generator(self, position: int, is_training: bool) -> torch.Generator:
+        """A row's draws follow from its position in the stream. Validation's are the same in every run and step."""
+        return generator_for(self.config.train.seed if is_training else "validation", "flow", position)
 
     def _example(self, clip: Clip, position: int, is_training: bool) -> Example:
-        """Its draws follow from its position in the stream. Validation's are the same in every run and step."""
-        generator = generator_for(self.config.train.seed if is_training else "validation", "flow", position)
+        generator = self._generator(position, is_training)
         dropout = self.config.flow.caption_dropout * is_training
-        return draw_example(clip, self.flow, generator, dropout, self._captions.get(""))
+        return draw_example(clip, self.flow, generator, dropout, self._captions.get(""), self._first_frames)
 
     def examples(self, step: int) -> list[Example]:
         """All of a step's rows with their noise, whichever ranks they go to."""
@@ -189,30 +252,39 @@ class DiffusionTask(ModelTask):
             for start in range(0, len(stream), size):
                 yield self._batch(stream.take(start, min(size, len(stream) - start)), start, runtime, is_training=False)
 
+    @property
+    def _capacity(self) -> int:
+        """The tokens in a pack. Zero gives each clip a micro-batch of its own."""
+        return hardware.micro_batch_tokens(self.config) if self.config.data.pack and self.spec.is_packed else 0
+
+    def _by_expert(self, count: int, start: int, is_training: bool) -> list[list[int]]:
+        """Groups a batch's rows, so that the ranks are in the same expert at the same time."""
+        experts = self.source.trained_experts
+        levels = [self.flow.draw(self._generator(start + place, is_training)) for place in range(count)]
+        chosen = [expert_at(experts, float(level * TIMESTEPS)) for level in levels]
+        groups = [[place for place in range(count) if chosen[place] == expert] for expert in experts]
+        return [group for group in groups if group]
+
     def _batch(self, rows: Rows[Clip], start: int, runtime: Runtime, is_training: bool) -> Batch:
-        from bridge.diffusion.models.pack import Pack
-
-        groups, family, lengths = runtime.groups, self.source.family, rows.column("length").tolist()
+        groups = runtime.groups
+        lengths = rows.column("length").tolist()
         multiple = padding_multiple(groups.tp.size(), groups.cp.size())
-        capacity = hardware.micro_batch_tokens(self.config) if self.config.data.pack else 0
-        packs, origins = [], []
-        for places in plan_packs([padded(n, multiple) for n in lengths], capacity, groups.dp.size())[groups.dp.rank()]:
-            examples = [self._example(rows[place], start + place, is_training) for place in places]
-            origins.append([example.clip.origin for example in examples])
-            samples = [as_sample(e, family, self.source.text_length, multiple) for e in examples or [self._filler()]]
-            packs.append(Pack.of(pack_samples(samples), self._guidance, groups.cp.rank(), groups.cp.size()))
-        tokens = rows.column("labels").tolist()
-        flops = self.spec.flops(tokens)
-        return Batch(packs, sum(tokens), sum(tokens), flops, origins)
-
-    def _filler(self) -> Example:
-        family = self.source.family
-        latents = torch.zeros(family.channels, *family.patch)
-        caption = family.completed(Caption(torch.zeros(self.source.text_length, family.text_width)))
-        return Example(Clip(latents, caption), torch.zeros(()), latents, weight=0.0)
+        micro_batches = []
+        origins = []
+        for places in self._by_expert(len(rows), start, is_training):
+            plan = plan_packs([padded(lengths[place], multiple) for place in places], self._capacity, groups.dp.size())
+            for pack in plan[groups.dp.rank()]:
+                examples = [self._example(rows[places[n]], start + places[n], is_training) for n in pack]
+                origins.append([example.clip.origin for example in examples])
+                if not examples:  # a rank without rows keeps in step with the others, on one that counts for nothing
+                    shortest = min(places, key=lengths.__getitem__)
+                    examples = [replace(self._example(rows[shortest], start + shortest, is_training), weight=0.0)]
+                micro_batches.append(self.spec.micro_batch(examples, self._guidance, runtime))
+        tokens = sum(rows.column("labels").tolist())
+        return Batch(micro_batches, tokens, tokens, self.spec.flops(lengths), origins)
 
     def forward_step(
-        self, state: GlobalState, data_iterator: Iterator[Pack], model: nn.Module
+        self, state: GlobalState, data_iterator: Iterator[Any], model: nn.Module
     ) -> tuple[Tensor, LossFunction]:
         pack = next(data_iterator).to(state.runtime.device)
         errors = F.mse_loss(model(pack).float(), pack.target, reduction="none").mean(1)
@@ -226,7 +298,9 @@ class DiffusionTask(ModelTask):
     ) -> None:
         plan, source = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout), self.source
         if adapter and plan:
-            export_lora(checkpoint, plan, output)
+            export_lora({name: checkpoint.weight(name) for name in checkpoint.weights}, plan, source, output)
+            if plan.dora:
+                say("Note: a DoRA adapter is written for diffusers only, and not for ComfyUI")
             return
         needed = source.frozen_identity() | (source.identity() if plan else {})
         checkpoint.require_same(needed, "An export needs the model's parts as they were in training.")
@@ -236,7 +310,7 @@ class DiffusionTask(ModelTask):
         exporting.export_pipeline(checkpoint, source, plan, dtype, output, link=self.export_is_temporary)
 
     def _source_at(self, export: Path | None) -> PipelineSource:
-        return self.source if export is None else PipelineSource(DiffusionModelConfig(source=str(export)), self.kind)
+        return self.source if export is None else PipelineSource(DiffusionModelConfig(source=str(export)))
 
     def generate(self, model: Path | None, requests: list[Request]) -> list[str]:
         return sampling.write_samples(self._source_at(model), self.config.sample, requests)
@@ -256,9 +330,11 @@ class DiffusionTask(ModelTask):
         predict, family = sampling.in_diffusers(self._source_at(model), torch.float32), self.source.family
         total = count = 0.0
         for example in self.examples(step):
-            output = predict(example.clip.latents, example.timestep, example.clip.caption, self._guidance)
-            share = 1 if family.averages_per_image else family.tokens(output.shape)
-            total += share * example.weight * F.mse_loss(output.cpu(), example.target).item()
+            errors = (predict(example.clip, example.timestep, self._guidance).cpu() - example.target).square()
+            if example.clip.conditions.first_frame is not None:
+                errors = errors[:, 1:]
+            share = 1 if family.averages_per_image else family.tokens(errors.shape)
+            total += share * example.weight * errors.mean().item()
             count += share
         return total / count
 
@@ -266,13 +342,12 @@ class DiffusionTask(ModelTask):
         dataset = self._open_data(enforce_budget=False)
         first = dataset.train.take(0, min(samples, len(dataset.train)))
         shown = [_described(first[place]) for place in range(len(first))]
-        capacity = hardware.micro_batch_tokens(self.config)
-        return report.summarise(dataset, self.config.train.batch_size, capacity, data_ranks, shown)
+        return report.summarise(dataset, self.config.train.batch_size, self._capacity, data_ranks, shown)
 
 
 class WanTask(DiffusionTask):
-    kind = Wan
+    usual_kind = Wan
 
 
 class FluxTask(DiffusionTask):
-    kind = Flux
+    usual_kind = Flux

@@ -112,16 +112,45 @@ def flux_pipeline() -> Any:
     )
 
 
-def tiny_files(task: str) -> Path:
+def language_settings(layers: int, width: int) -> dict[str, Any]:
+    """For a decoder that encodes text, with room for the bytes and a few special tokens."""
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    tokens = {"vocab_size": 272, "bos_token_id": 256, "eos_token_id": 257}
+    return {"hidden_size": width, "intermediate_size": 8, "num_hidden_layers": layers, **heads, **tokens}
+
+
+def qwen_image_pipeline() -> Any:
+    import diffusers
+    import transformers
+
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e6}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": _TEXT_WIDTH}
+    text = language_settings(1, _TEXT_WIDTH) | {"rope_parameters": rope}
+    encoder = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision)
+    shape = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 16, "axes_dims_rope": (4, 6, 6)}
+    shifts = {"max_shift": 0.9, "max_image_seq_len": 8192, "shift_terminal": 0.02}
+    transformer = roughened(partial(diffusers.QwenImageTransformer2DModel, **shape, joint_attention_dim=_TEXT_WIDTH))
+    transformer.register_to_config(pooled_projection_dim=768)  # the release has it, and diffusers ignores it
+    return diffusers.QwenImagePipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, **shifts),
+        roughened(partial(diffusers.AutoencoderKLQwenImage, base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)),
+        roughened(partial(transformers.Qwen2_5_VLForConditionalGeneration, encoder)),
+        byte_tokenizer(),
+        transformer,
+    )
+
+
+def tiny_files(name: str) -> Path:
     """A folder in the cache with a `model`, its `clips` and their `shards`."""
 
     def write(folder: Path) -> None:
         from bridge.diffusion.config import DiffusionConfig
         from bridge.training.task import create_task
 
-        (wan_pipeline if task == "wan" else flux_pipeline)().save_pretrained(folder / "model")
-        sizes = [(width, height, frames if task == "wan" else 1) for width, height, frames in _SIZES]
+        pipeline = {"wan": wan_pipeline, "flux": flux_pipeline, "qwen-image": qwen_image_pipeline}[name]()
+        pipeline.save_pretrained(folder / "model")
+        sizes = [(width, height, frames if name == "wan" else 1) for width, height, frames in _SIZES]
         paths = {"model": {"source": folder / "model"}, "data": {"train": write_clips(folder / "clips", sizes * 2)}}
-        create_task(DiffusionConfig.model_validate({"task": task, **paths})).write_shards(folder / "shards", None, ())
+        create_task(DiffusionConfig.model_validate(paths)).write_shards(folder / "shards", None, ())
 
-    return cached_folder(f"{task}-tiny-1", write)
+    return cached_folder(f"{name}-tiny-1", write)

@@ -7,7 +7,7 @@ from typing import Any
 # So that a missing recipe or task can be answered with the package to install.
 PACKAGES = {
     **dict.fromkeys(("omni", "vlm"), "bridge-omni"),
-    **dict.fromkeys(("wan", "flux"), "bridge-diffusion"),
+    **dict.fromkeys(("wan", "flux", "diffusion"), "bridge-diffusion"),
     "bagel": "bridge-bagel",
     **dict.fromkeys(("oumi", "oumi-dpo", "oumi-vlm", "oumi-custom"), "bridge-builders"),
 }

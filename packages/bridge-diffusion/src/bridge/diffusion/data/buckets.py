@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from bridge.data import media
@@ -33,6 +34,33 @@ class Cut:
         return len(self.frames or [0])
 
 
+def covering(own: tuple[int, int], size: tuple[int, int]) -> Cut:
+    """Scales a picture of its `own` size until it covers `size`."""
+    width, height = own
+    scale = max(size[0] / width, size[1] / height)
+    scaled = max(round(width * scale), size[0]), max(round(height * scale), size[1])
+    if math.prod(scaled) > media.MAX_PIXELS:
+        raise BadRowError(f"is {width:,} x {height:,} pixels, too narrow for any bucket")
+    return Cut(*size, scaled)
+
+
+def _frames_by_time(video: media.VideoInfo, most_fps: float | None) -> tuple[NDArray[np.intp], float]:
+    """The numbers of evenly spaced frames, and their rate. Only a video of varying rate can have one repeated."""
+    times = np.array(video.times)
+    frame_seconds = 1 / video.fps
+    is_steady = np.abs(times - frame_seconds * np.arange(len(times))).max() < frame_seconds / 2
+    usual_seconds = frame_seconds if is_steady else float(np.median(np.diff(times))) or frame_seconds
+    fps = 1 / usual_seconds
+    if most_fps and fps > most_fps * _SAME_RATE:
+        fps = most_fps
+    elif is_steady:
+        return np.arange(len(times)), video.fps
+    seconds = min(times[-1] + usual_seconds / 2, media.MAX_VIDEO_FRAMES / fps)
+    ticks = np.arange(0, seconds, 1 / fps)
+    # The frame that is on screen half a frame after each tick, which at a steady rate is the nearest.
+    return np.searchsorted(times, ticks + usual_seconds / 2) - 1, fps
+
+
 @dataclass(frozen=True)
 class Buckets:
     resolution: int
@@ -56,12 +84,7 @@ class Buckets:
         return cut.width * cut.height // self.multiple**2 * ((cut.frame_count - 1) // self.frame_stride + 1)
 
     def _cut(self, width: int, height: int) -> Cut:
-        size = self.size_for(width, height)
-        scale = max(size[0] / width, size[1] / height)
-        scaled = max(round(width * scale), size[0]), max(round(height * scale), size[1])
-        if math.prod(scaled) > media.MAX_PIXELS:
-            raise BadRowError(f"is {width:,} x {height:,} pixels, too narrow for any bucket")
-        return Cut(*size, scaled)
+        return covering((width, height), self.size_for(width, height))
 
     def cut_for(self, path: Path) -> Cut:
         if path.suffix.lower() not in media.VIDEO_SUFFIXES:
@@ -69,10 +92,7 @@ class Buckets:
         video = media.probe_video(path)
         if self.max_frames is None and video.frames > 1:
             raise BadRowError("is a video, and this model trains on images")
-        numbers, fps = np.arange(video.frames), video.fps
-        if self.fps and fps > self.fps * _SAME_RATE:  # the nearest frame to each tick; none is ever repeated
-            ticks = np.arange(0, video.times[-1] + 0.5 / fps, 1 / self.fps)
-            numbers, fps = np.unique(np.searchsorted(video.times, ticks + 0.5 / fps) - 1), self.fps
+        numbers, fps = _frames_by_time(video, self.fps)
         count = min(len(numbers), self.max_frames or 1)
         count -= (count - 1) % self.frame_stride
         kept = tuple(numbers[:count].tolist())

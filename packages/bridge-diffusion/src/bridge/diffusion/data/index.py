@@ -32,7 +32,7 @@ from bridge.diffusion.source import PipelineSource
 from bridge.errors import DataError
 
 # Part of the cache key: raise it with any change to what a sample becomes.
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 
 _ENTRY = np.dtype(
     [
@@ -40,6 +40,7 @@ _ENTRY = np.dtype(
         ("number", "<i4"),
         ("extents", "<i8", (len(FIELDS), 2)),
         ("labels", "<i4"),
+        ("length", "<i4"),
         ("shape", "<i4", (3,)),
         ("fps", "<f8"),
         ("checksum", "<u8"),
@@ -87,7 +88,14 @@ class LatentIndex:
     ) -> None:
         self._source, self._config, self._paths = source, config, list(map(_shard_path, parts))
         family = source.family
-        model = family.name, family.patch, family.pooled_width, source.text_length, source.frozen_identity()
+        model = (
+            family.name,
+            family.patch,
+            family.pooled_width,
+            family.image_width,
+            source.text_length,
+            source.frozen_identity(),
+        )
         described = [INDEX_VERSION, model, config.max_length, config.overlong, [[p.place, p.identity] for p in parts]]
         folder = folder_for("latents", described)
         self.findings = cached_index(folder, IndexFindings, lambda folder: self._write(folder, budget))
@@ -98,8 +106,6 @@ class LatentIndex:
 
     def column(self, name: str) -> NDArray[Any]:
         """`labels` (latent tokens), `length` in a pack, `shape` (without channels), or `fps` (0 if unknown)."""
-        if name == "length":  # FLUX takes the whole caption through every block
-            return self.entries["labels"] + (0 if self._source.family.masks_text else self._source.text_length)
         return self.entries[name]
 
     def __getitem__(self, row: int) -> Clip:
@@ -131,19 +137,51 @@ class LatentIndex:
         except DataError as error:
             raise DataError(f"{path}: {error}.") from None
 
-    def _fitted(self, clip: Clip) -> tuple[Clip, list[str]]:
-        """The clip as this model takes it, and what had to be done to it."""
-        family, length, caption, remarks = self._source.family, self._source.text_length, clip.caption, []
-        shape, text = self._check_channels(clip.latents).shape[1:], caption.text
+    def _check_conditions(self, clip: Clip) -> None:
+        family = self._source.family
+        references = clip.conditions.references
+        features = clip.conditions.image_features
+        problem = family.picture_problem(len(references))
+        if family.keeps_first_frame and references:
+            problem = f"{family.name} takes its first frame from the clip"
+        if problem:
+            raise BadRowError(f"has {len(references)} reference pictures, and {problem} (prepare it for this model)")
+        if (None if features is None else features.shape[1]) != family.image_width:
+            raise BadRowError("does not have the image features that this model takes (prepare it for this model)")
+        for reference in references:
+            self._check_latents(reference)
+            if family.makes_video and reference.shape != clip.latents.shape:
+                raise BadRowError(
+                    f"has a first frame encoded as {list(reference.shape)}, which is not the clip's shape"
+                )
+
+    def _check_latents(self, latents: Tensor) -> None:
+        family = self._source.family
+        shape = self._check_channels(latents).shape[1:]
         if any(size % patch for size, patch in zip(shape, family.patch, strict=True)):
             raise BadRowError(f"has latents of {list(shape)}, which do not divide into patches of {list(family.patch)}")
         if shape[0] > 1 and not family.makes_video:
             raise BadRowError("is a video, and this model trains on images")
+
+    def _length(self, clip: Clip) -> int:
+        """The tokens that go through every block. An image model's include its references and its caption."""
+        family = self._source.family
+        if family.makes_video:
+            return family.tokens(clip.latents.shape)
+        images = (clip.latents, *clip.conditions.references)
+        return sum(family.tokens(image.shape) for image in images) + len(clip.caption.text)
+
+    def _fitted(self, clip: Clip) -> tuple[Clip, list[str]]:
+        """The clip as this model takes it, and what had to be done to it."""
+        family, length, caption, remarks = self._source.family, self._source.text_length, clip.caption, []
+        self._check_latents(clip.latents)
+        self._check_conditions(clip)
+        text = caption.text
         if text.shape[1] != family.text_width:
             raise BadRowError(f"has text of {text.shape[1]} channels, and the model takes {family.text_width}")
         if caption.pooled is not None and len(caption.pooled) != family.pooled_width:
             raise BadRowError(f"has a pooled text of {len(caption.pooled)} channels, which the model does not take")
-        if family.pooled_width and caption.pooled is None and self._source.clip:
+        if family.pooled_width and caption.pooled is None and len(self._source.text_encoders) > 1:
             remarks.append("the pooled text is missing and was taken as zero")
         if family.masks_text:
             text = text[: max(text.any(dim=1).nonzero()[-1:, 0].tolist(), default=-1) + 1]
@@ -172,7 +210,12 @@ class LatentIndex:
         for remark in remarks:
             findings.remarks[remark] = findings.remarks.get(remark, 0) + 1
         fps = clip.metadata.get("fps")
-        return tokens, clip.latents.shape[1:], fps if isinstance(fps, int | float) and 0.1 <= fps <= 1000 else 0
+        return (
+            tokens,
+            self._length(clip),
+            clip.latents.shape[1:],
+            fps if isinstance(fps, int | float) and 0.1 <= fps <= 1000 else 0,
+        )
 
     def _write(self, folder: Path, budget: int | None) -> IndexFindings:
         findings, digest = IndexFindings(), hashlib.sha256()

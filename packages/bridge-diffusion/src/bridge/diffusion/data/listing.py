@@ -1,8 +1,11 @@
 """Finds clips and their captions: in a table, or in text files beside them."""
 
 import glob
+import json
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,22 @@ from bridge.settings import user_path
 
 FILE_COLUMNS = ("file", "file_name", "filename", "file_path", "path", "video", "video_path", "image", "image_path")
 CAPTION_COLUMNS = ("caption", "text", "prompt", "description")
+# These are read only for a model that edits. Elsewhere `source` is more often where a picture was found.
+TARGET_COLUMNS = ("target", "target_image", "edited_image", "output_image")
+INSTRUCTION_COLUMNS = ("instruction", "edit_prompt")
+REFERENCE_COLUMNS = (
+    "reference",
+    "references",
+    "source",
+    "sources",
+    "source_image",
+    "source_images",
+    "input_image",
+    "original_image",
+    "control_image",
+    "control_path",
+)
+TRIGGER_MARK = "[trigger]"
 MAX_CAPTION_LENGTH = 1 << 16
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 _SIDECAR_SUFFIXES = (".txt", ".TXT", ".caption")
@@ -30,6 +49,8 @@ class Listed:
     path: Path
     caption: str
     origin: str
+    references: tuple[Path, ...] = ()
+    has_own_caption: bool = True
 
 
 def _is_media(path: Path) -> bool:
@@ -48,17 +69,38 @@ def _checked(caption: Any) -> str:
     return caption.replace("\r\n", "\n").replace("\r", "\n").strip()
 
 
+def _with_trigger(caption: str, trigger: str | None) -> str:
+    if TRIGGER_MARK in caption:
+        if trigger is None:
+            raise BadRowError(f"has {TRIGGER_MARK} in its caption. Set data.trigger=WORD")
+        return caption.replace(TRIGGER_MARK, trigger)
+    if trigger is None or re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption):
+        return caption
+    return f"{trigger}, {caption}"
+
+
+def _listed(path: Path, caption: Any, origin: str, config: DiffusionDataConfig) -> Listed:
+    """With the default caption if it has none, and with the trigger word."""
+    is_missing = caption is None or (isinstance(caption, str) and not caption.strip())
+    if is_missing:
+        caption = config.caption or config.trigger
+    return Listed(path, _with_trigger(_checked(caption), config.trigger), origin, has_own_caption=not is_missing)
+
+
 def _sidecar(path: Path) -> Path | None:
     names = (path.with_name(stem + suffix) for stem in (path.name, path.stem) for suffix in _SIDECAR_SUFFIXES)
     return next((name for name in names if name.is_file()), None)
 
 
-def _beside(path: Path, options: ReadOptions) -> Listed:
-    if (sidecar := _sidecar(path)) is None:
-        raise BadRowError(f"has no caption. Write one in {path.with_suffix('.txt').name}")
+def _beside(path: Path, config: DiffusionDataConfig, options: ReadOptions) -> Listed:
+    sidecar = _sidecar(path)
+    if sidecar is None:
+        if not (config.caption or config.trigger):
+            raise BadRowError(f"has no caption. Write one in {path.with_suffix('.txt').name}, or set data.caption")
+        return _listed(path, None, str(path), config)
     try:
         chunks = text_chunks(sidecar, options)  # the first is already over the limit, if the file is
-        return Listed(path, _checked("".join(islice(chunks, 2))), str(path))
+        return _listed(path, "".join(islice(chunks, 2)), str(path), config)
     except (OSError, EOFError, UnicodeError, DataError) as error:
         raise BadRowError(f"has a caption that cannot be read: {error}") from None
 
@@ -72,7 +114,44 @@ def _column(row: dict[str, Any], key: str, named: str | None, usual: tuple[str, 
     return found[0]
 
 
-def _from_table(table: Path, config: DiffusionDataConfig, options: ReadOptions, findings: Findings) -> Iterator[Listed]:
+def _local_file(table: Path, cell: Any) -> Path:
+    if not isinstance(cell, str) or not cell.strip() or "://" in cell or not cell.isprintable():
+        raise BadRowError(f"has {str(cell)[:60]!r} where the path of a local file should be")
+    return table.parent / cell.strip().replace("\\", "/")
+
+
+def _take_references(row: dict[str, Any], table: Path, named: str | None) -> tuple[Path, ...]:
+    if named is None and row.keys().isdisjoint(REFERENCE_COLUMNS):
+        return ()
+    cell = row.pop(_column(row, "references", named, REFERENCE_COLUMNS))
+    if isinstance(cell, str) and cell.startswith("["):  # a list in a CSV file
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
+    cells = [] if cell in (None, "") else cell if isinstance(cell, list) else [cell]
+    return tuple(_local_file(table, cell) for cell in cells)
+
+
+def _from_row(row: dict[str, Any], table: Path, origin: str, config: DiffusionDataConfig, edits: bool) -> Listed:
+    """Takes the cells that it uses out of `row`."""
+    columns = config.columns
+    # Beside a target, a column such as `image` is the picture that it was made from.
+    has_target = edits and not row.keys().isdisjoint(TARGET_COLUMNS)
+    file_column = _column(row, "file", columns.file, TARGET_COLUMNS if has_target else FILE_COLUMNS)
+    caption_names = CAPTION_COLUMNS + INSTRUCTION_COLUMNS if edits else CAPTION_COLUMNS
+    has_default = bool(config.caption or config.trigger)
+    caption = None
+    if columns.caption or not has_default or not row.keys().isdisjoint(caption_names):
+        caption = row.pop(_column(row, "caption", columns.caption, caption_names))
+    path = _local_file(table, row.pop(file_column, None))
+    references = _take_references(row, table, columns.references) if edits else ()
+    if has_target and not references and "image" in row:
+        references = _take_references(row, table, "image")
+    return replace(_listed(path, caption, origin, config), references=references)
+
+
+def _from_table(
+    table: Path, config: DiffusionDataConfig, options: ReadOptions, edits: bool, findings: Findings
+) -> Iterator[Listed]:
     unused: dict[str, None] = {}
     for number, value in read_file(table, options):
         origin = origin_of(File(table).place, number)
@@ -81,13 +160,9 @@ def _from_table(table: Path, config: DiffusionDataConfig, options: ReadOptions, 
             if not isinstance(value, dict):
                 raise value if isinstance(value, BadRowError) else BadRowError("is not an object with named columns")
             row = {plain_name(name): cell for name, cell in value.items()}
-            file_column = _column(row, "file", config.columns.file, FILE_COLUMNS)
-            caption_column = _column(row, "caption", config.columns.caption, CAPTION_COLUMNS)
-            file, caption = row.pop(file_column), row.pop(caption_column, None)
-            if not isinstance(file, str) or not file.strip() or "://" in file or not file.isprintable():
-                raise BadRowError(f"has {str(file)[:60]!r} where the path of a local file should be")
+            listed = _from_row(row, table, origin, config, edits)
             unused |= dict.fromkeys(row)
-            yield Listed(table.parent / file.strip().replace("\\", "/"), _checked(caption), origin)
+            yield listed
         except BadRowError as error:
             findings.refuse(f"{origin}: {error}")
     if unused:
@@ -112,12 +187,44 @@ def _files(path: Path) -> list[Path]:
     return sorted(found)
 
 
-def list_clips(source: SourceConfig, config: DiffusionDataConfig, findings: Findings) -> list[Listed]:
-    """A folder's tables list its clips, if it has any. Rows that cannot be used go to `findings`."""
+def _paired(rows: list[Listed], root: Path, folder: Path, findings: Findings) -> Iterator[Listed]:
+    """Gives each row the picture that has the same place in `folder` as it has in `root`, whatever its format."""
+    if not folder.is_dir():
+        raise DataError(f"data.references: {folder} is not a folder.")
+    pictures: dict[Path, list[Path]] = {}
+    for file in filter(_is_media, _files(folder)):
+        pictures.setdefault(file.relative_to(folder).with_suffix(""), []).append(file)
+    for row in rows:
+        place = row.path.relative_to(root) if row.path.is_relative_to(root) else Path(row.path.name)
+        found = pictures.get(place.with_suffix(""), [])
+        if row.references:
+            findings.refuse(f"{row.origin}: names its own references, and data.references is set too")
+        elif len(found) != 1:
+            findings.refuse(f"{row.origin}: has {len(found)} pictures named {place.with_suffix('')} in {folder}")
+        else:
+            yield replace(row, references=tuple(found))
+
+
+def list_clips(source: SourceConfig, config: DiffusionDataConfig, edits: bool, findings: Findings) -> list[Listed]:
+    """A folder's tables list its clips, if it has any. Rows that cannot be used go to `findings`.
+
+    `edits` says that the model takes reference pictures.
+    """
     if source.weight or source.split or source.subset or "://" in source.path:
         raise ConfigError(f"{source.path}: give a local folder, glob or table, with no weight, split or subset.")
     files = _files(path := user_path(source.path))
-    known = frozenset([*FILE_COLUMNS, *CAPTION_COLUMNS, *map(plain_name, config.columns.named().values())])
+    references = user_path(config.references) if config.references else None
+    if references is not None:
+        files = [file for file in files if not file.resolve().is_relative_to(references.resolve())]
+    known = frozenset(
+        [
+            *FILE_COLUMNS,
+            *CAPTION_COLUMNS,
+            *TARGET_COLUMNS,
+            *INSTRUCTION_COLUMNS,
+            *map(plain_name, config.columns.named().values()),
+        ]
+    )
     options = ReadOptions(config.encoding, known, findings.notices.append)
     media = list(filter(_is_media, files))
     tables = [file for file in files if file.suffix.lower() in _TABLE_SUFFIXES]
@@ -127,8 +234,8 @@ def list_clips(source: SourceConfig, config: DiffusionDataConfig, findings: Find
         raise DataError(f"{path} holds no video, image or table of captions.")
 
     if tables and not (media and all(map(_sidecar, media))):
-        listed = [row for table in tables for row in _from_table(table, config, options, findings)]
-        used = {*tables, *(row.path for row in listed)}
+        listed = [row for table in tables for row in _from_table(table, config, options, edits, findings)]
+        used = {*tables, *(file for row in listed for file in (row.path, *row.references))}
         reason = f"not listed in {some_of(table.name for table in tables)}"
     else:
         if config.columns.named():
@@ -137,9 +244,11 @@ def list_clips(source: SourceConfig, config: DiffusionDataConfig, findings: Find
         for file in media:
             findings.rows += 1
             try:
-                listed.append(_beside(file, options))
+                listed.append(_beside(file, config, options))
             except BadRowError as error:
                 findings.refuse(f"{file}: {error}")
     if others := [file.name for file in files if file not in used]:
         findings.notices.append(f"{path}: not read, being {reason}: {some_of(others)}")
-    return listed
+    if references is None:
+        return listed
+    return list(_paired(listed, path if path.is_dir() else path.parent, references, findings))

@@ -19,7 +19,7 @@ from bridge.data.rows import BadRowError
 from bridge.data.scan import Findings, worker_count
 from bridge.diffusion.config import DiffusionDataConfig
 from bridge.diffusion.data.buckets import DEFAULT_FRAMES, Buckets, Cut, read_pixels
-from bridge.diffusion.data.examples import Clip
+from bridge.diffusion.data.examples import Clip, Conditions
 from bridge.diffusion.data.listing import Listed, list_clips
 from bridge.diffusion.data.shards import LATENT_FORMAT, check_values, write_members
 from bridge.diffusion.data.staging import Staging
@@ -36,7 +36,20 @@ _NAMED_BAD_ROWS = 20
 class _Job:
     key: str
     row: Listed
-    cut: Cut
+    cuts: list[Cut]
+    """Of the clip, and then of each reference."""
+
+    @property
+    def cut(self) -> Cut:
+        return self.cuts[0]
+
+
+def _files_of(row: Listed) -> list[Path]:
+    return [row.path, *row.references]
+
+
+def _read(job: _Job) -> list[Tensor]:
+    return list(map(read_pixels, _files_of(job.row), job.cuts))
 
 
 class _Preparation:
@@ -45,6 +58,10 @@ class _Preparation:
         kind, stride = source.kind, source.autoencoder.frame_stride
         if not kind.makes_video and (config.frames or config.fps):
             raise ConfigError("data.frames and data.fps are for video, and this model trains on images.")
+        self.edits = kind.pictures[-1] > 0 and not kind.makes_video
+        self._needs_first_frame = kind.makes_video and 0 not in kind.pictures
+        if not self.edits and (config.references or config.columns.references):
+            raise ConfigError(f"Reference pictures are for a model that edits images, and this is {kind.name}.")
         if config.frames and (extra := (config.frames - 1) % stride):
             raise ConfigError(
                 f"data.frames must be 1 more than a multiple of {stride}, such as {config.frames - extra}."
@@ -65,11 +82,14 @@ class _Preparation:
                 f"data.max_bad_rows from {budget} to skip them." + "".join(f"\n  {line}" for line in named + rest)
             )
 
-    def _probe(self, row: Listed) -> Cut | BadRowError:
-        try:
-            return self.buckets.cut_for(row.path)
-        except BadRowError as error:
-            return error
+    def _probe(self, row: Listed) -> list[Cut] | BadRowError:
+        cuts = []
+        for path in _files_of(row):
+            try:
+                cuts.append(self.buckets.cut_for(path))
+            except BadRowError as error:
+                return BadRowError(f"has a reference, {path}, that {error}") if cuts else error
+        return cuts
 
     def _check_caption(self, caption: str) -> None:
         captions, remarks = self.source.captions, self._remarks
@@ -80,20 +100,32 @@ class _Preparation:
                     "(shorten it, or set data.overlong=truncate)"
                 )
             remarks[f"captions were cut to {captions.length} tokens"] += 1
-        remarks["captions have characters that the T5 does not know"] += captions.t5.tokenizer.unk_token_id in tokens
-        remarks["captions are longer than CLIP reads; the T5 reads them whole"] += captions.is_cut_by_clip(caption)
+        remarks.update(captions.remarks(caption))
 
-    def _key(self, row: Listed, cut: Cut) -> str:
-        captions, stat = self.source.captions, row.path.stat()
-        encoders = self.source.frozen_identity(), captions.length, str(captions.dtype)
-        described = LATENT_FORMAT, encoders, str(row.path.resolve()), stat.st_size, stat.st_mtime_ns, row.caption
-        digest = hashlib.sha256(json.dumps([described, vars(cut)]).encode()).hexdigest()[:24]
+    def _key(self, row: Listed, cuts: list[Cut]) -> str:
+        captions = self.source.captions
+        encoders = self.source.kind.name, self.source.frozen_identity(), captions.length, str(captions.dtype)
+        files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in _files_of(row)]
+        described = LATENT_FORMAT, encoders, files, row.caption, list(map(vars, cuts))
+        digest = hashlib.sha256(json.dumps(described).encode()).hexdigest()[:24]
         self._occurrences[digest] += 1  # a table may list a row twice
         return f"{digest}-{self._occurrences[digest]}"
 
-    def _job(self, row: Listed, cut: Cut | BadRowError) -> _Job:
-        if isinstance(cut, BadRowError):
-            raise cut
+    def _check_pictures(self, row: Listed, cut: Cut) -> None:
+        if self._needs_first_frame and cut.frame_count == 1:
+            raise BadRowError("has a single frame, so a model that is given the first has nothing to learn from it")
+        problem = self.source.kind.picture_problem(len(row.references)) if self.edits else None
+        if problem:
+            raise BadRowError(
+                f"has {len(row.references)} reference pictures, and {problem} (name them in a column called source, "
+                "or set data.references=FOLDER)"
+            )
+
+    def _job(self, row: Listed, cuts: list[Cut] | BadRowError) -> _Job:
+        if isinstance(cuts, BadRowError):
+            raise cuts
+        cut = cuts[0]
+        self._check_pictures(row, cut)
         if (tokens := self.buckets.tokens(cut)) > self.config.max_length:
             raise BadRowError(
                 f"would have {tokens:,} tokens, more than data.max_length={self.config.max_length} "
@@ -104,7 +136,9 @@ class _Preparation:
         is_slow = bool(cut.fps and self.config.fps and cut.fps < 0.99 * self.config.fps)
         self._remarks["clips are slower than data.fps, and keep their own rate"] += is_slow
         self._remarks["clips were cropped to fit a bucket"] += cut.scaled != (cut.width, cut.height)
-        return _Job(self._key(row, cut), row, cut)
+        self._remarks["clips have no caption of their own, and got the default one"] += not row.has_own_caption
+        self._remarks["images have reference pictures"] += bool(row.references)
+        return _Job(self._key(row, cuts), row, cuts)
 
     def plan(self, rows: list[Listed]) -> list[_Job]:
         jobs = []
@@ -117,11 +151,14 @@ class _Preparation:
                     self.findings.refuse(f"{row.origin}: {error}")
         return jobs
 
-    def _encode(self, job: _Job, pixels: Tensor) -> Clip:
+    def _encode(self, job: _Job, files: list[Tensor]) -> Clip:
         source, cut = self.source, job.cut
         metadata = {"file": job.row.path.name, "caption": job.row.caption, "width": cut.width, "height": cut.height}
         metadata |= {"frames": cut.frame_count, "fps": cut.fps, "encoders": source.frozen_identity()}
-        clip = Clip(source.autoencoder.encode_clip(pixels), source.captions(job.row.caption), metadata)
+        pixels, *references = files
+        pictures = [pixels[:, :1]] if self._needs_first_frame else references
+        conditions = source.family.condition(source, pictures, cut.frame_count) if pictures else Conditions()
+        clip = Clip(source.autoencoder.encode_clip(pixels), source.captions(job.row.caption), metadata, "", conditions)
         check_values(clip)
         return clip
 
@@ -129,9 +166,9 @@ class _Preparation:
         missing = [job for job in jobs if not staging.has(job.key)]
         self._remarks["clips were already encoded by an earlier, unfinished run"] += len(jobs) - len(missing)
         with ThreadPoolExecutor(1) as pool:
-            reads = (pool.submit(read_pixels, job.row.path, job.cut) for job in missing)
+            reads = (pool.submit(_read, job) for job in missing)
             # The next clip is decoded while this one is encoded.
-            ahead: Iterator[Future[Tensor] | None] = (read for read, _ in pairwise(chain(reads, [None])))
+            ahead: Iterator[Future[list[Tensor]] | None] = (read for read, _ in pairwise(chain(reads, [None])))
             for job in with_progress(jobs, "Encoding", len(jobs)):
                 try:
                     if not staging.has(job.key) and (read := next(ahead)):
@@ -158,7 +195,8 @@ def prepare(source: PipelineSource, config: DiffusionDataConfig, output: Path, r
     work, splits = _Preparation(source, config), {}
     for split, sources in (("train", config.train), ("val", config.validation)):
         if sources:
-            splits[split] = work.plan([row for s in as_list(sources) for row in list_clips(s, config, work.findings)])
+            listings = [list_clips(entry, config, work.edits, work.findings) for entry in as_list(sources)]
+            splits[split] = work.plan(list(chain(*listings)))
     work.check_budget()
 
     if hardware.device_type() == "cpu":

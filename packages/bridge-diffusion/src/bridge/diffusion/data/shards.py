@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from bridge.data.rows import BadRowError
-from bridge.diffusion.data.examples import Caption, Clip
+from bridge.diffusion.data.examples import Caption, Clip, Conditions
 from bridge.diffusion.data.pickles import load_tensors
 from bridge.errors import DataError
 
@@ -20,13 +20,18 @@ MAX_MEMBER_BYTES = 1 << 30
 MAX_MAGNITUDE = 1000
 
 
+def _tensors(clip: Clip) -> dict[str, Tensor]:
+    """By their names in the safetensors member."""
+    conditions = clip.conditions
+    named = {"latents": clip.latents, **vars(clip.caption), "image_features": conditions.image_features}
+    named |= {f"reference.{number}": latents for number, latents in enumerate(conditions.references)}
+    return {name: tensor for name, tensor in named.items() if tensor is not None}
+
+
 def write_members(clip: Clip) -> dict[str, bytes]:
-    tensors = {"latents": clip.latents, **vars(clip.caption)}
     return {
         "json": json.dumps({"format": LATENT_FORMAT, **clip.metadata}).encode(),
-        "safetensors": safetensors.torch.save(
-            {name: t.cpu().contiguous() for name, t in tensors.items() if t is not None}
-        ),
+        "safetensors": safetensors.torch.save({name: t.cpu().contiguous() for name, t in _tensors(clip).items()}),
     }
 
 
@@ -48,16 +53,22 @@ def _floats(value: Any, what: str, *ranks: int) -> Tensor:
     raise BadRowError(f"has {found} as its {what}, not floating-point values with {ranks[0]} axes")
 
 
-def _own(members: Mapping[str, bytes], metadata: dict[str, Any]) -> tuple[Tensor, Any, Any]:
+def _own(members: Mapping[str, bytes], metadata: dict[str, Any]) -> dict[str, Tensor]:
     if (version := metadata.get("format")) != LATENT_FORMAT:
         if version is None:
             raise BadRowError("has no json member that states its format")
         raise DataError(f"its samples have format {version}, and this Bridge reads {LATENT_FORMAT}. Upgrade Bridge")
     try:
-        tensors = safetensors.torch.load(members["safetensors"])
+        return safetensors.torch.load(members["safetensors"])
     except (SafetensorError, KeyError, ValueError) as error:
         raise BadRowError(f"has a damaged safetensors member ({error})") from None
-    return _floats(tensors.get("latents"), "latents", 4), tensors.get("text"), tensors.get("pooled")
+
+
+def _conditions(tensors: Mapping[str, Tensor]) -> Conditions:
+    count = sum(name.startswith("reference.") for name in tensors)
+    references = tuple(_floats(tensors.get(f"reference.{n}"), f"reference {n}", 4).float() for n in range(count))
+    features = tensors.get("image_features")
+    return Conditions(references, None if features is None else _floats(features, "image features", 2).float())
 
 
 def _pickled(members: Mapping[str, bytes], standardise: Callable[[Tensor], Tensor]) -> tuple[Tensor, Any, Any]:
@@ -74,18 +85,24 @@ def _pickled(members: Mapping[str, bytes], standardise: Callable[[Tensor], Tenso
 def read_members(members: Mapping[str, bytes], standardise: Callable[[Tensor], Tensor], origin: str) -> Clip:
     """In fp32."""
     metadata = _metadata(members)
+    conditions = Conditions()
     if "safetensors" in members:
-        latents, text, pooled = _own(members, metadata)
+        tensors = _own(members, metadata)
+        latents = _floats(tensors.get("latents"), "latents", 4)
+        text = tensors.get("text")
+        pooled = tensors.get("pooled")
+        conditions = _conditions(tensors)
     elif "pth" in members and "pickle" in members:
         latents, text, pooled = _pickled(members, standardise)
     else:
         raise BadRowError("holds no latents: it needs a safetensors member, or a pth and a pickle member")
     pooled = None if pooled is None else _floats(pooled, "pooled text", 1).float()
-    return Clip(latents.float(), Caption(_floats(text, "text", 2).float(), pooled), metadata, origin)
+    return Clip(latents.float(), Caption(_floats(text, "text", 2).float(), pooled), metadata, origin, conditions)
 
 
 def check_values(clip: Clip) -> None:
-    if not all(torch.isfinite(t).all() for t in (clip.latents, *vars(clip.caption).values()) if t is not None):
+    if not all(torch.isfinite(t).all() for t in _tensors(clip).values()):
         raise BadRowError("holds NaN or infinite values")
-    if (largest := float(clip.latents.abs().max())) > MAX_MAGNITUDE:
+    largest = max(float(latents.abs().max()) for latents in (clip.latents, *clip.conditions.references))
+    if largest > MAX_MAGNITUDE:
         raise BadRowError(f"has a latent of magnitude {largest:,.0f}; above {MAX_MAGNITUDE:,} its encoding has failed")

@@ -1,22 +1,25 @@
-"""Describes Wan or FLUX. Tensors have diffusers' names."""
+"""What both routes of a diffusion model tell the assembly line. Tensors have diffusers' names, after their expert's."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bridge.assembly.adapters import AdapterPlan
-from bridge.assembly.memory import value_bytes
-from bridge.assembly.spec import ModelSpec, Network, Stack, repeated_blocks
+from bridge.assembly.spec import ModelSpec
+from bridge.diffusion.data.examples import Example
+from bridge.diffusion.experts import holder_of
 from bridge.diffusion.source import PipelineSource
+from bridge.errors import ConfigError
 from bridge.nn.pieces import Piece, Shape, Weights
 from bridge.nn.seeding import generator_for
-from bridge.training.config import ConfigContainer
+from bridge.training.config import ConfigContainer, ParallelConfig
 
 if TYPE_CHECKING:
     from bridge.training.runtime.distributed import Runtime
@@ -32,7 +35,9 @@ class NewWeights:
 
     def read(self, piece: Piece) -> Tensor:
         name, shape = piece.name, piece.full_shape
-        if name == "proj_out.weight" or name.endswith(("bias", *_MODULATIONS)):
+        if name.removeprefix("high_noise.").removeprefix("low_noise.") == "proj_out.weight" or name.endswith(
+            ("bias", *_MODULATIONS)
+        ):
             return torch.zeros(piece.shape)
         if len(shape) == 1:
             return torch.ones(piece.shape)
@@ -40,51 +45,60 @@ class NewWeights:
         return values[piece.box] / values[0].numel() ** 0.5
 
 
+class _ExpertWeights:
+    def __init__(self, source: PipelineSource) -> None:
+        self._source = source
+
+    def read(self, piece: Piece) -> Tensor:
+        expert = holder_of(self._source.experts, piece.name)
+        return self._source.weights(expert).read(replace(piece, name=piece.name.removeprefix(expert.prefix)))
+
+
 class DenoiserSpec(ModelSpec):
+    can_keep_attention = False
+
     def __init__(self, source: PipelineSource, adapters: AdapterPlan | None) -> None:
         super().__init__(adapters)
-        self._source = source
-        self._family = source.family
+        self.source = source
+        self.family = source.family
 
-    @property
+    @abstractmethod
+    def layout_problem(self, parallel: ParallelConfig) -> str | None: ...
+
+    @abstractmethod
+    def micro_batch(self, examples: Sequence[Example], guidance: float, runtime: Runtime) -> Any:
+        """What the network takes, with the `target`, `loss_weights` and `loss_count` of the tokens that it gives."""
+
+    @abstractmethod
+    def forward_flops(self, tokens: int) -> tuple[float, float]:
+        """Of one clip in the blocks: products with weights, and attention."""
+
+    def _of_each_expert(self, shapes: dict[str, Shape]) -> dict[str, Shape]:
+        return {expert.prefix + name: shape for expert in self.source.trained_experts for name, shape in shapes.items()}
+
+    @cached_property
     def shapes(self) -> dict[str, Shape]:
-        return self._family.shapes
+        return self._of_each_expert(self.family.shapes)
 
     @cached_property
     def linear_layers(self) -> dict[str, Shape]:
-        matrices = {name: shape for name, shape in self.shapes.items() if len(shape) == 2}
-        plain = self._family.layers_without_adapters
-        return {name.removesuffix(".weight"): shape for name, shape in matrices.items() if not name.startswith(plain)}
+        plain = self.family.layers_without_adapters
+        modules = self.family.skeleton.named_modules()
+        layers = {name: module for name, module in modules if type(module) is nn.Linear and not name.startswith(plain)}
+        return self._of_each_expert({name: tuple(layer.weight.shape) for name, layer in layers.items()})
 
     def part_of(self, name: str) -> str:
-        return "transformer"
-
-    def construct(self, config: ConfigContainer, runtime: Runtime) -> Network:
-        from bridge.diffusion.models.flux_network import FluxNetwork
-        from bridge.diffusion.models.parts import Parts
-        from bridge.diffusion.models.wan_network import WanNetwork
-        from bridge.nn.layers import Layers
-        from bridge.training.building import megatron_config
-
-        family = self._family
-        settings = megatron_config(config, runtime, num_layers=family.blocks, hidden_size=family.width)
-        parts = Parts(Layers(settings, runtime.groups), family, self._source.settings.keep_attention)
-        network = {"wan": WanNetwork, "flux": FluxNetwork}[family.name](parts)
-        return Network.of(network, parts.layout, repeated_blocks(network))
+        return holder_of(self.source.experts, name).label or "transformer"
 
     def open_weights(self, config: ConfigContainer, needed: dict[str, Shape]) -> Weights:
-        return NewWeights(config.train.seed) if config.model.init == "random" else self._source.transformer.weights
+        return NewWeights(config.train.seed) if config.model.init == "random" else _ExpertWeights(self.source)
 
-    def stacks(self, config: ConfigContainer, pack_tokens: int, stage: int) -> list[Stack]:
-        family = self._family
-        tokens = math.ceil(pack_tokens / config.parallel.ranks_per_replica)
-        width = value_bytes(config)
-        block = family.kept_values(tokens) * (width if config.model.compile is True else 4)
-        # With attention kept: the block's input, the queries, keys and values, and attention's output.
-        inputs = tokens * family.width * width * (5 if self._source.settings.keep_attention else 1)
-        return [Stack([block] * family.blocks, inputs)]
+    def check(self, config: ConfigContainer) -> list[str]:
+        if self.source.settings.keep_attention and not self.can_keep_attention:
+            raise ConfigError("model.keep_attention is for Wan 2.1 from text to video. Unset it.")
+        return super().check(config)
 
     def flops(self, lengths: Iterable[int]) -> float:
         """Of the products that the blocks need: no padding and no recomputation. A frozen weight needs no gradient."""
-        costs = (self._family.forward_flops(length, self._source.text_length) for length in lengths)
+        costs = map(self.forward_flops, lengths)
         return sum((2 if self.adapters else 3) * products + 3 * attention for products, attention in costs)

@@ -1,81 +1,136 @@
-"""Wan 2.1, text to video."""
+"""Wan 2.1 and 2.2: video from a text, or from a text and the first frame."""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from bridge.diffusion.config import SampleConfig
-from bridge.diffusion.data.examples import Caption
+from bridge.diffusion.data.examples import Conditions
+from bridge.diffusion.models import original_names
 from bridge.diffusion.models.family import Family, Grid
+from bridge.diffusion.models.inputs import Inputs
 from bridge.diffusion.schedulers import scheduler_named
-from bridge.training.config import ParallelConfig
+
+if TYPE_CHECKING:
+    from bridge.diffusion.source import PipelineSource
+
+_MASK_CHANNELS = 4
 
 
 class Wan(Family):
-    name, pipeline_class, transformer_class = "wan", "WanPipeline", "WanTransformer3DModel"
+    """Text to video, with one transformer or with Wan 2.2's two experts."""
+
+    name = "Wan"
+    pipeline_class = "WanPipeline"
+    transformer_class = "WanTransformer3DModel"
     example_source = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+    masks_text = True
+    makes_video = True
     preset = "pretrain"
+    averages_per_image = False
     resolution = 632  # 832 x 480 at 16:9
     sample_defaults = SampleConfig(width=832, height=480, frames=81, fps=16, steps=50, guidance=5)
     scheduler_defaults: ClassVar = scheduler_named("unipc", shift=5.0)
-    makes_video, masks_text, averages_per_image = True, True, False
-    layer_keys = ("num_layers",)
-    fp32_names = ("time_embedder", "scale_shift_table", ".norm2.")
     layers_without_adapters = ("condition_embedder.time_", "proj_out")
+    original_names = original_names.WAN
+
+    @classmethod
+    def describes(cls, index: Mapping[str, Any]) -> bool:
+        return super().describes(index) and not index.get("expand_timesteps")
 
     @classmethod
     def fitting(cls, channels: int, text_width: int) -> dict[str, Any]:
         return {"in_channels": channels, "out_channels": channels, "text_dim": text_width}
 
-    def _read_settings(self) -> None:
+    def read_settings(self) -> None:
         settings = self.settings
-        self.channels, self.text_width = settings["in_channels"], settings["text_dim"]
-        if (
-            settings["image_dim"]
-            or settings["added_kv_proj_dim"]
-            or settings["out_channels"] not in (None, self.channels)
-        ):
-            raise ValueError("it takes an image as well as a text")
-        if (
-            tuple(settings["patch_size"]) != self.patch
-            or not settings["cross_attn_norm"]
-            or self.head_size % 2
-            or settings["freq_dim"] % 2
-        ):
+        self.channels = settings["out_channels"] or settings["in_channels"]
+        self.text_width = settings["text_dim"]
+        self.image_width = settings["image_dim"]
+        self._check_inputs()
+        is_even = self.head_size % 2 == 0 and settings["freq_dim"] % 2 == 0
+        if tuple(settings["patch_size"]) != self.patch or not settings["cross_attn_norm"] or not is_even:
             raise ValueError("patch_size must be [1, 2, 2], cross_attn_norm on, and head size and freq_dim even")
 
-    def layout_problem(self, parallel: ParallelConfig) -> str | None:
-        if parallel.pipeline > 1 or parallel.expert > 1:
-            return "Wan has tensor, context and data parallelism only"
-        if self.heads % (parallel.tensor * parallel.context):
-            return f"tensor x context must divide the model's {self.heads} heads"
-        if self.settings["ffn_dim"] % parallel.tensor:
-            return f"tensor must divide the MLP's width of {self.settings['ffn_dim']}"
-        return None
+    def _check_inputs(self) -> None:
+        if self.image_width or self.settings["added_kv_proj_dim"] or self.settings["in_channels"] != self.channels:
+            raise ValueError("it takes an image as well as a text")
+
+    def velocity(self, model: Any, inputs: Inputs) -> Tensor:
+        text = F.pad(inputs.text, (0, 0, 0, inputs.text_length - len(inputs.text)))
+        features = None if inputs.image_features is None else inputs.image_features[None]
+        return model(inputs.latents[None], inputs.timestep, text[None], features).sample[0]
+
+    def timestep_options(self, scheduler: Any, steps: int, tokens: int) -> dict[str, Any]:
+        return {"num_inference_steps": steps}
 
     def to_tokens(self, latents: Tensor) -> Tensor:
-        _, rows, columns = self.patch
-        cut = latents.unflatten(3, (-1, columns)).unflatten(2, (-1, rows))  # [c, frame, row, y, column, x]
-        return cut.permute(1, 2, 4, 3, 5, 0).flatten(3).flatten(0, 2)
+        """Within a patch, the channel comes last."""
+        return super().to_tokens(latents).unflatten(1, (len(latents), -1)).transpose(1, 2).flatten(1)
 
     def from_tokens(self, tokens: Tensor, grid: Grid) -> Tensor:
-        cut = tokens.view(*grid, *self.patch[1:], -1)  # [frame, row, column, y, x, c]
-        return cut.permute(5, 0, 1, 3, 2, 4).flatten(4, 5).flatten(2, 3)
+        channels_first = tokens.unflatten(1, (self.patch[1] * self.patch[2], -1)).transpose(1, 2)
+        return super().from_tokens(channels_first, grid)
 
-    def predict_in_diffusers(
-        self, model: Any, latents: Tensor, timestep: Tensor, caption: Caption, text_length: int, guidance: float
-    ) -> Tensor:
-        text = F.pad(caption.text, (0, 0, 0, text_length - len(caption.text)))
-        latents, text = (tensor[None].to(model.proj_out.weight) for tensor in (latents, text))
-        return model(latents, timestep.view(1).to(latents.device), text).sample[0].float()
 
-    def forward_flops(self, tokens: int, text_length: int) -> tuple[float, float]:
-        """The caption is left out: its padding is not computed, and the rest is short."""
-        per_token = self.width * (6 * self.width + 2 * self.settings["ffn_dim"])
-        return 2.0 * self.blocks * per_token * tokens, 4.0 * self.blocks * self.width * tokens**2
+class WanImageToVideo(Wan):
+    """Further input channels hold the first frame. Wan 2.1 also attends to CLIP's features of it."""
 
-    def kept_values(self, tokens: int) -> int:
-        return tokens * (22 * self.width + 2 * self.settings["ffn_dim"])
+    name = "Wan image-to-video"
+    pipeline_class = "WanImageToVideoPipeline"
+    example_source = "Wan-AI/Wan2.2-I2V-A14B-Diffusers"
+    pictures = range(1, 2)
+
+    @classmethod
+    def fitting(cls, channels: int, text_width: int) -> dict[str, Any]:
+        return super().fitting(channels, text_width) | {"in_channels": 2 * channels + _MASK_CHANNELS}
+
+    def _check_inputs(self) -> None:
+        if self.settings["pos_embed_seq_len"]:
+            raise ValueError("it takes a last frame as well as a first")
+        if self.settings["in_channels"] != 2 * self.channels + _MASK_CHANNELS:
+            raise ValueError("its input channels are not the latents, a mask and a first frame")
+
+    def condition(self, source: PipelineSource, pictures: Sequence[Tensor], frames: int) -> Conditions:
+        """The reference is a whole clip, in which grey frames follow the first."""
+        (picture,) = pictures
+        reference = source.autoencoder.encode_clip(F.pad(picture, (0, 0, 0, 0, 0, frames - 1)))
+        return Conditions((reference,), source.image_features(picture) if self.image_width else None)
+
+    def velocity(self, model: Any, inputs: Inputs) -> Tensor:
+        is_given = inputs.latents.new_zeros(_MASK_CHANNELS, *inputs.latents.shape[1:])
+        is_given[:, 0] = 1
+        stacked = torch.cat([inputs.latents, is_given, *inputs.references])
+        return super().velocity(model, replace(inputs, latents=stacked))
+
+
+class Wan5B(Wan):
+    """Wan 2.2's model for both jobs. A first frame is told from the others by its timestep of zero."""
+
+    name = "Wan 2.2 5B"
+    example_source = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
+    pictures = range(2)
+    keeps_first_frame = True
+    resolution = 950  # 1280 x 704 at 16:9
+    sample_defaults = SampleConfig(width=1280, height=704, frames=121, fps=24, steps=50, guidance=5)
+
+    @classmethod
+    def describes(cls, index: Mapping[str, Any]) -> bool:
+        is_wan = index.get("_class_name") in (Wan.pipeline_class, WanImageToVideo.pipeline_class)
+        return is_wan and bool(index.get("expand_timesteps"))
+
+    def condition(self, source: PipelineSource, pictures: Sequence[Tensor], frames: int) -> Conditions:
+        return Conditions(first_frame=source.autoencoder.encode_clip(pictures[0]) if pictures else None)
+
+    def velocity(self, model: Any, inputs: Inputs) -> Tensor:
+        if not inputs.has_first_frame:  # one timestep for all tokens gives the same, in less memory
+            return super().velocity(model, inputs)
+        timesteps = inputs.timestep.expand(self.grid(inputs.latents.shape)).clone()
+        timesteps[0] = 0
+        return super().velocity(model, replace(inputs, timestep=timesteps.view(1, -1)))

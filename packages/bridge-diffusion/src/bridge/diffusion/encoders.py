@@ -1,0 +1,45 @@
+"""A pipeline's frozen transformers models, each with the tokenizer or processor that feeds it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+
+from bridge.diffusion.components import Component
+from bridge.errors import ModelError
+from bridge.training.runtime import hardware
+
+_T5_CLASSES = {"t5": "T5EncoderModel", "umt5": "UMT5EncoderModel", "mt5": "MT5EncoderModel"}
+
+
+@dataclass(frozen=True)
+class Encoder:
+    model: Component
+    preprocessing: Component
+    class_name: str
+    preprocessor_class: str = "AutoTokenizer"
+    model_folder: str = "text_encoder"
+    preprocessor_folder: str = "tokenizer"
+    """Their names in a pipeline."""
+
+    @cached_property
+    def preprocessor(self) -> Any:
+        _ = self.model.config  # a tokenizer beside its model may rely on the model's type
+        is_for_text = self.preprocessor_folder.startswith("tokenizer")
+        with self.preprocessing.loading("the tokenizer" if is_for_text else "the processor"):
+            files = self.preprocessing.tokenizer_files if is_for_text else self.preprocessing.processor_files
+            return getattr(transformers, self.preprocessor_class).from_pretrained(
+                files[0].parent, trust_remote_code=False
+            )
+
+    def load(self, dtype: torch.dtype) -> Any:
+        return self.model.load(getattr(transformers, self.class_name), dtype=dtype).to(hardware.device_type())
+
+
+def open_t5(model: Component, tokenizer: Component, suffix: str) -> Encoder:
+    kind = str(model.config.get("model_type"))
+    if kind not in _T5_CLASSES:
+        raise ModelError(f"{model.key}: {model} is a {kind} model, not a T5, mT5 or UMT5.")
+    return Encoder(model, tokenizer, _T5_CLASSES[kind], "AutoTokenizer", f"text_encoder{suffix}", f"tokenizer{suffix}")

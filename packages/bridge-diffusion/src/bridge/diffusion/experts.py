@@ -1,0 +1,49 @@
+"""A pipeline's transformers. Most have one; Wan 2.2 has an expert for high noise and another for low."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bridge.diffusion.flow import TIMESTEPS
+from bridge.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Expert:
+    folder: str = "transformer"
+    label: str = ""
+    """Empty for a pipeline's only transformer."""
+    timesteps: tuple[float, float] = (-math.inf, math.inf)
+    """It takes those from the first up to, and without, the second."""
+
+    @property
+    def prefix(self) -> str:
+        """Of its tensors' names in a run."""
+        return f"{self.label}." if self.label else ""
+
+    def takes(self, timestep: float) -> bool:
+        return self.timesteps[0] <= timestep < self.timesteps[1]
+
+
+def experts_of(index: Mapping[str, Any], place: str) -> list[Expert]:
+    """From a pipeline's `model_index.json`."""
+    ratio = index.get("boundary_ratio")
+    if ratio is None:
+        return [Expert()]
+    if not isinstance(ratio, float) or not 0 < ratio < 1:
+        raise ModelError(f"{place}: boundary_ratio must be between 0 and 1, and is {str(ratio)[:40]}.")
+    boundary = ratio * TIMESTEPS
+    return [
+        Expert("transformer", "high_noise", (boundary, math.inf)),
+        Expert("transformer_2", "low_noise", (-math.inf, boundary)),
+    ]
+
+
+def expert_at(experts: Sequence[Expert], timestep: float) -> Expert:
+    return next(expert for expert in experts if expert.takes(timestep))
+
+
+def holder_of(experts: Sequence[Expert], name: str) -> Expert:
+    """The expert that a tensor of a run belongs to."""
+    return next(expert for expert in experts if name.startswith(expert.prefix))

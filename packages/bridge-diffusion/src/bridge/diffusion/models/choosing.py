@@ -1,0 +1,18 @@
+"""Finds the family of a pipeline among those that installed packages describe."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bridge.diffusion.models.family import Family
+from bridge.training.plugins import offered
+
+GROUP = "bridge.diffusion_models"
+
+
+def families() -> list[type[Family]]:
+    return list(offered(GROUP))
+
+
+def family_of(index: Mapping[str, Any]) -> type[Family] | None:
+    """From a pipeline's `model_index.json`."""
+    return next((family for family in families() if family.describes(index)), None)
