@@ -7,6 +7,7 @@ import peft
 
 from bridge.builders.configs import LoraWeightInitialization, PeftParams
 from bridge.builders.errors import OumiConfigError
+from bridge.errors import did_you_mean
 
 _INITIALISATIONS = {LoraWeightInitialization.DEFAULT: True, LoraWeightInitialization.RANDOM: False}
 
@@ -27,7 +28,8 @@ def changes_the_base(init_lora_weights: object) -> bool:
 
 
 def lora_config(params: PeftParams) -> peft.LoraConfig:
-    targets, start = params.lora_target_modules, params.lora_init_weights
+    targets = params.lora_target_modules
+    start = params.lora_init_weights
     options: dict[str, Any] = {
         "r": params.lora_r,
         "lora_alpha": params.lora_alpha,
@@ -39,7 +41,11 @@ def lora_config(params: PeftParams) -> peft.LoraConfig:
         "bias": params.lora_bias,
         "init_lora_weights": _INITIALISATIONS.get(start, start.value),
     }
-    return peft.LoraConfig(task_type=peft.TaskType.CAUSAL_LM, **options)
+    task_types = peft.TaskType.__members__
+    if params.lora_task_type not in task_types:
+        advice = did_you_mean(params.lora_task_type, task_types)
+        raise OumiConfigError(f"peft.lora_task_type is {params.lora_task_type!r}. {advice}")
+    return peft.LoraConfig(task_type=task_types[params.lora_task_type], **options)
 
 
 def build_peft_model(base_model: Any, use_gradient_checkpointing: bool, peft_params: PeftParams) -> Any:
@@ -47,6 +53,7 @@ def build_peft_model(base_model: Any, use_gradient_checkpointing: bool, peft_par
     if peft_params.q_lora:
         base_model = peft.prepare_model_for_kbit_training(base_model, use_gradient_checkpointing)
     config = lora_config(peft_params)
-    if not hasattr(base_model, "prepare_inputs_for_generation"):  # PEFT's wrapper for causal models needs it
+    can_generate = hasattr(base_model, "prepare_inputs_for_generation")
+    if config.task_type == peft.TaskType.CAUSAL_LM and not can_generate:  # PEFT's wrapper for causal models needs that
         config.task_type = None
     return peft.get_peft_model(base_model, config)

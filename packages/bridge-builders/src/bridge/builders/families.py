@@ -52,5 +52,5 @@ def defaults_of(name: str, revision: str | None = None) -> Defaults:
 
 
 def is_image_text_llm(model_params: ModelParams) -> bool:
-    """Whether the model is of a known vision-language type."""
-    return defaults_of(model_params.model_name, model_params.model_revision).sees_images
+    """Whether the model is of a known vision-language type, and not loaded with `text_only`."""
+    return not model_params.text_only and defaults_of(model_params.model_name, model_params.model_revision).sees_images

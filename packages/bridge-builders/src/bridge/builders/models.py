@@ -15,7 +15,7 @@ from transformers.models.auto import modeling_auto
 
 from bridge.builders.configs import ModelParams, PeftParams
 from bridge.builders.errors import OumiConfigError, UnsupportedError, UnusableModelError, require_package
-from bridge.builders.families import defaults_of
+from bridge.builders.families import is_image_text_llm
 from bridge.builders.processing import loading, located
 from bridge.builders.registry import REGISTRY, RegistryType
 from bridge.errors import did_you_mean
@@ -125,6 +125,8 @@ def _quantisation(params: PeftParams) -> Any:
         bnb_4bit_quant_type=params.bnb_4bit_quant_type,
         bnb_4bit_compute_dtype=params.bnb_4bit_compute_dtype,
         bnb_4bit_quant_storage=params.bnb_4bit_quant_storage,
+        bnb_4bit_use_double_quant=params.use_bnb_nested_quant,
+        llm_int8_skip_modules=params.llm_int8_skip_modules,
     )
 
 
@@ -144,7 +146,7 @@ def _transformers_model(params: ModelParams, peft_params: PeftParams | None, opt
         config = transformers.AutoConfig.from_pretrained(name, revision=params.model_revision, trust_remote_code=trust)
         apply_model_kwargs(config, params)
         config.get_text_config().use_cache = False
-        takes_images = defaults_of(name, params.model_revision).sees_images and (
+        takes_images = is_image_text_llm(params) and (
             config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         )
         kind: Any = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM

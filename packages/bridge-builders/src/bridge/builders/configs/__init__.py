@@ -9,6 +9,8 @@ from bridge.builders.configs.data import (
     TrainTarget,
 )
 from bridge.builders.configs.model import LoraWeightInitialization, ModelParams, PeftParams, PeftSaveMode
+from bridge.builders.configs.monitoring import ProfilerParams, ProfilerScheduleParams, TelemetryParams
+from bridge.builders.configs.objectives import GkdParams, GoldParams, GrpoParams
 from bridge.builders.configs.sharding import (
     AutoWrapPolicy,
     BackwardPrefetch,
@@ -30,6 +32,9 @@ __all__ = [
     "DatasetSplitParams",
     "DeepSpeedParams",
     "FSDPParams",
+    "GkdParams",
+    "GoldParams",
+    "GrpoParams",
     "LoraWeightInitialization",
     "MixedPrecisionDtype",
     "MixtureStrategy",
@@ -37,9 +42,12 @@ __all__ = [
     "OumiConfigError",
     "PeftParams",
     "PeftSaveMode",
+    "ProfilerParams",
+    "ProfilerScheduleParams",
     "SchedulerType",
     "ShardingStrategy",
     "StateDictType",
+    "TelemetryParams",
     "TrainTarget",
     "TrainerType",
     "TrainingConfig",

@@ -41,10 +41,15 @@ class ModelParams(Params):
     enable_liger_kernel: bool = False
     freeze_layers: list[str] = field(default_factory=list)
     model_revision: str | None = None
+    adapter_trainable: bool = False
+    text_only: bool = False
+    shard_for_eval: bool = False
+    tool_call_parser: str | None = None
 
     def _check(self) -> None:
         self._within(1, names="model_max_length")
-        self.model_name, self.model_kwargs = str(self.model_name), with_numbers(self.model_kwargs)
+        self.model_name = str(self.model_name)
+        self.model_kwargs = with_numbers(self.model_kwargs)
         if self.torch_dtype_str not in DTYPES:
             advice = did_you_mean(self.torch_dtype_str, DTYPES)
             raise OumiConfigError(f"torch_dtype_str is {self.torch_dtype_str!r}, which is no dtype. {advice}")
@@ -75,6 +80,7 @@ class LoraWeightInitialization(Choice):
     PISSA = auto()
     OLORA = auto()
     LOFTQ = auto()
+    PISA = "pissa"  # as Oumi spells it
 
 
 @dataclass
@@ -94,6 +100,9 @@ class PeftParams(Params):
     bnb_4bit_quant_storage: str = "uint8"
     bnb_4bit_compute_dtype: str = "float32"
     peft_save_mode: PeftSaveMode = PeftSaveMode.ADAPTER_ONLY
+    lora_task_type: str = "CAUSAL_LM"
+    use_bnb_nested_quant: bool = False
+    llm_int8_skip_modules: list[str] | None = None
 
     def _check(self) -> None:
         self._within(1, names="lora_r")

@@ -47,6 +47,7 @@ class FSDPParams(Params):
     auto_wrap_policy: AutoWrapPolicy = AutoWrapPolicy.NO_WRAP
     min_num_params: int = 100_000
     transformer_layer_cls: str | None = None
+    sync_module_states: bool = True
 
 
 class DeepSpeedParams(BaseModel):

@@ -6,6 +6,8 @@ from enum import auto
 from typing import Any
 
 from bridge.builders.configs.base import Choice, Params, check_workers, with_numbers
+from bridge.builders.configs.monitoring import ProfilerParams, TelemetryParams
+from bridge.builders.configs.objectives import GkdParams, GoldParams, GrpoParams
 from bridge.builders.errors import OumiConfigError
 
 
@@ -33,6 +35,13 @@ class MixedPrecisionDtype(Choice):
     NONE = auto()
     FP16 = auto()
     BF16 = auto()
+
+
+def _strategy(name: str, value: str | bool) -> str:
+    strategy = str(value or "no").lower()  # YAML reads a bare `no` as false
+    if strategy not in ("no", "steps", "epoch"):
+        raise OumiConfigError(f"{name} is {strategy!r}. Choose from: no, steps, epoch.")
+    return strategy
 
 
 @dataclass
@@ -90,6 +99,28 @@ class TrainingParams(Params):
     empty_device_cache_steps: int | None = None
     ddp_find_unused_parameters: bool | None = None
 
+    # A script may give fields by position, so new ones go at the end.
+    dataloader_persistent_workers: bool = False
+    nccl_default_timeout_minutes: float | None = None
+    full_determinism: bool = False
+
+    reward_functions: list[str] | None = None
+    reward_function_kwargs: dict[str, Any] = field(default_factory=dict)
+    grpo: GrpoParams = field(default_factory=GrpoParams)
+    gkd: GkdParams = field(default_factory=GkdParams)
+    gold: GoldParams = field(default_factory=GoldParams)
+    verl_config_overrides: dict[str, Any] = field(default_factory=dict)
+
+    log_level: str = "info"
+    dep_log_level: str = "warning"
+    log_examples: bool = False
+    logging_strategy: str | bool = "steps"
+    logging_first_step: bool = False
+    logging_dir: str | None = None
+    include_alternative_mfu_metrics: bool = False
+    profiler: ProfilerParams = field(default_factory=ProfilerParams)
+    telemetry: TelemetryParams = field(default_factory=TelemetryParams)
+
     # transformers' callbacks read these three from their `args`. Oumi gives them in `trainer_kwargs`.
 
     @property
@@ -126,9 +157,8 @@ class TrainingParams(Params):
         self.dataloader_num_workers = check_workers("dataloader_num_workers", self.dataloader_num_workers) or 0
         self.trainer_kwargs = with_numbers(self.trainer_kwargs)
         self.lr_scheduler_kwargs = with_numbers(self.lr_scheduler_kwargs)
-        self.eval_strategy = str(self.eval_strategy or "no").lower()  # YAML reads a bare `no` as false
-        if self.eval_strategy not in ("no", "steps", "epoch"):
-            raise OumiConfigError(f"eval_strategy is {self.eval_strategy!r}. Choose from: no, steps, epoch.")
+        self.eval_strategy = _strategy("eval_strategy", self.eval_strategy)
+        self.logging_strategy = _strategy("logging_strategy", self.logging_strategy)
         if self.max_steps <= 0 and self.num_train_epochs <= 0:
             raise OumiConfigError("Neither max_steps nor num_train_epochs is positive. Set one of them.")
         if self.warmup_steps and self.warmup_ratio:

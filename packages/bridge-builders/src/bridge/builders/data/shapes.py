@@ -14,7 +14,8 @@ type Options = Mapping[str, Any]
 COMMON_OPTIONS = frozenset(
     {
         *("data", "data_column", "dataset_text_field", "limit", "max_bad_rows", "seq_length"),
-        *("processor_name", "processor_kwargs", "return_conversations", "return_tensors"),
+        *("processor_name", "processor_kwargs", "return_tensors"),
+        *("return_conversations", "return_conversations_format"),
     }
 )
 TEXT_OPTIONS = frozenset(

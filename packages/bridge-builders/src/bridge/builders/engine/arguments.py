@@ -11,7 +11,8 @@ from bridge.settings import user_path
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.runtime import hardware
 
-SUPPORTED_TRAINERS = (TrainerType.TRL_SFT, TrainerType.HF, TrainerType.OUMI, TrainerType.TRL_DPO)
+CROSS_ENTROPY_TRAINERS = (TrainerType.TRL_SFT, TrainerType.HF, TrainerType.OUMI)
+SUPPORTED_TRAINERS = (*CROSS_ENTROPY_TRAINERS, TrainerType.TRL_DPO)
 OWN_LOADING = "Bridge reads, batches and places everything itself"
 _SCHEDULES = {
     SchedulerType.LINEAR: ("linear", ()),
@@ -115,7 +116,11 @@ def _reporting(made: Translation, args: TrainingParams, validates: bool) -> None
         refuse("training.enable_mlflow", "Bridge does not log to MLflow", "Use enable_tensorboard or enable_wandb")
     made.keys["logging"] = {"tensorboard": args.enable_tensorboard, "wandb_name": args.run_name}
     made.keys["logging"]["wandb_project"] = os.environ.get("WANDB_PROJECT", "oumi") if args.enable_wandb else None
-    made.keep(args, "logging_steps include_performance_metrics log_model_summary")
+    made.keep(args, "logging_steps logging_strategy logging_first_step include_performance_metrics log_model_summary")
+    made.unused("BRIDGE_VERBOSE=1 is what shows more", "training", args, "log_level dep_log_level")
+    made.unused("`bridge check` shows rows", "training", args, "log_examples")
+    made.unused("all logs are in output_dir", "training", args, "logging_dir telemetry")
+    made.unused("MFU is counted in one way", "training", args, "include_alternative_mfu_metrics")
     made.keys["train.validate_every"] = (args.eval_steps or None) if args.eval_strategy == "steps" else None
     made.keys["oumi.eval_epoch"] = args.eval_strategy == "epoch"
     if validates and args.eval_strategy != "no":
@@ -125,6 +130,18 @@ def _reporting(made: Translation, args: TrainingParams, validates: bool) -> None
         made.unused_key("training.eval_strategy is no", "the validation data")
     reason = "nothing is validated without both validation data and an eval_strategy"
     made.unused(reason, "training", args, "eval_strategy eval_steps metrics_function")
+
+
+def _profiling(made: Translation, args: TrainingParams) -> None:
+    profiler = args.profiler
+    if not (profiler.enable_cpu_profiling or profiler.enable_cuda_profiling):
+        made.unused("profiling is not enabled", "training", args, "profiler")
+        return
+    schedule = profiler.schedule
+    first = schedule.skip_first + schedule.wait + schedule.warmup + 1
+    last = first + schedule.active - 1
+    made.keys["logging"]["trace_steps"] = list(range(first, last + 1))
+    made.note("training.profiler", f"steps {first} to {last} are traced into output_dir/traces, with Bridge's options")
 
 
 def _best_model(made: Translation, args: TrainingParams, validates: bool) -> None:
@@ -177,12 +194,18 @@ def translate_arguments(made: Translation, args: TrainingParams, validates: bool
         "model.dropout": args.trainer_type != TrainerType.TRL_DPO,  # as in TRL, which turns it off
         "data.workers": None if args.dataloader_num_workers in (0, "auto") else args.dataloader_num_workers,
     }
-    made.keep(args, "data_seed use_deterministic empty_device_cache_steps")
-    idle = "dataloader_prefetch_factor dataloader_main_process_only ddp_find_unused_parameters"
-    made.unused(OWN_LOADING, "training", args, f"{idle} per_device_eval_batch_size gradient_checkpointing_kwargs")
+    made.keep(args, "data_seed empty_device_cache_steps")
+    made.keys["oumi.use_deterministic"] = args.use_deterministic or args.full_determinism
+    loading = "dataloader_prefetch_factor dataloader_main_process_only dataloader_persistent_workers"
+    batching = "per_device_eval_batch_size ddp_find_unused_parameters gradient_checkpointing_kwargs"
+    made.unused(OWN_LOADING, "training", args, f"{loading} {batching}")
+    made.unused("Bridge watches its ranks itself", "training", args, "nccl_default_timeout_minutes")
+    others = "reward_functions reward_function_kwargs grpo gkd gold verl_config_overrides"
+    made.unused(f"the trainer is {args.trainer_type.name}", "training", args, others)
     _optimizer(made, args)
     _schedule(made, args)
     _saving(made, args)
     _reporting(made, args, validates)
+    _profiling(made, args)
     _best_model(made, args, validates)
     _trainer_arguments(made, args)

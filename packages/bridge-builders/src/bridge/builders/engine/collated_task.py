@@ -26,6 +26,7 @@ from bridge.builders.configs import DataParams, DatasetSplit, DatasetSplitParams
 from bridge.builders.data.building import build_split
 from bridge.builders.data.encoding import Collator
 from bridge.builders.engine import held
+from bridge.builders.engine.calling import ComputeLoss, call_model
 from bridge.builders.engine.collated_spec import CollatedSpec, refuse_for_custom_model
 from bridge.builders.engine.config import OumiConfig
 from bridge.builders.engine.extras import refuse_shards, run_callbacks, settle
@@ -59,14 +60,22 @@ class Parts:
     tokenizer: Any
     rows_per_pass: int
     ignore_index: int = IGNORE_INDEX
+    compute_loss: ComputeLoss | None = None
 
 
 @dataclass
-class _MicroBatch:
+class MicroBatch:
     inputs: dict[str, Any]
     tokens: int
     labels: int
     """What its mean loss is weighted by: 0 for the stand-in of a rank that has no rows left."""
+    labels_of_step: int = 0
+    """Over all micro-batches and ranks."""
+
+
+def _places_in_order(dataset: Any, size: int) -> list[Integers]:
+    count = 0 if dataset is None else len(dataset)
+    return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def _take_buffers(model: nn.Module, state: dict[str, Any] | None) -> None:
@@ -150,24 +159,25 @@ class CollatedTask(ModelTask):
         self._starting_buffers = {name: b.clone() for name, b in self.model.named_buffers() if name in stored}
         return wrapped, layout
 
-    def _collated(self, dataset: Any, places: Integers) -> _MicroBatch:
+    def _collated(self, dataset: Any, places: Integers) -> MicroBatch:
         rows, parts = [dataset[place] for place in places.tolist()], self.parts
         can_pad = parts.tokenizer is not None and isinstance(rows[0], Mapping) and "input_ids" in rows[0]
         collator = parts.collator or (TextCollatorWithPadding(parts.tokenizer) if can_pad else default_data_collator)
         inputs = dict(collator(rows))
-        if "input_ids" not in inputs:
-            return _MicroBatch(inputs, len(rows), len(rows))
+        is_classifier = "Classification" in type(held.inner_model(self.model)).__name__
+        if "input_ids" not in inputs or (is_classifier and "labels" not in inputs):
+            return MicroBatch(inputs, len(rows), len(rows))
         mask = inputs.get("attention_mask")
         real = (
             mask != 0 if mask is not None and mask.ndim == 2 else torch.ones_like(inputs["input_ids"], dtype=torch.bool)
         )
         labels = inputs.setdefault("labels", inputs["input_ids"].masked_fill(~real, IGNORE_INDEX))
         if labels.ndim < 2:
-            return _MicroBatch(inputs, int(real.sum()), len(rows))
+            return MicroBatch(inputs, int(real.sum()), len(rows))
         inputs["labels"] = labels = labels.masked_fill(labels == parts.ignore_index, IGNORE_INDEX)
         settings = getattr(self.model, "config", None)
         is_causal = hasattr(self.model, "generate") and not getattr(settings, "is_encoder_decoder", False)
-        return _MicroBatch(inputs, int(real.sum()), int((labels[:, int(is_causal) :] != IGNORE_INDEX).sum()))
+        return MicroBatch(inputs, int(real.sum()), int((labels[:, int(is_causal) :] != IGNORE_INDEX).sum()))
 
     def _batch(self, dataset: Any, places: Integers, runtime: Runtime) -> Batch:
         """The totals wait for `before_pass`, since this thread may not talk to other ranks."""
@@ -176,7 +186,7 @@ class CollatedTask(ModelTask):
         micro_batches = [
             self._collated(dataset, share)
             if len(share)
-            else _MicroBatch(self._collated(dataset, places[:1]).inputs, 0, 0)
+            else MicroBatch(self._collated(dataset, places[:1]).inputs, 0, 0)
             for share in shares
         ]
         return Batch(micro_batches, 0, 0, 0.0, [[f"row {place + 1}" for place in share] for share in shares])
@@ -186,33 +196,40 @@ class CollatedTask(ModelTask):
         places = cycle(np.arange((step - 1) * size, step * size), self.rows_per_epoch, key)
         return self._batch(self.parts.train, places, runtime)
 
-    def _validation_places(self, size: int) -> list[Integers]:
-        count = 0 if self.parts.validation is None else len(self.parts.validation)
-        return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
+    def batches_in_order(self, dataset: Any, size: int) -> Iterator[MicroBatch]:
+        """All rows, on this rank alone."""
+        return (self._collated(dataset, places) for places in _places_in_order(dataset, size))
 
     def validation_batches(self, runtime: Runtime) -> Iterator[Batch]:
-        places = self._validation_places(self.parts.rows_per_pass * runtime.size)
+        places = _places_in_order(self.parts.validation, self.parts.rows_per_pass * runtime.size)
         return (self._batch(self.parts.validation, own, runtime) for own in places)
 
     def before_pass(self, state: GlobalState, batch: Batch) -> None:
         counts = state.runtime.gather([(micro.tokens, micro.labels) for micro in batch.micro_batches])
         batch.tokens, batch.label_tokens = np.array(counts).sum((0, 1)).tolist()
         batch.flops = 6.0 * self.parameter_count * batch.tokens
+        for micro in batch.micro_batches:
+            micro.labels_of_step = batch.label_tokens
 
     def forward_step(
-        self, state: GlobalState, data_iterator: Iterator[_MicroBatch], model: nn.Module
+        self, state: GlobalState, data_iterator: Iterator[MicroBatch], model: nn.Module
     ) -> tuple[Tensor, LossFunction]:
         micro = next(data_iterator)
-        loss = model(micro.inputs)[0].float()
+        loss, _ = model(micro.inputs, self.parts.compute_loss, max(micro.labels_of_step, 1))
         count = torch.full((), micro.labels, dtype=torch.int32, device=state.runtime.device)
-        # The mean over no label is NaN, and has no gradient.
-        return (loss if micro.labels else loss.nan_to_num()) * micro.labels, partial(summed_loss_function, count)
+        if not micro.labels:
+            loss_sum = loss.float().nan_to_num() * 0  # the mean over no label is NaN, and has no gradient
+        elif self.parts.compute_loss:
+            loss_sum = loss.float() * micro.labels_of_step  # it has divided by them, as the loop is about to
+        else:
+            loss_sum = loss.float() * micro.labels
+        return loss_sum, partial(summed_loss_function, count)
 
     def predictions(self, state: GlobalState) -> Iterator[tuple[Tensor, Tensor]]:
         model = state.model[0].module.eval()
-        for places in self._validation_places(self.parts.rows_per_pass):
-            inputs = self._collated(self.parts.validation, places).inputs
-            logits = model(inputs)[1]
+        for batch in self.batches_in_order(self.parts.validation, self.parts.rows_per_pass):
+            inputs = batch.inputs
+            logits = call_model(model.model, inputs, self.parts.compute_loss, batch.labels).logits
             if logits is None or "labels" not in inputs:
                 raise OumiConfigError("A metrics function needs labels in each batch, and logits from the model.")
             yield logits, inputs["labels"].to(logits.device)

@@ -1,6 +1,6 @@
 """The Bridge config that an Oumi config becomes."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
@@ -95,6 +95,10 @@ class OumiSettings(Section):
     """A registered function of each validation's predictions."""
     logging_steps: NonNegativeInt = 50
     """Steps between the lines of `metrics_rank0000.jsonl`."""
+    logging_strategy: Literal["steps", "epoch", "no"] = "steps"
+    """`epoch` writes those lines at the end of each epoch instead, and `no` only for validations."""
+    logging_first_step: bool = False
+    """Write one for step 1 too."""
     include_performance_metrics: bool = False
     """Also write `telemetry_rank0000.json`."""
     log_model_summary: bool = False

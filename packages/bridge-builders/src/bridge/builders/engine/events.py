@@ -30,7 +30,7 @@ def _numbers(values: Mapping[str, Any]) -> dict[str, float]:
     return {name: float(v) for name, v in values.items() if isinstance(v, scalars) and getattr(v, "ndim", 0) == 0}
 
 
-def _joined(parts: list[Tensor]) -> Any:
+def joined(parts: list[Tensor]) -> Any:
     """Batches of different lengths, padded as transformers pads them."""
     from transformers.trainer_pt_utils import nested_concat
 
@@ -38,6 +38,13 @@ def _joined(parts: list[Tensor]) -> Any:
         pairs = zip(parts[::2], parts[1::2], strict=False)
         parts = [nested_concat(a, b, IGNORE_INDEX) for a, b in pairs] + parts[len(parts) // 2 * 2 :]
     return parts[0].numpy()
+
+
+def metrics_of(function: Callable[[EvalPrediction], Any], predictions: EvalPrediction) -> dict[str, Any]:
+    found = function(predictions)
+    if not isinstance(found, Mapping):
+        raise OumiConfigError(f"A metrics function returns numbers by name, not a {type(found).__name__}.")
+    return {**found, **_numbers(found)}
 
 
 class Metrics(Callback):
@@ -49,16 +56,18 @@ class Metrics(Callback):
         predict: Callable[[GlobalState], Iterable[tuple[Tensor, Tensor]]],
         reduce_logits: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
-        self._function, self._predict, self._reduce = function, predict, reduce_logits or (lambda logits, _: logits)
+        self._function = function
+        self._predict = predict
+        self._reduce = reduce_logits or (lambda logits, _: logits)
 
     @torch.no_grad()
     def on_step_end(self, state: GlobalState) -> None:
         if f"{VALIDATION_PREFIX}loss" not in state.metrics:
             return
         pairs = [(self._reduce(logits.float(), labels).cpu(), labels.cpu()) for logits, labels in self._predict(state)]
-        found = self._function(EvalPrediction(*(_joined(list(parts)) for parts in zip(*pairs, strict=True))))
-        if not isinstance(found, Mapping):
-            raise OumiConfigError(f"A metrics function returns numbers by name, not a {type(found).__name__}.")
+        all_logits = joined([logits for logits, _ in pairs])
+        all_labels = joined([labels for _, labels in pairs])
+        found = metrics_of(self._function, EvalPrediction(all_logits, all_labels))
         state.metrics |= {VALIDATION_PREFIX + name.removeprefix("eval_"): v for name, v in _numbers(found).items()}
 
 
@@ -89,12 +98,16 @@ class TrainerEvents(Callback):
             )
         self._live_model = live_model
         self._callbacks = sorted(callbacks, key=lambda callback: isinstance(callback, MetricsLoggerCallback))
-        self._args, self._objects = args, dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader")) | objects
-        self.state, self._control = TrainerState(logging_steps=args.logging_steps), TrainerControl()
+        self._args = args
+        self._objects = dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader")) | objects
+        self.state = TrainerState(logging_steps=args.logging_steps)
+        self._control = TrainerControl()
         self.losses: list[float] = []
-        self._logged = self._announced_save = self._epochs_begun = 0
+        self._logged = 0
+        self._announced_save = 0
+        self._epochs_begun = 0
 
-    def _fire(self, event: str, **details: Any) -> None:
+    def fire(self, event: str, **details: Any) -> None:
         for callback in self._callbacks:
             if handler := getattr(callback, event, None):
                 try:
@@ -126,10 +139,11 @@ class TrainerEvents(Callback):
     def on_train_start(self, state: GlobalState) -> None:
         self._follow(state)
         self._announced_save = state.step
-        self.state.max_steps, self.state.is_world_process_zero = state.total_steps, state.runtime.is_main
+        self.state.max_steps = state.total_steps
+        self.state.is_world_process_zero = state.runtime.is_main
         self.state.is_local_process_zero = state.runtime.is_main
         self._update_model(state, ["on_train_begin", *_EVERY_STEP])
-        self._fire("on_train_begin")
+        self.fire("on_train_begin")
 
     def _fire_between_steps(self, state: GlobalState, events: list[str]) -> None:
         """After `on_save`, if the last step was saved."""
@@ -139,7 +153,7 @@ class TrainerEvents(Callback):
         self._follow(state)
         self._update_model(state, events)
         for event in events:
-            self._fire(event)
+            self.fire(event)
 
     def on_step_start(self, state: GlobalState) -> None:
         events = ["on_step_begin"]
@@ -149,16 +163,30 @@ class TrainerEvents(Callback):
         self._fire_between_steps(state, events)
 
     def before_update(self, state: GlobalState) -> None:
-        self._fire("on_pre_optimizer_step")
+        self.fire("on_pre_optimizer_step")
 
     def _log(self, state: GlobalState, logs: dict[str, float]) -> None:
-        given = set(logs := logs | {"epoch": self.state.epoch})
-        self._fire("on_log", logs=logs)
-        self.state.log_history.append(logs | {"step": state.step})
-        state.metrics |= {name: value for name, value in _numbers(logs).items() if name not in given}
+        logged = self.log(logs)
+        added = {name: value for name, value in _numbers(logged).items() if name not in (*logs, "epoch")}
+        state.metrics |= added
+
+    def log(self, logs: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the entry, with what the callbacks have added to it."""
+        entry = {**logs, "epoch": self.state.epoch}
+        self.fire("on_log", logs=entry)
+        self.state.log_history.append(entry | {"step": self.state.global_step})
+        return entry
+
+    def _is_due_for_a_log(self, state: GlobalState, ends_epoch: bool) -> bool:
+        args = self._args
+        if self._control.should_log or (args.logging_first_step and state.step == 1):
+            return True
+        if args.logging_strategy == "steps":
+            return state.is_last_step or (args.logging_steps > 0 and state.step % args.logging_steps == 0)
+        return args.logging_strategy == "epoch" and ends_epoch
 
     def on_step_end(self, state: GlobalState) -> None:
-        metrics, every = dict(state.metrics), self._args.logging_steps
+        metrics = dict(state.metrics)
         self._follow(state)
         self.state.num_input_tokens_seen += int(metrics["tokens"])
         self.losses.append(metrics["loss"])
@@ -167,29 +195,30 @@ class TrainerEvents(Callback):
             for name, value in metrics.items()
             if name.startswith(VALIDATION_PREFIX)
         }
-        is_logged = self._control.should_log or state.is_last_step or (every and state.step % every == 0)
         ends_epoch = self.state.epoch >= self._epochs_begun or state.is_last_step
+        is_logged = self._is_due_for_a_log(state, ends_epoch)
         occasional = {"on_log": is_logged or validated, "on_evaluate": validated, "on_epoch_end": ends_epoch}
         self._update_model(state, [*_EVERY_STEP, *(event for event, is_due in occasional.items() if is_due)])
 
-        self._fire("on_optimizer_step")
-        self._fire("on_step_end", seconds=metrics["seconds"])
+        self.fire("on_optimizer_step")
+        self.fire("on_step_end", seconds=metrics["seconds"])
         if self._control.should_save or self._control.should_evaluate:
             raise OumiConfigError("A callback asked to save or to evaluate. Set training.save_steps or eval_steps.")
         if is_logged or self._control.should_log:
             logs = {"loss": statistics.fmean(self.losses[self._logged :]), "learning_rate": metrics["lr"]}
             self._log(state, logs | {name: metrics[name] for name in ("grad_norm", *state.task.reported)})
-            self._logged, self._control.should_log = len(self.losses), False
+            self._logged = len(self.losses)
+            self._control.should_log = False
         if validated:
             self._log(state, validated)
-            self._fire("on_evaluate", metrics=validated)
+            self.fire("on_evaluate", metrics=validated)
             state.metrics |= _as_validation_metrics(state.metrics | validated)
         if ends_epoch:
-            self._fire("on_epoch_end")
+            self.fire("on_epoch_end")
         state.stopping = state.runtime.any(state.stopping or self._control.should_training_stop)
 
     def on_train_end(self, state: GlobalState) -> None:
         config: Any = state.cfg
         self._fire_between_steps(state, [])
         self._update_model(state, ["on_train_end"], config.final_step(state.step, state.best))
-        self._fire("on_train_end")
+        self.fire("on_train_end")

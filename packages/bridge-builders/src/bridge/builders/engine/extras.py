@@ -158,12 +158,18 @@ class DeviceSettings(Callback):
 
 def run_callbacks(config: OumiConfig, predict: Callable[[GlobalState], Any]) -> list[Callback]:
     """A script passes its own to the trainer, and saves its model itself."""
-    oumi, output = config.oumi, str(config.output)
+    oumi = config.oumi
+    output = str(config.output)
     callbacks: list[Callback] = [DeviceSettings(config)]
     if oumi.from_script:
         return callbacks
     if oumi.metrics_function:
         callbacks.append(Metrics(REGISTRY[oumi.metrics_function, RegistryType.METRICS_FUNCTION], predict))
-    loggers = [MetricsLoggerCallback(output), *[TelemetryCallback(output)] * oumi.include_performance_metrics]
-    callbacks.append(TrainerEvents(loggers, TrainingParams(output_dir=output, logging_steps=oumi.logging_steps)))
-    return callbacks + [FinalModel()] * oumi.save_final_model
+    loggers: list[Any] = [MetricsLoggerCallback(output)]
+    if oumi.include_performance_metrics:
+        loggers.append(TelemetryCallback(output))
+    logging = oumi.model_dump(include={"logging_steps", "logging_strategy", "logging_first_step"})
+    callbacks.append(TrainerEvents(loggers, TrainingParams(output_dir=output, **logging)))
+    if oumi.save_final_model:
+        callbacks.append(FinalModel())
+    return callbacks

@@ -14,6 +14,7 @@ from peft.tuners.lora import Linear as LoraLinear
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import CONFIG_NAME
 
 from bridge.assembly.adapters import AdapterPlan
 from bridge.assembly.exporting import Trained
@@ -150,12 +151,30 @@ class HeldWeights(StoredWeights):
                 whole.put_(places[name], checkpoint.weight(trained[name]).to(whole))
 
 
+class _HeldFiles:
+    """A model in memory has no files, but for the config that it would write."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def file(self, name: str) -> None:
+        return None
+
+    def json(self, name: str) -> Any:
+        return json.loads(self._config.to_json_string()) if name == CONFIG_NAME else {}
+
+
 class HeldSource(AdaptableSource):
     """A transformers model in memory, or a PEFT model around one."""
 
     def __init__(self, settings: ModelConfig, model: Any, tokenizer: Any, is_own_reference: bool = False) -> None:
-        self.settings, self.name, self.model, self.inner = settings, str(settings.source), model, inner_model(model)
-        self.config, self.tokenizer = copy.deepcopy(self.inner.config), tokenizer
+        self.settings = settings
+        self.name = str(settings.source)
+        self.model = model
+        self.inner = inner_model(model)
+        self.config = copy.deepcopy(self.inner.config)
+        self.files: Any = _HeldFiles(self.config)
+        self.tokenizer = tokenizer
         self.has_adapters = model is not self.inner
         # A checkpoint replaces what was drawn, unless DPO goes on comparing with it.
         self._replaced = {} if is_own_reference and not self.has_adapters else drawn_parameters(model)

@@ -1,25 +1,33 @@
 """Chooses the task for a script's own model, data sets and collator."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import peft
 from transformers import PreTrainedModel
 
-from bridge.builders.configs import DatasetParams, DatasetSplitParams, TrainingParams
+from bridge.builders.configs import DatasetParams, DatasetSplitParams, TrainingConfig, TrainingParams
 from bridge.builders.data.encoding import TOKEN_COLUMNS, Collator, Finished, OumiEncoder, collated, sequences_of
 from bridge.builders.data.opening import Objects, Opened, View, items_of
 from bridge.builders.data.settings import NO_LIMIT, TRL_MAX_LENGTH, TRL_TRAINERS, length_given
+from bridge.builders.data.tables import token_table
+from bridge.builders.engine.calling import ComputeLoss
+from bridge.builders.engine.collated_task import CollatedTask, Parts
 from bridge.builders.engine.config import OumiConfig
 from bridge.builders.engine.held import HeldSource, inner_model
 from bridge.builders.engine.text_task import OumiDpoTask, OumiTask
 from bridge.builders.errors import DatasetError
 from bridge.builders.processing import IGNORE_INDEX, LENGTH_WAS_SET
-from bridge.builders.text_collators import is_numeric
+from bridge.builders.text_collators import TextCollatorWithPadding, is_numeric
 from bridge.data.rows import BadRowError
+
+if TYPE_CHECKING:
+    from bridge.builders.engine.live_model import LiveWeights
+    from bridge.training.checkpoint.reader import Checkpoint
 
 # What a collator may add that says no more than `position_ids` do.
 _PACKING_HINTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -48,6 +56,20 @@ class Script:
     validation: Any
     tokenizer: Any
     given_collator: Collator | None
+    compute_loss: ComputeLoss | None = None
+    compute_metrics: Callable[..., Any] | None = None
+    reduce_logits: Callable[..., Any] | None = None
+    whole_config: TrainingConfig | None = None
+    patience: int | None = None
+    is_stream: bool = False
+    has_eval_dataset: bool = False
+    name_of_rows: str = "train_dataset"
+    """What messages call `train`."""
+
+    @property
+    def is_collated(self) -> bool:
+        """Whether the model is called on padded batches. A loss of the user's needs their logits."""
+        return self.compute_loss is not None or not self.predicts_next_tokens
 
     @property
     def ignore_index(self) -> int:
@@ -119,7 +141,7 @@ class ScriptedTask(OumiTask):
         script, arguments = self.script, self.script.args.trainer_kwargs
         if (rows := getattr(script, name)) is None:
             return None
-        params = DatasetParams("train_dataset" if name == "train" else "eval_dataset")
+        params = DatasetParams(script.name_of_rows if name == "train" else "eval_dataset")
         options = {key: value for key, value in arguments.items() if key == "dataset_text_field"}
         is_text = "input_ids" not in script.first_row and not script.takes_rows_as_they_are
         part = View(Objects(params.dataset_name, rows), None, options if is_text else {}, None)
@@ -133,3 +155,61 @@ class ScriptedTask(OumiTask):
 
 class ScriptedDpoTask(ScriptedTask, OumiDpoTask):
     pass
+
+
+class ScriptedCollatedTask(CollatedTask):
+    """Calls a script's model on padded batches. Rows of text are first tokenised and masked as `ScriptedTask` does."""
+
+    def __init__(self, config: OumiConfig, script: Script) -> None:
+        super().__init__(config)
+        self.model = script.model
+        self.script = script
+        self._text_task = None
+        if script.predicts_next_tokens:
+            in_order = config.model_copy(update={"data": config.data.model_copy(update={"shuffle": False})})
+            self._text_task = ScriptedTask(in_order, script)
+
+    @cached_property
+    def parts(self) -> Parts:
+        script = self.script
+        given = Parts(
+            train=script.train,
+            validation=script.validation,
+            collator=script.collator,
+            tokenizer=script.tokenizer,
+            rows_per_pass=self.config.oumi.rows_per_pass,
+            ignore_index=script.ignore_index,
+            compute_loss=script.compute_loss,
+        )
+        if self._text_task is None:
+            return given
+        padding = SimpleNamespace(pad_token_id=script.tokenizer.pad_token_id or 0, padding_side="right")
+
+        def table(stream: Any) -> Any:
+            return token_table(stream, padding.pad_token_id, is_masked=True) if stream else None
+
+        dataset = self._text_task.dataset
+        return replace(
+            given,
+            train=table(dataset.train),
+            validation=table(dataset.validation),
+            collator=TextCollatorWithPadding(padding),
+            ignore_index=IGNORE_INDEX,
+        )
+
+    def data_notices(self) -> list[str]:
+        return self._text_task.dataset.notices() if self._text_task else []
+
+    def prepare(self) -> list[str]:
+        return [*super().prepare(), *self.data_notices()]
+
+    def take(self, checkpoint: "Checkpoint | LiveWeights") -> None:
+        super().take(checkpoint)
+        if self._text_task:
+            self._text_task.add_stop_tokens()
+
+
+def task_for(config: OumiConfig, script: Script) -> ScriptedTask | ScriptedCollatedTask:
+    if script.is_collated:
+        return ScriptedCollatedTask(config, script)
+    return (ScriptedDpoTask if config.task == "oumi-dpo" else ScriptedTask)(config, script)

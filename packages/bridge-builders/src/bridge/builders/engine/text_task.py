@@ -108,6 +108,10 @@ class OumiTask(MixedTask):
         """Gives a model in memory the trained weights, and the tokens that it has learnt to stop on."""
         assert isinstance(self.source, HeldSource)
         self.source.take(checkpoint)
+        self.add_stop_tokens()
+
+    def add_stop_tokens(self) -> None:
+        assert isinstance(self.source, HeldSource)
         settings = getattr(self.source.inner, "generation_config", None)
         if settings is not None and self.dataset.has_chats:
             settings.eos_token_id = self.dataset.encoder.stop_tokens(settings.eos_token_id) or None

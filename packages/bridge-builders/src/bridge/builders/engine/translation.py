@@ -79,6 +79,8 @@ def _model(made: Translation, config: TrainingConfig) -> None:
     if model.enable_liger_kernel:
         made.note("model.enable_liger_kernel", "Bridge's own fused kernels, and its fused loss, take Liger's place")
     made.unused(OWN_LOADING, "model", model, "device_map")
+    made.unused("training never reads it", "model", model, "shard_for_eval tool_call_parser")
+    made.unused("an adapter_model is always trained", "model", model, "adapter_trainable")
     made.unused(OWN_LOADING, "training", config.training, "label_ignore_index")
 
 
@@ -90,12 +92,15 @@ def _adapters(made: Translation, config: TrainingConfig) -> None:
     if peft.q_lora:
         alternative = "Set q_lora: false for LoRA on bf16 weights, and parallel.tensor if they fit no one device"
         refuse("peft.q_lora", f"Bridge does not train on {peft.q_lora_bits}-bit weights (QLoRA)", alternative)
+    if peft.lora_task_type != "CAUSAL_LM":
+        refuse("peft.lora_task_type", "a config file trains a causal model", "Use CAUSAL_LM, or a script")
     made.keys["lora.dropout"] = peft.lora_dropout
     made.keep(peft, "peft_save_mode")
     made.unused(
         "LoRA freezes the whole base, and frozen layers take adapters too", "model", config.model, "freeze_layers"
     )
     quantising = "q_lora_bits bnb_4bit_quant_type bnb_4bit_quant_storage bnb_4bit_compute_dtype"
+    quantising += " use_bnb_nested_quant llm_int8_skip_modules"
     made.unused("peft.q_lora is false", "peft", peft, quantising)
     options = "lora_exclude_modules lora_target_parameters lora_modules_to_save lora_bias lora_init_weights"
     if config.model.adapter_model:
@@ -159,10 +164,14 @@ def _task(made: Translation, config: TrainingConfig) -> None:
     if is_custom_model(model.model_name):
         made.keys["task"] = "oumi-custom"
     elif uses_images(config, config.data.train) or (is_local and is_image_text_llm(model)):
+        if model.text_only:
+            refuse("model.text_only", "the data has images", "Turn it off, or use a collator and data sets for text")
         require_vision_extra("A vision-language config")
         made.keys |= {"task": "oumi-vlm", "model.processor_options": processor_options(config, config.data.train)}
     else:
         made.unused("the model takes no images", "model", model, "processor_kwargs")
+        if model.text_only:
+            made.note("model.text_only", "only the language model is trained, as always on rows of text")
     if is_dpo and made.keys["task"] != "oumi-dpo":
         refuse(
             "training.trainer_type", "DPO is for transformers models of text alone", "Use TRL_SFT on the chosen replies"
