@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 from bridge.errors import CheckpointError, ConfigError
-from bridge.models.language.dpo import DpoTask
+from bridge.models.language.objectives.dpo import Dpo
 from bridge.models.language.tiny import CHATML
 from bridge.training.overrides import override
 from harness.runs import assert_same_run, column, load_plainly
@@ -87,7 +87,7 @@ def test_the_reference_is_named_and_stays_for_the_run(dpo, adapter, run, capsys,
     config = dpo({"lora.adapter": adapter, "train.steps": 1})
     with monkeypatch.context() as patch:
         if not is_recorded:
-            patch.delattr(DpoTask, "identity")
+            patch.delattr(Dpo, "identity")
         assert run(config)[0]["loss"] != pytest.approx(math.log(2), abs=1e-3)
     assert "Set dpo.reference=adapter" in capsys.readouterr().out
     with pytest.raises(CheckpointError, match=r"dpo\.reference has changed"):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -102,6 +102,11 @@ class Stream[S]:
         for source, selection in enumerate(self._selections):
             places[sources == source] = selection.rows(places[sources == source])
         return Rows([selection.index for selection in self._selections], sources, places)
+
+    def in_batches(self, size: int) -> Iterator[Rows[S]]:
+        """One epoch."""
+        for start in range(0, len(self), size):
+            yield self.take(start, min(size, len(self) - start))
 
 
 class Splits[S]:

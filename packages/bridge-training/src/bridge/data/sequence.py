@@ -44,3 +44,13 @@ class Sequence:
         return Sequence(
             np.concatenate([self.tokens, tokens]), np.concatenate([self.trained, trained]), media=self.media
         )
+
+
+def shared_prompt_length(sequences: list[Sequence]) -> int:
+    """The first tokens that several sequences have in common, short of the one that predicts a label."""
+    if len(sequences) < 2:
+        return 0
+    limit = max(min(sequence.prompt_length for sequence in sequences) - 1, 0)
+    openings = np.stack([sequence.tokens[:limit] for sequence in sequences])
+    differs = (openings != openings[0]).any(0)
+    return int(differs.argmax()) if differs.any() else limit

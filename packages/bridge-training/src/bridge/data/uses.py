@@ -152,7 +152,7 @@ def _holds_only_tokens(row: Any, named: ColumnsConfig) -> bool:
 class RowUse:
     kind: RowKind = "replies"
     is_scored: bool = False
-    """The model will also answer each row's prompt, for `eval.metrics`."""
+    """The model will also answer each row's prompt: for `eval.metrics`, or to learn from its own replies."""
 
     @property
     def keeps_details(self) -> bool:

@@ -45,7 +45,8 @@ class Best:
 
 def starting_record(config: ConfigContainer, saved: Best | None = None) -> Best | None:
     """None if the run follows no metric. A checkpoint's record goes on, unless the config names another metric."""
-    name = config.checkpoint.best or ("loss" if config.train.patience else None)
+    usual = "reward" if config.objective == "grpo" else "loss"
+    name = config.checkpoint.best or (usual if config.train.patience else None)
     if name is None:
         return saved
     metric = VALIDATION_PREFIX + name.removeprefix(VALIDATION_PREFIX)
@@ -58,7 +59,14 @@ def starting_record(config: ConfigContainer, saved: Best | None = None) -> Best 
 
 
 def require_validation(config: ConfigContainer) -> None:
-    if config.validates or starting_record(config) is None:
+    if config.validates:
+        return
+    if config.eval.metrics:
+        raise ConfigError(
+            "eval.metrics scores validation rows, and this run has none. "
+            "It needs train.validate_every, and data.validation or data.validation_share."
+        )
+    if starting_record(config) is None:
         return
     key = "checkpoint.best" if config.checkpoint.best else "train.patience"
     raise ConfigError(

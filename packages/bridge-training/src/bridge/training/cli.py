@@ -180,10 +180,10 @@ def generate(
 
 @app.command()
 def inspect(
-    run: Annotated[Path, typer.Argument(help="A run trained with tensor_inspect.enabled=true.")],
-    out: Annotated[Path | None, typer.Option(help="Default: RUN/inspect/report.html.")] = None,
+    run: Annotated[list[Path], typer.Argument(metavar="RUN...", help="A run's output folder, or several to compare.")],
+    out: Annotated[Path | None, typer.Option(help="Default: in the first run's inspect folder.")] = None,
 ) -> None:
-    """Write an HTML report of per-layer statistics."""
+    """Write one HTML page of curves, scores, samples, speed, settings and layers."""
     from bridge.training.addons import load_addon
 
     say(f"Wrote {load_addon('inspect_report', 'bridge-inspect')(run, out)}")

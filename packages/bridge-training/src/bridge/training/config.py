@@ -2,7 +2,7 @@
 
 import importlib.util
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import (
     Field,
@@ -23,6 +23,8 @@ from bridge.training.model_config import OptimizerConfig as OptimizerConfig
 from bridge.training.model_config import ParallelConfig as ParallelConfig
 from bridge.training.model_config import Precision as Precision
 from bridge.training.model_config import Switch as Switch
+from bridge.training.objective_config import DistillConfig, EvalConfig, GrpoConfig, KtoConfig, Names, ObjectiveName
+from bridge.training.objective_config import DpoConfig as DpoConfig
 from bridge.yaml_values import to_yaml
 
 MAX_BATCH_SIZE = 1 << 20
@@ -41,10 +43,14 @@ class TrainConfig(Section):
     """Rows per optimizer step over all ranks, up to 1,048,576."""
     micro_batch_tokens: PositiveInt | None = None
     """Tokens per forward pass (a longer row gets one to itself); unset, 2048 on CPUs and 8192 on GPUs."""
+    cache_tokens: PositiveInt | None = None
+    """Tokens of prompts and replies that a rank holds while it generates; unset, eight times `micro_batch_tokens`."""
+    loss: str | None = None
+    """`module:function` that gives each token's loss from logits and labels, in place of cross entropy."""
     validate_every: PositiveInt | None = 100
-    """Steps between validations, which also follow the first and last step; `null` for none."""
+    """Steps between validations, which also come before the first step and after the last; `null` for none."""
     patience: PositiveInt | None = None
-    """Stop after this many validations in a row without a gain in `checkpoint.best`, or else in the loss."""
+    """Stop after this many validations in a row without a gain in `checkpoint.best`, or else in the loss or reward."""
     preview: list[str] = Field(default_factory=list)
     """Prompts to sample: text before and after training, pictures while it goes on."""
 
@@ -53,13 +59,6 @@ class TrainConfig(Section):
         if self.steps and self.epochs:
             raise ValueError("set train.steps or train.epochs, not both")
         return self
-
-
-class DpoConfig(Section):
-    beta: PositiveFloat = 0.1
-    """How strongly the model is held to its reference."""
-    reference: Literal["base", "adapter"] | None = None
-    """With `lora.adapter`: the source alone, which is the default, or with that adapter as it starts, as in TRL."""
 
 
 class EmaConfig(Section):
@@ -137,12 +136,18 @@ class ConfigContainer(Section):
 
     path_keys: ClassVar[tuple[str, ...]] = ("model.source", "lora.adapter", "tensor_inspect.log_dir")
     """What exports and reports read. A run folder records these as absolute paths."""
+    code_keys: ClassVar[tuple[str, ...]] = ("callbacks", "train.loss", "eval.metrics", "grpo.rewards")
+    """What may name a function of the user's. These are never imported from a run folder's config."""
     can_add_tokens: ClassVar[bool] = True
 
     task: str = "language"
     """The kind of training; a recipe sets it, and it decides which further keys exist."""
     output: Location | None = None
     """The run folder."""
+    objective: ObjectiveName | None = None
+    """What a model that writes text learns from; unset, `sft`, or `dpo` for that task."""
+    callbacks: Names = Field(default_factory=list)
+    """Your own callbacks as `module:name`, each a class or a function that returns one. Every rank makes them."""
     model: ModelConfig = Field(default_factory=ModelConfig)
     data: DataConfig = Field(default_factory=DataConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
@@ -150,6 +155,10 @@ class ConfigContainer(Section):
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     lora: LoraConfig = Field(default_factory=LoraConfig)
     dpo: DpoConfig = Field(default_factory=DpoConfig)
+    kto: KtoConfig = Field(default_factory=KtoConfig)
+    grpo: GrpoConfig = Field(default_factory=GrpoConfig)
+    distill: DistillConfig = Field(default_factory=DistillConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
     ema: EmaConfig = Field(default_factory=EmaConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     logging: LoggingConfig = Field(default_factory=LoggingConfig)

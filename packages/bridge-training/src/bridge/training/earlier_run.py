@@ -12,7 +12,7 @@ from bridge.training.overrides import read_yaml
 
 RULES = {"data.rules": 2}
 """Part of a run's identity: how its rows were labelled. Version 0.1.0 did not write it."""
-IMPLIED_IDENTITY = {"dpo.reference": "base"}
+IMPLIED_IDENTITY: dict[str, Any] = {"objective": None, "dpo.loss": "sigmoid", "dpo.reference": "base"}
 """What version 0.1.0 always did, and so did not write."""
 _NO_BEARING_ON_ROWS = {"template_date", "validation", "workers", "pack"}
 

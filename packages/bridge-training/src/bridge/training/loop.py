@@ -13,6 +13,7 @@ import torch
 from bridge.errors import NonFiniteError, some_of
 from bridge.training.addons import find_addon
 from bridge.training.callbacks import Callback
+from bridge.training.callbacks.validation import is_validated, validate
 from bridge.training.passes import run_pass, take_means
 from bridge.training.rescue import saving_on_error
 from bridge.training.schedule import learning_rate
@@ -30,6 +31,8 @@ def run_loop(state: GlobalState, callbacks: Sequence[Callback]) -> None:
         for callback in callbacks:
             cleanup.callback(callback.close, state)
             callback.on_train_start(state)
+        if state.step == 0 and state.cfg.train.validate_every:
+            validate_baseline(state, callbacks)
 
         while not state.is_last_step:
             with saving_on_error(state, callbacks):
@@ -37,6 +40,7 @@ def run_loop(state: GlobalState, callbacks: Sequence[Callback]) -> None:
                     callback.on_step_start(state)
                 started = time.perf_counter()
                 state.paused_seconds = 0.0
+                state.samples = []
                 timer.reset()
                 with timer.phase(DATA):
                     state.batch = upcoming.result()
@@ -50,10 +54,20 @@ def run_loop(state: GlobalState, callbacks: Sequence[Callback]) -> None:
             state.metrics |= {f"{phase}_seconds": seconds for phase, seconds in timer.seconds().items()}
             with saving_on_error(state, callbacks):
                 for callback in callbacks:
+                    if is_validated(state):
+                        callback.on_validation(state)
                     callback.on_step_end(state)
 
         for callback in callbacks:
             callback.on_train_end(state)
+
+
+def validate_baseline(state: GlobalState, callbacks: Sequence[Callback]) -> None:
+    state.metrics = {"step": 0}
+    validate(state)
+    if is_validated(state):
+        for callback in callbacks:
+            callback.on_validation(state)
 
 
 def compute_gradients(state: GlobalState, batch: Batch) -> None:

@@ -13,8 +13,10 @@ from bridge.training.callbacks import Callback
 from bridge.training.callbacks.best import FollowBest
 from bridge.training.callbacks.ema import Ema
 from bridge.training.callbacks.metrics_file import MetricsFile
+from bridge.training.callbacks.own import restore_states
 from bridge.training.callbacks.profiling import Profiling
 from bridge.training.callbacks.progress import ProgressReport
+from bridge.training.callbacks.samples_file import SamplesFile
 from bridge.training.callbacks.saving import Saving
 from bridge.training.callbacks.stopping import StopOnSignal
 from bridge.training.callbacks.tensorboard import TensorBoard
@@ -62,11 +64,13 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
             callbacks = [inspection, *callbacks]
         state = _build(task, runtime, folder)
         state.best = best
+        callbacks = [*task.callbacks(), *callbacks]
         if checkpoint:
             with runtime.together():
                 checkpoint.restore(state.optimizer)
                 if checkpoint.data_state is not None:
                     task.resume_data(checkpoint.step, checkpoint.data_state)
+                restore_states(callbacks, checkpoint.callback_states)
             state.optimizer.continue_from(checkpoint.step)
             state.step = checkpoint.step
         with runtime.together(), folder.writing():
@@ -75,7 +79,7 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
                 _record(task, folder, is_new=checkpoint is None)
 
         held.enter_context(compiled_kernels(config.model.compile is True))
-        run_loop(state, _callbacks(config, identity, [*task.callbacks(), *callbacks]))
+        run_loop(state, _callbacks(config, identity, callbacks))
         stop_signal = next(filter(None, runtime.gather(state.stop_signal)), None)
         outcome = state.step, stop_signal, state.best
     del state
@@ -94,12 +98,21 @@ def _build(task: Task, runtime: Runtime, folder: RunFolder) -> GlobalState:
 
 def _callbacks(config: ConfigContainer, identity: dict[str, Any], extra: Sequence[Callback]) -> list[Callback]:
     """Those that add metrics come before those that log them, and a step is logged before it is saved."""
-    loggers = [MetricsFile(), ProgressReport()]
+    loggers = [MetricsFile(), SamplesFile(), ProgressReport()]
     loggers += [TensorBoard()] if config.logging.tensorboard else []
     loggers += [WeightsAndBiases()] if config.logging.wandb_project else []
     averaging = [Ema()] if config.ema.decay else []
     profiling = [Profiling()] if config.logging.trace_steps else []
-    return [StopOnSignal(), *averaging, *profiling, Validation(), *extra, FollowBest(), *loggers, Saving(identity)]
+    return [
+        StopOnSignal(),
+        *averaging,
+        *profiling,
+        Validation(),
+        *extra,
+        FollowBest(),
+        *loggers,
+        Saving(identity, extra),
+    ]
 
 
 def _identity(task: Task) -> dict[str, Any]:

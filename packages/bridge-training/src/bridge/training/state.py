@@ -25,6 +25,11 @@ class Steps(Protocol):
     @property
     def rows_per_epoch(self) -> int: ...
 
+    @property
+    def scores_replies(self) -> bool: ...
+
+    def validation_scores(self, state: "GlobalState") -> dict[str, float]: ...
+
     def batch(self, step: int, runtime: Runtime) -> Batch: ...
 
     def validation_batches(self, runtime: Runtime) -> Iterator[Batch]: ...
@@ -56,6 +61,12 @@ class GlobalState:
     """The step under way, or just completed."""
     metrics: dict[str, float] = field(default_factory=dict)
     """The last completed step's line of `metrics.jsonl`. Callbacks may add to it."""
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    """That step's lines of `samples.jsonl`. Callbacks may add to them."""
+    validated_step: int | None = None
+    """The last step that this process validated."""
+    callback_states: dict[str, Any] = field(default_factory=dict)
+    """What each callback's `state_dict` gave for the last checkpoint."""
     stop_requested: bool = False
     """Set on any rank to save and stop."""
     stop_signal: int | None = None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -19,7 +19,7 @@ from bridge.settings import Section
 from bridge.training.batch import LOSS, Batch, LossFunction, summed_loss_function
 from bridge.training.config import ConfigContainer, ParallelConfig, Precision
 from bridge.training.overrides import config_class
-from bridge.training.sampling import NoOptions, Request
+from bridge.training.sampling import NoOptions, Request, RowResult, Sampling
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -54,6 +54,8 @@ class Task(ABC):
 
     accepts: ClassVar[frozenset[str]] = frozenset()
     """Which of a request's `images`, `audio`, `videos` and `out` `generate` can use."""
+    writes_text: ClassVar[bool] = False
+    """Whether the task takes `objective`, `eval.metrics` and `train.loss`, and can `answer` rows."""
     keeps_source_dtypes: ClassVar[bool] = False
     """`export` then gets no `precision` unless the user chose one."""
     sampling_options: ClassVar[type[Section]] = NoOptions
@@ -61,6 +63,14 @@ class Task(ABC):
 
     def __init__(self, config: ConfigContainer) -> None:
         self.config = config
+        self.given_loss: Callable[[Tensor, Tensor], Tensor] | None = None
+        """A function in place of `train.loss`."""
+        self.given_rewards: Sequence[str | Callable[..., Any]] = ()
+        """Functions or names in place of `grpo.rewards`."""
+        self.given_metrics: Sequence[str | Callable[..., Any]] = ()
+        """The same for `eval.metrics`."""
+        self.answers_prompts = False
+        """The rows are read as prompts for `answer`, and nothing is trained."""
         self.export_is_temporary = False
         """The export is read here and then deleted, so it may link to frozen parts rather than copy them."""
 
@@ -132,6 +142,19 @@ class Task(ABC):
     @abstractmethod
     def validation_batches(self, runtime: Runtime) -> Iterator[Batch]: ...
 
+    @property
+    def scores_replies(self) -> bool:
+        """Whether a validation also asks for `validation_scores`."""
+        return False
+
+    def validation_scores(self, state: GlobalState) -> dict[str, float]:
+        """Of what the model makes of the validation rows. Runs on every rank, and gives each the same values."""
+        return {}
+
+    def answer(self, model: nn.Module, runtime: Runtime, sampling: Sampling) -> list[RowResult]:
+        """For `bridge eval` and `bridge generate --rows`: the results for each row of `data.train`, on every rank."""
+        raise NotImplementedError
+
     def callbacks(self) -> list[Callback]:
         """The task's own, such as previews. They run before the loggers."""
         return []
@@ -192,4 +215,16 @@ def create_task(config: ConfigContainer) -> Task:
     if not isinstance(config, kind):
         raise ConfigError(f"task={config.task} has settings of its own. Start from one of its recipes.")
     task: Task = installed[config.task].load()(config)
+    _refuse_unused_settings(task)
     return task
+
+
+def _refuse_unused_settings(task: Task) -> None:
+    config = task.config
+    for_text = {"objective": config.objective, "train.loss": config.train.loss}
+    for_text |= {
+        name: getattr(config, name).model_dump(exclude_defaults=True) for name in ("kto", "grpo", "distill", "eval")
+    }
+    for key, value in for_text.items():
+        if value and not task.writes_text:
+            raise ConfigError(f"{key} is for models that write text, and task={config.task} does not use it.")

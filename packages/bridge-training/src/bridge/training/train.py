@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from bridge.data.in_memory import stored_rows
 from bridge.errors import ConfigError
 from bridge.training.best import Best
+from bridge.training.callbacks.own import load_callbacks
 from bridge.training.check import check_settings
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer
 from bridge.training.console import lossy_output, say
 from bridge.training.layouts import check_devices, current_ranks
+from bridge.training.overrides import override
 from bridge.training.runtime import hardware
 from bridge.training.runtime.quiet import silence_libraries
 from bridge.training.sampling import Request
 from bridge.training.task import Task, create_task
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from bridge.training.callbacks import Callback
 
 PREVIEW_TOKENS = 48
@@ -51,11 +56,41 @@ def preflight(task: Task, ranks: int) -> list[str]:
     return list(dict.fromkeys(notices))
 
 
+def _task_of(config: ConfigContainer | Task, rows: dict[str, Iterable[Any] | None]) -> Task:
+    files = {key: stored_rows(given, key) for key, given in rows.items() if given is not None}
+    if not isinstance(config, Task):
+        return create_task(override(config, files) if files else config)
+    if files:
+        raise ConfigError("A task reads the rows of its own config. Give train() the config, and not the task.")
+    return config
+
+
 @lossy_output()
-def train(config: ConfigContainer | Task, callbacks: Sequence[Callback] = ()) -> Outcome:
-    """Trains in this process, as one rank of its process group if it has one. Resumes if `output` has a checkpoint."""
+def train(
+    config: ConfigContainer | Task,
+    callbacks: Sequence[Callback] = (),
+    *,
+    data: Iterable[Any] | None = None,
+    validation: Iterable[Any] | None = None,
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+    rewards: Sequence[str | Callable[..., Any]] = (),
+    metrics: Sequence[str | Callable[..., Any]] = (),
+) -> Outcome:
+    """Trains in this process, as one rank of its process group if it has one. Resumes if `output` has a checkpoint.
+
+    `data` and `validation` are lists of rows or `datasets.Dataset`s, in place of `data.train` and `data.validation`.
+    `loss`, `rewards` and `metrics` take the place of `train.loss`, `grpo.rewards` and `eval.metrics`.
+    """
     silence_libraries()
-    task = config if isinstance(config, Task) else create_task(config)
+    task = _task_of(config, {"data.train": data, "data.validation": validation})
+    if (loss or rewards or metrics) and not task.writes_text:
+        raise ConfigError(
+            f"A loss, rewards and metrics are for models that write text, not for task={task.config.task}."
+        )
+    task.given_loss = loss or task.given_loss
+    task.given_rewards = rewards or task.given_rewards
+    task.given_metrics = metrics or task.given_metrics
+    callbacks = [*callbacks, *load_callbacks(task.config.callbacks)]
     check_devices(int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     for notice in preflight(task, current_ranks()):
         say(f"Note: {notice}")

@@ -19,8 +19,9 @@ from bridge.models.language.mamba import MambaMixer
 from bridge.models.language.moe import MixtureOfExperts
 from bridge.models.language.pack import Pack
 from bridge.nn.context import own_part
+from bridge.nn.head import Head, Predictions
 from bridge.nn.layers import RMSNorm
-from bridge.nn.loss import Vocabulary, summed_loss, token_losses
+from bridge.nn.loss import Vocabulary
 
 # For each kind of layer: Megatron's names for its norm and its mixer, and how to build the mixer.
 _LAYERS: dict[str, tuple[str, str, Callable[[Blocks, int], nn.Module]]] = {
@@ -68,30 +69,28 @@ class Decoder(HybridModel):
             self.frequencies = rope.frequencies.to(next(self.parameters()).device)
 
     def forward(self, pack: Pack, per_token: bool = False, embedded: Tensor | None = None) -> Tensor:
-        """The summed loss, or each label's; before the last pipeline stage, hidden states.
+        """What `pack.head` gives, or else the summed loss or each label's. Earlier stages give hidden states.
 
         `embedded` takes the place of `embed(pack)`.
         """
-        return self._run(pack, embedded, token_losses if per_token else summed_loss)
+        usual = Predictions.token_losses if per_token else Predictions.summed_loss
+        return self._run(pack, embedded, pack.head or usual)
 
     def logits(self, pack: Pack, embedded: Tensor | None = None) -> Tensor:
         """[labels, vocabulary]. Training never forms these."""
+        return self._run(pack, embedded, Predictions.logits).to(self.config.params_dtype)
 
-        def product(hidden: Tensor, weight: Tensor, *_: Any) -> Tensor:
-            logits = tensor_parallel.gather_from_tensor_model_parallel_region(hidden @ weight.T, self.tp_group)
-            return logits[:, : self.architecture.vocab_size]
-
-        return self._run(pack, embedded, product)
-
-    def _run(self, pack: Pack, embedded: Tensor | None, loss: Callable[..., Tensor]) -> Tensor:
+    def _run(self, pack: Pack, embedded: Tensor | None, head: Head) -> Tensor:
         self._lengths = pack.segments.lengths, pack.sequences
         if rope := self.architecture.attention.rope:
             angles = own_part(pack.segments.positions, self.cp_group)[:, None] * self.frequencies
             pack.rotation = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
-        head = partial(self._loss, pack, loss)
+        finish = partial(self._apply_head, pack, head)
         if self.pre_process and embedded is None:
             embedded = self.embed(pack)
-        return super().forward(None, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=head)
+        return super().forward(
+            None, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=finish
+        )
 
     def real_values(self, like: Tensor) -> Callable[[Tensor], Tensor]:
         """For inspection: how to cut the padding from one of the current pack's per-token tensors."""
@@ -112,9 +111,10 @@ class Decoder(HybridModel):
         is_padding = own_part(pack.tokens, self.tp_group)[:, None, None] == self.padding_token
         return torch.where(is_padding, embedded.detach(), embedded)
 
-    def _loss(
-        self, pack: Pack, loss: Callable[..., Tensor], hidden_states: Tensor, output_weight: Tensor | None, **_: Any
+    def _apply_head(
+        self, pack: Pack, head: Head, hidden_states: Tensor, output_weight: Tensor | None, **_: Any
     ) -> Tensor:
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, group=self.tp_group)
         weight = self.output_layer.weight if output_weight is None else output_weight
-        return loss(hidden[:, 0].index_select(0, pack.label_places), weight, pack.labels, self.vocabulary)
+        at_labels = hidden[:, 0].index_select(0, pack.label_places)
+        return head(Predictions(at_labels, weight, pack.labels, self.vocabulary))

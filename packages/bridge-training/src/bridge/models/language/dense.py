@@ -5,7 +5,6 @@ from torch import Tensor, nn
 from bridge.models.language.architecture import Mlp
 from bridge.models.language.blocks import Blocks
 from bridge.models.language.pack import Pack
-from bridge.nn.attention import attend
 from bridge.nn.context import to_all_heads, to_all_tokens
 from bridge.nn.functional import split_and_rotate, squared_relu, swiglu
 
@@ -34,7 +33,8 @@ class SelfAttention(nn.Module):
             )
             parts = split_and_rotate(qkv, *pack.rotation, self.heads, norms, self.eps)
         query, key, value = (to_all_tokens(part, self.context) for part in parts)
-        attended = to_all_heads(attend(query, key, value, pack.segments, window=self.window), self.context)
+        attended = pack.mixing.attend(self, query, key, value, pack.segments, self.window)
+        attended = to_all_heads(attended, self.context)
         return self.linear_proj(attended.flatten(1)[:, None])[0]
 
 

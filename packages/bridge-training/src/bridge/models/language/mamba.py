@@ -10,7 +10,6 @@ from bridge.models.language.blocks import Blocks
 from bridge.models.language.pack import Pack
 from bridge.nn.context import own_part, to_all_heads, to_all_tokens
 from bridge.nn.functional import normalise
-from bridge.nn.state_space import causal_convolution, scan
 
 
 class MambaMixer(nn.Module):
@@ -37,17 +36,21 @@ class MambaMixer(nn.Module):
         weights = self.conv1d["weight"][:, 0].split(self.sizes[1:4])
         biases = self.conv1d["bias"].split(self.sizes[1:4]) if "bias" in self.conv1d else (None,) * 3
         counts = self.heads, self.groups, self.groups
-        x, b, c = (self._convolve(*inputs, pack) for inputs in zip(streams, weights, biases, counts, strict=True))
+        x, b, c = (
+            self._convolve(*inputs, pack) for inputs in zip("xbc", streams, weights, biases, counts, strict=True)
+        )
 
         step = to_all_tokens(F.softplus(step.float() + self.dt_bias).clamp(*self.shape.step_limits), self.context)
         rate, skip = own_part(self.A_log, self.context).exp(), own_part(self.D, self.context)
-        y = scan(x * step[..., None], -step * rate, b, c, pack.segments.ids) + x * skip[:, None]
+        y = pack.mixing.scan(self, x * step[..., None], -step * rate, b, c, pack.segments) + x * skip[:, None]
 
         gated = to_all_heads(y, self.context).flatten(1) * F.silu(gate.float())
         normed = normalise(gated.unflatten(1, (self.groups, -1)), self.norm["weight"].view(self.groups, -1), self.eps)
         return self.out_proj(normed.flatten(1).to(hidden.dtype)[:, None])[0]
 
-    def _convolve(self, stream: Tensor, weight: Tensor, bias: Tensor | None, count: int, pack: Pack) -> Tensor:
+    def _convolve(
+        self, name: str, stream: Tensor, weight: Tensor, bias: Tensor | None, count: int, pack: Pack
+    ) -> Tensor:
         """[my tokens, count * size] to [all tokens, my heads or groups, size]."""
         repeats = self.context.size() // math.gcd(count, self.context.size())
 
@@ -55,4 +58,5 @@ class MambaMixer(nn.Module):
             return own_part(per_channel.unflatten(0, (count, -1)).repeat_interleave(repeats, dim=0), self.context)
 
         stream = to_all_tokens(stream.unflatten(1, (count, -1)), self.context).contiguous()
-        return causal_convolution(stream, pack.segments.positions, mine(weight), None if bias is None else mine(bias))
+        own_bias = None if bias is None else mine(bias)
+        return pack.mixing.convolve((self, name), stream, pack.segments, mine(weight), own_bias)

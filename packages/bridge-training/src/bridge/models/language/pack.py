@@ -1,5 +1,6 @@
 """One micro-batch: sequences laid end to end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -8,8 +9,11 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
-from bridge.data.encoder import Sequence
+from bridge.data.index import Sample
+from bridge.data.sequence import Sequence, shared_prompt_length
+from bridge.nn.head import Head
 from bridge.nn.segments import Segments, send
+from bridge.nn.token_mixing import SharedPrompts, TokenMixing
 
 
 @dataclass(kw_only=True)
@@ -32,11 +36,25 @@ class Pack(PackedSeqParams):
     rotation: tuple[Tensor, Tensor] | None = None
     balance_losses: dict[int, Tensor] = field(default_factory=dict)
     """By layer, so that recomputing a layer does not count it twice."""
-    reference_log_probs: Tensor | None = None
+    mixing: TokenMixing = field(default_factory=TokenMixing)
+    shared_prompts: int = 0
+    """How many of the real segments, the last ones, are prompts that others continue."""
+    head: Head | None = None
+    """What the model makes of its predictions; unset, their loss."""
+    continuation: Callable[[Any, list[int], dict[str, Any]], None] | None = None
+    """Gets the transformers model, some rows' numbers and their inputs for `generate`, in place of a forward pass."""
+    sample_values: list[Any] = field(default_factory=list)
+    """What the objective knows about each of the pack's samples."""
+    earlier: dict[str, Tensor] = field(default_factory=dict)
+    """What earlier passes found, such as a reference's. Copies of the pack share it."""
 
     def to(self, device: torch.device) -> Self:
         tensors: dict[str, Any] = {name: send(t, device) for name, t in vars(self).items() if isinstance(t, Tensor)}
-        return replace(self, segments=self.segments.to(device), balance_losses={}, **tensors)
+        moved = {"segments": self.segments.to(device), "mixing": self.mixing.to(device)}
+        return replace(self, balance_losses={}, **tensors | moved)
+
+
+type Packer = Callable[[list[Sample]], Pack]
 
 
 def collate(
@@ -62,3 +80,30 @@ def collate(
         label_segments=segments.ids[start + places],
         segment_weights=torch.tensor(weights + [0.0] * bool(padding), dtype=torch.float32),
     )
+
+
+def collate_sharing_prompts(
+    groups: list[list[Sequence]], weights: list[float], multiple: int, context_rank: int, context_ranks: int
+) -> Pack:
+    """What the sequences of a group have in common stands once, after all of them, so they keep their numbers."""
+    continuations: list[Sequence] = []
+    prompts: list[Sequence] = []
+    continued: dict[int, int] = {}
+    for group in groups:
+        shared = shared_prompt_length(group)
+        if shared:
+            members = range(len(continuations), len(continuations) + len(group))
+            continued |= dict.fromkeys(members, len(weights) + len(prompts))
+            prompts.append(group[0].window(0, shared))
+        continuations += [sequence.window(shared, len(sequence)) for sequence in group]
+    pack = collate(continuations + prompts, weights + [0.0] * len(prompts), multiple, context_rank, context_ranks)
+    if not prompts:
+        return pack
+
+    segments = pack.segments
+    starts = [
+        segments.lengths[continued[number]] if number in continued else 0 for number in range(len(segments.lengths))
+    ]
+    positions = segments.positions + torch.tensor(starts)[segments.ids]
+    mixing = SharedPrompts.of(segments, continued)
+    return replace(pack, segments=replace(segments, positions=positions), mixing=mixing, shared_prompts=len(prompts))

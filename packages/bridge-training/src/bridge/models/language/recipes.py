@@ -41,6 +41,36 @@ def dpo() -> ConfigContainer:
     )
 
 
+def kto() -> ConfigContainer:
+    """Align a chat model on single replies, each labelled as wanted or not."""
+    return ConfigContainer(
+        objective="kto",
+        model=ModelConfig(dropout=False),
+        train=TrainConfig(epochs=1),
+        optimizer=OptimizerConfig(lr=1e-6),
+    )
+
+
+def grpo() -> ConfigContainer:
+    """Learn from rewards: the model answers each prompt several times, and moves towards its best replies."""
+    return ConfigContainer(
+        objective="grpo",
+        model=ModelConfig(dropout=False),
+        train=TrainConfig(epochs=1, batch_size=8),
+        optimizer=OptimizerConfig(lr=1e-6),
+    )
+
+
+def distill() -> ConfigContainer:
+    """Teach a small model a larger one's distribution, on given replies or on its own."""
+    return ConfigContainer(
+        objective="distill",
+        model=ModelConfig(dropout=False),
+        train=TrainConfig(epochs=1),
+        optimizer=OptimizerConfig(lr=2e-5),
+    )
+
+
 def _tiny(config: ConfigContainer, name: str, rows: str, lr: float) -> ConfigContainer:
     from bridge.models.language.tiny import tiny_files
 
@@ -68,3 +98,24 @@ def pretrain_tiny() -> ConfigContainer:
 def dpo_tiny() -> ConfigContainer:
     """dpo on a toy model and generated data: offline, in seconds."""
     return _tiny(dpo(), "dpo", "pairs", lr=3e-4)
+
+
+def kto_tiny() -> ConfigContainer:
+    """kto on a toy model and generated data: offline, in seconds."""
+    from bridge.models.language.tiny import more_tiny_files
+
+    return override(_tiny(kto(), "kto", "chats", lr=3e-4), {"data.train": more_tiny_files() / "labelled.jsonl"})
+
+
+def grpo_tiny() -> ConfigContainer:
+    """grpo on a toy model and generated data: offline, in seconds."""
+    settings = {"rewards": ["pattern:[0-9]"], "group_size": 4, "max_new_tokens": 8}
+    return override(_tiny(grpo(), "grpo", "chats", lr=3e-3), {"grpo": settings})
+
+
+def distill_tiny() -> ConfigContainer:
+    """distill on toy models and generated data: offline, in seconds."""
+    from bridge.models.language.tiny import more_tiny_files
+
+    settings = {"teacher": more_tiny_files() / "teacher", "max_new_tokens": 8}
+    return override(_tiny(distill(), "distill", "chats", lr=3e-3), {"distill": settings})

@@ -1,4 +1,4 @@
-"""Next-token prediction on chats or documents.
+"""A language model, its rows, and the objective by which it learns from them.
 
 Modules that need megatron-core are imported where they are used: it takes seconds to load, and
 checking a config or its data should not wait for that.
@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -27,23 +27,31 @@ from bridge.assembly.task import ModelTask
 from bridge.data import report
 from bridge.data.chat.sources import chat_template_source
 from bridge.data.dataset import Dataset, Rows
-from bridge.data.encoder import Encoder, Sequence
+from bridge.data.encoder import Encoder
 from bridge.data.index import Index, Sample
-from bridge.data.packing import plan_packs
+from bridge.data.uses import RowUse
 from bridge.errors import ConfigError
-from bridge.models.language import exporting, inference, splitting
+from bridge.models.language import evaluating, exporting, inference, splitting
+from bridge.models.language.architecture import MAMBA
 from bridge.models.language.config_files import write_config
+from bridge.models.language.generation.requests import Generator
 from bridge.models.language.mapped import MappedSpec
+from bridge.models.language.objectives.base import Objective
+from bridge.models.language.objectives.choosing import OBJECTIVES, require_used_settings
 from bridge.models.language.source import GENERATION_FILE, ModelSource
 from bridge.models.language.spec import DecoderSpec
 from bridge.models.language.vocabulary import vocabulary_modules
+from bridge.nn.pieces import Layout
+from bridge.scores import Scorer, load_metrics
 from bridge.training import earlier_run
 from bridge.training.config import ParallelConfig, Precision
+from bridge.training.objective_config import ObjectiveName
 from bridge.training.runtime import hardware
-from bridge.training.sampling import Request
-from bridge.training.task import Batch, LossFunction, summed_loss_function
+from bridge.training.sampling import Request, RowResult, Sampling
+from bridge.training.task import Batch, LossFunction, create_task
 
 if TYPE_CHECKING:
+    from bridge.models.language.generation.live import LiveGenerator
     from bridge.models.language.pack import Pack
     from bridge.training.checkpoint.reader import Checkpoint
     from bridge.training.runtime.distributed import Runtime
@@ -51,7 +59,6 @@ if TYPE_CHECKING:
 
 BALANCE_LOSS = "load_balancing_loss"
 _FP8_TOKEN_MULTIPLE = 128
-_VALIDATION_ROWS_PER_RANK = 64
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
@@ -64,8 +71,33 @@ def describe_decoder(source: ModelSource, adapters: AdapterPlan | None) -> Decod
 
 
 class LanguageTask(ModelTask):
-    trains_on_pairs = False
+    writes_text = True
+    default_objective: ClassVar[ObjectiveName] = "sft"
     source_class = ModelSource
+    _generator: LiveGenerator | None = None
+
+    @property
+    def objective_name(self) -> ObjectiveName:
+        return self.config.objective or self.default_objective
+
+    @cached_property
+    def objective(self) -> Objective:
+        return OBJECTIVES[self.objective_name](self)
+
+    @property
+    def trains_on_pairs(self) -> bool:
+        return self.objective.row_kind == "pairs"
+
+    @cached_property
+    def scorers(self) -> list[Scorer]:
+        """What scores the model's replies to the validation rows."""
+        return [*self.objective.rewards, *load_metrics(self.given_metrics or self.config.eval.metrics)]
+
+    @property
+    def row_use(self) -> RowUse:
+        if self.answers_prompts:
+            return RowUse("prompts")
+        return RowUse(self.objective.row_kind, is_scored=bool(self.scorers or self.objective.max_new_tokens))
 
     @cached_property
     def source(self) -> ModelSource:
@@ -93,7 +125,12 @@ class LanguageTask(ModelTask):
 
     @cached_property
     def dataset(self) -> Dataset:
-        return Dataset(self._encoder(self.source), self.config.train.seed)
+        return Dataset(self.encoder_in_use, self.config.train.seed)
+
+    @cached_property
+    def encoder_in_use(self) -> Encoder:
+        self.config.data.template_date = earlier_run.template_date(self.config)
+        return self._encoder(self.source).for_use(self.row_use)
 
     def _encoder(self, source: ModelSource) -> Encoder:
         vocab_size = source.config.get_text_config().vocab_size
@@ -105,15 +142,25 @@ class LanguageTask(ModelTask):
 
     @cached_property
     def reported(self) -> tuple[str, ...]:
-        return (BALANCE_LOSS,) if self.decoder.balances_experts else ()
+        balance = (BALANCE_LOSS,) if self.decoder.balances_experts else ()
+        return (*balance, *self.objective.reported)
+
+    @property
+    def model_copies(self) -> int:
+        return self.objective.model_copies
+
+    def estimate_memory(self, ranks: int, pack_tokens: int) -> dict[str, int]:
+        new_tokens = self.objective.max_new_tokens
+        if new_tokens:  # the packs that `bridge check` saw hold prompts alone
+            pack_tokens = max(hardware.micro_batch_tokens(self.config), pack_tokens + new_tokens)
+        return super().estimate_memory(ranks, pack_tokens) | self.objective.further_memory(ranks, pack_tokens)
 
     def layout_problem(self, parallel: ParallelConfig) -> str | None:
         return splitting.layout_problem(self.source.architecture, parallel)
 
     def check_settings(self) -> list[str]:
-        notices = super().check_settings()
-        if self.adapters and self.decoder.architecture.moe:
-            notices.append("LoRA adapts no routed expert and no router; they stay as they are")
+        require_used_settings(self)
+        notices = self.objective.check() + super().check_settings()
         if self.adapters and self.config.model.add_tokens:
             notices.append("for model.add_tokens, the embedding and the head are trained in full beside the adapters")
         return notices
@@ -124,7 +171,6 @@ class LanguageTask(ModelTask):
             raise ConfigError(
                 "model.backend=te needs a CUDA GPU and Transformer Engine: pip install 'bridge-training[te]'"
             )
-        self.config.data.template_date = earlier_run.template_date(self.config)
         notices = super().prepare() + self.dataset.notices() + self._position_notices(self.dataset)
         self.config.data.template_date = self.dataset.encoder.date  # the run's folder records it
         _ = self.source.fingerprint  # downloads and checks the weights
@@ -149,6 +195,8 @@ class LanguageTask(ModelTask):
         data |= earlier_run.RULES
         kind: dict[str, Any] = {"model.backend": "megatron" if self.source.family else "transformers"}
         kind["model.add_tokens"] = self.config.model.add_tokens
+        kind["objective"] = None if self.objective_name == self.default_objective else self.objective_name
+        kind |= self.objective.identity()
         return (
             self._base_identity() | kind | data | (self.adapters.identity() if self.adapters else {"lora.rank": None})
         )
@@ -168,27 +216,13 @@ class LanguageTask(ModelTask):
         return self.dataset.train.take((step - 1) * size, size)
 
     def batch(self, step: int, runtime: Runtime) -> Batch:
-        return self._batch(self.rows(step), runtime)
+        return self.objective.batch(self.rows(step), step, runtime)
 
     def validation_batches(self, runtime: Runtime) -> Iterator[Batch]:
-        if stream := self.dataset.validation:
-            size = _VALIDATION_ROWS_PER_RANK * runtime.groups.dp.size()
-            for start in range(0, len(stream), size):
-                yield self._batch(stream.take(start, min(size, len(stream) - start)), runtime)
-
-    def weight_of(self, sequence: Sequence) -> float:
-        """What a sequence adds to the count that the loss is divided by."""
-        return float(sequence.trained.sum())
-
-    def _batch(self, rows: Rows[Sample], runtime: Runtime) -> Batch:
-        groups, lengths, labels = runtime.groups, rows.column("length"), int(rows.column("labels").sum())
-        capacity = hardware.micro_batch_tokens(self.config) if self.config.data.pack else 0
-        packs, origins = [], []
-        for places in plan_packs(lengths.tolist(), capacity, groups.dp.size())[groups.dp.rank()]:
-            samples = [rows[place] for place in places]
-            packs.append(self.micro_batch(samples, runtime))
-            origins.append([sample.origin for sample in samples])
-        return Batch(packs, int(lengths.sum()), labels, self.flops(rows), origins)
+        stream = self.dataset.validation
+        if stream and self.objective.has_validation_loss:
+            for rows in stream.in_batches(self.objective.validation_rows(runtime)):
+                yield self.objective.batch(rows, None, runtime)
 
     @property
     def token_multiple(self) -> int:
@@ -196,26 +230,82 @@ class LanguageTask(ModelTask):
         parallel = self.config.parallel
         return parallel.tensor * parallel.context * (_FP8_TOKEN_MULTIPLE if self.config.model.fp8 else 1)
 
-    def micro_batch(self, samples: list[Sample], runtime: Runtime) -> Any:
-        from bridge.models.language.pack import collate
+    @cached_property
+    def shares_prompts(self) -> bool:
+        """Whether the sequences of a sample may have their prompt computed once. Experts are balanced by sequence."""
+        shape = self.source.architecture
+        if shape is None or self.encoder_in_use.media:
+            return False
+        return MAMBA not in shape.pattern and not self.decoder.balances_experts
 
-        sequences, context = [sequence for sample in samples for sequence in sample.sequences], runtime.groups.cp
-        weights = list(map(self.weight_of, sequences))
-        return collate(sequences, weights, self.token_multiple, context.rank(), context.size())
+    def micro_batch(self, samples: list[Sample], runtime: Runtime) -> Any:
+        from bridge.models.language.pack import collate, collate_sharing_prompts
+
+        sequences = [sequence for sample in samples for sequence in sample.sequences]
+        weights = [self.objective.weight_of(sequence) for sequence in sequences]
+        division = self.token_multiple, runtime.groups.cp.rank(), runtime.groups.cp.size()
+        if len(sequences) > len(samples) and self.shares_prompts:
+            return collate_sharing_prompts([sample.sequences for sample in samples], weights, *division)
+        return collate(sequences, weights, *division)
 
     def flops(self, rows: Rows[Sample]) -> float:
         first = rows.column("first")
         sequences = np.concatenate([first, rows.column("length") - first])
         return self.decoder.flops(sequences, int(rows.column("labels").sum()))
 
+    def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
+        model, layout = super().build_model(runtime)
+        self.objective.build(model, runtime)
+        return model, layout
+
+    def build_reference(self, runtime: Runtime) -> nn.Module:
+        """A second copy of the source, without adapters."""
+        from bridge.assembly.line import assemble
+
+        return assemble(self.spec.without_adapters(), self.config, runtime)[0]
+
+    def frozen_twin(self, source: str, revision: str | None) -> LanguageTask:
+        """The task of another model of this kind, which is only run."""
+        model = {"source": source, "revision": revision, "init": "source", "layers": None, "dropout": False}
+        model |= {"add_tokens": [], "quantize": None}
+        changes = {
+            "model": self.config.model.model_copy(update=model),
+            "lora": type(self.config.lora)(),
+            "objective": "sft",
+        }
+        twin = create_task(self.config.model_copy(update=changes))
+        assert isinstance(twin, LanguageTask)
+        return twin
+
+    def before_pass(self, state: GlobalState, batch: Batch) -> None:
+        self.objective.before_pass(state, batch)
+
+    def generator(self, model: nn.Module, runtime: Runtime) -> Generator:
+        from bridge.models.language.generation.live import LiveGenerator
+
+        if self._generator is None or self._generator.model is not model:
+            self._generator = LiveGenerator(self, model, runtime)
+        return self._generator
+
+    @property
+    def scores_replies(self) -> bool:
+        return bool(self.scorers) and self.dataset.validation is not None
+
+    def validation_scores(self, state: GlobalState) -> dict[str, float]:
+        return evaluating.validation_scores(self, state)
+
+    def answer(self, model: nn.Module, runtime: Runtime, sampling: Sampling) -> list[RowResult]:
+        if sampling.measures_loss:
+            return evaluating.row_losses(self, model, runtime)
+        return evaluating.row_replies(self, model, runtime, sampling)
+
     def forward_step(
         self, state: GlobalState, data_iterator: Iterator[Pack], model: nn.Module
     ) -> tuple[Tensor, LossFunction]:
         pack = next(data_iterator).to(state.runtime.device)
-        output = model(pack)
+        output = model(replace(pack, head=partial(self.objective.head, pack)))
         self.report_balance(state, pack)
-        count = torch.full((), len(pack.labels), dtype=torch.int32, device=state.runtime.device)
-        return output, partial(summed_loss_function, count)
+        return output, partial(self.objective.loss, pack, state.runtime)
 
     def report_balance(self, state: GlobalState, pack: Pack) -> None:
         if BALANCE_LOSS in self.reported:
@@ -280,17 +370,14 @@ class LanguageTask(ModelTask):
         return [inference.reply(loaded, source.tokenizer, encoder, request) for request in requests]
 
     def reference_loss(self, model: Path | None, step: int) -> float | None:
-        if model is None and (self.config.model.init == "random" or self.config.lora.adapter):
-            return None
-        rows = self.rows(step)
-        return float(self.sequence_losses(model, rows).sum() / rows.column("labels").sum())
+        return self.objective.reference_loss(model, step)
 
     def sequence_losses(self, model: Path | None, rows: Rows[Sample]) -> Tensor:
         _, loaded = self._in_transformers(model, torch.float32)
         return torch.stack([inference.sequence_loss(loaded, s) for n in range(len(rows)) for s in rows[n].sequences])
 
     def describe_data(self, data_ranks: int, samples: int) -> report.DataReport:
-        dataset = Dataset(self._encoder(self.source), self.config.train.seed, enforce_budget=False)
+        dataset = Dataset(self.encoder_in_use, self.config.train.seed, enforce_budget=False)
         return self._describe(dataset, data_ranks, samples)
 
     def _describe(self, dataset: Dataset, data_ranks: int, samples: int) -> report.DataReport:

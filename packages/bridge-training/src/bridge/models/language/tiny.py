@@ -11,12 +11,14 @@ __all__ = [
     "byte_tokenizer",
     "cached_folder",
     "exercises",
+    "more_tiny_files",
     "roughened",
     "tiny_files",
     "write_model",
     "write_rows",
 ]
 
+_REFUSAL = "I would rather not."
 _SHAPE = {
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -55,10 +57,24 @@ def tiny_files() -> Path:
     """A folder in the cache with `model`, `chats.jsonl`, `documents.jsonl` and `pairs.jsonl`."""
 
     def write(folder: Path) -> None:
-        pairs, refusal = exercises(128), "I would rather not."
+        pairs = exercises(128)
         write_model(folder / "model", tie_word_embeddings=True)
         write_rows(folder / "chats.jsonl", [{"prompt": q, "completion": a} for q, a in pairs])
         write_rows(folder / "documents.jsonl", [{"text": f"{q} {a}"} for q, a in pairs])
-        write_rows(folder / "pairs.jsonl", [{"prompt": q, "chosen": a, "rejected": refusal} for q, a in pairs])
+        write_rows(folder / "pairs.jsonl", [{"prompt": q, "chosen": a, "rejected": _REFUSAL} for q, a in pairs])
 
     return cached_folder("tiny-1", write)
+
+
+def more_tiny_files() -> Path:
+    """Another, with `teacher` and `labelled.jsonl`. The first stays as it is, since runs record its path."""
+
+    def write(folder: Path) -> None:
+        write_model(folder / "teacher", seed=1, hidden_size=96)
+        rows = []
+        for number, (question, answer) in enumerate(exercises(128)):
+            is_wanted = number % 3 > 0
+            rows.append({"prompt": question, "completion": answer if is_wanted else _REFUSAL, "label": is_wanted})
+        write_rows(folder / "labelled.jsonl", rows)
+
+    return cached_folder("tiny-objectives-1", write)

@@ -6,7 +6,6 @@ from types import MethodType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
@@ -16,9 +15,11 @@ from bridge.models.language.as_is.balance import balance_weight, watch_routers
 from bridge.models.language.as_is.passes import run_model
 from bridge.models.language.as_is.probe import Abilities
 from bridge.models.language.as_is.rows import RowBatch, current_rows
+from bridge.models.language.generation.padded import pad_left, padded_inputs
 from bridge.models.language.pack import Pack
 from bridge.nn.compiling import uncompiled
-from bridge.nn.loss import Vocabulary, summed_loss, token_losses
+from bridge.nn.head import Predictions
+from bridge.nn.loss import Vocabulary
 from bridge.nn.segments import Segments
 from bridge.nn.single_stage import SingleStage
 
@@ -78,11 +79,14 @@ class WrappedModel(SingleStage):
         return RowBatch(lengths, segments, weights)
 
     def forward(self, pack: Pack, per_token: bool = False, embedded: Tensor | None = None) -> Tensor:
-        """The summed loss, or each label's. `embedded` takes the place of `embed(pack)`."""
+        """What `pack.head` gives, or else the summed loss or each label's. `embedded` replaces `embed(pack)`."""
         self._is_filler = pack.sequences == 0
         finish = self.abilities.finish
         argument, values = ("input_ids", pack.tokens) if embedded is None else ("inputs_embeds", embedded[:, 0])
         inputs = values.split(pack.segments.lengths)
+        if pack.continuation is not None:
+            self._continue_rows(pack, argument, inputs)
+            return values.new_zeros(())
         outputs: dict[int, Tensor] = {}
         imbalances: list[Tensor] = []
         for numbers, further in self.batches(pack):
@@ -96,11 +100,22 @@ class WrappedModel(SingleStage):
             imbalance = torch.stack(imbalances).sum() / self._routers
             pack.balance_losses[0] = imbalance.detach()
             at_labels = MoEAuxLossAutoScaler.apply(at_labels, imbalance * balance_weight(self.model))
+        usual = Predictions.token_losses if per_token else Predictions.summed_loss
+        return (pack.head or usual)(self._predictions(at_labels, pack.labels))
+
+    def _predictions(self, at_labels: Tensor, labels: Tensor) -> Predictions:
+        finish = self.abilities.finish
         if finish is None:
-            return F.cross_entropy(at_labels.float(), pack.labels, reduction="none" if per_token else "sum")
+            return Predictions(at_labels, None, labels, Vocabulary(at_labels.shape[-1]))
         head = self.model.get_output_embeddings()
-        loss = token_losses if per_token else summed_loss
-        vocabulary = Vocabulary(len(head.weight))
-        return loss(
-            at_labels.to(head.weight.dtype), head.weight, pack.labels, vocabulary, replace(finish, bias=head.bias)
-        )
+        hidden = at_labels.to(head.weight.dtype)
+        return Predictions(hidden, head.weight, labels, Vocabulary(len(head.weight)), replace(finish, bias=head.bias))
+
+    def _continue_rows(self, pack: Pack, argument: str, inputs: tuple[Tensor, ...]) -> None:
+        assert pack.continuation is not None
+        for numbers, further in self.batches(pack):
+            rows = self._rows(pack, numbers)
+            arguments = {
+                name: pad_left(rows.split(value)) if rows.fits(value) else value for name, value in further.items()
+            }
+            pack.continuation(self.model, numbers, arguments | padded_inputs([inputs[n] for n in numbers], argument))

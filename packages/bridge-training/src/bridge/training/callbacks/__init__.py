@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bridge.training.state import GlobalState
@@ -20,6 +21,19 @@ class Callback:
 
     def on_step_end(self, state: GlobalState) -> None:
         """`state.metrics` describes the step just completed."""
+
+    def on_validation(self, state: GlobalState) -> None:
+        """`state.metrics` has its `val_` entries. Comes before this callback's `on_step_end`, and also at step 0."""
+
+    def on_save(self, state: GlobalState, checkpoint: Path) -> None:
+        """That checkpoint is complete. With `checkpoint.background`, the next step is already under way."""
+
+    def state_dict(self) -> Any:
+        """JSON values for a checkpoint to keep, or None. Rank 0's are kept."""
+        return None
+
+    def load_state_dict(self, values: Any) -> None:
+        """Gives a resumed run's callback what its `state_dict` gave, on every rank, before `on_train_start`."""
 
     def on_train_end(self, state: GlobalState) -> None:
         """The run finished, or was asked to stop. Not called after an error."""

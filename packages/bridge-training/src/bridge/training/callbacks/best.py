@@ -3,6 +3,7 @@
 from bridge.errors import ConfigError, did_you_mean
 from bridge.training.best import VALIDATION_PREFIX
 from bridge.training.callbacks import Callback
+from bridge.training.callbacks.validation import is_validated
 from bridge.training.state import GlobalState
 
 
@@ -11,7 +12,7 @@ class FollowBest(Callback):
         self._counted_step = state.step
 
     def on_step_end(self, state: GlobalState) -> None:
-        if state.best is None or f"{VALIDATION_PREFIX}loss" not in state.metrics:
+        if state.best is None or not is_validated(state):
             return
         metrics = self._count(state)
         wanted = state.best.metric

@@ -61,8 +61,16 @@ class Logger(Callback):
     def log(self, state: GlobalState) -> None:
         raise NotImplementedError
 
+    def log_baseline(self, state: GlobalState) -> None:
+        """The validation at step 0."""
+        self.log(state)
+
     def on_train_start(self, state: GlobalState) -> None:
         self._logged_step = state.step
+
+    def on_validation(self, state: GlobalState) -> None:
+        if state.runtime.is_main and state.step == 0:
+            self.log_baseline(state)
 
     def on_step_end(self, state: GlobalState) -> None:
         if state.runtime.is_main and state.step > self._logged_step:

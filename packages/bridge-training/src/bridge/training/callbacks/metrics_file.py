@@ -1,10 +1,12 @@
-"""`metrics.jsonl`: one line for each step, however often the run was resumed."""
+"""`metrics.jsonl`: one line for each step, however often the run was resumed. Step 0 has `baseline.json`."""
 
 import json
 
-from bridge.training.callbacks.logger import LogFile, Logger
-from bridge.training.checkpoint.folder import drop_steps_after
+from bridge.training.callbacks.logger import LogFile, Logger, Outage
+from bridge.training.checkpoint.folder import drop_steps_after, write_atomically
 from bridge.training.state import GlobalState
+
+BASELINE_FILE = "baseline.json"
 
 
 class MetricsFile(Logger):
@@ -14,6 +16,12 @@ class MetricsFile(Logger):
         with state.runtime.together(), state.folder.writing():
             if state.runtime.is_main:
                 drop_steps_after(state.folder.metrics, state.step)
+
+    def log_baseline(self, state: GlobalState) -> None:
+        """Apart, since programs that read `metrics.jsonl` expect a loss on every line."""
+        path = state.folder.path / BASELINE_FILE
+        with Outage(path).tolerated():
+            write_atomically(path, f"{json.dumps(state.metrics)}\n")
 
     def log(self, state: GlobalState) -> None:
         self._file.append(f"{json.dumps(state.metrics)}\n".encode())

@@ -7,7 +7,9 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from bridge.training.best import VALIDATION_PREFIX
 from bridge.training.callbacks import Callback
+from bridge.training.callbacks.validation import is_validated
 from bridge.training.console import say
 from bridge.training.runtime.hardware import peak_flops
 from bridge.training.state import GlobalState
@@ -15,6 +17,12 @@ from bridge.training.timing import PHASES
 
 _RECENT_STEPS = 20
 _SECONDS_BETWEEN_LINES = 1.0
+
+
+def _say_validation(state: GlobalState) -> None:
+    results = {name: value for name, value in state.metrics.items() if name.startswith(VALIDATION_PREFIX)}
+    listed = ", ".join(f"{name.removeprefix(VALIDATION_PREFIX)} {value:.4f}" for name, value in results.items())
+    say(f"step {state.step}: validation {listed}")
 
 
 class ProgressReport(Callback):
@@ -39,7 +47,8 @@ class ProgressReport(Callback):
         self._spent.update({name: state.metrics[name] for name in ("seconds", *(f"{p}_seconds" for p in PHASES))})
         self._recent.append((state.metrics["seconds"], state.batch.tokens, state.batch.flops))
         seconds, tokens, flops = map(sum, zip(*self._recent, strict=True))
-        parts = [f"loss {state.metrics['loss']:.4f}", f"{tokens / seconds:,.0f} tokens/s"]
+        parts = [f"{name} {state.metrics[name]:.4f}" for name in ("loss", "reward") if name in state.metrics]
+        parts.append(f"{tokens / seconds:,.0f} tokens/s")
         if self._peak:
             parts.append(f"MFU {flops / seconds / (self._peak * state.runtime.size):.1%}")
         parts.append(f"{timedelta(seconds=round((state.total_steps - state.step) * seconds / len(self._recent)))} left")
@@ -49,8 +58,12 @@ class ProgressReport(Callback):
         elif state.is_last_step or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             say(f"step {state.step}/{state.total_steps}  {'  '.join(parts)}")
-        if "val_loss" in state.metrics:
-            say(f"step {state.step}: validation loss {state.metrics['val_loss']:.4f}")
+        if is_validated(state):
+            _say_validation(state)
+
+    def on_validation(self, state: GlobalState) -> None:
+        if state.step == 0:
+            _say_validation(state)
 
     def on_train_end(self, state: GlobalState) -> None:
         shares = (f"{phase} {self._spent[f'{phase}_seconds'] / self._spent['seconds']:.0%}" for phase in PHASES)

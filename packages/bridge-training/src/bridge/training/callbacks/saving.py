@@ -1,17 +1,20 @@
 """Saves by the step's number, by the clock, at the best and the last step, and before an error ends the run."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from bridge.training.callbacks import Callback
+from bridge.training.callbacks.own import collect_states
 from bridge.training.checkpoint.writer import PendingCheckpoint
 from bridge.training.console import say
 from bridge.training.state import GlobalState
 
 
 class Saving(Callback):
-    def __init__(self, identity: dict[str, Any]) -> None:
+    def __init__(self, identity: dict[str, Any], others: Sequence[Callback]) -> None:
         self._identity = identity
+        self._others = others
         self._pending: PendingCheckpoint | None = None
 
     def on_train_start(self, state: GlobalState) -> None:
@@ -32,27 +35,31 @@ class Saving(Callback):
         if is_due or state.is_last_step:
             self._start(state)
             if state.is_last_step or not state.cfg.checkpoint.background:
-                self._finish()
+                self._finish(state)
 
     def before_update(self, state: GlobalState) -> None:
         started = time.perf_counter()
-        self._finish()
+        self._finish(state)
         state.paused_seconds += time.perf_counter() - started
 
     def on_error(self, state: GlobalState) -> None:
-        self._finish()
+        self._finish(state)
         if state.step > self._last_step:
             self._start(state)
-            self._finish()
+            self._finish(state)
             say(f"Saved step {state.step} before stopping. The same command resumes.")
 
     def _start(self, state: GlobalState) -> None:
         self._last_step = state.step  # also if this save fails, since another try would fail alike
+        with state.runtime.together():
+            state.callback_states = collect_states(self._others)
         self._pending = PendingCheckpoint(state, self._identity)
 
-    def _finish(self) -> None:
+    def _finish(self, state: GlobalState) -> None:
         pending = self._pending
         self._pending = None
         if pending:
             pending.finish()
             self._last_time = time.monotonic()
+            for callback in self._others:
+                callback.on_save(state, state.folder.checkpoint(pending.step))

@@ -4,7 +4,8 @@ A model asks for a mask over the whole pack, and gets a tiny tensor that carries
 that computes with the mask, rather than hand it on, loses the rule, and so cannot be packed by mistake.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -24,6 +25,7 @@ from bridge.nn.segments import Segments
 
 NAME = "bridge"
 _RULE = "bridge_rule"
+_OWN = "_bridge_replaced_attention"
 
 
 @dataclass
@@ -146,9 +148,29 @@ AttentionInterface.register(NAME, _attention)
 AttentionMaskInterface.register(NAME, _mask)
 
 
+def _attention_configs(model: Any) -> list[Any]:
+    """Those of the decoder, and of wherever its masks are made. Towers keep their own attention."""
+    configs = (getattr(module, "config", None) for module in (model, model.base_model, *decoder_of(model).modules()))
+    return list({id(config): config for config in configs if hasattr(config, "_attn_implementation_internal")}.values())
+
+
 def use_bridge_attention(model: Any) -> None:
-    """In the decoder and wherever its masks are made. Towers keep their own."""
-    for module in (model, model.base_model, *decoder_of(model).modules()):
-        config: Any = getattr(module, "config", None)
-        if hasattr(config, "_attn_implementation_internal"):  # the public setter would reach the towers too
-            config._attn_implementation_internal = NAME
+    configs = _attention_configs(model)
+    if not hasattr(model, _OWN):
+        setattr(model, _OWN, [config._attn_implementation_internal for config in configs])
+    for config in configs:
+        config._attn_implementation_internal = NAME  # the public setter would reach the towers too
+
+
+@contextmanager
+def own_attention(model: Any) -> Iterator[None]:
+    """Gives a model back the attention that it came with, which can read a cache."""
+    if not hasattr(model, _OWN):
+        yield
+        return
+    for config, own in zip(_attention_configs(model), getattr(model, _OWN), strict=True):
+        config._attn_implementation_internal = own
+    try:
+        yield
+    finally:
+        use_bridge_attention(model)

@@ -1,0 +1,57 @@
+"""Passes without gradients, under any layout: for references, teachers, generation and `bridge eval`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from torch import Tensor, nn
+
+from bridge.models.language.pack import Pack
+from bridge.nn.context import summed
+from bridge.nn.head import Predictions
+from bridge.training.batch import LossFunction
+from bridge.training.runtime.distributed import Runtime
+
+
+@torch.no_grad()
+def run_packs(model: nn.Module, packs: list[Pack], runtime: Runtime, use: Callable[[Pack, Predictions], None]) -> None:
+    """Calls `use` with each pack on the device and the model's predictions for it, on the last pipeline stage."""
+    if model.training:
+        model.eval()
+
+    def forward(stored: Pack) -> Tensor:
+        pack = stored.to(runtime.device)
+
+        def head(predictions: Predictions) -> Tensor:
+            use(pack, predictions)
+            return predictions.hidden.new_zeros(())
+
+        return model(replace(pack, head=head))
+
+    def step(remaining: Iterator[Pack], _: nn.Module) -> tuple[Tensor, LossFunction | None]:
+        return forward(next(remaining)), None
+
+    stages = runtime.groups.pp
+    if stages.size() == 1:
+        for pack in packs:
+            forward(pack)
+        return
+    get_forward_backward_func(pp_size=stages.size(), vp_size=None)(
+        forward_step_func=step,
+        data_iterator=iter(packs),
+        model=[model],
+        num_microbatches=len(packs),
+        seq_length=0,
+        micro_batch_size=1,
+        forward_only=True,
+        p2p_communicator=P2PCommunicator(stages, model.config),
+        pg_collection=runtime.groups,
+    )
+
+
+def sequence_sums(pack: Pack, per_label: Tensor, runtime: Runtime) -> Tensor:
+    """Over each sequence's labels. In fp64, as preference losses are small differences of these large sums."""
+    totals = per_label.new_zeros(pack.sequences - pack.shared_prompts, dtype=torch.float64)
+    return summed(totals.index_add(0, pack.label_segments, per_label.double()), runtime.groups.cp)

@@ -1,0 +1,1 @@
+"""Replies in batches, from the weights of a model that may be in the middle of training."""

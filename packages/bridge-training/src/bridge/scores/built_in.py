@@ -1,0 +1,96 @@
+"""The scores that have a name of their own. All but `pattern` look at what follows a reply's reasoning."""
+
+import json
+import re
+from collections.abc import Callable
+from fractions import Fraction
+
+from bridge.errors import DataError
+from bridge.scores.scorer import Group, Score
+from bridge.scores.tool_calls import makes_the_calls
+
+_END_OF_REASONING = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>")
+# The limits on digits keep a model that writes nothing else from costing minutes.
+_DIGITS = r"(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d{1,100})"
+_NUMBER = re.compile(
+    rf"(?:(?<![\w)])-[$€£]?)?(?:{_DIGITS}(?:\.\d{{1,100}})?|(?<![\w.])\.\d{{1,100}})(?:/0*[1-9]\d{{0,100}})?"
+)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_MARKED_ANSWER = re.compile(r"####|\\boxed\{|<answer>")
+
+
+def after_reasoning(text: str) -> str:
+    return _END_OF_REASONING.split(text)[-1].strip()
+
+
+def _expected(group: Group, name: str) -> str:
+    if group.expected is None:
+        raise DataError(
+            f"{group.origin} has no reply or answer column for `{name}` to compare with. Set data.columns.response."
+        )
+    return after_reasoning(group.expected)
+
+
+def final_number(text: str) -> Fraction | None:
+    """The first after the last `####`, `\\boxed{` or `<answer>`, or else the last of all."""
+    *before_mark, rest = _MARKED_ANSWER.split(_LATEX_FRACTION.sub(r"\1/\2", text.replace("\N{MINUS SIGN}", "-")))
+    numbers = _NUMBER.findall(rest)
+    if not numbers:
+        return None
+    numerator, _, denominator = re.sub("[,$€£]", "", numbers[0 if before_mark else -1]).partition("/")
+    return Fraction(numerator) / Fraction(denominator or 1)
+
+
+def exact(group: Group, text: str) -> Score:
+    return Score(float(after_reasoning(text) == _expected(group, "exact")))
+
+
+def number(group: Group, text: str) -> Score:
+    expected = _expected(group, "number")
+    is_bare_number = re.fullmatch(r"-?\d{1,100}(\.\d{1,100})?e[-+]?\d{1,3}", expected)  # as Python prints a small float
+    wanted = Fraction(expected) if is_bare_number else final_number(expected)
+    if wanted is None:
+        raise DataError(f"{group.origin}: its answer {expected[:60]!r} holds no number for `number` to compare with.")
+    return Score(float(final_number(after_reasoning(text)) == wanted))
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is Python's, and no JSON")
+
+
+def valid_json(group: Group, text: str) -> Score:
+    """An object or an array: a bare number is JSON too, and a reward would teach just that."""
+    try:
+        value = json.loads(after_reasoning(text), parse_constant=_refuse_constant)
+    except (ValueError, RecursionError):
+        return Score(0.0)
+    return Score(float(isinstance(value, dict | list)))
+
+
+def tool_call(group: Group, text: str) -> Score:
+    return Score(float(makes_the_calls(after_reasoning(text), _expected(group, "tool_call"), group.expected_calls)))
+
+
+def word_errors(group: Group, text: str) -> Score:
+    """Case and punctuation do not count."""
+    import jiwer
+
+    steps = jiwer.ToLowerCase(), jiwer.RemovePunctuation()
+    expected, written = (
+        " ".join(jiwer.Compose(steps)(side).split()) for side in (_expected(group, "wer"), after_reasoning(text))
+    )
+    edits = jiwer.process_words(expected, written)
+    return Score(edits.substitutions + edits.deletions + edits.insertions, len(expected.split()))
+
+
+def matches(pattern: re.Pattern[str], group: Group, text: str) -> Score:
+    return Score(float(pattern.search(text) is not None))
+
+
+BUILT_IN: dict[str, Callable[[Group, str], Score]] = {
+    "exact": exact,
+    "number": number,
+    "json": valid_json,
+    "tool_call": tool_call,
+    "wer": word_errors,
+}
