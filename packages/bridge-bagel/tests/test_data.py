@@ -105,6 +105,98 @@ def test_a_conversation_is_cut_at_its_markers_and_its_text_stays_text(tmp_path, 
     ]
 
 
+def said(role, *parts, **keys):
+    """A part that is no text is given as a dict."""
+    content = [part if isinstance(part, dict) else {"type": "text", "text": part} for part in parts]
+    return {"role": role, "content": content, **keys}
+
+
+def shown(name=None):
+    return {"type": "image", "image": name and f"{name}.png"}
+
+
+@pytest.fixture
+def colours(tmp_path):
+    """A file for each of three colours, and what tells a sample's images apart by their pixels."""
+    names = ["red", "green", "blue"]
+    for name in names:
+        Image.new("RGB", (8, 8), name).save(tmp_path / f"{name}.png")
+
+    def seen(task, sample):
+        images = {image["number"]: task.dataset.load_image(image) for image in sample.image_tensor_list}
+        return " ".join(names[int(pixels.mean((1, 2)).argmax())] for pixels in images.values())
+
+    return seen
+
+
+EDIT = "?vae0 ?vit0 ?vae1 ?vit1 ?Mix vae2!"
+ASKED = [{"role": "user", "content": "Hue?"}, {"role": "assistant", "content": "Red"}]
+ROWS = [
+    ({"source": "red.png", "target": "blue.png", "instruction": "Go"}, "?vae0 ?vit0 ?Go vae1!", "red blue"),
+    ({"image": "red.png", "Edited Image": "blue.png", "prompt": "Go"}, "?vae0 ?vit0 ?Go vae1!", "red blue"),
+    ({"target": "blue.png", "references": ["green.png", "red.png"], "instruction": ["Mix"]}, EDIT, "green red blue"),
+    ({"source_10": "red.png", "source_2": "green.png", "target": "blue.png", "text": "Mix"}, EDIT, "green red blue"),
+    ({"image": "red.png", "source": "coco", "target": 3, "caption": "A"}, "?A vae0!", "red"),
+    ({"messages": ASKED, "images": ["red.png"], "source": "coco"}, "vit0 Hue? Red!", "red"),
+    ({"messages": [ASKED[0] | {"images": ["green.png"]}, ASKED[1]]}, "vit0 Hue? Red!", "green"),
+    ({"messages": [said("user", "Is <image> it?"), ASKED[1]], "image": "red.png"}, "Is vit0 it? Red!", "red"),
+    (
+        {
+            "messages": [
+                said("system", "Hi"),
+                said("user", "<image>", {"type": "image_url", "image_url": {"url": "blue.png"}}),
+                ASKED[1],
+            ]
+        },
+        "Hi <image> vit0 Red!",
+        "blue",
+    ),
+    (
+        {"messages": [ASKED[0], said("assistant", "No", weight=0), ASKED[0], said("assistant", "So", reasoning="Hm")]},
+        "Hue? No Hue? <think>Hm</think>So!",
+        "",
+    ),
+    (
+        {"messages": [said("user", shown("green"), shown("red"), "Mix"), said("assistant", shown("blue"))]},
+        EDIT,
+        "green red blue",
+    ),
+    (
+        {"messages": [said("user", "Draw"), said("assistant", shown()), *ASKED], "images": ["red.png"]},
+        "Draw vae0! vae0 vit0 Hue? Red!",
+        "red",
+    ),
+]
+
+
+def test_messages_and_edits_in_their_spellings_from_files_and_from_shards(tmp_path, task_for, colours):
+    rows = write_rows(tmp_path / "rows.jsonl", [row for row, *_ in ROWS])
+    task_for(rows).write_shards(tmp_path / "shards", None, ["data.train"])
+    for task in (task_for(rows), task_for(tmp_path / "shards")):
+        samples = map(task.dataset.train[0].sample, range(len(ROWS)))
+        assert [(" ".join(spelled(task, s)), colours(task, s)) for s in samples] == [row[1:] for row in ROWS]
+    assert task.dataset.notices() == []
+
+
+def test_an_edit_with_its_images_in_parquet_or_in_a_tar(tmp_path, task_for, colours):
+    red, green, blue = ((tmp_path / f"{name}.png").read_bytes() for name in ("red", "green", "blue"))
+    row = {"source_images": [{"bytes": green}, {"bytes": red}], "target_image": {"bytes": blue}, "instruction": "Mix"}
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    members = {"a.target.png": blue, "a.source_2.png": red, "a.source_1.png": green, "a.txt": b"Mix"}
+    for task in map(task_for, (tmp_path / "a.parquet", write_tar(tmp_path / "a.tar", members))):
+        sample = task.dataset.train[0].at(0)
+        assert (" ".join(spelled(task, sample)), colours(task, sample)) == (EDIT, "green red blue")
+
+
+def test_those_rows_train_as_the_plain_implementation_says(tmp_path, colours, run):
+    rows = write_rows(tmp_path / "rows.jsonl", [row for row, *_ in ROWS])
+    config = tiny_config(tmp_path / "run", {"data.train": rows, "train.steps": 1})
+    (step,) = run(config)
+    assert {"ce_loss", "mse_loss"} <= step.keys()
+    assert step["samples_packed"] >= len(ROWS)
+    assert step["loss"] == pytest.approx(create_task(config).reference_loss(None, 1), abs=1e-4)
+
+
 def test_a_video_becomes_a_frame_from_each_stretch(tmp_path, task_for):
     write_sample((torch.arange(20) * 12).to(torch.uint8).view(-1, 1, 1, 1).expand(-1, 16, 16, 3), tmp_path / "v.mp4")
     rows = write_rows(tmp_path / "c.jsonl", [chat("<video>What?", "Dawn", video="v.mp4")])
@@ -234,6 +326,15 @@ def test_a_rank_decodes_only_its_own_packs(tmp_path, task_for, monkeypatch):
         ({"image_list": ["a.png"] * 2, "instruction_list": [["a"], ["b"]]}, "an instruction for each step"),
         ({"text": "A"}, "a caption and 0 images"),
         ("text", "no object"),
+        ({"source": "a.png", "instruction": "A"}, "no image in a column `target`"),
+        ({"target": "a.png", "instruction": "A"}, "0 source images and 1 targets"),
+        ({"source": "a.png", "target": ["a.png"] * 2, "instruction": "A"}, "1 source images and 2 targets"),
+        ({"source": "a.png", "target": "a.png", "instruction": " "}, "an empty instruction"),
+        ({"messages": [said("user", shown(), shown()), ASKED[1]], "image": "a.png"}, "2 places for images .* 1 files"),
+        ({"messages": [said("user", shown("a")), ASKED[1]], "image": "a.png"}, "both in its messages and in a column"),
+        ({"messages": [said("user", {"type": "audio", "audio": "a.wav"}), ASKED[1]]}, "the type 'audio'"),
+        ({"messages": [ASKED[0], ASKED[1] | {"weight": 0}]}, "no reply"),
+        ({"messages": [ASKED[0], said("assistant", tool_calls=[{"name": "f", "arguments": {}}])]}, "tool calls"),
     ],
 )
 def test_a_bad_row_is_named_or_counted(tmp_path, task_for, row, message):

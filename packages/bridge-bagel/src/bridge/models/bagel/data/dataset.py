@@ -82,7 +82,8 @@ class Group:
 
     @property
     def seems_to_draw(self) -> bool:
-        return any(self.index[row]["kind"] != "conversations" for row in self._spread_rows)
+        plans = (self.sample(row).sequence_plan for row in self._spread_rows)
+        return any(item["type"] == "vae_image" for plan in plans for item in plan)
 
     def _decode(self, row: int, number: int, frames: tuple[int, ...]) -> list[Image.Image]:
         record = self.index[row]

@@ -25,9 +25,12 @@ from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, BadRowError, ReadO
 from bridge.data.sources import File, held_out_notices
 from bridge.errors import DataError, some_of
 from bridge.models.bagel.config import GroupConfig
+from bridge.models.bagel.data import edits
+from bridge.models.bagel.data.chats import read_chat
 from bridge.settings import user_path
 
 IMAGE_COLUMNS = ("image", "images", "image_list", "file_name")
+VIDEO_COLUMNS = ("video", "videos")
 MAX_ROW_GROUP_BYTES = 4 << 30
 _IMAGE_MEMBER = re.compile(r"image(\d*)(\.\w+)?")
 
@@ -45,7 +48,7 @@ class Picture(NamedTuple):
 class RawRow(NamedTuple):
     origin: str
     cells: dict[str, Any] | BadRowError
-    """By plain name. Those of `IMAGE_COLUMNS`, and `video`, are lists of `Picture`."""
+    """By plain name. Those that name images or videos are lists of `Picture`."""
     unit: tuple[str, int] | None = None
     """The Parquet row group that must be read whole to get at its images."""
 
@@ -131,16 +134,30 @@ def _pictures(cell: Any, folder: Path, embedded: Place | None) -> list[Picture]:
     return pictures
 
 
+def _add_media_of_messages(cells: dict[str, Any], folder: Path) -> None:
+    for kind, named in read_chat(cells["messages"]).named.items():
+        if any(map(cells.get, IMAGE_COLUMNS if kind == "image" else VIDEO_COLUMNS)):
+            raise BadRowError(f"names {kind}s both in its messages and in a column; keep one of the two")
+        if any(not isinstance(item, str) and not (isinstance(item, dict) and item.get("path")) for item in named):
+            raise BadRowError(f"has {kind}s inside its messages that are no paths; put them in a column `{kind}s`")
+        cells[kind] = _pictures(named, folder, None)
+
+
 def _cells(value: Any, folder: Path, embedded: Place | None) -> dict[str, Any] | BadRowError:
     if not isinstance(value, dict):
         return value if isinstance(value, BadRowError) else BadRowError("is no object with named columns")
-    cells = {}
+    columns: dict[str, str] = {}
     try:
-        for column, cell in value.items():
-            if (name := plain_name(column)) in cells:
+        for column in value:
+            name = plain_name(column)
+            if name in columns:
                 raise BadRowError(f"has two columns named {name!r}")
-            is_media = name in (*IMAGE_COLUMNS, "video")
-            cells[name] = _pictures(cell, folder, embedded and embedded | {"column": column}) if is_media else cell
+            columns[name] = column
+        cells = {name: value[column] for name, column in columns.items()}
+        for name in columns.keys() & {*IMAGE_COLUMNS, *VIDEO_COLUMNS, *edits.picture_columns(cells)}:
+            cells[name] = _pictures(cells[name], folder, embedded and embedded | {"column": columns[name]})
+        if cells.get("messages") is not None and cells.get("conversations") is None:
+            _add_media_of_messages(cells, folder)
     except BadRowError as error:
         return error
     return cells
@@ -165,7 +182,15 @@ def _shard_sample(path: Path, members: Iterator[tuple[str, tarfile.TarInfo]]) ->
         numbered, suffix = _IMAGE_MEMBER.fullmatch(ending), f".{ending}"
         is_video = ending == "video" or suffix.endswith(media.VIDEO_SUFFIXES)
         is_text = ending in ("json", "txt")
-        if not (is_text or is_video or numbered or suffix.endswith(media.IMAGE_SUFFIXES)):
+        column = ending.partition(".")[0]
+        is_of_edit = column in edits.TARGET_COLUMNS or bool(edits.reference_columns([column]))
+        if not (
+            is_text
+            or is_video
+            or numbered
+            or (is_of_edit and column == ending)
+            or suffix.endswith(media.IMAGE_SUFFIXES)
+        ):
             raise BadRowError(f"{member.name} is no JSON, text, image or video, and nothing else is decoded")
         if member.size > (limit := MAX_ROW_SIZE if is_text else MAX_MEDIA_SIZE):
             raise BadRowError(f"{member.name} is over the limit of {limit >> 20:,} MiB")
@@ -173,13 +198,16 @@ def _shard_sample(path: Path, members: Iterator[tuple[str, tarfile.TarInfo]]) ->
         content = _extent(place)
         if is_video:
             cells.setdefault("video", []).append(Picture(place, content))
+        elif is_of_edit:
+            cells[column] = [Picture(place, content)]
         elif not is_text:
             images.append((int(numbered[1] or 0) if numbered else 0, Picture(place, content)))
         elif ending == "txt":
             cells["caption"] = content.decode("utf-8-sig").strip()
         elif isinstance(value := parse_json(content.decode("utf-8-sig")), dict):
             # The members are the media, whatever files the record names.
-            cells = {n: v for k, v in value.items() if (n := plain_name(k)) not in (*IMAGE_COLUMNS, "video")} | cells
+            named = {plain_name(key): member for key, member in value.items()}
+            cells = {name: named[name] for name in named if name not in (*IMAGE_COLUMNS, *VIDEO_COLUMNS)} | cells
         else:
             raise BadRowError(f"{member.name} is no JSON object")
     if (count := cells.pop("image_count", len(images))) != len(images):

@@ -24,15 +24,16 @@ from bridge.data.scan import LISTED_BAD_ROWS, Findings, bad_rows_error, worker_c
 from bridge.diffusion.progress import with_progress
 from bridge.errors import DataError
 from bridge.models.bagel.config import BagelDataConfig, GroupConfig
+from bridge.models.bagel.data.edits import INSTRUCTION_COLUMNS, TARGET_COLUMNS
 from bridge.models.bagel.data.files import IMAGE_COLUMNS, RawRow, files_read, find_files, read_rows
-from bridge.models.bagel.data.records import CAPTION_COLUMNS, Checked, Record, pictures_of, recognise
+from bridge.models.bagel.data.records import TEXT_COLUMNS, Checked, Record, all_pictures, recognise
 from bridge.settings import user_path
 
 # Part of the cache key: raise it with any change to what a row becomes.
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 _ENTRY = np.dtype([("start", "<i8"), ("size", "<i8"), ("checksum", "<u8")])
 _ROWS_AT_ONCE = 128
-_COLUMNS = frozenset({*IMAGE_COLUMNS, *CAPTION_COLUMNS, "conversations", "instruction_list"})
+_COLUMNS = frozenset({*IMAGE_COLUMNS, *TEXT_COLUMNS, *TARGET_COLUMNS, *INSTRUCTION_COLUMNS})
 
 
 @dataclass
@@ -124,5 +125,5 @@ class Index:
         summary.refuse(f"{row.origin}: {error}")
         if self._budget is not None and summary.bad_rows > self._budget:
             raise bad_rows_error(summary.bad_examples, self._data.max_bad_rows)
-        images, videos = pictures_of(row.cells) if isinstance(row.cells, dict) else ([], [])
-        cache.watch(watched, (picture.source for picture in images + videos if isinstance(picture.source, Path)))
+        pictures = all_pictures(row.cells) if isinstance(row.cells, dict) else []
+        cache.watch(watched, (picture.source for picture in pictures if isinstance(picture.source, Path)))

@@ -1,4 +1,4 @@
-"""Recognises a row as a captioned image, an edit or a conversation, and checks all of it."""
+"""Recognises a row as a captioned image, an edit or a chat, and checks all of it."""
 
 import hashlib
 import json
@@ -8,25 +8,27 @@ from bridge.data import media
 from bridge.data.json_values import unpack_json
 from bridge.data.rows import BadRowError
 from bridge.errors import some_of
-from bridge.models.bagel.data.files import IMAGE_COLUMNS, Picture, Place
+from bridge.models.bagel.data.chats import checked_turns
+from bridge.models.bagel.data.edits import CAPTION_COLUMNS, INSTRUCTION_COLUMNS, TARGET_COLUMNS, reference_columns
+from bridge.models.bagel.data.files import IMAGE_COLUMNS, VIDEO_COLUMNS, Picture, Place
 
 IMAGE_MARKER, VIDEO_MARKER = "<image>", "<video>"
-CAPTION_COLUMNS = ("captions", "caption", "text", "prompt")
+TEXT_COLUMNS = ("conversations", "messages", "instruction_list", *CAPTION_COLUMNS)
 MAX_IMAGES = 1024
 _SPEAKERS = {"human": "human", "user": "human", "gpt": "gpt", "assistant": "gpt"}
 _SHARD_LABELS = ("dataset_group", "source")
 
-type Kind = Literal["captions", "instruction_list", "conversations"]
+type Kind = Literal["captions", "instruction", "instruction_list", "conversations", "messages"]
 
 
 class Record(TypedDict):
     origin: str
     kind: Kind
-    """The official name of the column that `texts` comes from."""
+    """The usual name of the column that `texts` comes from."""
     texts: list[Any]
-    """Captions; or the wordings of each step; or turns with `from` and `value`."""
+    """Captions; an instruction's wordings; those of each step; turns with `from` and `value`; or `Turn`s."""
     images: list[Place]
-    """Each also has its `digest`, `width` and `height`, and a video its number of `frames`."""
+    """Each also has its `digest`, `width` and `height`, and a video its `frames`. An instruction's target is last."""
 
 
 class Checked(NamedTuple):
@@ -73,8 +75,6 @@ def _turns(cell: Any, images: int, videos: int, remarks: list[str]) -> list[dict
             remarks.append(f"turns from {speaker:.30} are left out, as BAGEL has no such role")
     if not any(turn["from"] == "gpt" and turn["value"] for turn in turns):
         raise BadRowError("has no reply from gpt to train on")
-    if videos > 1 or (videos and images):
-        raise BadRowError("may have images or one video, not more")
     marker, held = (VIDEO_MARKER, videos) if videos else (IMAGE_MARKER, images)
     marked = sum(turn["value"].count(marker) for turn in turns if turn["from"] == "human")
     if marked != held:
@@ -92,33 +92,72 @@ def _measured(picture: Picture, is_video: bool) -> Place:
     return picture.place | {"width": video.width, "height": video.height, "frames": video.frames}
 
 
-def pictures_of(cells: dict[str, Any]) -> tuple[list[Picture], list[Picture]]:
-    """The images, and the videos."""
-    return next(filter(None, map(cells.get, IMAGE_COLUMNS)), []), cells.get("video", [])
+def _holds_pictures(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], Picture)
+
+
+def all_pictures(cells: dict[str, Any]) -> list[Picture]:
+    return [picture for cell in filter(_holds_pictures, cells.values()) for picture in cell]
+
+
+def _picture_columns(cells: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """Those of the images that are shown, and of an edit's target."""
+    filled = [name for name, cell in cells.items() if _holds_pictures(cell)]
+    targets = [name for name in filled if name in TARGET_COLUMNS]
+    usual = [name for name in IMAGE_COLUMNS if name in filled][:1]
+    return usual + reference_columns(filled) if targets else usual, targets
+
+
+def _wordings(column: str, cell: Any, references: int, targets: int) -> list[str]:
+    if targets != 1 or not references:
+        raise BadRowError(f"has {references} source images and {targets} targets; an edit has one target and a source")
+    wordings = _captions(column, cell)
+    if not wordings or not all(map(str.strip, wordings)):
+        raise BadRowError(f"has an empty {column}")
+    return wordings
+
+
+def _read_texts(
+    column: str, cell: Any, images: int, targets: int, videos: int, remarks: list[str]
+) -> tuple[Kind, list[Any]]:
+    if images + targets > MAX_IMAGES:
+        raise BadRowError(f"has {images + targets:,} images; the limit is {MAX_IMAGES:,}")
+    if videos > 1 or (videos and images):
+        raise BadRowError("may have images or one video, not more")
+    if column == "conversations":
+        return "conversations", _turns(cell, images, videos, remarks)
+    if column == "messages":
+        return "messages", checked_turns(cell, images, videos, remarks)
+    if videos:
+        raise BadRowError("has a video, which only a conversation can")
+    if targets:
+        return "instruction", _wordings(column, cell, images, targets)
+    if column == "instruction_list":
+        return "instruction_list", _instructions(cell, images)
+    if images != 1:
+        raise BadRowError(f"has a caption and {images} images; give one, in the column `image`")
+    captions = _captions(column, cell)
+    if not any(map(str.strip, captions)):
+        remarks.append("an image with an empty caption is trained without one")
+    return "captions", captions
 
 
 def recognise(origin: str, cells: dict[str, Any]) -> Checked:
-    images, videos = pictures_of(cells)
-    remarks: list[str] = []
-    columns = ("conversations", "instruction_list", *CAPTION_COLUMNS)
+    shown_columns, target_columns = _picture_columns(cells)
+    video_columns = [name for name in VIDEO_COLUMNS if _holds_pictures(cells.get(name))]
+    shown, targets, videos = (
+        [picture for name in names for picture in cells[name]]
+        for names in (shown_columns, target_columns, video_columns)
+    )
+    images = shown + targets
+    columns = INSTRUCTION_COLUMNS + CAPTION_COLUMNS if targets else TEXT_COLUMNS
     column = next((name for name in columns if cells.get(name) is not None), None)
+    if column is None and any(map(cells.get, INSTRUCTION_COLUMNS)):
+        raise BadRowError("has an instruction, and no image in a column `target`")
     if column is None:
         raise BadRowError(f"has none of the columns {', '.join(columns)}; it has {some_of(cells) or 'none'}")
-    if len(images) > MAX_IMAGES:
-        raise BadRowError(f"has {len(images):,} images; the limit is {MAX_IMAGES:,}")
-    if videos and column != "conversations":
-        raise BadRowError("has a video, which only a conversation can")
-    texts: list[Any]
-    kind: Kind
-    if column == "conversations":
-        kind, texts = "conversations", _turns(cells[column], len(images), len(videos), remarks)
-    elif column == "instruction_list":
-        kind, texts = "instruction_list", _instructions(cells[column], len(images))
-    elif len(images) == 1:
-        kind, texts = "captions", _captions(column, cells[column])
-        remarks += [] if any(map(str.strip, texts)) else ["an image with an empty caption is trained without one"]
-    else:
-        raise BadRowError(f"has a caption and {len(images)} images; give one, in the column `image`")
+    remarks: list[str] = []
+    kind, texts = _read_texts(column, cells[column], len(shown), len(targets), len(videos), remarks)
     try:
         described = json.dumps([kind, texts], ensure_ascii=False).encode()
     except UnicodeEncodeError:
@@ -128,8 +167,8 @@ def recognise(origin: str, cells: dict[str, Any]) -> Checked:
     for place, picture in zip(places, images or videos, strict=True):
         place["digest"] = media.digest(picture.source).hex()
     contents = "".join(place["digest"] for place in places)
-    used = (column, *_SHARD_LABELS)
-    unused = (name for name, cell in cells.items() if name not in used and cell and cell not in (images, videos))
+    used = (column, *shown_columns, *target_columns, *video_columns, *_SHARD_LABELS)
+    unused = (name for name, cell in cells.items() if name not in used and cell and cell != images)
     remarks += [f"the column {name:.40} is not used" for name in unused]
     record: Record = {"origin": origin, "kind": kind, "texts": texts, "images": places}
     return Checked(record, hashlib.sha256(described + contents.encode()).digest(), remarks)

@@ -7,6 +7,7 @@ from typing import Any
 
 from bridge.models.bagel.architecture import Architecture
 from bridge.models.bagel.config import BagelDataConfig
+from bridge.models.bagel.data.chats import Turn, drawn_images
 from bridge.models.bagel.data.energon import BagelSample
 from bridge.models.bagel.data.images import Sizing, sizing
 from bridge.models.bagel.data.plans import entry
@@ -50,6 +51,10 @@ class Sampler:
         match record["kind"]:
             case "captions":
                 self._caption(draft, record["texts"], choices)
+            case "instruction":
+                self._instruction(draft, record["texts"], choices)
+            case "messages":
+                self._chat(draft, record["texts"], choices)
             case "instruction_list":
                 self._edit(draft, record["texts"], choices)
             case "conversations":
@@ -65,13 +70,20 @@ class Sampler:
     def _target(self, draft: _Draft, number: int) -> None:
         draft.image(entry("vae_image", loss=True), number, self.latent)
 
-    def _condition(self, draft: _Draft, number: int) -> None:
-        draft.image(entry("vae_image", droppable=True), number, self.latent)
-        draft.image(entry("vit_image", droppable=True), number, self.edit_vit)
+    def _condition(self, draft: _Draft, number: int, droppable: bool = True) -> None:
+        draft.image(entry("vae_image", droppable=droppable), number, self.latent)
+        draft.image(entry("vit_image", droppable=droppable), number, self.edit_vit)
 
     def _caption(self, draft: _Draft, captions: list[str], choices: Random) -> None:
         draft.text(choices.choice(captions) if captions else " ", droppable=True)
         self._target(draft, 0)
+
+    def _instruction(self, draft: _Draft, wordings: list[str], choices: Random) -> None:
+        target = len(draft.record["images"]) - 1
+        for reference in range(target):
+            self._condition(draft, reference)
+        draft.text(choices.choice(wordings), droppable=True)
+        self._target(draft, target)
 
     def _edit(self, draft: _Draft, steps: list[list[str]], choices: Random) -> None:
         first = choices.choice(range(len(steps)))
@@ -94,6 +106,33 @@ class Sampler:
         count = min(choices.randint(*self._data.video_frames), available)
         return [choices.randrange(*edges) for edges in pairwise(available * n // count for n in range(count + 1))]
 
+    def _video(self, draft: _Draft, frames: list[int]) -> None:
+        for place in range(len(frames)):
+            draft.image(entry("vit_image"), 0, self.vit, len(frames), frames=frames, frame=place)
+
+    def _chat(self, draft: _Draft, turns: list[Turn], choices: Random) -> None:
+        """One that draws is laid out as an edit is, and any other as a conversation."""
+        stored = draft.record["images"]
+        draws = drawn_images(turns) > 0
+        # Guidance drops inputs. That would teach a reply in words to ignore its question.
+        is_guided = not any(part["type"] == "text" for turn in turns if turn["weight"] for part in turn["content"])
+        parts = [(turn, part) for turn in turns for part in turn["content"]]
+        numbers = iter(range(len(stored)))
+        for place, (turn, part) in enumerate(parts, 1):
+            is_trained = bool(turn["weight"])
+            if part["type"] == "text":
+                draft.text(part["text"], droppable=is_guided and turn["role"] == "user", loss=is_trained)
+            elif part["type"] == "video":
+                self._video(draft, self._frames(stored[0]["frames"], choices))
+            elif not draws:
+                draft.image(entry("vit_image"), next(numbers), self.vit, len(stored))
+            else:
+                number = next(numbers)
+                if is_trained:
+                    self._target(draft, number)
+                if not is_trained or place < len(parts):  # nothing attends to a noised image
+                    self._condition(draft, number, is_guided)
+
     def _conversation(self, draft: _Draft, turns: list[dict[str, str]], choices: Random) -> None:
         stored = draft.record["images"]
         frames = self._frames(stored[0]["frames"], choices) if stored and "frames" in stored[0] else None
@@ -106,8 +145,7 @@ class Sampler:
             draft.text(opening.strip())
             for piece in rest:
                 if frames:
-                    for place in range(len(frames)):
-                        draft.image(entry("vit_image"), 0, self.vit, len(frames), frames=frames, frame=place)
+                    self._video(draft, frames)
                 else:
                     draft.image(entry("vit_image"), next(numbers), self.vit, len(stored))
                 draft.text(piece.strip())

@@ -15,7 +15,21 @@ from bridge.models.bagel.data.records import Record
 
 ROWS_PER_SHARD = 1000
 SETTINGS = ("data.train", "data.validation", "data.encoding", "data.max_bad_rows", "data.workers")
-_GROUP_NAMES = {"captions": "t2i_pretrain", "instruction_list": "unified_edit", "conversations": "vlm_sft"}
+_GROUP_NAMES = {
+    "captions": "t2i_pretrain",
+    "instruction": "unified_edit",
+    "instruction_list": "unified_edit",
+    "conversations": "vlm_sft",
+    "messages": "vlm_sft",
+}
+
+
+def _member_name(record: Record, number: int) -> str:
+    if "frames" in record["images"][number]:
+        return "video"
+    if record["kind"] == "instruction":
+        return "target" if number == len(record["images"]) - 1 else f"source{number}"
+    return "image" if record["kind"] == "captions" else f"image{number}"
 
 
 def _members(record: Record, fetch: Fetcher) -> dict[str, bytes]:
@@ -23,10 +37,9 @@ def _members(record: Record, fetch: Fetcher) -> dict[str, bytes]:
     kind, members = record["kind"], {}
     for number, place in enumerate(record["images"]):
         source = fetch(place)
-        name = "video" if "frames" in place else "image" if kind == "captions" else f"image{number}"
-        members[name] = source if isinstance(source, bytes) else source.read_bytes()
+        members[_member_name(record, number)] = source if isinstance(source, bytes) else source.read_bytes()
     texts = {kind: dict(enumerate(record["texts"])) if kind == "captions" else record["texts"]}
-    count = {} if kind == "captions" else {"image_count": len(members.keys() - {"video"})}
+    count = {} if kind in ("captions", "instruction") else {"image_count": len(members.keys() - {"video"})}
     labels = {"dataset_group": _GROUP_NAMES[kind], "source": Path(record["origin"]).name}
     return {"json": json.dumps(labels | texts | count).encode(), **members}
 
