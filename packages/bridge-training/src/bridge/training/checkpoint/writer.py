@@ -97,6 +97,8 @@ class PendingCheckpoint:
         described["precision"] = state.cfg.model.precision
         if (data := state.task.data_state(self.step)) is not None:
             described["data"] = data
+        if state.callback_states:
+            described["callbacks"] = state.callback_states
         if state.best is not None:
             described["best"] = asdict(state.best)
         if state.cfg.model.quantize:
