@@ -81,6 +81,8 @@ def _detailed(record: Record, row: Any, named: ColumnsConfig, labels: list[bool]
 def _answer(cells: dict[str, Any], named: ColumnsConfig) -> Message | None:
     """An answer that is neither text nor a reply, such as a list of numbers, is left to the user's own functions."""
     name = _first(cells, named.response) if named.response else _first(cells, *ANSWER_COLUMNS)
+    if name is None and named.response:
+        raise BadRowError(f"has no value in the column {named.response!r}, which data.columns.response names")
     if name is None:
         return None
     with suppress(BadRowError):

@@ -15,7 +15,7 @@ from bridge.user_code import load_function
 type Named = str | Callable[..., Any]
 
 PATTERN = "pattern:"
-_RESERVED = ("loss", "rows", "source", "difference", "changed", REWARD)
+_RESERVED = ("loss", "cut_off", "rows", "step", "intervals", "source", "difference", "changed", REWARD)
 
 
 def is_built_in(name: str) -> bool:

@@ -71,5 +71,6 @@ def makes_the_calls(text: str, expected_text: str, expected_calls: list[dict[str
     if not wanted and not _OPENS_A_CALL.search(expected_text):
         return not made and not _OPENS_A_CALL.search(text)
     if wanted and wanted == spelt:
-        return made == wanted
+        # Without the template's own mark, no server would take the reply for a call.
+        return made == wanted and _OPENS_A_CALL.findall(text) == _OPENS_A_CALL.findall(expected_text)
     return _spelling(text) == _spelling(expected_text)  # the template writes a call's name, or all of it, outside JSON

@@ -8,6 +8,8 @@ from bridge.errors import ConfigError
 from bridge.training.config import ConfigContainer
 
 VALIDATION_PREFIX = "val_"
+BASELINE_FILE = "baseline.json"
+"""In a run folder: the validation at step 0."""
 _ERROR_MEASURES = {"loss", "perplexity", "error", "wer", "cer", "mse", "mae", "rmse"}
 
 
@@ -43,6 +45,10 @@ class Best:
         return f"The best {self.metric} is {self.value:.4f}, at step {self.step}"
 
 
+def measures_errors(metric: str) -> bool:
+    return not _ERROR_MEASURES.isdisjoint(metric.lower().split("_"))
+
+
 def starting_record(config: ConfigContainer, saved: Best | None = None) -> Best | None:
     """None if the run follows no metric. A checkpoint's record goes on, unless the config names another metric."""
     usual = "reward" if config.objective == "grpo" else "loss"
@@ -52,7 +58,7 @@ def starting_record(config: ConfigContainer, saved: Best | None = None) -> Best 
     metric = VALIDATION_PREFIX + name.removeprefix(VALIDATION_PREFIX)
     lower_is_better = config.checkpoint.lower_is_better
     if lower_is_better is None:
-        lower_is_better = not _ERROR_MEASURES.isdisjoint(metric.lower().split("_"))
+        lower_is_better = measures_errors(metric)
     if saved and (saved.metric, saved.lower_is_better) == (metric, lower_is_better):
         return saved
     return Best(metric, lower_is_better)

@@ -5,13 +5,14 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import redirect_stdout
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from bridge.errors import DataError, UserError
+from bridge.errors import ConfigError, DataError, UserError
 from bridge.training.console import printable, say, say_error
 
 if TYPE_CHECKING:
@@ -28,6 +29,9 @@ app = typer.Typer(
 Recipe = Annotated[str, typer.Argument(metavar="RECIPE_OR_YAML", help="A recipe, a YAML file, or module:function.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=100.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Allow the model's own Python code to run.")]
+RunOrModel = Annotated[str, typer.Argument(help="A run's output folder, a model folder or a Hub name.")]
+Step = Annotated[int | None, typer.Option(help="The checkpoint to use. Default: the latest.")]
+UseBest = Annotated[bool, typer.Option("--best", help="Use the best step by checkpoint.best.")]
 Ema = Annotated[bool, typer.Option("--ema/--no-ema", help="Use the moving average, where the run kept one.")]
 
 
@@ -138,36 +142,99 @@ def export(
     run: Annotated[Path, typer.Argument(help="A run's output folder.")],
     out: Annotated[Path, typer.Argument(help="A new folder.")],
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter, not merged weights.")] = False,
-    step: Annotated[int | None, typer.Option(help="The checkpoint to use. Default: the latest.")] = None,
-    best: Annotated[bool, typer.Option("--best", help="Use the best step by checkpoint.best.")] = False,
+    step: Step = None,
+    best: UseBest = False,
     precision: Annotated[Precision | None, typer.Option(help="Default: as trained.")] = None,
     ema: Ema = True,
     trust_remote_code: Trust = False,
+    push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Upload the folder to the Hub.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="With --push: make a new repository public.")] = False,
 ) -> None:
-    """Write a folder that transformers, PEFT or diffusers loads."""
+    """Write a folder that transformers, PEFT or diffusers loads, with a model card."""
     from bridge.training.export import export
+    from bridge.training.hub import check_upload, upload
 
+    if public and push is None:
+        raise ConfigError("--public applies to --push, which is not given.")
+    if push is not None:
+        check_upload(push)
     options: dict[str, Any] = {"adapter": adapter, "step": step, "precision": precision and precision.value, "ema": ema}
     exported = export(run, out, best=best, trust_remote_code=trust_remote_code, **options)
     say(f"Exported step {exported} to {out}")
+    if push is not None:
+        say(f"Uploaded it to {upload(out, push, public=public)}")
+
+
+@app.command(name="eval")
+def evaluate(
+    run_or_model: RunOrModel,
+    rows: Annotated[str, typer.Argument(help="Held-out rows: a file, folder, glob or hf://owner/name.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.columns.prompt=question.")
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(help="exact, number, json, tool_call, wer, pattern:REGEX or module:function. May be repeated."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A new file for each row's reply and scores.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: the run's, or 256.")] = None,
+    source: Annotated[bool, typer.Option("--source/--no-source", help="Compare a run with its source.")] = True,
+    step: Step = None,
+    best: UseBest = False,
+    ema: Ema = True,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Measure the loss and scores on held-out rows, and whether a run beats its source."""
+    from bridge.training import evaluation
+    from bridge.training.answering import results_file
+    from bridge.training.overrides import parse_overrides
+
+    options: dict[str, Any] = {"step": step, "best": best, "ema": ema, "trust_remote_code": trust_remote_code}
+    options |= {"max_new_tokens": max_new_tokens, "with_source": source, "changes": parse_overrides(overrides or ())}
+    with results_file(out) as lines, redirect_stdout(sys.stderr if as_json else sys.stdout):
+        report = evaluation.evaluate(run_or_model, rows, metric, **options)
+        lines += report.lines()
+    if as_json:
+        say(report.to_json())
+    else:
+        evaluation.show(report)
 
 
 @app.command()
 def generate(
-    run_or_model: Annotated[str, typer.Argument(help="A run's output folder, a model folder or a Hub name.")],
-    prompt: Annotated[str, typer.Option(help="The user's message, the text to continue, or what to draw.")],
+    run_or_model: RunOrModel,
+    prompt: Annotated[
+        str | None, typer.Option(help="The user's message, the text to continue, or what to draw.")
+    ] = None,
     options: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as steps=20.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="Shown to the model. May be repeated.")] = None,
     audio: Annotated[list[Path] | None, typer.Option(help="Played to the model. May be repeated.")] = None,
     video: Annotated[list[Path] | None, typer.Option(help="Shown to the model. May be repeated.")] = None,
-    out: Annotated[Path | None, typer.Option(help="The image or video to write.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The image, video or file of replies to write.")] = None,
+    rows: Annotated[str | None, typer.Option(help="A file of prompts or chats, in place of --prompt.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1)] = None,
     ema: Ema = True,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Print a model's reply to a prompt, or write the image or video that it makes."""
+    """Print a model's reply to a prompt, answer a file of them, or write the image or video that it makes."""
+    if (prompt is None) == (rows is None):
+        raise ConfigError("Give either --prompt TEXT or --rows FILE.")
+    if rows is not None:
+        if image or audio or video:
+            raise ConfigError("--image, --audio and --video go with --prompt. Rows name their own media.")
+        from bridge.training.answering import answer_file
+        from bridge.training.overrides import parse_overrides
+        from bridge.training.sampling import Sampling
+
+        sampling = Sampling(max_new_tokens, temperature, seed or 0)
+        how = {"ema": ema, "trust_remote_code": trust_remote_code}
+        answer_file(run_or_model, rows, out, sampling, parse_overrides(options or ()), **how)
+        return
+
+    assert prompt is not None
     from bridge.training.export import generate
     from bridge.training.overrides import parse_overrides
     from bridge.training.sampling import Request

@@ -1,8 +1,9 @@
 """Turns a run into a folder that its model's own library loads, and samples from either."""
 
+import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,14 +15,18 @@ from bridge.settings import user_path
 from bridge.training.checkpoint.assets import verify_assets
 from bridge.training.checkpoint.folder import RunFolder, new_folder
 from bridge.training.config import ConfigContainer, ModelConfig, Precision
-from bridge.training.overrides import override, read_yaml, validated
+from bridge.training.model_card import write_model_card
+from bridge.training.overrides import media_from_here, override, read_yaml, validated
 from bridge.training.plugins import offered
 from bridge.training.runtime.quiet import silence_libraries
-from bridge.training.sampling import FILE_FLAGS, Request
+from bridge.training.sampling import FILE_FLAGS, Request, Sampling
 from bridge.training.task import Task, create_task
 
+type Chat = Sequence[Mapping[str, Any]] | Mapping[str, Any]
+"""A list of messages, or a row with `messages`, `tools` and media."""
 
-def _open_run(run: str | Path, trust_remote_code: bool) -> tuple[RunFolder, Task]:
+
+def open_run(run: str | Path, trust_remote_code: bool) -> tuple[RunFolder, Task]:
     folder = RunFolder.existing(run)
     if not folder.saved_steps():
         raise CheckpointError(f"{run} has no checkpoint yet.")
@@ -38,6 +43,19 @@ def _best_step(folder: RunFolder) -> int:
     if record.step is None:
         raise CheckpointError(f"{folder.path} has no best step: {record.describe()}.")
     return record.step
+
+
+def chosen_step(folder: RunFolder, step: int | None, best: bool) -> int:
+    """`step`, the `best` one or the latest."""
+    if best and step is not None:
+        raise ConfigError("Give --best or --step, not both.")
+    steps = folder.saved_steps()
+    chosen = _best_step(folder) if best else step
+    if chosen is not None and chosen not in steps:
+        raise CheckpointError(
+            f"{folder.path} has no checkpoint of step {chosen}. It has: {', '.join(map(str, steps))}."
+        )
+    return steps[-1] if chosen is None else chosen
 
 
 def export(
@@ -57,15 +75,10 @@ def export(
     `output` appears only once complete. A run that kept a moving average exports that, unless `ema` is off.
     """
     silence_libraries()
-    if best and step is not None:
-        raise ConfigError("Give --best or --step, not both.")
-    folder, task = _open_run(run, trust_remote_code)
-    if best:
-        step = _best_step(folder)
+    folder, task = open_run(run, trust_remote_code)
+    step = chosen_step(folder, step, best)
     task.export_is_temporary = _temporary
-    steps, target = folder.saved_steps(), user_path(output).absolute()
-    if step is not None and step not in steps:
-        raise CheckpointError(f"{run} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
+    target = user_path(output).absolute()
     if adapter and not task.config.lora.enabled:
         raise ConfigError(f"--adapter needs a LoRA run, and {run} trained all its weights.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -77,13 +90,15 @@ def export(
 
     from bridge.training.checkpoint.reader import Checkpoint
 
-    checkpoint = Checkpoint(folder.checkpoint(steps[-1] if step is None else step), ema)
+    checkpoint = Checkpoint(folder.checkpoint(step), ema)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.partial-", dir=target.parent) as scratch:
             chosen: Any = precision or (None if task.keeps_source_dtypes else checkpoint.precision)
             with new_folder(Path(scratch, "model")) as written:
                 task.export(checkpoint, folder.assets, written, adapter=adapter, precision=chosen)
+                if not _temporary:
+                    write_model_card(folder, task.config, step, written, is_adapter=adapter)
             written.rename(target)
     except (OSError, SafetensorError, shutil.Error) as error:
         raise CheckpointError(f"Cannot write {output}: {error}.") from None
@@ -122,7 +137,7 @@ def _checked(task: Task, request: Request) -> Request:
 
 def generate(
     run_or_model: str | Path,
-    prompts: Sequence[str | Request],
+    prompts: Sequence[str | Request | Chat],
     *,
     max_new_tokens: int = 256,
     temperature: float = 0.0,
@@ -131,15 +146,46 @@ def generate(
 ) -> list[str]:
     """A reply to each prompt, or the file it wrote, from a run's latest checkpoint, a model folder or a Hub model.
 
-    `max_new_tokens` and `temperature` apply to plain strings; a `Request` has its own.
+    `max_new_tokens` and `temperature` apply to strings and chats; a `Request` has its own.
     """
     silence_libraries()
+    chats = {place: prompt for place, prompt in enumerate(prompts) if not isinstance(prompt, str | Request)}
+    others = {place: prompt for place, prompt in enumerate(prompts) if isinstance(prompt, str | Request)}
+    options = {"ema": ema, "trust_remote_code": trust_remote_code}
+    sampling = Sampling(max_new_tokens, temperature, seed=secrets.randbits(63))
+    replies: dict[int, str] = {}
+    if chats:
+        replies.update(zip(chats, _answer_chats(run_or_model, list(chats.values()), sampling, **options), strict=True))
+    if others or not chats:
+        answered = _answer_requests(run_or_model, list(others.values()), sampling, **options)
+        replies.update(zip(others, answered, strict=True))
+    return [replies[place] for place in range(len(prompts))]
+
+
+def _answer_chats(
+    run_or_model: str | Path, chats: list[Chat], sampling: Sampling, ema: bool, trust_remote_code: bool
+) -> list[str]:
+    from bridge.data.in_memory import stored_rows
+    from bridge.training.answering import replies_to, subject_of
+
+    rows = stored_rows([chat if isinstance(chat, Mapping) else {"messages": chat} for chat in chats], "prompts")
+    with subject_of(run_or_model, ema=ema, trust_remote_code=trust_remote_code) as subject:
+        changes = {
+            **media_from_here(subject.config),
+            "data.columns": dict.fromkeys(subject.config.data.columns.named()),
+        }
+        return [str(result.reply) for result in replies_to(subject, rows, sampling, changes)]
+
+
+def _answer_requests(
+    run_or_model: str | Path, prompts: list[str | Request], sampling: Sampling, ema: bool, trust_remote_code: bool
+) -> list[str]:
     is_run = RunFolder(run_or_model).marker.is_file()
     if is_run:
-        _, task = _open_run(run_or_model, trust_remote_code)
+        _, task = open_run(run_or_model, trust_remote_code)
     else:
         task = create_task(recognise_model(str(run_or_model), trust_remote_code))
-    plain = partial(Request, max_new_tokens=max_new_tokens, temperature=temperature)
+    plain = partial(Request, max_new_tokens=sampling.max_new_tokens, temperature=sampling.temperature)
     requests = [_checked(task, plain(prompt) if isinstance(prompt, str) else prompt) for prompt in prompts]
     if not is_run:
         return task.generate(None, requests)

@@ -85,7 +85,9 @@ class DistillConfig(Section):
     teacher_share: float = Field(default=0.5, gt=0, lt=1)
     """For `jsd`: the teacher's part in the mixture that both models are compared with."""
     temperature: PositiveFloat = 1.0
-    """Of both distributions, and for sampling the student's replies."""
+    """Of both distributions."""
+    sampling_temperature: PositiveFloat | None = None
+    """For the student's own replies; unset, `temperature`."""
     max_new_tokens: int = Field(default=256, ge=1, le=MAX_NEW_TOKENS)
     """The student's reply is cut off here."""
 

@@ -171,3 +171,9 @@ def read_yaml(path: Path) -> ConfigContainer:
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     return validated(kind, sections, f"{path}: ")
+
+
+def media_from_here(config: ConfigContainer) -> dict[str, Any]:
+    """The change by which paths in a program's own rows start at the working directory, where a recipe takes media."""
+    is_unset = getattr(config.data, "media_root", "") is None
+    return {"data.media_root": Path.cwd()} if is_unset else {}

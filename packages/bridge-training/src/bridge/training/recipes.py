@@ -9,12 +9,15 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import entry_points
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from bridge.errors import ConfigError, did_you_mean
+from bridge.scores.loading import is_built_in
 from bridge.settings import user_path
 from bridge.training.addons import find_addon
+from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer
 from bridge.training.overrides import override, parse_overrides, read_mapping, read_yaml
 from bridge.training.plugins import PACKAGES, how_to_install
@@ -72,6 +75,24 @@ def _is_oumi_file(name: str) -> bool:
     return "model_name" in model or ("source" not in model and not _OUMI_SECTIONS.isdisjoint(values))
 
 
+def _refuse_code_of_a_run(name: str, config: ConfigContainer, changes: Mapping[str, Any]) -> None:
+    """A run folder may be someone else's, so the functions that its config names are imported only if named again."""
+    path = user_path(name)
+    run = RunFolder(path.parent)
+    if not (path == run.config and run.marker.is_file()):
+        return
+    for key in config.code_keys:
+        value = attrgetter(key)(config) or []
+        named = [
+            each for each in ([value] if isinstance(value, str) else value) if ":" in each and not is_built_in(each)
+        ]
+        if named and key not in changes:
+            raise ConfigError(
+                f"{name} belongs to a run, and its {key} would import {named[0]}. "
+                f"If you trust that code, repeat {key}=... on the command line."
+            )
+
+
 def load_config(
     recipe_or_yaml: str | Path, overrides: Iterable[str] | Mapping[str, Any] = (), ranks: int | None = None
 ) -> ConfigContainer:
@@ -81,7 +102,9 @@ def load_config(
     """
     name, changes = str(recipe_or_yaml), overrides if isinstance(overrides, Mapping) else parse_overrides(overrides)
     if not _is_oumi_file(name):
-        return override(_base_config(name), changes)
+        base = _base_config(name)
+        _refuse_code_of_a_run(name, base, changes)
+        return override(base, changes)
     if (translate := find_addon("oumi_config")) is None:
         raise ConfigError(f"{name} is an Oumi config, which {how_to_install('bridge-builders')}")
     config: ConfigContainer = translate(user_path(name), changes, ranks or int(os.environ.get("WORLD_SIZE", 1)))

@@ -109,7 +109,7 @@ def _callbacks(config: ConfigContainer, identity: dict[str, Any], extra: Sequenc
         *profiling,
         Validation(),
         *extra,
-        FollowBest(),
+        FollowBest(follows_others=bool(extra)),
         *loggers,
         Saving(identity, extra),
     ]

@@ -17,7 +17,7 @@ from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer
 from bridge.training.console import lossy_output, say
 from bridge.training.layouts import check_devices, current_ranks
-from bridge.training.overrides import override
+from bridge.training.overrides import media_from_here, override
 from bridge.training.runtime import hardware
 from bridge.training.runtime.quiet import silence_libraries
 from bridge.training.sampling import Request
@@ -59,7 +59,7 @@ def preflight(task: Task, ranks: int) -> list[str]:
 def _task_of(config: ConfigContainer | Task, rows: dict[str, Iterable[Any] | None]) -> Task:
     files = {key: stored_rows(given, key) for key, given in rows.items() if given is not None}
     if not isinstance(config, Task):
-        return create_task(override(config, files) if files else config)
+        return create_task(override(config, files | media_from_here(config)) if files else config)
     if files:
         raise ConfigError("A task reads the rows of its own config. Give train() the config, and not the task.")
     return config

@@ -1,5 +1,8 @@
 """Running a model in plain transformers: to sample from it, and as the reference for `bridge verify`."""
 
+from collections import defaultdict
+from collections.abc import Hashable
+from itertools import batched
 from typing import Any
 
 import torch
@@ -9,7 +12,10 @@ from torch import Tensor
 from bridge.data.encoder import Encoder, Sequence
 from bridge.data.rows import BadRowError
 from bridge.errors import ConfigError
+from bridge.models.language.generation.padded import cache_options, ignores_left_padding, padded_inputs
 from bridge.training.sampling import Request
+
+_ROWS_PER_BATCH = 32
 
 
 @torch.no_grad()
@@ -20,42 +26,64 @@ def sequence_loss(model: Any, sequence: Sequence, **inputs: Any) -> Tensor:
     return F.cross_entropy(logits[trained[1:]].double(), tokens[trained].long(), reduction="sum")
 
 
-@torch.no_grad()
-def reply(model: Any, tokenizer: Any, encoder: Encoder, request: Request) -> str:
+def _prompt_tokens(encoder: Encoder, request: Request) -> list[int]:
     try:
-        ids = encoder.prompt(request.prompt)
+        return encoder.prompt(request.prompt)
     except BadRowError as error:
         raise ConfigError(f"The prompt {error}.") from None
-    return continuation(model, tokenizer, encoder, request, ids)
 
 
-def _cache_options(config: Any) -> dict[str, bool]:
-    """transformers keeps a cache's length in its attention layers, and the first layers of a hybrid may have none."""
-    kinds = getattr(config, "layers_block_type", None)
-    lacks_attention = kinds and set(kinds) <= {"linear_attention", "mamba", "mlp", "moe"}
-    return {"use_cache": False} if lacks_attention else {}
+def replies(model: Any, tokenizer: Any, encoder: Encoder, requests: list[Request]) -> list[str]:
+    """Greedy replies are written in batches. A sampled one is written alone, so that its seed decides it."""
+    prompts = [_prompt_tokens(encoder, request) for request in requests]
+    # A repetition penalty would count the padding as said.
+    is_plain = model.generation_config.repetition_penalty in (None, 1.0)
+    may_differ = is_plain and len(set(map(len, prompts))) > 1 and ignores_left_padding(model)
+    alike: dict[Hashable, list[int]] = defaultdict(list)
+    for number in sorted(range(len(requests)), key=lambda number: len(prompts[number])):
+        request = requests[number]
+        room = _room(model, request, prompts[number])
+        alike[(number,) if request.temperature else (room, may_differ or -len(prompts[number]))].append(number)
+
+    texts: dict[int, str] = {}
+    for numbers in (batch for group in alike.values() for batch in batched(group, _ROWS_PER_BATCH)):
+        written = _continuations(model, tokenizer, encoder, requests[numbers[0]], [prompts[n] for n in numbers])
+        texts.update(zip(numbers, written, strict=True))
+    return [texts[number] for number in range(len(requests))]
+
+
+def continuation(model: Any, tokenizer: Any, encoder: Encoder, request: Request, ids: list[int], **inputs: Any) -> str:
+    """`inputs` are the model's further arguments, such as pixels."""
+    return _continuations(model, tokenizer, encoder, request, [ids], **inputs)[0]
+
+
+def _room(model: Any, request: Request, ids: list[int]) -> int:
+    """The most tokens that the reply may have."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not positions:
+        return request.max_new_tokens
+    if len(ids) >= positions:
+        raise ConfigError(f"The prompt has {len(ids):,} tokens, and the model has room for {positions:,}.")
+    return int(min(request.max_new_tokens, positions - len(ids)))
 
 
 @torch.no_grad()
-def continuation(model: Any, tokenizer: Any, encoder: Encoder, request: Request, ids: list[int], **inputs: Any) -> str:
-    """`inputs` are the model's further arguments, such as pixels."""
-    max_new_tokens, temperature = request.max_new_tokens, request.temperature
-    room = getattr(model.config.get_text_config(), "max_position_embeddings", None) or len(ids) + max_new_tokens
-    if len(ids) >= room:
-        raise ConfigError(f"The prompt has {len(ids):,} tokens, and the model has room for {room:,}.")
+def _continuations(
+    model: Any, tokenizer: Any, encoder: Encoder, request: Request, prompts: list[list[int]], **inputs: Any
+) -> list[str]:
     own_stops = tokenizer.eos_token_id, model.generation_config.eos_token_id
     stops = sorted({token for own in own_stops for token in encoder.stop_tokens(own)})
-    tokens = torch.tensor([ids], device=model.device)
+    padded = padded_inputs([torch.tensor(ids, device=model.device) for ids in prompts])
     if request.seed is not None:
         torch.manual_seed(request.seed)
     output = model.eval().generate(
-        tokens,
-        attention_mask=torch.ones_like(tokens),
+        **padded,
         **inputs,
-        **_cache_options(model.config.get_text_config()),
-        max_new_tokens=min(max_new_tokens, room - len(ids)),
+        **cache_options(model),
+        max_new_tokens=_room(model, request, prompts[0]),
         eos_token_id=stops or None,
         pad_token_id=stops[0] if stops else 0,
-        **({"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}),
+        **({"do_sample": True, "temperature": request.temperature} if request.temperature else {"do_sample": False}),
     )
-    return encoder.reply_text([token for token in output[0, len(ids) :].tolist() if token not in stops])
+    written = output[:, padded["input_ids"].shape[1] :].tolist()
+    return [encoder.reply_text([token for token in tokens if token not in stops]) for tokens in written]

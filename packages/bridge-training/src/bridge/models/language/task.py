@@ -111,6 +111,11 @@ class LanguageTask(ModelTask):
             return None
         return replace(plan, whole_modules=whole_modules).with_stored_names(self.source.whole_model_name)
 
+    @property
+    def has_starting_adapter(self) -> bool:
+        """Whether the adapters change the model before the first step."""
+        return self.config.lora.adapter is not None
+
     def _whole_modules(self, source: ModelSource) -> tuple[str, ...]:
         """What is trained in full beside adapters: no adapter reaches a new token's rows."""
         return vocabulary_modules(source.skeleton) if self.config.model.add_tokens else ()
@@ -367,7 +372,7 @@ class LanguageTask(ModelTask):
         # An export carries the template that it was trained with.
         data = self.config.data.model_copy(update={"chat_template": None} if model else {})
         encoder = Encoder(source.tokenizer, data, source.config.get_text_config().vocab_size, pairs=False)
-        return [inference.reply(loaded, source.tokenizer, encoder, request) for request in requests]
+        return inference.replies(loaded, source.tokenizer, encoder, requests)
 
     def reference_loss(self, model: Path | None, step: int) -> float | None:
         return self.objective.reference_loss(model, step)

@@ -2,11 +2,10 @@
 
 import json
 
+from bridge.training.best import BASELINE_FILE
 from bridge.training.callbacks.logger import LogFile, Logger, Outage
 from bridge.training.checkpoint.folder import drop_steps_after, write_atomically
 from bridge.training.state import GlobalState
-
-BASELINE_FILE = "baseline.json"
 
 
 class MetricsFile(Logger):

@@ -32,5 +32,5 @@ def require_used_settings(task: LanguageTask) -> None:
         raise ConfigError(f"Rewards are given, but this run's objective is {chosen}. Start from the grpo recipe.")
     if (config.train.loss or task.given_loss) and chosen != "sft":
         raise ConfigError(f"train.loss takes the place of cross entropy, which objective={chosen} does not use.")
-    if task.scorers and task.given_metrics and not config.validates:
+    if task.scorers and task.given_metrics and not (config.validates or task.answers_prompts):
         raise ConfigError("The metrics score validation rows, and this run has none.")

@@ -103,7 +103,8 @@ class Distill(Objective):
         settings = self.config.distill
         if isinstance(batch, RolloutBatch) and not batch.is_filled:
             generate = self.task.generator(state.model[0], state.runtime)
-            replies = generate(batch.prompts, settings.max_new_tokens, settings.temperature)
+            temperature = settings.sampling_temperature or settings.temperature
+            replies = generate(batch.prompts, settings.max_new_tokens, temperature)
             written = zip(batch.prompts, replies, strict=True)
             samples = [Sample([with_reply(prompt, reply)], prompt.origin) for prompt, (reply,) in written]
             batch.fill(batch_of_samples(self.task, samples, state.runtime))

@@ -74,7 +74,7 @@ class Dpo(Objective):
         config = self.config
         if config.data.loss_on == "all":
             raise ConfigError("data.loss_on=all would compare prompts as well as replies. DPO takes assistant or last.")
-        if self._refers_to_adapter and not (config.lora.adapter and self.task.adapters):
+        if self._refers_to_adapter and not self.task.has_starting_adapter:
             raise ConfigError("dpo.reference=adapter needs lora.adapter, the adapter to start from.")
         if self._reference and config.lora.adapter and config.dpo.reference is None:
             return [

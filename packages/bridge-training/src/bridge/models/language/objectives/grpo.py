@@ -59,8 +59,7 @@ class Grpo(Objective):
 
     @cached_property
     def _reference(self) -> Reference | None:
-        has_adapter = self.config.lora.adapter is not None
-        return Reference(self.task, has_adapter) if self.config.grpo.beta else None
+        return Reference(self.task, self.task.has_starting_adapter) if self.config.grpo.beta else None
 
     @property
     def model_copies(self) -> int:

@@ -56,7 +56,7 @@ class Kto(Objective):
 
     @cached_property
     def _reference(self) -> Reference:
-        return Reference(self.task, has_starting_adapter=self.config.lora.adapter is not None)
+        return Reference(self.task, self.task.has_starting_adapter)
 
     @property
     def model_copies(self) -> int:

@@ -1,0 +1,119 @@
+"""An export's README: what it was trained from, on what and how, and what it scored.
+
+It may be published, so it gives the names of files and never their folders.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePath
+from typing import Any
+
+from bridge.settings import user_path
+from bridge.training.best import BASELINE_FILE, VALIDATION_PREFIX
+from bridge.training.checkpoint.folder import RunFolder
+from bridge.training.config import ConfigContainer
+from bridge.yaml_values import to_yaml
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_HUB_DATA = "hf://"
+_NOT_ABOUT_THE_RESULT = ("output", "callbacks", "checkpoint", "logging", "parallel", "tensor_inspect")
+_ALWAYS_SHOWN = {"train": {"batch_size", "seed"}, "optimizer": {"lr", "schedule"}}
+_PATH = re.compile(r"(?!pattern:)[~.]?[^\s<>]*/.*")
+
+
+def _is_hub_model(source: str) -> bool:
+    """A run records a folder by its absolute path."""
+    return bool(_HUB_NAME.fullmatch(source)) and not user_path(source).exists()
+
+
+def _without_folders(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _without_folders(member, name) for name, member in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(member, key) for member in value]
+    if not isinstance(value, str) or value.startswith(_HUB_DATA) or not _PATH.fullmatch(value):
+        return value
+    return value if key in ("source", "teacher") and _is_hub_model(value) else PurePath(value).name
+
+
+def _code(text: str) -> str:
+    """A user's text, which Markdown must not interpret."""
+    ticks = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    padding = " " if "`" in text else ""
+    return f"{ticks}{padding}{' '.join(text.split())}{padding}{ticks}"
+
+
+def _data_names(sources: Any) -> Iterator[str]:
+    if isinstance(sources, str):
+        yield sources
+    elif isinstance(sources, list):
+        for source in sources:
+            yield from _data_names(source)
+    elif isinstance(sources, dict):  # an entry of a list, or Oumi's description of a split
+        names = (sources.get(key) for key in ("path", "datasets", "dataset_path", "dataset_name"))
+        yield from _data_names(next(filter(None, names), None))
+
+
+def _validation_in(path: Path, step: int) -> dict[str, float]:
+    """Logs have no checksums, and a damaged one costs only the card's table."""
+    found: dict[str, float] = {}
+    with suppress(OSError, ValueError, TypeError, KeyError, AttributeError), path.open("rb") as lines:
+        for metrics in map(json.loads, filter(bytes.strip, lines)):
+            if metrics["step"] == step:
+                found = {name: float(value) for name, value in metrics.items() if name.startswith(VALIDATION_PREFIX)}
+    return found
+
+
+def _scores(folder: RunFolder, step: int) -> str:
+    before = _validation_in(folder.path / BASELINE_FILE, 0)
+    after = _validation_in(folder.metrics, step)
+    if not after:
+        return "This step was not validated."
+    rows = ["On the run's validation rows:", "", f"| Metric | Before training | Step {step} |", "|---|---|---|"]
+    for name, value in after.items():
+        label = _code(name.removeprefix(VALIDATION_PREFIX)).replace("|", r"\|")
+        rows.append(f"| {label} | {f'{before[name]:.4f}' if name in before else ''} | {value:.4f} |")
+    return "\n".join(rows)
+
+
+def _settings(config: ConfigContainer) -> dict[str, Any]:
+    changed = config.model_dump(mode="json", exclude_defaults=True, exclude=set(_NOT_ABOUT_THE_RESULT))
+    for section, values in config.model_dump(mode="json", include=_ALWAYS_SHOWN).items():
+        changed[section] = changed.get(section, {}) | values
+    return _without_folders(changed)
+
+
+def _library(output: Path, is_adapter: bool) -> dict[str, str]:
+    if (output / "adapter_config.json").exists():
+        return {"library_name": "peft"}
+    if is_adapter or (output / "model_index.json").exists():
+        return {"library_name": "diffusers"}
+    return {"library_name": "transformers"} if (output / "config.json").exists() else {}
+
+
+def write_model_card(folder: RunFolder, config: ConfigContainer, step: int, output: Path, is_adapter: bool) -> None:
+    settings = _settings(config)
+    source = config.model.source
+    data = list(_data_names(settings.get("data", {}).get("train")))
+    header: dict[str, Any] = {**_library(output, is_adapter), "tags": ["bridge"]}
+    if source and _is_hub_model(source) and config.model.init == "source":
+        header |= {"base_model": source, "base_model_relation": "adapter" if is_adapter else "finetune"}
+    on_the_hub = [name.removeprefix(_HUB_DATA) for name in data if name.startswith(_HUB_DATA)]
+    if on_the_hub:
+        header["datasets"] = on_the_hub
+
+    what = "A LoRA adapter" if is_adapter else "A model"
+    start = _code(_without_folders(source, "source")) if source else "new weights"
+    start = f"new weights in the shape of {start}" if source and config.model.init == "random" else start
+    rows = f" on {', '.join(map(_code, data))}" if data else ""
+    described = to_yaml(settings)
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", described)))
+    sections = [
+        f"---\n{to_yaml(header)}---",
+        f"{what} trained with Bridge for {step:,} steps, from {start}{rows}.",
+        f"## Scores\n\n{_scores(folder, step)}",
+        f"## Settings\n\nAny other is at Bridge's default.\n\n{fence}yaml\n{described}{fence}",
+    ]
+    (output / "README.md").write_text("\n\n".join(sections) + "\n", "utf-8")
