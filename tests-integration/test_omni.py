@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from peft import PeftModel
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from bridge.models.language.tiny import write_rows
 from bridge.models.nemotron_omni import tiny
@@ -57,6 +57,12 @@ def compose(omni, toy_model, tmp_path_factory):
     return config
 
 
+def collated(state):
+    """The first step's rows, as the step module takes them."""
+    rows = state.task.rows(1)
+    return state.task.collated([rows[place] for place in range(len(rows))], state.runtime)
+
+
 def logits_of(state, batch):
     state.model[0].eval()
     with torch.no_grad():
@@ -72,11 +78,11 @@ def test_logits_and_gradients_match_transformers(omni, chosen, files, tmp_path):
 
     def look(state):
         batch = state.task.batch(1, state.runtime)
-        logits = logits_of(state, batch.micro_batches[0])
+        logits = logits_of(state, collated(state))
         compute_gradients(state, batch)
         trained = ((p, piece) for p, pieces in state.layout.items() if p.requires_grad for piece in pieces)
         return (
-            batch.micro_batches[0]["tokens"],
+            collated(state)["tokens"],
             logits,
             [(piece, piece.view(p.main_grad.view(-1))) for p, piece in trained],
         )
@@ -142,7 +148,7 @@ def test_an_odd_frame_is_repeated_and_one_frame_is_still_a_video(omni, tmp_path)
     config = omni({"data.train": write_rows(tmp_path / "rows.jsonl", rows), "train.batch_size": 2})
 
     def look(state):
-        (batch,) = state.task.batch(1, state.runtime).micro_batches
+        batch = collated(state)
         assert batch["num_frames"].tolist() == [2, 4]
         pixels = batch["visual_inputs"].pixel_values
         odd = {"pixel_values": pixels[:, : pixels.shape[1] // 6 * 5], "imgs_sizes": batch["imgs_sizes"][:5]}
@@ -156,6 +162,13 @@ def test_the_export_is_the_trained_model_in_transformers(omni, chosen, run, file
     steps = run(config)
     export(config.output, tmp_path / "export", step=2)
     assert stored_tensors(tmp_path / "export").keys() == stored_tensors(files / "nemotron").keys()
+    released, exported = (
+        json.loads((f / "config.json").read_text()) for f in (files / "nemotron", tmp_path / "export")
+    )
+    assert (released["model_type"], exported["model_type"]) == ("NemotronH_Nano_Omni_Reasoning_V3", "nemotron_h_omni")
+    assert released.keys() == exported.keys()
+    assert exported["llm_config"]["hybrid_override_pattern"] == "ME*-"
+    assert {file.name for file in (tmp_path / "export").glob("*.py")} == {"configuration.py", "modeling.py"}
     model, processor = load_image_text(tmp_path / "export")
     assert mean_loss(model, processor, config.data.train, slice(4)).item() == pytest.approx(steps[2]["loss"], abs=1e-4)
 
@@ -175,15 +188,16 @@ def test_a_checkpoint_laid_out_like_the_released_one_passes_through(omni, run, t
         tensors[name] = torch.rand(3)
     save_file(tensors, source / "model.safetensors", {"format": "pt"})
     (source / "processor_config.json").unlink()
-    (source / "preprocessor_config.json").write_text(
-        json.dumps(
-            {"min_num_patches": 8, "max_num_patches": 32, "video_target_num_patches": 16, "norm_mean": [0.4] * 3}
-        )
-    )
-    config = omni({"model.source": source, "train.steps": 1, "optimizer.lr": 0})
+    limits = {"min_num_patches": 8, "max_num_patches": 32, "video_target_num_patches": 16, "norm_mean": [0.4] * 3}
+    own_code = {"auto_map": {"AutoImageProcessor": "configuration.Images"}, "image_processor_type": "Images"}
+    (source / "preprocessor_config.json").write_text(json.dumps(limits | own_code))
+    config = omni({"model.source": source, "model.trust_remote_code": True, "train.steps": 1, "optimizer.lr": 0})
     assert run(config)[0]["loss"] == pytest.approx(create_task(config).reference_loss(None, 1), abs=1e-4)
     export(config.output, tmp_path / "export")
     torch.testing.assert_close(stored_tensors(tmp_path / "export"), tensors, atol=0, rtol=0)
+    assert json.loads((tmp_path / "export/preprocessor_config.json").read_text()) == limits | own_code
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "export", trust_remote_code=False)
+    assert processor.image_processor.max_num_patches == 32
 
 
 @pytest.mark.parametrize("rows", [(0, 1), (0, 2), (2,)], ids=["text beside image and clip", "all kinds", "idle rank"])
@@ -281,6 +295,31 @@ def test_a_composed_export_trains_further_and_gains_a_tower(compose, omni, chose
     assert generate(folder, [request]) == generate(config.output, [request])
 
 
+def test_a_composed_models_adapter_continues_and_loads_in_peft(compose, chosen, run, tmp_path):
+    data = {"data.train": chosen(1, 4, 5), "train.batch_size": 3, "optimizer.lr": 1e-2}
+    config = compose("llama", "siglip", "whisper", data | {"lora.rank": 2, "checkpoint.every": 2})
+    steps = run(config)
+    export(config.output, merged := tmp_path / "merged", step=2)
+    export(config.output, adapter := tmp_path / "adapter", step=2, adapter=True)
+    further = compose("llama", "siglip", "whisper", data | {"lora.adapter": adapter, "train.steps": 1})
+    assert run(further)[0]["loss"] == pytest.approx(steps[2]["loss"], abs=1e-4)
+    assert json.loads((adapter / "base_model.json").read_text())["audio"] == config.model.audio
+
+    projectors = load_file(merged / "projectors.safetensors")
+    base = torch.nn.ModuleDict({"language_model": load_plainly(config.model.source)})
+    base["vision_model"] = transformers.SiglipVisionModel.from_pretrained(config.model.vision)
+    base["audio_tower"] = transformers.WhisperModel.from_pretrained(config.model.audio).encoder
+    for name, tensor in projectors.items():
+        projector, layer, _ = name.split(".")
+        if projector not in base:
+            base[projector] = torch.nn.Sequential()
+        base[projector].add_module(layer, torch.nn.ParameterDict({"weight": torch.zeros_like(tensor)}))
+    folded = PeftModel.from_pretrained(base, adapter).merge_and_unload().cpu().state_dict()
+    parts = {"language_model": "language_model", "vision_model": "vision_model", "audio_tower": "audio_model"}
+    expected = {f"{part}.{name}": t for part, own in parts.items() for name, t in stored_tensors(merged / own).items()}
+    torch.testing.assert_close({name: folded[name] for name in expected | projectors}, expected | projectors)
+
+
 def test_whisper_equals_transformers_on_a_full_window_and_pads_no_shorter_clip(compose, tmp_path):
     for seconds in (1.0, 0.2, 2.5):
         tiny.write_tone(tmp_path / f"{seconds}.wav", "low", seconds)
@@ -289,7 +328,7 @@ def test_whisper_equals_transformers_on_a_full_window_and_pads_no_shorter_clip(c
     config = compose("llama", "siglip", "whisper", changes)
 
     def look(state):
-        (batch,) = state.task.batch(1, state.runtime).micro_batches
+        batch = collated(state)
         encoder, clips = state.model[0].module.towers["audio"], batch["sound_clips"].to(state.runtime.device)
         return batch["sound_length"].tolist(), clips[0], encoder(encoder.items(clips, batch["sound_length"]))
 

@@ -5,15 +5,16 @@ import json
 from pathlib import Path
 from typing import Any
 
+import av
+import numpy as np
 import soundfile
 import torch
 import transformers
 from PIL import Image
 from torch import Tensor
+from transformers.video_utils import VideoMetadata
 
-from bridge.models.nemotron_omni.config import MediaDataConfig
 from bridge.models.nemotron_omni.tiny import PARAKEET, TOWER, save_toy
-from bridge.models.vlm.processors import sample_video
 from bridge.training.callbacks import Callback
 from bridge.training.config import ConfigContainer
 from bridge.training.runtime.hardware import device_type
@@ -46,8 +47,17 @@ def read_chats(file: str | Path) -> list[list[dict[str, Any]]]:
     return [json.loads(line)["messages"] for line in Path(file).read_text().splitlines()]
 
 
+def whole_video(file: Path) -> tuple[Any, VideoMetadata]:
+    """Every frame, for a processor to choose from."""
+    with av.open(file) as video:
+        fps = float(video.streams.video[0].average_rate)
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
+    count, height, width, _ = frames.shape
+    return frames.transpose(0, 3, 1, 2), VideoMetadata(count, fps, width, height, count / fps)
+
+
 def processed(processor: Any, chats: list[list[dict[str, Any]]], folder: Path) -> dict[str, Tensor]:
-    """One exchange each, padded on the right and labelled without Bridge's encoder. Only frames are Bridge's choice."""
+    """One exchange each, padded on the right and labelled without Bridge's encoder."""
     parts = [part for chat in chats for part in chat[0]["content"] if "path" in part]
     files = {kind: [folder / p["path"] for p in parts if p["type"] == kind] for kind in ("image", "video", "audio")}
     media: dict[str, Any] = {
@@ -56,8 +66,10 @@ def processed(processor: Any, chats: list[list[dict[str, Any]]], folder: Path) -
     }
     media = {name: values for name, values in media.items() if values}
     if files["video"]:
-        frames, metadata = zip(*(sample_video(file, MediaDataConfig()) for file in files["video"]), strict=True)
-        media |= {"videos": list(frames), "video_metadata": list(metadata), "do_sample_frames": False}
+        frames, metadata = zip(*map(whole_video, files["video"]), strict=True)
+        media |= {"videos": list(frames), "video_metadata": list(metadata)}
+        if not processor.video_processor.do_sample_frames:  # an export samples by itself
+            media |= {"do_sample_frames": True, "fps": 2.0}
     texts = [processor.apply_chat_template(chat) for chat in chats]
     inputs = dict(processor(text=texts, **media, padding=True, padding_side="right", return_tensors="pt"))
     inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
@@ -69,12 +81,32 @@ def processed(processor: Any, chats: list[list[dict[str, Any]]], folder: Path) -
     return {name: value.to(device_type()) for name, value in inputs.items()}
 
 
+def _stored_type(folder: str | Path) -> str:
+    return json.loads(Path(folder, "config.json").read_text())["model_type"]
+
+
+def _released_omni_config(folder: str | Path) -> Any:
+    """transformers' class knows the released keys, though its auto classes do not know the released type."""
+    stored = json.loads(Path(folder, "config.json").read_text())
+    del stored["model_type"], stored["auto_map"], stored["sound_config"]["model_type"]
+    return transformers.NemotronH_Omni_Reasoning_V3_Config(**stored)
+
+
 def load_image_text(folder: str | Path) -> tuple[Any, Any]:
     """The model, which must find every weight and no other, and its processor."""
-    kind = transformers.AutoModelForImageTextToText
-    model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    kind: Any = transformers.AutoModelForMultimodalLM
+    options = {"trust_remote_code": False}
+    stored_type = _stored_type(folder) if Path(folder).is_dir() else ""
+    if "_Nano_Omni_" in stored_type:
+        options["config"] = _released_omni_config(folder)
+    if stored_type == "qwen2_5_omni":
+        kind = transformers.Qwen2_5OmniThinkerForConditionalGeneration
+    model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True, **options)
+    report["unexpected_keys"] = [
+        key for key in report["unexpected_keys"] if not key.startswith(("talker", "token2wav"))
+    ]
     assert not any(report.values()), report
-    return model.to(device_type()).eval(), transformers.AutoProcessor.from_pretrained(folder)
+    return model.to(device_type()).eval(), transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
 
 def mean_loss(model: Any, processor: Any, file: str | Path, rows: slice) -> Tensor:

@@ -10,6 +10,7 @@ import pytest
 
 from bridge.errors import ModelError
 from bridge.training.export import export, generate
+from bridge.training.overrides import override
 from bridge.training.recipes import load_config
 from bridge.training.task import create_task
 from harness.runs import column
@@ -39,3 +40,16 @@ def test_a_newer_format_is_refused(name):
     Path("composed", name).write_text('{"format": 2}')
     with pytest.raises(ModelError, match=f"{name} has format 2.*Upgrade Bridge"):
         generate("composed", ["?"])
+
+
+def test_a_qwen_run_goes_on_with_its_frozen_projector_and_its_own_frames(run, tmp_path, monkeypatch):
+    """`format-2` is from when the projector was frozen with the tower, and a row's excerpts and sizes did nothing."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-2"), tmp_path / "qwen"))
+    losses = [6.17384, 5.9738, 5.66423, 5.3137]
+    export("qwen-run", "export")
+    config = load_config("qwen-run/config.yaml")
+    assert create_task(config).reference_loss(Path("export"), 3) == pytest.approx(losses[2], abs=1e-4)
+    for steps in (3, 4):  # the second time, from a checkpoint of today's
+        resumed = run(load_config("qwen-run/config.yaml", [f"train.steps={steps}"]))
+    assert column(resumed) == pytest.approx(losses, abs=1e-4)
+    assert "projector" in create_task(override(config, {"output": "new"})).spec.trainable_parameters

@@ -18,7 +18,7 @@ from bridge.errors import ConfigError, DataError, ModelError
 from bridge.models.language.tiny import write_rows
 from bridge.models.nemotron_omni import tiny
 from bridge.models.nemotron_omni.config import MediaDataConfig
-from bridge.models.vlm.processors import frame_numbers
+from bridge.models.vlm.frames import frame_numbers
 from bridge.training.check import check, show
 from bridge.training.recipes import load_config
 from bridge.training.task import create_task
@@ -143,14 +143,24 @@ def test_labels_skip_media_and_words_stay_words(folder):
         (chat(IMAGE | {"path": "a.wav"}), "not a known format"),
         (chat(IMAGE | {"path": "http://localhost/a.png"}), "does not fetch URLs"),
         (chat({"type": "image", "base64": "?"}), "not base64"),
-        (chat({"type": "video", "video": ["a.png"]}), "a list for its video"),
+        (chat({"type": "image", "image": ["a.png"]}), "a list for its image"),
+        (chat({"type": "video", "video": ["a.png", "gone.png"]}), r"gone.png\) that does not exist"),
         (chat({"type": "file", "path": "a.png"}), "use text, image, video or audio"),
         (chat({"type": "audio", "path": "click.wav"}), "the shortest usable"),
         (chat({"type": "audio", "path": "long.wav"}), "70 s, whose 876 tokens are more than data.max_length=200"),
         (chat("x" * 190, IMAGE), "media are never cut"),
         (chat(IMAGE) | {"image": "other.png"}, "0 <image> placeholders for 1 image file"),
         (chat({"type": "image", "index": 1}, {"type": "image", "index": 0}) | {"images": ["a.png"] * 2}, "out of turn"),
-        (chat({"type": "video", "path": "a.mp4", "video_start": 1}), "files are used whole"),
+        (chat({"type": "video", "path": "a.mp4", "video_start": 2}), "ends at 1.50 s, and so lacks the excerpt"),
+        (chat({"type": "audio", "path": "a.wav", "start": 0.1, "end": 2}), "lacks the excerpt from 0.1 s to 2 s"),
+        (chat({"type": "audio", "path": "a.wav", "start": 2, "end": 1}), "which is empty"),
+        (chat({"type": "audio", "path": "a.wav", "offset": "soon"}), "give seconds"),
+        (chat({"type": "audio", "path": "a.mp4"}), "has no sound"),
+        (chat({"type": "video", "path": "a.mp4", "start_frame": 1}), "which takes only start, end"),
+        (chat(IMAGE | {"max_pixels": -1}), "give a number from 1"),
+        ({"audio": ["a.wav"] * 2, "offset": 0.1, "text": "?"}, "Give times in their parts"),
+        ({"audio": {"array": [0.1] * 999}, "text": "?"}, "sampling_rate None"),
+        ({"audio": {"array": [[0.1], []], "sampling_rate": 8000}, "text": "?"}, "no list of numbers"),
         (chat(IMAGE | {"path": "strip.png"}), "at most 200 times the other"),
         (chat(*[IMAGE] * 4097), "the limit is 4,096"),
         (chat(IMAGE | {"path": "huge.png"}), "134,217,728"),
@@ -208,7 +218,7 @@ def test_check_counts_tokens_per_modality(folder, capsys):
     media = [{"type": kind, "path": f"a.{suffix}"} for kind, suffix in (("video", "mp4"), ("audio", "wav"))]
     report = check(load_config("omni-tiny", {"data.train": write_rows(folder / "rows.jsonl", [chat(IMAGE, *media)])}))
     (source,) = report.data.sources
-    labels = "Frame 1 sampled at 0.25 seconds and frame 2 sampled at 0.75 seconds: \nFrame 3 sampled at 1.25 seconds: "
+    labels = "Frame 1 sampled at 0.00 seconds and frame 2 sampled at 0.50 seconds: \nFrame 3 sampled at 1.00 seconds: "
     assert source.modality_tokens == {"text": 25, "image": 6 + 2, "video": len(labels) + 2 * (2 + 2), "audio": 4 + 2}
     show(report)
     assert "tokens by modality: 25 text, 8 image" in capsys.readouterr().out

@@ -1,15 +1,20 @@
 import io
 import struct
 import zlib
+from pathlib import Path
 
 import av
 import numpy as np
+import pillow_heif
 import pytest
 import soundfile
 from PIL import Image, ImageOps
 
 from bridge.data import media
 from bridge.data.rows import BadRowError
+from harness.media import write_sound
+
+FAULTS = Path(__file__).with_name("faults") / "media"
 
 
 def encoded(image, kind, **options):
@@ -55,7 +60,7 @@ def test_every_mode_becomes_its_colour_in_rgb(image, kind, colour):
     assert np.abs(pixels - np.array(colour)).max() <= 3
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 def test_a_photo_taken_sideways_is_upright(kind):
     image, exif = Image.new("RGB", (32, 16)), Image.Exif()
     image.paste("white", (0, 0, 16, 16))
@@ -158,3 +163,98 @@ def test_limits_on_length_and_decoded_size(monkeypatch):
     monkeypatch.setattr(media, "MAX_VIDEO_FRAMES", 11)
     with pytest.raises(BadRowError, match="limit of 11 frames"):
         media.probe_video(clip())
+
+
+def test_a_heic_photo_is_upright_and_a_burst_gives_its_main_shot():
+    image, exif = Image.new("RGB", (128, 64)), Image.Exif()
+    image.paste("white", (0, 0, 64, 64))
+    exif[0x0112] = 6
+    burst = pillow_heif.from_pillow(Image.new("RGB", (64, 64), "red"))
+    burst.add_from_pillow(image).info["exif"] = exif.tobytes()
+    burst.save(file := io.BytesIO(), primary_index=1)
+    upright = media.read_image(file.getvalue())
+    assert media.image_size(file.getvalue()) == upright.size == (64, 128)
+    assert upright.getpixel((32, 16))[0] > 240 > 15 > upright.getpixel((32, 112))[0]
+
+
+def test_an_image_shrinks_to_the_pixels_asked_for():
+    picture = media.read_image(encoded(Image.new("RGBA", (400, 100), (0, 0, 200, 0)), "PNG"), most_pixels=10_000)
+    assert (picture.size, picture.getpixel((9, 9))) == ((200, 50), (255, 255, 255))
+
+
+@pytest.mark.parametrize("subtype", ["PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW"])
+def test_every_kind_of_sample_equals_libsndfile(subtype):
+    noise = np.random.default_rng(0).uniform(-0.9, 0.9, (3000, 9))
+    soundfile.write(file := io.BytesIO(), noise, 8000, subtype, format="WAV")
+    expected = soundfile.read(io.BytesIO(file.getvalue()), dtype="float32")[0].mean(1)
+    np.testing.assert_allclose(media.read_audio(file.getvalue(), 8000), expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("seconds", [0.5, 2.72])
+@pytest.mark.parametrize("kind", ["OGG", "MP3", "FLAC"])
+def test_compressed_sound_equals_libsndfile(kind, seconds):
+    stored = recording(kind, seconds=seconds)
+    np.testing.assert_allclose(media.read_audio(stored, 22050), soundfile.read(io.BytesIO(stored))[0], atol=1e-4)
+
+
+def test_a_wav_file_written_to_a_pipe_is_read_whole():
+    whole = recording("WAV")
+    streamed = whole[:4] + b"\xff" * 4 + whole[8:40] + b"\xff" * 4 + whole[44:]
+    assert np.array_equal(media.read_audio(streamed, 16000), media.read_audio(whole, 16000))
+
+
+@pytest.mark.parametrize("name", ["a.m4a", "a.webm", "a.opus", "a.mp3", "a.flac", "film.mp4"])
+def test_an_excerpt_is_that_part_of_the_whole_recording(tmp_path, name):
+    time = np.arange(34 * 16000) / 16000
+    write_sound(
+        file := tmp_path / name, 0.5 * np.sin(2 * np.pi * (40 + time) * time), frames=4 * name.startswith("film")
+    )
+    whole = media.read_audio(file, 16000)
+    assert len(whole) == pytest.approx(len(time), abs=1024)
+    delay = len(whole) - len(time) if name == "a.mp3" else 0  # the encoder's, which this file does not state
+    assert np.corrcoef(whole[delay : delay + len(time)], np.sin(2 * np.pi * (40 + time) * time))[0, 1] > 0.95
+    for start in (2, 32):  # the second is reached by seeking
+        part = media.read_audio(file, 16000, media.Excerpt(start, start + 1))
+        around = whole[start * 16000 - 1000 : (start + 1) * 16000 + 1000]
+        lag = np.correlate(around, part).argmax() - 1000
+        assert len(part) == 16000
+        assert abs(lag) <= (16 if name == "a.webm" and start > 30 else 0)  # WebM's clock counts milliseconds
+    assert len(media.read_audio(file, 16000, media.Excerpt(0, 33.97))) == len(whole)
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    if name != "a.opus":  # Ogg states no length
+        with pytest.raises(BadRowError, match=name):
+            media.probe_audio(file)
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("mp4", "libx264"), ("matroska", "mpeg4")])
+def test_late_frames_are_the_same_by_seeking(kind, codec):
+    with av.open(file := io.BytesIO(), "w", format=kind) as video:
+        stream = video.add_stream(codec, rate=30, width=32, height=32, options={"g": "40", "bf": "2"})
+        for number in range(300):
+            pixels = np.zeros((32, 32, 3), np.uint8)
+            pixels[number // 32, number % 32] = 255
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        video.mux(stream.encode())
+    whole = media.read_frames(file.getvalue(), range(300))
+    for first in range(274, 286):
+        assert np.array_equal(media.read_frames(file.getvalue(), [first, 299]), whole[[first, 299]])
+
+
+@pytest.mark.parametrize(("transfer", "grey", "white"), [(16, 0.38, 0.58), (18, 0.38, 0.75)], ids=["PQ", "HLG"])
+def test_hdr_video_is_tone_mapped(transfer, grey, white):
+    """The signals of a grey card and of white are BT.2408's. In SDR, the grey card is at 0.13 ** (1 / 2.4)."""
+    signal = np.repeat([0, grey, white, 1], 16)[None, :, None] * np.ones((32, 1, 3))
+    with av.open(file := io.BytesIO(), "w", format="matroska") as video:
+        stream = video.add_stream("ffv1", rate=1, width=64, height=32, pix_fmt="yuv444p10le")
+        stream.codec_context.color_trc = transfer
+        frame = av.VideoFrame.from_ndarray((65535 * signal).astype(np.uint16), "rgb48le")
+        video.mux([*stream.encode(frame), *stream.encode()])
+    shown = media.read_frames(file.getvalue(), [0])[0, 16, 8::16, 1].tolist()
+    assert shown == pytest.approx([0, 109, 241, 254], abs=3)
+
+
+def test_a_phones_hdr_video_is_not_washed_out():
+    with av.open(FAULTS / "hdr.mov") as video:
+        raw = next(video.decode(video=0)).to_ndarray(format="rgb24")
+    (shown,) = media.read_frames(FAULTS / "hdr.mov", [0])
+    assert np.ptp(shown, axis=-1).mean() > 1.2 * np.ptp(raw, axis=-1).mean()

@@ -8,14 +8,17 @@ import binascii
 import re
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from bridge.data.cells import with_plain_names
 from bridge.data.held_file import HeldFile
 from bridge.data.json_values import unpack_json
-from bridge.data.media import Source
+from bridge.data.media import IMAGE_SUFFIXES
+from bridge.data.media_files import WHOLE, Excerpt, Source
+from bridge.data.media_settings import Options, excerpt_of, is_setting, options_of
+from bridge.data.media_sound import as_wav
 from bridge.data.messages import LISTED_MEDIA, Message
 from bridge.data.rows import BadRowError
 
@@ -31,7 +34,6 @@ MEMBERS = "__members__"
 _MARKER = re.compile(f"<({'|'.join(KINDS)})>")
 _PART_TYPE = re.compile(f"(?:input_)?({'|'.join(KINDS)})(?:_url|_path|_binary)?")
 _DATA_URI = re.compile(r"data:[^,]{0,200};base64,")
-_TRIM = re.compile(r"(^|_)(start|end|offset|duration|nframes|fps)($|_)")
 _MAX_PATH = 4096
 
 
@@ -48,11 +50,25 @@ class Extent:
 @dataclass(frozen=True)
 class Media:
     kind: Kind
-    location: Path | bytes | Extent
+    location: "Path | bytes | Extent | tuple[Media, ...]"
+    """A video may be a list of images, which are its frames."""
+    excerpt: Excerpt = WHOLE
+    options: Options = ()
+
+    @property
+    def is_frame_list(self) -> bool:
+        return isinstance(self.location, tuple)
+
+    @property
+    def files(self) -> "tuple[Media, ...]":
+        """The frames of a list, or else the item itself."""
+        return self.location if isinstance(self.location, tuple) else (self,)
 
     def source(self) -> Source:
-        """What the decoders of `bridge.data.media` take."""
-        if not isinstance(extent := self.location, Extent):
+        """Of one of `files`: what the decoders of `bridge.data.media` take."""
+        extent = self.location
+        assert not isinstance(extent, tuple)
+        if not isinstance(extent, Extent):
             return extent
         try:
             if extent.held:
@@ -75,7 +91,7 @@ def as_parts(content: str) -> list[dict[str, Any]]:
     parts: list[dict[str, Any]] = []
     for words, kind in split_at_marks(content):
         parts += [{"type": "text", "text": words}] if words else []
-        parts += [{"type": kind}] if kind else []
+        parts += [{"type": kind, kind: ""}] if kind else []  # some templates look for the key, and not at the type
     return parts or [{"type": "text", "text": ""}]
 
 
@@ -102,6 +118,28 @@ def _number(member: str) -> int:
     return int(found[0]) if found else 0
 
 
+def _names_an_image(value: Any) -> bool:
+    name = value.get("path") if isinstance(value, dict) else value
+    return isinstance(name, str) and (name.strip().lower().endswith(IMAGE_SUFFIXES) or name.startswith("data:image/"))
+
+
+def _with_settings(item: Media, fields: Mapping[str, Any]) -> Media:
+    options = options_of(item.kind, fields)
+    excerpt = excerpt_of(fields)
+    return replace(item, excerpt=item.excerpt if excerpt == WHOLE else excerpt, options=options or item.options)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A marker, or a part that names no file. The next item of its kind goes there."""
+
+    kind: Kind
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)
+
+
+type _Piece = str | Media | _Slot
+
+
 class Attachments:
     """One row's media. Items of its columns go to the markers and to the parts that name no source, in order."""
 
@@ -117,15 +155,27 @@ class Attachments:
         if isinstance(cell, str) and cell.startswith("['"):
             raise BadRowError(f"holds Python's spelling of a list of {kind} files. Write that column with json.dumps")
         values = cell if isinstance(cell, list) else [cell]
+        if kind == "video" and values and all(map(_names_an_image, values)):
+            values = [values]
         return [self._item(kind, value) for value in values if value not in (None, "")]
+
+    def _described_item(self, kind: Kind, fields: Mapping[str, Any]) -> Media:
+        if kind == "audio" and "array" in fields:
+            return Media(kind, as_wav(fields["array"], fields.get("sampling_rate")))
+        embedded = next(filter(None, map(fields.get, ("bytes", "base64", "binary", "data"))), None)
+        if embedded:
+            return Media(kind, _decoded(embedded, kind))
+        keys = (kind, f"{kind}_url", f"input_{kind}", "path", "url", "content", "value")
+        return self._item(kind, next(filter(None, map(fields.get, keys)), None))
 
     def _item(self, kind: Kind, value: Any) -> Media:
         if isinstance(value, dict):
             fields = with_plain_names(value)
-            if embedded := next(filter(None, map(fields.get, ("bytes", "base64", "binary", "data"))), None):
-                return Media(kind, _decoded(embedded, kind))
-            keys = (kind, f"{kind}_url", f"input_{kind}", "path", "url", "content", "value")
-            return self._item(kind, next(filter(None, map(fields.get, keys)), None))
+            return _with_settings(self._described_item(kind, fields), fields)
+        if kind == "video" and isinstance(value, list) and value:
+            if len(value) > MAX_ITEMS:
+                raise BadRowError(f"has a list of {len(value):,} frames; the limit is {MAX_ITEMS:,}")
+            return Media(kind, tuple(self._item("image", frame) for frame in value))
         if isinstance(value, bytes):
             return Media(kind, value)
         if not isinstance(value, str):
@@ -143,45 +193,45 @@ class Attachments:
             raise BadRowError(f"has text for its {kind} that is no path. Embed bytes as data:;base64,...")
         return Media(kind, self._folder / name.replace("\\", "/"))
 
-    def _pieces(self, message: Message) -> Iterator[str | Media | tuple[Kind]]:
-        """Words, items, and the kinds of those that the columns are to supply."""
+    def _pieces(self, message: Message) -> Iterator[_Piece]:
+        """Words, items, and the places of those that the columns are to supply."""
         content = message["content"]
         if isinstance(content, list):
             for part in content:
                 yield _unmarked(part) if isinstance(part, str) else self._part(part)
         elif message["role"] == "user":
             for place, piece in enumerate(_MARKER.split(_unmarked(content))):
-                yield (KINDS[KINDS.index(piece)],) if place % 2 else piece
+                yield _Slot(KINDS[KINDS.index(piece)]) if place % 2 else piece
         else:
             yield _unmarked(content)
 
-    def _own_pieces(self, message: Message) -> list[str | Media | tuple[Kind]]:
+    def _own_pieces(self, message: Message) -> list[_Piece]:
         """Items that the message itself lists fill its markers, or else open it."""
         pieces = list(self._pieces(message))
         listed = message.get(LISTED_MEDIA, {})
         for kind in reversed(KINDS):
             items = self._items(kind, listed.get(kind)) + self._items(kind, listed.get(f"{kind}s"))
-            markers = [place for place, piece in enumerate(pieces) if piece == (kind,)]
+            markers = [place for place, piece in enumerate(pieces) if piece == _Slot(kind)]
             if items and markers and len(items) != len(markers):
                 raise BadRowError(f"has a message with {len(markers)} <{kind}> placeholders for {len(items)} files")
             for place, item in zip(markers, items, strict=False):
-                pieces[place] = item
+                slot = pieces[place]
+                assert isinstance(slot, _Slot)
+                pieces[place] = _with_settings(item, slot.fields)
             if not markers:
                 pieces[:0] = items
         return pieces
 
-    def _part(self, part: dict[str, Any]) -> Media | tuple[Kind]:
+    def _part(self, part: dict[str, Any]) -> Media | _Slot:
         if not (known := _PART_TYPE.fullmatch(str(part["type"]))):
             raise BadRowError(f"has a part of type {part['type']!r}; use text, image, video or audio")
         kind = KINDS[KINDS.index(known[1])]
-        if trims := [key for key in part if _TRIM.search(key)]:
-            raise BadRowError(f"has {trims[0]!r} in its {kind} part, but files are used whole. Cut the file instead")
-        if not all(key in ("type", "index") or value == "" for key, value in part.items()):
+        if not all(key in ("type", "index") or is_setting(key) or value == "" for key, value in part.items()):
             return self._item(kind, part)
         if part.get("index", self._bare_parts[kind]) != self._bare_parts[kind]:
             raise BadRowError(f"has the {kind} index {part['index']!r} out of turn. List the files in order")
         self._bare_parts[kind] += 1
-        return (kind,)
+        return _Slot(kind, part)
 
     def _add_members(self, kind: Kind) -> None:
         """A shard's row often still lists the paths that its members were packed from."""
@@ -190,26 +240,40 @@ class Attachments:
             listed.clear()
         listed += members
 
+    def _read_image_markers_as_video(self, pieces: dict[int, list[_Piece]]) -> None:
+        """LLaVA-Video marks a video with `<image>`."""
+        has_video_markers = any(_Slot("video") in turn for turn in pieces.values())
+        if self._listed["video"] and not self._listed["image"] and not has_video_markers:
+            for turn in pieces.values():
+                turn[:] = [_Slot("video") if piece == _Slot("image") else piece for piece in turn]
+
+    def _filled(self, piece: _Piece) -> str | Media:
+        return _with_settings(self._listed[piece.kind].popleft(), piece.fields) if isinstance(piece, _Slot) else piece
+
     def attach(self, messages: list[Message]) -> tuple[list[Message], list[Media]]:
         """The messages with their content marked, and the item of each mark."""
         pieces = {n: self._own_pieces(m) for n, m in enumerate(messages) if not isinstance(m["content"], dict)}
-        for kind in reversed(KINDS):
+        for kind in KINDS:
             self._add_members(kind)
+        self._read_image_markers_as_video(pieces)
+        for kind in reversed(KINDS):
+            slot = _Slot(kind)
             named = [
                 piece for turn in pieces.values() for piece in turn if isinstance(piece, Media) and piece.kind == kind
             ]
-            if list(self._listed[kind]) == named and not any((kind,) in turn for turn in pieces.values()):
+            wanted = sum(turn.count(slot) for turn in pieces.values())
+            if not wanted and [item.location for item in self._listed[kind]] == [item.location for item in named]:
                 self._listed[kind].clear()  # the column repeats what the parts say
-            wanted, given = sum(turn.count((kind,)) for turn in pieces.values()), len(self._listed[kind])
+            given = len(self._listed[kind])
             asking = next((n for n, message in enumerate(messages) if message["role"] == "user"), None)
             if given and not wanted and not named and asking is not None:
-                pieces[asking][:0] = [(kind,)] * given
+                pieces[asking][:0] = [slot] * given
             elif wanted != given:
                 files = f"{given} {kind} file{'s' * (given != 1)}"
                 raise BadRowError(f"has {wanted} <{kind}> placeholder{'s' * (wanted != 1)} for {files}")
         marked, media = list(messages), []
         for turn, said in pieces.items():
-            filled = [self._listed[piece[0]].popleft() if isinstance(piece, tuple) else piece for piece in said]
+            filled = list(map(self._filled, said))
             media += [piece for piece in filled if isinstance(piece, Media)]
             marked[turn] = {key: value for key, value in marked[turn].items() if key != LISTED_MEDIA}
             marked[turn]["content"] = "".join(p if isinstance(p, str) else MARKS[p.kind] for p in filled)

@@ -2,11 +2,13 @@
 
 import codecs
 import datetime
-from typing import Any, Literal, Self
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from bridge.settings import Location, Section
+from bridge.errors import ConfigError
+from bridge.settings import Location, Section, user_path
 
 
 class SourceConfig(Section):
@@ -38,6 +40,9 @@ class ColumnsConfig(Section):
 
 
 class DataConfig(Section):
+    reads_caption_files: ClassVar[bool] = False
+    """Whether `cat.txt` beside `cat.jpg` in a folder is its caption, rather than a document."""
+
     train: Sources | None = None
     """A source or a list of sources."""
     validation: Sources | None = None
@@ -45,6 +50,8 @@ class DataConfig(Section):
     validation_share: float = Field(default=0.0, ge=0, lt=1)
     """Hold out this share of each training source instead."""
     columns: ColumnsConfig = Field(default_factory=ColumnsConfig)
+    media_root: Location | None = None
+    """The folder from which the rows' paths of images, videos and recordings start; unset, each data file's own."""
     encoding: str | None = None
     """A Python codec name, for text that is not Unicode or Windows-1252."""
     chat_template: Location | None = None
@@ -69,6 +76,20 @@ class DataConfig(Section):
     """`false` is file order."""
     workers: PositiveInt | None = None
     """Threads that read and tokenise; unset, one per core up to 16."""
+
+    def media_folder(self, own: Path) -> Path:
+        """Where the paths start in a data file whose `own` folder is given."""
+        if self.media_root is None:
+            return own
+        root = user_path(self.media_root)
+        if not root.is_dir():
+            raise ConfigError(f"data.media_root: {root} is not a folder.")
+        return root
+
+    @property
+    def reads_item_settings(self) -> bool:
+        """Whether a row's excerpts and sizes of media apply."""
+        return True
 
     @field_validator("train", "validation")
     @classmethod

@@ -19,14 +19,15 @@ from bridge.data.attachments import KINDS, Media
 from bridge.data.details import Details
 from bridge.data.encoder import Encoder, Sequence
 from bridge.data.held_file import HeldFile, read_entries
-from bridge.data.records import Chat, Document, Record
+from bridge.data.records import Chat, Document, Preference, Record
 from bridge.data.rows import BadRowError, Position, origin_of
 from bridge.data.scan import Findings, scan
 from bridge.data.sources import Part
 from bridge.data.uses import details_of
+from bridge.settings import user_path
 
 # Part of the cache key: raise it with any change to what a row becomes.
-INDEX_VERSION = 4
+INDEX_VERSION = 5
 
 _ENTRY = np.dtype(
     [
@@ -92,7 +93,7 @@ def _fit(encoder: Encoder, excesses: list[int], record: Record) -> _Fitted:
     cut = [sequence.window(0, limit) for sequence in sequences]
     if policy == "truncate" and len(cut) == 2 and np.array_equal(cut[0].tokens, cut[1].tokens):
         raise BadRowError(f"chosen and rejected are the same within data.max_length={limit}")
-    cuts_media = any(span.stop > limit for span in sequences[0].media)
+    cuts_media = any(span.stop > limit for sequence in sequences for span in sequence.media)
     if policy == "truncate" and not cuts_media and all(sequence.trained.any() for sequence in cut):
         return _Fitted([cut], excess, is_document)
     excesses.append(excess)
@@ -116,7 +117,10 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
         details_writer = details.DetailsWriter(folder, stack) if encoder.use.keeps_details else None
 
         def convert(record: Record) -> _Fitted:
-            items = record.media if isinstance(record, Chat) else []
+            chat = record.prompt if isinstance(record, Preference) else record
+            items = chat.media if isinstance(chat, Chat) else []
+            if not encoder.config.reads_item_settings:
+                items[:] = [Media(item.kind, item.location) for item in items]
             if media:
                 media.watch(items)
             fitted = _fit(encoder, refused_excesses, record)
@@ -127,7 +131,7 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
 
         scanned = scan(parts, encoder.config, convert, findings, budget, media is not None, encoder.use.read)
         for part, number, fitted in scanned:
-            digest.update(b"".join(fitted.media_digests[item] for item in fitted.media))
+            digest.update(media_index.fingerprint(fitted.media, fitted.media_digests))
             if isinstance(number, Position) and findings.parts_by_position[-1:] != [part]:
                 findings.parts_by_position.append(part)
             findings.documents += fitted.is_document
@@ -145,7 +149,7 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
                 files["trained"].writelines(trained)
                 start += length
                 if media:
-                    media.add(sequences[0].media, fitted.media_digests)
+                    media.add(sequences, fitted.media_digests)
                 if details_writer:
                     stored = details_writer.add(fitted.details)
                     digest.update(stored if encoder.use.learns_from_details else b"")
@@ -160,7 +164,10 @@ def _write(folder: Path, parts: list[Part], encoder: Encoder, budget: int | None
 def _folder_for(parts: list[Part], encoder: Encoder) -> Path:
     config = encoder.config
     described = [[part.place, part.identity] for part in parts], config.columns.named(), config.encoding
-    return cache.folder_for("index", [INDEX_VERSION, encoder.identity, described])
+    media_root = config.media_root and str(user_path(config.media_root).absolute())
+    return cache.folder_for(
+        "index", [INDEX_VERSION, encoder.identity, described, media_root, config.reads_item_settings]
+    )
 
 
 class Index:
@@ -195,8 +202,8 @@ class Index:
         if checksum(tokens.data, trained.data) != expected:
             raise cache.damaged(self.folder)
         spans = [slice(first), slice(first, None)] if length > first else [slice(None)]
-        media = self._media[row] if self._media else ()
-        sequences = [Sequence(tokens[span], trained[span], media=media) for span in spans]
+        media = self._media[row] if self._media else [()] * len(spans)
+        sequences = [Sequence(tokens[span], trained[span], media=own) for span, own in zip(spans, media, strict=True)]
         is_position = part in self._parts_by_position
         origin = origin_of(self._places[part], Position(number) if is_position else number)
         return Sample(sequences, origin, self._details[row] if self._details else None)

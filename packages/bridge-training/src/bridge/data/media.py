@@ -1,79 +1,64 @@
 """Decodes images, sound and video. Headers are checked against the limits before anything is decoded.
 
 A source is a file or its bytes. Whatever cannot be used raises `BadRowError`, whose text continues a
-sentence about the row. Sound and video need the `media` extra.
+sentence about the row. Sound, video and HEIC need the `media` extra.
 """
 
-import hashlib
-import io
-import re
+import math
+import threading
 import warnings
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import accumulate
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
+from bridge.data import media_hdr
+from bridge.data.media_files import SLACK_SECONDS, Excerpt, Source, describe, digest, opened
+from bridge.data.media_sound import AudioInfo, has_sound, probe_audio, read_audio
 from bridge.data.rows import BadRowError
-from bridge.errors import ConfigError
 
-type Source = Path | bytes
+__all__ = [
+    "SLACK_SECONDS",
+    "AudioInfo",
+    "Excerpt",
+    "Source",
+    "VideoInfo",
+    "describe",
+    "digest",
+    "has_sound",
+    "image_size",
+    "probe_audio",
+    "probe_video",
+    "read_audio",
+    "read_frames",
+    "read_image",
+]
 
 MAX_PIXELS = 1 << 27
 """Of one image or frame."""
-MAX_AUDIO_SECONDS = 2 * 3600
-MAX_AUDIO_SAMPLES = 1 << 30
-"""Over all channels."""
 MAX_VIDEO_FRAMES = 1 << 20
 MAX_DECODED_BYTES = 4 << 30
 """Of the frames that one call returns."""
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".heic", ".heif", ".avif")
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".m4a", ".aac", ".weba", ".aiff", ".caf", ".amr")
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".gif")
 
 # Named, because other formats start programs (EPS) or open further files and addresses (playlists).
-_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
+_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
 _VIDEO_FORMATS = "mov,matroska,avi,gif"
 _SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
-_DURATION_SLACK_SECONDS = 0.1
-_AUDIO_BLOCK = 1 << 16
-_STREAMED_WAV_SIZE = 0x7FFF0000  # programs that write to a pipe declare at least this
-
-
-def describe(source: Source) -> str:
-    return f"{len(source):,} embedded bytes" if isinstance(source, bytes) else str(source)
-
-
-def digest(source: Source) -> bytes:
-    """The same for a file and for its bytes."""
-    if isinstance(source, bytes):
-        return hashlib.sha256(source).digest()
-    with source.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
-
-
-@contextmanager
-def _opened(source: Source, kind: str) -> Iterator[IO[bytes]]:
-    """Turns any failure of the decoder inside into a refusal that names the source."""
-    try:
-        if not isinstance(source, bytes) and not source.is_file():
-            raise BadRowError("does not exist" if not source.exists() else "is not a file")
-        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
-            yield file
-    except BadRowError as error:
-        raise BadRowError(f"has {kind} ({describe(source)}) that {error}") from None
-    except ImportError as error:
-        raise ConfigError(f"Reading {kind} needs {error.name}, from the `media` extra of bridge-training.") from None
-    except Exception as error:  # each decoder has kinds of its own
-        reason = getattr(error, "strerror", None) or getattr(error, "error_string", None) or str(error)
-        reason = "not a known format" if isinstance(error, Image.UnidentifiedImageError) else reason.rstrip(".")
-        raise BadRowError(f"has {kind} ({describe(source)}) that cannot be decoded: {reason}") from None
+# A camera's JPEG may carry previews as further frames, and a phone's HEIC the other shots of a burst.
+_WITH_A_MAIN_FRAME = ("MPO", "HEIF")
+_HUGE_PIXELS = 1 << 26
+_ONE_HUGE_IMAGE = threading.Lock()
+# Up to this frame, decoding from the beginning is quicker than finding a place to start from.
+_SEEK_FROM_FRAME = 250
 
 
 def _check_pixels(width: int, height: int) -> None:
@@ -81,19 +66,32 @@ def _check_pixels(width: int, height: int) -> None:
         raise BadRowError(f"is {width:,} x {height:,} pixels; the limit is {MAX_PIXELS:,} in all")
 
 
+def _open_image(file: IO[bytes]) -> Image.Image:
+    try:
+        return Image.open(file, formats=_IMAGE_FORMATS)
+    except Image.UnidentifiedImageError:
+        file.seek(4)
+        if file.read(4) != b"ftyp":
+            raise
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    return Image.open(file, formats=["HEIF"])
+
+
 @contextmanager
 def _image(source: Source) -> Iterator[Image.Image]:
-    with _opened(source, "an image") as file:
+    with opened(source, "an image") as file:
         try:
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                image = Image.open(file, formats=_IMAGE_FORMATS)
+                image = _open_image(file)
         except Image.DecompressionBombError:
             raise BadRowError(f"is over the limit of {MAX_PIXELS:,} pixels") from None
         _check_pixels(*image.size)
-        # A camera's JPEG may carry previews as further frames.
-        if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
+        if getattr(image, "n_frames", 1) > 1 and image.format not in _WITH_A_MAIN_FRAME:
             raise BadRowError("has several frames; use it as a video, or save one frame")
-        yield image
+        with _ONE_HUGE_IMAGE if math.prod(image.size) > _HUGE_PIXELS else nullcontext():
+            yield image
 
 
 def image_size(source: Source) -> tuple[int, int]:
@@ -105,103 +103,30 @@ def image_size(source: Source) -> tuple[int, int]:
         return (height, width) if is_sideways else (width, height)
 
 
-def read_image(source: Source) -> Image.Image:
-    """Upright, in 8-bit RGB, with anything transparent on white."""
-    with _image(source) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I;16"):  # Pillow would clip these at 255
-            image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
-        elif image.mode in ("I", "F"):
-            raise BadRowError("has 32-bit values of unknown range; save it with 8 or 16 bits")
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    if image.mode in ("I", "F"):
+        raise BadRowError("has 32-bit values of unknown range; save it with 8 or 16 bits")
+    if image.mode.startswith("I;16"):  # Pillow would clip these at 255
+        levels = np.rint(np.arange(1 << 16) / 257).astype(np.uint8)
+        return Image.fromarray(levels[np.asarray(image)])
+    return image
+
+
+def read_image(source: Source, most_pixels: int = MAX_PIXELS) -> Image.Image:
+    """Upright, in 8-bit RGB, with anything transparent on white. A larger image is shrunk to `most_pixels`."""
+    with _image(source) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        image = _in_8_bits(image)
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        if image.mode != mode:
+            image = image.convert(mode)
+        scale = math.sqrt(most_pixels / math.prod(image.size))
+        if scale < 1:
+            size = max(int(image.width * scale), 1), max(int(image.height * scale), 1)
+            image = image.resize(size, Image.Resampling.BICUBIC)
+        if mode == "RGBA":
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         return image.convert("RGB")
-
-
-@dataclass(frozen=True)
-class AudioInfo:
-    samples: int
-    """Of one channel."""
-    rate: int
-    channels: int
-
-    @property
-    def seconds(self) -> float:
-        return self.samples / self.rate
-
-    def samples_at(self, rate: int) -> int:
-        """The length that `read_audio` gives."""
-        return max((2 * self.samples * rate + self.rate) // (2 * self.rate), 1)
-
-
-def _states_its_length(mp3: IO[bytes]) -> bool:
-    """Whether the first frame, after any ID3 tag, is a Xing header. Without one libsndfile guesses, and stops there."""
-    mp3.seek(0)
-    tag = mp3.read(10)
-    mp3.seek(10 + sum(byte << 7 * n for n, byte in enumerate(tag[:5:-1])) if tag.startswith(b"ID3") else 0)
-    return re.search(b"Xing|Info", mp3.read(64)) is not None
-
-
-def _mp3_blocks(file: IO[bytes]) -> Generator[NDArray[Any]]:
-    import av
-
-    file.seek(0)
-    with av.open(file, "r", format="mp3") as sound:
-        yield from (frame.to_ndarray().T for frame in sound.decode(audio=0))
-
-
-def _blocks(file: IO[bytes]) -> Generator[NDArray[Any]]:
-    import soundfile
-
-    file.seek(0)
-    with soundfile.SoundFile(file) as sound:
-        while len(block := sound.read(_AUDIO_BLOCK, dtype="float32", always_2d=True)):
-            yield block
-
-
-@contextmanager
-def _sound(source: Source) -> Iterator[tuple[Iterator[NDArray[Any]], AudioInfo]]:
-    """Blocks of [samples, channels], decoded as they are asked for."""
-    with _opened(source, "a recording") as file:
-        import soundfile
-
-        header, blocks = soundfile.info(file), _blocks
-        samples, most = header.frames, min(MAX_AUDIO_SECONDS * header.samplerate, MAX_AUDIO_SAMPLES // header.channels)
-        if header.format == "MP3" and not _states_its_length(file):
-            blocks = _mp3_blocks
-            for samples in accumulate(map(len, blocks(file)), initial=0):
-                if samples > most:
-                    break
-        # libsndfile reads a cut WAV file without complaint, and only logs it.
-        declared = re.search(r"(?m)^data : (\d+) \(should be", header.extra_info)
-        if declared and 0 < int(declared[1]) < _STREAMED_WAV_SIZE:
-            raise BadRowError("is shorter than its header says")
-        if not samples:
-            raise BadRowError("is empty")
-        if samples > most:
-            raise BadRowError(f"is too long: the limits are {MAX_AUDIO_SECONDS:,} s and {MAX_AUDIO_SAMPLES:,} samples")
-        with closing(blocks(file)) as decoded:
-            yield decoded, AudioInfo(samples, header.samplerate, header.channels)
-
-
-def probe_audio(source: Source) -> AudioInfo:
-    with _sound(source) as (_, info):
-        return info
-
-
-def read_audio(source: Source, rate: int) -> NDArray[np.float32]:
-    """The mean of the channels, at `rate` samples a second."""
-    with _sound(source) as (decoded, info):
-        import soxr
-
-        blocks = [block.mean(1) for block in decoded]
-        if (found := sum(map(len, blocks))) < info.samples:
-            raise BadRowError(f"ends after {found / info.rate:.2f} s of the {info.seconds:.2f} s that its header gives")
-        if not np.isfinite(wave := np.concatenate(blocks)).all():
-            raise BadRowError("holds values that are not finite")
-        wave = wave if rate == info.rate else soxr.resample(wave, info.rate, rate)
-        length = info.samples_at(rate)  # the resampler may round the other way
-        return np.pad(wave[:length], (0, max(length - len(wave), 0)))
 
 
 @dataclass(frozen=True)
@@ -224,10 +149,11 @@ class VideoInfo:
 
 @contextmanager
 def _video(source: Source) -> Iterator[tuple[Any, Any]]:
-    with _opened(source, "a video") as file:
+    with opened(source, "a video") as file:
         import av
 
-        with av.open(file, "r", options={"format_whitelist": _VIDEO_FORMATS, "max_pixels": str(MAX_PIXELS)}) as video:
+        options = {"format_whitelist": _VIDEO_FORMATS, "max_pixels": str(MAX_PIXELS)}
+        with av.open(file, "r", options=options) as video:
             if not video.streams.video:
                 raise BadRowError("has no pictures")
             stream = video.streams.best("video") or video.streams.video[0]
@@ -235,9 +161,17 @@ def _video(source: Source) -> Iterator[tuple[Any, Any]]:
             yield video, stream
 
 
-def _as_shown(frame: Any) -> NDArray[np.uint8]:
-    """[height, width, RGB], turned and mirrored as the frame's display matrix says."""
-    pixels = frame.to_ndarray(format="rgb24")
+def _colours(frame: Any, longest_side: float) -> NDArray[np.uint8]:
+    """[height, width, RGB]. Tone mapping is costly, so an HDR frame first shrinks to the `longest_side` needed."""
+    if frame.color_trc not in (media_hdr.PQ, media_hdr.HLG):
+        return frame.to_ndarray(format="rgb24")
+    scale = min(longest_side / max(frame.width, frame.height), 1)
+    size = {"width": math.ceil(frame.width * scale), "height": math.ceil(frame.height * scale)}
+    return media_hdr.tone_mapped(frame.to_ndarray(format="rgb48le", interpolation="BICUBIC", **size), frame.color_trc)
+
+
+def _as_shown(frame: Any, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """A frame's pixels, turned and mirrored as its display matrix says."""
     stored = frame.side_data.get("DISPLAYMATRIX")
     if stored is None:
         return pixels
@@ -275,24 +209,44 @@ def probe_video(source: Source) -> VideoInfo:
         stamps.sort()
         times = tuple(float((stamp - stamps[0]) * stream.time_base) for stamp in stamps)
         fps = (len(times) - 1) / times[-1] if times[-1] else float(stream.guessed_rate or 1)
-        if (declared := (video.duration or 0) / 1e6) > end + 1.5 / fps + _DURATION_SLACK_SECONDS:
+        if (declared := (video.duration or 0) / 1e6) > end + 1.5 / fps + SLACK_SECONDS:
             raise BadRowError(f"ends after {end:.2f} s of the {declared:.2f} s that its header gives")
-        height, width, _ = _as_shown(first).shape
+        height, width = _as_shown(first, np.empty((first.height, first.width), np.uint8)).shape
         return VideoInfo(width, height, fps, times)
+
+
+def require_decodable(size: tuple[int, int], frames: int) -> None:
+    needed = 3 * math.prod(size) * frames
+    if needed > MAX_DECODED_BYTES:
+        raise BadRowError(f"would decode to {needed / 2**30:.1f} GiB; the limit is {MAX_DECODED_BYTES >> 30} GiB")
+
+
+def _frames_from(video: Any, stream: Any, first: int) -> Iterator[tuple[int, Any]]:
+    """Frames with their numbers, from the `first` or earlier."""
+    if first < _SEEK_FROM_FRAME or video.format.name in ("avi", "gif"):  # those two keep no time with a frame
+        yield from enumerate(video.decode(stream))
+        return
+    packets = (packet for packet in video.demux(stream) if packet.size)
+    listed = sorted((packet.pts, packet.is_keyframe, packet.is_discard) for packet in packets)
+    stamps = [stamp for stamp, _, is_hidden in listed if not is_hidden]
+    wanted = stamps[min(first, len(stamps) - 1)]
+    keyframes = [stamp for stamp, is_keyframe, _ in listed if is_keyframe and stamp <= wanted]
+    video.seek(max(keyframes, default=listed[0][0]), stream=stream)
+    for frame in video.decode(stream):
+        yield bisect_left(stamps, frame.pts), frame
 
 
 def read_frames(source: Source, numbers: Sequence[int], size: tuple[int, int] | None = None) -> NDArray[np.uint8]:
     """[frames, height, width, RGB], upright. `numbers` may repeat. `size` resizes each to (width, height)."""
     with _video(source) as (video, stream):
         width, height = size or (stream.codec_context.width, stream.codec_context.height)
-        if (needed := 3 * width * height * len(numbers)) > MAX_DECODED_BYTES:
-            raise BadRowError(f"would decode to {needed / 2**30:.1f} GiB; the limit is {MAX_DECODED_BYTES >> 30} GiB")
+        require_decodable((width, height), len(numbers))
         wanted, pictures = set(numbers), {}
-        for number, frame in enumerate(video.decode(stream)):
+        for number, frame in _frames_from(video, stream, min(wanted)):
             if frame.is_corrupt:
                 raise BadRowError(f"is damaged at frame {number}")
             if number in wanted:
-                picture = Image.fromarray(_as_shown(frame))
+                picture = Image.fromarray(_as_shown(frame, _colours(frame, max(size or [math.inf]))))
                 size = size or picture.size  # a stream may change size midway
                 pictures[number] = np.asarray(picture.resize(size, Image.Resampling.BICUBIC))
             if len(pictures) == len(wanted):

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from bridge.data.cells import as_flag, as_text, list_of_objects, plain_values, with_plain_names
+from bridge.data.media_settings import is_setting
 from bridge.data.rows import BadRowError, plain_name
 from bridge.data.tools import read_call, read_tools
 
@@ -33,6 +34,7 @@ _CALL_PARTS = ("tool_call", "tool_use", "function_call")
 _WORDS_OF_A_PART = ("text", "content", "value", "thinking", "reasoning")
 _KEY_OF_A_MEDIA_PART = re.compile(
     r"type|index|path|url|bytes|base64|binary|data|content|value|(input_)?(image|video|audio)(_url)?"
+    r"|array|sampling_rate"
 )
 
 _MEANINGFUL_KEYS = (*_TRAINED_IF_TRUE, *_TRAINED_IF_FALSE, "content", "tool_calls", "reasoning", "thinking")
@@ -124,7 +126,8 @@ class _Body:
             self.unknown += [(other, value) for other, value in part.items() if other not in ("type", key)]
         elif takes_media:
             self.pieces.append(part)
-            self.unknown += [(key, value) for key, value in part.items() if not _KEY_OF_A_MEDIA_PART.fullmatch(key)]
+            others = [key for key in part if not _KEY_OF_A_MEDIA_PART.fullmatch(key) and not is_setting(key)]
+            self.unknown += [(key, part[key]) for key in others]
         elif re.search("image|video|audio", str(kind)):
             raise BadRowError(f"{what} has a part of type {kind!r}, and this recipe trains on text alone")
         else:

@@ -22,7 +22,9 @@ from bridge.data.formats.shards import (
     SHARD_FORMAT,
     SUFFIXES,
 )
-from bridge.data.records import Chat, Record, as_row
+from bridge.data.media_settings import as_fields
+from bridge.data.messages import Message
+from bridge.data.records import Chat, Document, Preference, Record, as_row
 from bridge.data.rows import BadRowError
 from bridge.data.scan import Findings, scan, worker_count
 from bridge.data.sources import find_parts
@@ -30,7 +32,7 @@ from bridge.errors import ConfigError, DataError
 from bridge.settings import user_path
 
 ROWS_PER_SHARD = 10_000
-_USED_SETTINGS = {"train", "validation", "columns", "encoding", "max_bad_rows", "workers"}
+_USED_SETTINGS = {"train", "validation", "columns", "encoding", "max_bad_rows", "workers", "media_root"}
 
 type Members = Mapping[str, bytes | Media]
 """One sample's files, by the end of their names."""
@@ -50,7 +52,10 @@ def _text_members(record: Record) -> Members:
 def _member_name(number: int, item: Media) -> str:
     """Also checks the item. Decoders go by content, so a suffix need only tell the kind."""
     source = item.source()
-    {"image": media.read_image, "video": media.probe_video, "audio": media.probe_audio}[item.kind](source)
+    if item.kind == "audio":
+        media.probe_audio(source, item.excerpt)
+    else:
+        (media.read_image if item.kind == "image" else media.probe_video)(source)
     if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MAX_MEDIA_SIZE:
         raise BadRowError(f"has {media.describe(source)}, larger than {MAX_MEDIA_SIZE_TEXT}")
     own = "" if isinstance(source, bytes) else source.suffix.lower()
@@ -58,15 +63,34 @@ def _member_name(number: int, item: Media) -> str:
 
 
 def _media_members(record: Record) -> Members:
-    if not isinstance(record, Chat):
+    if isinstance(record, Document):
         return _text_members(record)
-    files = {_member_name(number, item): item for number, item in enumerate(record.media)}
-    names, messages = iter(files), []
-    for message in record.messages:
-        if isinstance(content := message["content"], str):  # as typed parts, in which no text is a marker
-            content = [part if "text" in part else part | {"path": next(names)} for part in as_parts(content)]
-        messages.append(message | {"content": content})
-    return {"json": _as_json(as_row(Chat(messages, record.tools))), **files}
+    chat = record if isinstance(record, Chat) else record.prompt
+    items = iter(chat.media)
+    files: dict[str, Media] = {}
+
+    def stored(kind: str) -> dict[str, Any]:
+        item = next(items)
+        names = [_member_name(len(files) + number, file) for number, file in enumerate(item.files)]
+        files.update(zip(names, item.files, strict=True))
+        return {
+            "type": kind,
+            "path": names if item.is_frame_list else names[0],
+            **as_fields(item.excerpt, item.options),
+        }
+
+    def typed(message: Message) -> Message:
+        """In typed parts, no text is a marker."""
+        if not isinstance(message["content"], str):
+            return message
+        parts = as_parts(message["content"])
+        return message | {"content": [part if "text" in part else stored(part["type"]) for part in parts]}
+
+    chat = Chat(list(map(typed, chat.messages)), chat.tools)
+    if isinstance(record, Preference):
+        sides = (list(map(typed, side)) for side in (record.chosen, record.rejected))
+        return {"json": _as_json(as_row(Preference(chat, *sides))), **files}
+    return {"json": _as_json(as_row(chat)), **files}
 
 
 def _add(archive: tarfile.TarFile, name: str, content: bytes | Media) -> None:
@@ -134,7 +158,11 @@ def prepare(
     def samples(split: str, sources: list[SourceConfig]) -> Iterator[Members]:
         if any(source.weight for source in sources):
             raise ConfigError("Weights apply when training. Prepare each source on its own, then mix them.")
-        parts = [p for s in sources for p in find_parts(s, validation=split == "val", notices=findings.notices)]
+        parts = [
+            p
+            for s in sources
+            for p in find_parts(s, validation=split == "val", notices=findings.notices, captions=with_media)
+        ]
         yield from (sample for *_, sample in scan(parts, config, convert, findings, config.max_bad_rows, with_media))
 
     given = {"train": as_list(config.train), "val": as_list(config.validation)}

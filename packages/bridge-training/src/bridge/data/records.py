@@ -2,15 +2,17 @@
 
 import difflib
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from bridge.data.attachments import KINDS, MEMBERS, Attachments, Kind, Media
-from bridge.data.cells import as_flag
+from bridge.data.cells import as_flag, list_of_objects, with_plain_names
 from bridge.data.columns import Columns, Leftovers
 from bridge.data.config import ColumnsConfig
 from bridge.data.media import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from bridge.data.media_files import WHOLE
+from bridge.data.media_settings import TIME_KEY, as_seconds, excerpt_of
 from bridge.data.messages import MEDIA_KEYS, Message
 from bridge.data.rows import BadRowError, plain_name
 
@@ -168,6 +170,22 @@ def _require_instruction(columns: Columns, among_instructions: bool) -> None:
         raise BadRowError("has no instruction, unlike the rows around it")
 
 
+def _unfold_exchanges(row: dict[str, Any]) -> dict[str, Any]:
+    """The Cauldron and FineVision keep a chat under `texts`, as a list of `{user, assistant}`. Gives it as messages."""
+    cell = row.get("texts")
+    has_exchanges = isinstance(cell, list | str) and "assistant" in str(cell[:1] if isinstance(cell, list) else cell)
+    if not has_exchanges or not KNOWN_COLUMNS.isdisjoint(with_plain_names(row)):
+        return row
+    messages = []
+    for exchange in map(with_plain_names, list_of_objects(cell, "the column 'texts'")):
+        if not exchange.keys() >= {"user", "assistant"}:
+            raise BadRowError("the column 'texts' should hold exchanges, each with a user and an assistant")
+        question = exchange.pop("user")
+        reply = exchange.pop("assistant")
+        messages += [{"role": "user", "content": question}, exchange | {"role": "assistant", "content": reply}]
+    return {name: value for name, value in row.items() if name != "texts"} | {"messages": messages}
+
+
 def _recognised_record(columns: Columns, has_media: bool, among_instructions: bool) -> Record:
     if name := columns.first(*CHAT_COLUMNS):
         return _chat(columns, columns.conversation(name))
@@ -202,7 +220,11 @@ def _media_cell(columns: Columns, kind: Kind, named: ColumnsConfig) -> Any:
     cells = {name: columns.left.pop(name) for name in (kind, f"{kind}s", f"{kind}_path") if name in columns.left}
     if len(filled := [name for name, cell in cells.items() if cell]) > 1:
         raise BadRowError(f"has both the columns {filled[0]!r} and {filled[1]!r}. Set data.columns.{kind}")
-    return cells[filled[0]] if filled else None
+    if filled:
+        return cells[filled[0]]
+    rarer = columns.first(f"{kind}_filepath", f"{kind}_file", f"{kind}_paths", *(["frames"] if kind == "video" else []))
+    is_count = rarer == "frames" and not isinstance(columns.left[rarer], list)
+    return columns.take(rarer) if rarer and not is_count else None
 
 
 def _media_cells(columns: Columns, named: ColumnsConfig) -> dict[Kind, Any]:
@@ -220,13 +242,41 @@ def _with_media(record: Record, cells: dict[Kind, Any], members: Any, folder: Pa
     if not (isinstance(members, dict) and all(isinstance(member, Media) for member in members.values())):
         raise BadRowError(f"has the column {MEMBERS!r}, which Bridge reserves for shards")
     if isinstance(record, Preference):
-        raise BadRowError("is a preference pair, and only the dpo recipe, which takes text alone, trains on those")
+        messages, media = Attachments(cells, members, folder).attach(record.prompt.messages)
+        chosen, chosen_media = Attachments({}, {}, folder).attach(record.chosen)
+        rejected, rejected_media = Attachments({}, {}, folder).attach(record.rejected)
+        if chosen_media or rejected_media:
+            raise BadRowError("has media in chosen or rejected; a pair's media belong in its prompt")
+        return Preference(Chat(messages, record.prompt.tools, media), chosen, rejected)
     if isinstance(record, Document):
         if not (members or any(cells.values())):
             return record
         record = Chat([{"role": "user", "content": ""}, {"role": "assistant", "content": record.text}])  # a caption
     messages, media = Attachments(cells, members, folder).attach(record.messages)
     return Chat(messages, record.tools, media)
+
+
+def _take_excerpt(columns: Columns, record: Record) -> None:
+    """Columns such as NeMo's `offset` and `duration` are about the row's one recording, its one video, or both."""
+    chat = record.prompt if isinstance(record, Preference) else record
+    if not isinstance(chat, Chat):
+        return
+    used: set[str] = set()
+    for kind in ("video", "audio"):
+        places = [place for place, item in enumerate(chat.media) if item.kind == kind and item.excerpt == WHOLE]
+        other = "audio_" if kind == "video" else "video_"
+        times = {key: cell for key, cell in columns.left.items() if TIME_KEY.fullmatch(key) and other not in key}
+        is_only_a_length = all("duration" in key for key in times)
+        if not places or (is_only_a_length and (len(places) > 1 or not all(map(as_seconds, times.values())))):
+            continue  # such as `duration: short`, which describes the row
+        if len(places) > 1:
+            raise BadRowError(
+                f"has the column {min(times)!r} and {len(places)} {kind} files. Give times in their parts"
+            )
+        chat.media[places[0]] = replace(chat.media[places[0]], excerpt=excerpt_of(times))
+        used.update(times)
+    for key in used:
+        columns.take(key)
 
 
 def has_instruction(row: Any) -> bool:
@@ -249,7 +299,7 @@ def recognise(
         row = {named.messages or "messages": row}
     if not isinstance(row, dict):
         raise BadRowError(f"should be an object with named columns, but is {str(row)[:40]!r}")
-    columns = Columns(row, media_folder is not None)
+    columns = Columns(row if named.named().keys() - set(KINDS) else _unfold_exchanges(row), media_folder is not None)
     if columns.left and all(isinstance(cell, dict) and "0" in cell for cell in columns.left.values()):
         raise BadRowError('holds a whole table by column. In pandas, save it with to_json(orient="records")')
     if not media_folder and (media := [name for name in MEDIA_KEYS if columns.left.get(name)]):
@@ -269,6 +319,7 @@ def recognise(
         _refuse_bad_example(columns, is_unpaired_shape)
     if media_folder:
         record = _with_media(record, cells, members, media_folder)
+        _take_excerpt(columns, record)
     return record, columns.leftovers
 
 

@@ -17,7 +17,7 @@ from bridge.data.formats.shard_checksums import DamagedShardError
 from bridge.data.records import Record, has_instruction, recognise
 from bridge.data.rows import BadRowError, ReadOptions, Row, origin_of, plain_name
 from bridge.data.sources import Part
-from bridge.errors import DataError, some_of
+from bridge.errors import ConfigError, DataError, some_of
 
 ROWS_PER_TASK = 32
 LISTED_BAD_ROWS = 100
@@ -118,12 +118,14 @@ def scan[T](
     An unreadable file counts as one bad row, and the rows before the damage are kept. With `media`, chats may
     hold images, videos and recordings.
     """
+    if config.media_root and not media:
+        raise ConfigError("data.media_root has no effect, since this recipe trains on text alone.")
     named = frozenset(map(plain_name, config.columns.named().values()))
     options = ReadOptions(config.encoding, named, findings.notices.append, media)
     unused = _Unused()
 
     def work(part: Part, rows: tuple[Row, ...], among_instructions: bool) -> list[_Outcome[T]]:
-        folder = part.folder if media else None
+        folder = config.media_folder(part.folder) if media else None
         outcomes: list[_Outcome[T]] = []
         for row in rows:
             try:

@@ -12,6 +12,7 @@ from bridge.data.config import SourceConfig
 from bridge.data.formats import KNOWN_FORMATS, has_lines, read_file, reader_for
 from bridge.data.formats.columnar import BATCH_ROWS, table_rows
 from bridge.data.formats.shards import ENERGON_FOLDER, energon_shards
+from bridge.data.media_folders import CaptionedFolder, kind_of
 from bridge.data.rows import ReadOptions, Row
 from bridge.errors import DataError, some_of
 from bridge.settings import user_path
@@ -77,19 +78,40 @@ class HubSplit:
         return table_rows(self._dataset.with_format("arrow").iter(BATCH_ROWS), self.place)
 
 
+def _visible_files(folder: Path) -> list[Path]:
+    found = []
+    for parent, folders, names in folder.walk(follow_symlinks=False):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [parent / name for name in names if not name.startswith(".") and not name.endswith(".tar.idx")]
+    return found
+
+
 def _folder_files(folder: Path, notices: list[str]) -> list[Path]:
     if (state := folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         try:  # written by `Dataset.save_to_disk`, whose JSON files are not data
             return [folder / entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]]
         except (ValueError, KeyError, TypeError):
             raise DataError(f"{state} does not list the data set's files.") from None
-    found = []
-    for parent, folders, names in folder.walk(follow_symlinks=False):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [parent / name for name in names if not name.startswith(".") and not name.endswith(".tar.idx")]
+    found = _visible_files(folder)
     if others := sorted(str(path.relative_to(folder)) for path in found if not reader_for(path)):
         notices.append(f"{folder}: not read, being in no data format: {some_of(others)}")
     return sorted(path for path in found if reader_for(path))
+
+
+def _media_folder_parts(folder: Path, notices: list[str]) -> list[Part]:
+    """A folder of media has lists of rows, such as `metadata.csv`, or else a caption beside each file."""
+    found = _visible_files(folder)
+    if not any(map(kind_of, found)):
+        return []
+    captioned = CaptionedFolder(folder, found)
+    others = sorted(set(found) - captioned.files)
+    lists = [path for path in others if reader_for(path) and path.suffix.lower() != ".txt"]
+    unread = [path for path in others if path not in lists]
+    if lists:
+        unread += captioned.captions
+    if unread:
+        notices.append(f"{folder}: not read: {some_of(str(path.relative_to(folder)) for path in unread)}")
+    return [File(path) for path in lists] or [captioned]
 
 
 def held_out_notices(path: Path, files: list[Path]) -> list[str]:
@@ -97,8 +119,8 @@ def held_out_notices(path: Path, files: list[Path]) -> list[str]:
     return [f"{path}: files named like held-out data are trained on: {some_of(held)}"] if held else []
 
 
-def find_parts(source: SourceConfig, *, validation: bool, notices: list[str]) -> list[Part]:
-    """The source's parts in reading order. `validation` picks the default split."""
+def find_parts(source: SourceConfig, *, validation: bool, notices: list[str], captions: bool = False) -> list[Part]:
+    """The source's parts in reading order. `validation` picks the default split; `captions` reads folders of media."""
     if source.path.startswith(HUB_PREFIX):
         split = source.split or ("validation" if validation else "train")
         return [HubSplit(source.path.removeprefix(HUB_PREFIX), source.subset, split)]
@@ -109,6 +131,11 @@ def find_parts(source: SourceConfig, *, validation: bool, notices: list[str]) ->
     is_energon = (path / ENERGON_FOLDER).is_dir()
     if source.subset or (source.split and not is_energon):
         raise DataError(f"{path}: `subset` applies to Hub data sets, and `split` to those and Energon datasets.")
+    of_media = _media_folder_parts(path, notices) if captions and path.is_dir() and not is_energon else []
+    if of_media:
+        files = [part.path for part in of_media if isinstance(part, File)]
+        notices += [] if validation else held_out_notices(path, files)
+        return of_media
     if is_energon:
         files = energon_shards(path, source.split or ("val" if validation else "train"))
     elif path.is_dir():

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
@@ -11,17 +12,22 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from bridge.assembly.adapters import AdapterPlan
-from bridge.assembly.exporting import Trained, trained_tensors
+from bridge.assembly.exporting import Trained, trained_tensors, write_adapter
+from bridge.models.language.config_files import CONFIG_FILE, copy_own_code, write_config
 from bridge.models.language.exporting import export_weights
 from bridge.models.language.task import describe_decoder
+from bridge.models.nemotron_omni.config import OmniModelConfig
 from bridge.models.nemotron_omni.names import PREFIXES, TrainedPart, nemotron_names
 from bridge.models.nemotron_omni.recognising import COMPOSITION_FILE, FORMAT
-from bridge.models.nemotron_omni.sources import PROJECTORS_FILE, NemotronSource, OmniSource, folder_of
+from bridge.models.nemotron_omni.sources import COMPOSING_KEYS, PROJECTORS_FILE, NemotronSource, OmniSource, folder_of
+from bridge.models.vlm.options import shared_options
 from bridge.nn.weights import METADATA, StoredWeights, write_shards
 from bridge.training.versioned import write_versioned
 
+BASE_FILE = "base_model.json"
 _LANGUAGE = PREFIXES["language"]
-_INNER_CONFIGS = ("text_config", "vision_config", "audio_config")
+_INNER_CONFIGS = ("text_config", "vision_config", "audio_config", "llm_config", "sound_config")
+_RELEASED_PROCESSOR = "preprocessor_config.json"
 
 
 def save_towers(source: OmniSource, folder: Path) -> None:
@@ -48,10 +54,22 @@ def _current(
 
 
 def _record_dtype(folder: Path, dtype: torch.dtype) -> None:
-    config = json.loads((folder / "config.json").read_bytes())
+    config = json.loads((folder / CONFIG_FILE).read_bytes())
     for part in (config, *(value for key, value in config.items() if key in _INNER_CONFIGS and value)):
-        part["dtype"] = str(dtype).removeprefix("torch.")
-    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True))
+        for key in ({"dtype", "torch_dtype"} & part.keys()) or {"dtype"}:
+            part[key] = str(dtype).removeprefix("torch.")
+    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2, sort_keys=True))
+
+
+def save_nemotron(source: NemotronSource, folder: Path) -> None:
+    """Its config and processor, for transformers and for the readers of the released form."""
+    whole = source.whole
+    write_config(whole.config, whole.files, folder)
+    source.processor.save_pretrained(folder)
+    if whole.file(_RELEASED_PROCESSOR):
+        settings = whole.files.json(_RELEASED_PROCESSOR) | shared_options(source.settings.processor_options)
+        copy_own_code(settings, whole.files, folder)
+        (folder / _RELEASED_PROCESSOR).write_text(json.dumps(settings, indent=2))
 
 
 def export_nemotron(
@@ -85,3 +103,14 @@ def export_composed(
     prefixes = PREFIXES["vision_projector"], PREFIXES["audio_projector"]
     projectors = {name: checkpoint.weight(name).to(dtype) for name in checkpoint.weights if name.startswith(prefixes)}
     save_file(projectors, folder / PROJECTORS_FILE, METADATA)
+
+
+def export_composed_adapter(
+    checkpoint: Trained, settings: OmniModelConfig, plan: AdapterPlan, assets: Path, folder: Path
+) -> None:
+    """One adapter over all the parts, with the projectors whole. Beside it are the settings that compose its base."""
+    tokenizer_files = shutil.ignore_patterns(CONFIG_FILE)
+    shutil.copytree(assets / folder_of("language"), folder, ignore=tokenizer_files, dirs_exist_ok=True)
+    write_adapter(checkpoint, plan, folder, str(settings.source))
+    base = settings.model_dump(include={"source", "revision", "processor_options", *COMPOSING_KEYS})
+    write_versioned(folder / BASE_FILE, FORMAT, {key: value for key, value in base.items() if value})

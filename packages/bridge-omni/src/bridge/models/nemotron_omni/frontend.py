@@ -3,7 +3,7 @@
 One function does both, so the placeholders cannot disagree with the features.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from bridge.data.attachments import Kind, Media
-from bridge.data.media import Source, probe_audio, read_audio
+from bridge.data.media import read_audio
 from bridge.data.rows import BadRowError
 from bridge.errors import ModelError
 from bridge.models.nemotron_omni.config import VIDEO_SETTINGS, MediaDataConfig
 from bridge.models.nemotron_omni.geometry import parts_of, patchify
 from bridge.models.nemotron_omni.sources import FEATURE_TOKENS, NemotronSource, OmniSource
 from bridge.models.nemotron_omni.towers import WHISPER
-from bridge.models.vlm.processors import read_picture, refusing_failures, sample_video, settings_of
+from bridge.models.vlm.frames import FrameSampler
+from bridge.models.vlm.processors import has_soundtrack, read_picture, recording_seconds, refusing_failures, settings_of
 
 CHUNK_SECONDS = 30
-_SHORTEST_CLIP_SECONDS = 0.025  # two mel frames, the fewest that can be standardised
 
 
 @dataclass
@@ -47,6 +47,7 @@ class Frontend:
         self._towers, self._data = source.towers, data
         texts: dict[Kind, str] = dict.fromkeys(("image", "video"), FEATURE_TOKENS["vision"])
         self.placeholders = self._of_towers(texts | {"audio": FEATURE_TOKENS["audio"]})
+        self.sampler = FrameSampler(data)
 
     def _of_towers(self, texts: dict[Kind, str]) -> dict[Kind, str]:
         return {
@@ -62,8 +63,13 @@ class Frontend:
         return [self.features(item).text for item in media]
 
     def features(self, item: Media) -> Features:
+        """A soundtrack follows its video's frames."""
         with refusing_failures():
-            return {"image": self._image, "video": self._video, "audio": self._audio}[item.kind](item.source())
+            features = {"image": self._image, "video": self._video, "audio": self._audio}[item.kind](item)
+            if item.kind == "video" and self._data.video_sound and has_soundtrack(item):
+                sound = self._audio(item)
+                return replace(features, text=features.text + sound.text, mels=sound.mels)
+            return features
 
     def _pictures(self, pictures: Any, labels: list[str]) -> Features:
         tower = self._towers["vision"]
@@ -76,25 +82,24 @@ class Frontend:
         tokens = self.placeholders["image"] * tower.picture_tokens((side // patch, side // patch))
         return Features("".join(label + tokens for label in labels), patchify(pixels, patch), (side, side), [], pixels)
 
-    def _image(self, source: Source) -> Features:
-        return self._pictures([np.array(read_picture(source)).transpose(2, 0, 1)], [""])
+    def _image(self, item: Media) -> Features:
+        return self._pictures([np.array(read_picture(item)).transpose(2, 0, 1)], [""])
 
-    def _video(self, source: Source) -> Features:
-        frames, metadata = sample_video(source, self._data)
+    def _video(self, item: Media) -> Features:
+        frames, metadata = self.sampler(item)
         return self._pictures(list(frames), [f"[{time:.1f} s]" for time in metadata.timestamps])
 
-    def _audio(self, source: Source) -> Features:
+    def _audio(self, item: Media) -> Features:
         """Equal chunks, so that none is a sliver. No chunk is padded."""
-        tower, seconds = self._towers["audio"], probe_audio(source).seconds
+        tower = self._towers["audio"]
+        seconds = recording_seconds(item)
         extractor, rate = tower.processor, tower.processor.sampling_rate
-        if seconds < _SHORTEST_CLIP_SECONDS:
-            raise BadRowError(f"has a recording of {seconds:.3f} s; the shortest usable is {_SHORTEST_CLIP_SECONDS} s")
         if (tokens := tower.sound_tokens(int(seconds * rate) // extractor.hop_length)) > self._data.max_length:
             raise BadRowError(
                 f"has a recording of {seconds:,.0f} s, whose {tokens:,} tokens are more than "
                 f"data.max_length={self._data.max_length} (raise it, or split the recording)"
             )
-        is_whisper, wave, mels = tower.model_type == WHISPER, read_audio(source, rate), []
+        is_whisper, wave, mels = tower.model_type == WHISPER, read_audio(item.source(), rate, item.excerpt), []
         longest = 2 * tower.config.max_source_positions * extractor.hop_length if is_whisper else CHUNK_SECONDS * rate
         for chunk in np.array_split(wave, parts_of(len(wave), longest)):
             mel = extractor(chunk, sampling_rate=rate, padding="longest", truncation=False, return_tensors="pt")
@@ -116,19 +121,20 @@ class NemotronFrontend(Frontend):
         self.placeholders = self._of_towers(texts | {"audio": processor.audio_token})
         self._sound_frame = processor.audio_start_token, processor.audio_end_token
         self._patch = processor.image_processor.patch_size
+        self.sampler = FrameSampler(data, processor.video_processor)
 
     @property
     def identity(self) -> Any:
         return super().identity, settings_of(self._processor.video_processor)
 
-    def _image(self, source: Source) -> Features:
-        processed = self._processor.image_processor(images=read_picture(source), return_tensors="pt")
+    def _image(self, item: Media) -> Features:
+        processed = self._processor.image_processor(images=read_picture(item), return_tensors="pt")
         height, width = (processed.image_grid_hw[0] * self._patch).tolist()
         text = self._processor.replace_image_token(processed, 0)
         return Features(text, processed.pixel_values[None], (height, width), [], processed)
 
-    def _video(self, source: Source) -> Features:
-        frames, metadata = sample_video(source, self._data)
+    def _video(self, item: Media) -> Features:
+        frames, metadata = self.sampler(item)
         processed = self._processor.video_processor(
             videos=[torch.from_numpy(frames)],
             video_metadata=[metadata],

@@ -42,7 +42,8 @@ class PlainModel(ABC):
     def _features(self, item: Media) -> Tensor:
         features, model = self._frontend.features(item), self.language_model
         clips = [self._clip(mel.to(model.device, model.dtype)) for mel in features.mels]
-        return torch.cat(clips or [self._pictures(item.kind, features)])
+        pictures = [] if features.patches is None else [self._pictures(item.kind, features)]
+        return torch.cat(pictures + clips)
 
     @contextmanager
     def perceiving(self, sequence: Sequence) -> Iterator[Sequence]:

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+from bridge.models.language.config_files import NEMOTRON_OMNI
 from bridge.models.nemotron_omni.config import OmniConfig
 from bridge.models.vlm.config import MediaConfig, VlmConfig
-from bridge.models.vlm.recognising import NEMOTRON_OMNI, image_text_type, saved_video_settings
+from bridge.models.vlm.recognising import image_text_type, saved_video_settings
 from bridge.settings import user_path
 from bridge.training.config import ModelConfig
 from bridge.training.overrides import override

@@ -9,14 +9,16 @@ from typing import Any
 import transformers
 
 from bridge.errors import ConfigError, ModelError, some_of
+from bridge.models.language.config_files import NEMOTRON_OMNI
 from bridge.models.language.families import require
 from bridge.models.language.source import ModelSource
 from bridge.models.nemotron_omni.config import OmniModelConfig
 from bridge.models.nemotron_omni.names import PREFIXES, UNUSED, nemotron_names
 from bridge.models.nemotron_omni.recognising import COMPOSITION_FILE, FORMAT
 from bridge.models.nemotron_omni.towers import KINDS, RADIO, Sense, Tower
+from bridge.models.vlm.options import options_for, shared_options
 from bridge.models.vlm.processors import option_names, require_known_options
-from bridge.models.vlm.recognising import NEMOTRON_OMNI
+from bridge.models.vlm.recognising import TOWER_KEYS
 from bridge.nn.weights import Renamed, StoredWeights, under
 from bridge.settings import user_path
 from bridge.training.config import ModelConfig
@@ -26,7 +28,7 @@ SENSES: tuple[Sense, ...] = ("vision", "audio")
 PROJECTORS_FILE = "projectors.safetensors"
 FEATURE_TOKENS: dict[Sense, str] = {"vision": "<|image_feature|>", "audio": "<|audio_feature|>"}
 _SET_BY_THE_MODEL = {"patch_size", "downsample_ratio", "temporal_patch_size"}
-_COMPOSING_KEYS = ("vision", "audio", "vision_merge", "audio_merge", "projector_width")
+COMPOSING_KEYS = ("vision", "audio", "vision_merge", "audio_merge", "projector_width")
 
 
 def folder_of(part: str) -> str:
@@ -46,6 +48,11 @@ class OmniSource(ABC):
 class WholeNemotron(ModelSource):
     auto_class = "AutoModelForImageTextToText"
 
+    @cached_property
+    def _model_options(self) -> dict[str, Any]:
+        """transformers' class is used, whatever code the checkpoint brings."""
+        return self._options | {"trust_remote_code": False}
+
     def is_left_out(self, name: str) -> bool:
         return bool(UNUSED.search(name)) or (name.startswith(PREFIXES["language"]) and super().is_left_out(name))
 
@@ -54,6 +61,7 @@ class _NemotronDecoder(ModelSource):
     def __init__(self, whole: WholeNemotron) -> None:
         super().__init__(whole.settings)
         self._whole = whole
+        self._model_options = whole._model_options
 
     @cached_property
     def config(self) -> Any:
@@ -73,7 +81,7 @@ class NemotronSource(OmniSource):
     def __init__(self, settings: OmniModelConfig) -> None:
         self.settings, self.whole = settings, WholeNemotron(settings)
         self.decoder, config = _NemotronDecoder(self.whole), self.whole.config
-        if given := [key for key in _COMPOSING_KEYS if getattr(settings, key)]:
+        if given := [key for key in COMPOSING_KEYS if getattr(settings, key)]:
             raise ConfigError(f"model.{given[0]} is for composing a model, and {self.whole.name} is a whole one.")
         if settings.init == "random" or settings.backend == "transformers":
             raise ConfigError("Nemotron Omni takes neither model.init=random nor model.backend=transformers.")
@@ -110,11 +118,17 @@ class NemotronSource(OmniSource):
         config, nested = self.whole.config, self._stored("processor_config.json")
         classes = omni.NemotronH_Omni_Reasoning_V3ImageProcessor, omni.NemotronH_Omni_Reasoning_V3VideoProcessor
         options, older = self.settings.processor_options, self._stored("preprocessor_config.json")
-        require_known_options(options, (option_names(classes[0]) | option_names(classes[1])) - _SET_BY_THE_MODEL)
+        require_known_options(
+            shared_options(options),
+            (option_names(classes[0]) | option_names(classes[1]) | {"max_frames"}) - _SET_BY_THE_MODEL,
+        )
 
         def build(kind: Any, settings: dict[str, Any], **fixed: Any) -> Any:
+            part = "image_processor" if kind is classes[0] else "video_processor"
+            settings = settings | options_for(part, options)
+            require_known_options(options.get(part, {}), option_names(kind) - _SET_BY_THE_MODEL)
             known = option_names(kind) | {"norm_mean", "norm_std"}
-            chosen = {key: value for key, value in (settings | options).items() if key in known and value is not None}
+            chosen = {key: value for key, value in settings.items() if key in known and value is not None}
             geometry = {"patch_size": config.vision_config.patch_size, "downsample_ratio": config.downsample_ratio}
             return kind(**chosen | geometry | fixed)
 
@@ -181,8 +195,8 @@ class ComposedSource(OmniSource):
         self._saved = read_versioned(self._folder / COMPOSITION_FILE, FORMAT, ModelError) if is_export else {}
         changes = {"source": str(self._folder / folder_of("language"))} if is_export else {}
         self.decoder, self._sources = ModelSource(settings.model_copy(update=changes)), dict[Sense, _TowerSource]()
-        if getattr(self.decoder.config, "vision_config", None):
-            raise ModelError(f"{self.decoder.name} has a vision tower of its own. Use the vlm recipe.")
+        if any(getattr(self.decoder.config, key, None) for key in TOWER_KEYS):
+            raise ModelError(f"{self.decoder.name} has towers of its own. Use the vlm recipe.")
         self.decoder.tokenizer.add_tokens(list(FEATURE_TOKENS.values()), special_tokens=True)
         self.towers = {sense: tower for sense in SENSES if (tower := self._tower(sense))}
         if not self.towers:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -34,17 +33,16 @@ from bridge.models.nemotron_omni.plain import PlainModel, load_plainly
 from bridge.models.nemotron_omni.sources import NemotronSource, OmniSource, folder_of, open_source
 from bridge.models.nemotron_omni.spec import OmniSpec
 from bridge.models.nemotron_omni.towers import PARAKEET
+from bridge.models.vlm.frames import FrameSampler
 from bridge.models.vlm.media_task import MediaTask, prompt_of, rereading
 from bridge.models.vlm.recognising import save_video_settings
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.runtime import hardware
 from bridge.training.sampling import Request
-from bridge.training.task import LossFunction
 
 if TYPE_CHECKING:
     from bridge.training.checkpoint.reader import Checkpoint
     from bridge.training.runtime.distributed import Runtime
-    from bridge.training.state import GlobalState
 
 
 def _encoder_of(whole: OmniSource, data: MediaDataConfig) -> Encoder:
@@ -66,6 +64,10 @@ class OmniTask(MediaTask):
     @cached_property
     def frontend(self) -> Frontend:
         return frontend_of(self.whole, self.config.data)
+
+    @property
+    def sampler(self) -> FrameSampler:
+        return self.frontend.sampler
 
     def _encoder(self, source: ModelSource) -> Encoder:
         return _encoder_of(self.whole, self.config.data)
@@ -117,6 +119,8 @@ class OmniTask(MediaTask):
         if not trained or (self.adapters and all(part.endswith("projector") for part in trained)):
             raise ConfigError(f"model.freeze leaves {'LoRA nothing to adapt' if trained else 'nothing to train'}.")
         new = [tower.parts[1] for tower in self.whole.towers.values() if not tower.open_projector]
+        if self.adapters and self.adapters.stored:
+            new = [part for part in new if PREFIXES[part].removesuffix(".") not in self.adapters.whole_modules]
         if random := [part for part in new + ["language"] * (model.init == "random") if part not in trained]:
             raise ConfigError(f"model.freeze has {random[0]}, whose weights are new and would stay random.")
         if idle := sorted(self.config.optimizer.lr_scales.model_dump(exclude_defaults=True).keys() - set(trained)):
@@ -132,6 +136,8 @@ class OmniTask(MediaTask):
 
     def check_settings(self) -> list[str]:
         self._check_what_is_trained()
+        if self.config.data.video_sound and "audio" not in self.whole.towers:
+            raise ConfigError("data.video_sound needs a model with an audio tower.")
         notices = super().check_settings()
         if isinstance(self.whole, NemotronSource) and self.whole.whole.config.video_pruning_rate:
             notices.append("video_pruning_rate applies when transformers serves the model; training keeps every token")
@@ -140,22 +146,27 @@ class OmniTask(MediaTask):
     def _base_identity(self) -> dict[str, Any]:
         return super()._base_identity() | self.whole.fingerprints()
 
-    def micro_batch(self, samples: list[Sample], runtime: Runtime) -> dict[str, Any]:
+    def collated(self, samples: list[Sample], runtime: Runtime) -> dict[str, Any]:
+        """In the form that `nemotron_omni_step` takes."""
         features = []
         for sample in samples if runtime.groups.pp.rank() == 0 else ():
+            items = [span.media for sequence in sample.sequences for span in sequence.media]
             with rereading([sample.origin]):
-                features += [self.frontend.features(span.media) for span in sample.sequences[0].media]
-        return collate([sample.sequences[0] for sample in samples], features, runtime.dtype)
+                decoded = {item: self.frontend.features(item) for item in dict.fromkeys(items)}
+            features += [decoded[item] for item in items]
+        sequences = [sequence for sample in samples for sequence in sample.sequences]
+        batch = collate(sequences, features, runtime.dtype)
+        return batch | {"row_weights": list(map(self.weight_of, sequences))} if sequences else batch
 
-    def forward_step(self, state: GlobalState, data_iterator: Iterator[Any], model: Any) -> tuple[Tensor, LossFunction]:
+    def micro_batch(self, samples: list[Sample], runtime: Runtime) -> Any:
         from bridge.models.nemotron_omni.pack import OmniPack
 
-        pack = OmniPack.of_batch(next(data_iterator), self.token_multiple, state.runtime.groups.cp)
-        return super().forward_step(state, iter([pack]), model)
+        pack = OmniPack.of_batch(self.collated(samples, runtime), self.token_multiple, runtime.groups.cp)
+        return replace(pack, sequences=sum(len(sample.sequences) for sample in samples))
 
     def flops(self, rows: Rows[Sample]) -> float:
         has_media = sum(rows.column(kind) for kind in self.frontend.placeholders)
-        tokens = [rows[place].sequences[0].tokens for place in np.flatnonzero(has_media).tolist()]
+        tokens = [s.tokens for place in np.flatnonzero(has_media).tolist() for s in rows[place].sequences]
         towers = self.whole.towers.values()
         return super().flops(rows) + sum(self.spec.tower_flops(t, t.runs(row)) for t in towers for row in tokens)
 
@@ -167,8 +178,7 @@ class OmniTask(MediaTask):
             return
         stops = self.whole.whole.generation_settings(self.dataset.encoder)
         (folder / GENERATION_FILE).write_text(json.dumps(stops, indent=2))
-        self.whole.whole.config.save_pretrained(folder)
-        self.whole.processor.save_pretrained(folder)
+        exporting.save_nemotron(self.whole, folder)
         (folder / "chat_template.jinja").write_text(chat_template_source(self.source.tokenizer, self.config.data))
 
     def export(
@@ -176,18 +186,22 @@ class OmniTask(MediaTask):
     ) -> None:
         checkpoint.require_same(self._base_identity(), "An export takes whatever was not trained from the source.")
         plan = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout, self._renaming)
-        shutil.copytree(assets, output, dirs_exist_ok=True)
         if adapter and plan:
-            if not isinstance(self.whole, NemotronSource):
-                raise ConfigError("A composed model has no one base for PEFT to adapt. Export it without --adapter.")
-            plan = replace(plan, whole_modules=self._projector_modules)
-            export_adapter(checkpoint, self.whole.whole.skeleton, str(self.config.model.source), plan, output)
+            self._export_adapter(checkpoint, replace(plan, whole_modules=self._projector_modules), assets, output)
             return
+        shutil.copytree(assets, output, dirs_exist_ok=True)
         how = plan, self.config.train.seed, hardware.dtype_of(precision), output
         if isinstance(self.whole, NemotronSource):
             exporting.export_nemotron(checkpoint, self.whole, *how)
         else:
             exporting.export_composed(checkpoint, self.whole, *how)
+
+    def _export_adapter(self, checkpoint: Checkpoint, plan: AdapterPlan, assets: Path, output: Path) -> None:
+        if isinstance(self.whole, NemotronSource):
+            shutil.copytree(assets, output, dirs_exist_ok=True)
+            export_adapter(checkpoint, self.whole.whole.skeleton, str(self.config.model.source), plan, output)
+        else:
+            exporting.export_composed_adapter(checkpoint, self.config.model, plan, assets, output)
 
     def _plain(self, folder: Path | None, dtype: torch.dtype) -> tuple[OmniSource, PlainModel]:
         whole = self.whole
@@ -209,7 +223,7 @@ class OmniTask(MediaTask):
 
     def sequence_losses(self, model: Path | None, rows: Rows[Sample]) -> Tensor:
         (_, plain), losses = self._plain(model, torch.float32), []
-        for place in range(len(rows)):
-            with plain.perceiving(rows[place].sequences[0]) as sequence:
+        for stored in (sequence for place in range(len(rows)) for sequence in rows[place].sequences):
+            with plain.perceiving(stored) as sequence:
                 losses.append(inference.sequence_loss(plain.language_model, sequence))
         return torch.stack(losses)

@@ -1,6 +1,7 @@
 """Toy models and media, made on the spot, for the tiny recipes and for tests."""
 
 import importlib.util
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from bridge.data.media_sound import as_wav
 from bridge.toys import byte_tokenizer, cached_folder, roughened, write_rows
 
 TEMPLATE = (
@@ -90,11 +92,43 @@ def describe_nemotron(patches: tuple[int, int] = (8, 32), **changes: Any) -> tup
     return config, processor
 
 
+def _as_released(native: dict[str, Any]) -> dict[str, Any]:
+    """A config in the keys of NVIDIA's checkpoint, which came before transformers had the model."""
+    kind = "NemotronH_Nano_Omni_Reasoning_V3"
+    renamed = {
+        "text_config": "llm_config",
+        "audio_config": "sound_config",
+        "image_token_id": "img_context_token_id",
+        "video_token_id": "video_context_token_id",
+        "audio_token_id": "sound_context_token_id",
+        "vision_hidden_size": "vit_hidden_size",
+        "dtype": "torch_dtype",
+    }
+    released = {renamed.get(key, key): value for key, value in native.items()}
+    released["model_type"] = kind
+    released["architectures"] = [kind]
+    released["auto_map"] = {"AutoConfig": f"configuration.{kind}_Config", "AutoModelForCausalLM": f"modeling.{kind}"}
+    released["sound_config"]["model_type"] = "parakeet"
+    for key in ("attention_bias", "scale_input"):
+        del released["sound_config"][key]
+    del released["vision_config"]["model_type"]
+    for key in ("layer_types", "layers_block_type", "mtp_layers_block_type", "time_step_limit"):
+        released["llm_config"].pop(key, None)
+    return released
+
+
 def write_nemotron(folder: Path, **changes: Any) -> Path:
+    """With the released config's keys. The code that its `auto_map` names only raises, since nothing may run it."""
     from transformers import AutoModelForImageTextToText
 
     config, processor = describe_nemotron(**changes)
-    return save_toy(folder, lambda: AutoModelForImageTextToText.from_config(config), processor)
+    save_toy(folder, lambda: AutoModelForImageTextToText.from_config(config), processor)
+    released = _as_released(json.loads((folder / "config.json").read_bytes()))
+    released["llm_config"]["hybrid_override_pattern"] = config.text_config.hybrid_override_pattern
+    (folder / "config.json").write_text(json.dumps(released, indent=2))
+    (folder / "modeling.py").write_text("from .configuration import *\n")
+    (folder / "configuration.py").write_text("raise RuntimeError('This toy has no code of its own.')\n")
+    return folder
 
 
 def write_llava(folder: Path) -> Path:
@@ -127,19 +161,18 @@ def write_video(path: Path, colour: str, frames: int, size: tuple[int, int] = (6
     import av
 
     with av.open(str(path), "w") as video:
-        stream: Any = video.add_stream("libvpx" if path.suffix == ".webm" else "mpeg4", rate=fps)
-        stream.width, stream.height = size
+        stream: Any = video.add_stream(
+            "libvpx" if path.suffix == ".webm" else "mpeg4", rate=fps, width=size[0], height=size[1]
+        )
         for frame in range(frames):
             video.mux(stream.encode(av.VideoFrame.from_image(picture(colour, *size, frame))))
         video.mux(stream.encode())
 
 
 def write_tone(path: Path, pitch: str, seconds: float, rate: int = 16_000) -> None:
-    import soundfile
-
     time = np.arange(round(seconds * rate)) / rate
     hiss = 0.02 * np.random.default_rng(len(time)).standard_normal(len(time))
-    soundfile.write(path, 0.4 * np.sin(2 * np.pi * _PITCHES[pitch] * time) * np.sin(7 * time) + hiss, rate)
+    Path(path).write_bytes(as_wav(0.4 * np.sin(2 * np.pi * _PITCHES[pitch] * time) * np.sin(7 * time) + hiss, rate))
 
 
 def write_media_rows(folder: Path, count: int = 24) -> None:
@@ -177,4 +210,4 @@ def tiny_files() -> Path:
         write_llava(folder / "llava")
         write_media_rows(folder)
 
-    return cached_folder("tiny-omni-1" if has_nemotron() else "tiny-vlm-1", write)
+    return cached_folder("tiny-omni-2" if has_nemotron() else "tiny-vlm-1", write)

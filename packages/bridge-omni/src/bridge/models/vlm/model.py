@@ -25,15 +25,15 @@ class ImageTextPack(Pack):
 def with_media(
     pack: Pack, sequences: list[Sequence], frontend: ProcessorFrontend, abilities: Abilities
 ) -> ImageTextPack:
-    """Many processors cannot stack videos, so a row with one goes alone. Padded rows all have images, or none has."""
+    """Many processors cannot stack videos, so a row with one goes alone. Padded rows have the same kinds of media."""
     lengths = pack.segments.lengths
     tokens = pack.tokens.split(lengths)
     media = [[span.media for span in sequence.media] for sequence in sequences] or [[]]
     is_packed = abilities.batching == "packed"
 
-    def company(row: int) -> tuple[int, bool]:
+    def company(row: int) -> tuple[int, list[str]]:
         has_video = any(item.kind == "video" for item in media[row])
-        return row if has_video else -1, bool(media[row]) and not is_packed
+        return row if has_video else -1, [] if is_packed else sorted({item.kind for item in media[row]})
 
     batches = []
     for _, group in groupby(sorted(range(len(lengths)), key=company), key=company):
@@ -48,11 +48,12 @@ def with_media(
 
 class ImageTextModel(WrappedModel):
     frozen: tuple[nn.Module, ...] = ()
+    """One by one, since a frozen tower may hold a projector that is trained."""
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for module in self.frozen:
-            module.eval()
+            module.training = False
         return self
 
     def batches(self, pack: Pack) -> Iterator[tuple[list[int], dict[str, Any]]]:

@@ -7,7 +7,8 @@ for a token, and the same way of finding replies serves every model.
 import math
 import threading
 from collections.abc import Mapping
-from itertools import pairwise
+from dataclasses import replace
+from itertools import count, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,66 +18,147 @@ from torch import Tensor
 from bridge.data.attachments import Kind, Media
 from bridge.data.chat.sources import chat_template_source
 from bridge.data.encoder import Sequence
-from bridge.data.media import MAX_DECODED_BYTES, image_size
+from bridge.data.media import MAX_DECODED_BYTES, Excerpt, image_size, read_audio
 from bridge.data.rows import BadRowError
-from bridge.errors import ModelError
+from bridge.errors import ConfigError, ModelError
 from bridge.models.vlm.config import VIDEO_SETTINGS, MediaDataConfig
-from bridge.models.vlm.processors import read_picture, refusing_failures, sample_video, settings_of
+from bridge.models.vlm.frames import FrameSampler
+from bridge.models.vlm.processors import (
+    MOST_PICTURE_PIXELS,
+    has_soundtrack,
+    read_picture,
+    recording_seconds,
+    refusing_failures,
+    settings_of,
+    side_multiple,
+)
 
+_PARTS: dict[Kind, str] = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
 _TEXT_INPUTS = ("input_ids", "attention_mask")
 # A tokenizer keeps its padding as a setting, which may not change while another thread uses it.
 _PADDING = threading.Lock()
+
+
+def _placeholders(processor: Any, template: str) -> dict[Kind, str]:
+    found: dict[Kind, str] = {}
+    for kind, part in _PARTS.items():
+        token = getattr(processor, f"{kind}_token", None)
+        if token and getattr(processor, part, None):
+            found[kind] = str(token)
+    if "video" in found:
+        # Some processors drop the delimiters that their template puts around a video, so they must see them.
+        opening, closing = (getattr(processor, f"vision_{side}_token", "") for side in ("start", "end"))
+        delimited = f"{opening}{found['video']}{closing}"
+        if delimited in template:
+            found["video"] = delimited
+    return found
 
 
 class ProcessorFrontend:
     adds_bos = True
 
     def __init__(self, processor: Any, data: MediaDataConfig) -> None:
-        self._processor, self._tokenizer, self._data = processor, processor.tokenizer, data
-        if not getattr(processor, "image_token", None) or self._tokenizer.eos_token is None:
-            raise ModelError(f"{type(processor).__name__} names no image_token or no EOS token, so vlm cannot use it.")
-        self.placeholders: dict[Kind, str] = {"image": str(processor.image_token)}
-        if getattr(processor, "video_processor", None) and getattr(processor, "video_token", None):
-            # Some processors drop the delimiters that their template puts around a video, so they must see them.
-            opening, closing = (getattr(processor, f"vision_{side}_token", "") for side in ("start", "end"))
-            delimited = f"{opening}{processor.video_token}{closing}"
-            is_delimited = delimited in chat_template_source(self._tokenizer, data)
-            self.placeholders["video"] = delimited if is_delimited else str(processor.video_token)
+        self.processor = processor
+        self._tokenizer = processor.tokenizer
+        self._data = data
+        self.placeholders = _placeholders(processor, chat_template_source(self._tokenizer, data))
+        if not self.placeholders or self._tokenizer.eos_token is None:
+            raise ModelError(f"{type(processor).__name__} names no media token or no EOS token, so vlm cannot use it.")
+        if data.video_sound and not hasattr(processor, "load_audio_from_video"):
+            raise ConfigError(f"data.video_sound: {type(processor).__name__} does not take a video with its sound.")
+        videos = getattr(processor, "video_processor", None)
+        self.sampler = FrameSampler(data, videos, side_multiple(videos))
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
 
     @property
     def identity(self) -> Any:
-        parts = (getattr(self._processor, name, None) for name in ("image_processor", "video_processor"))
-        return settings_of(self._processor, *parts), self._data.model_dump(include=VIDEO_SETTINGS)
+        parts = (getattr(self.processor, name, None) for name in _PARTS.values())
+        return settings_of(self.processor, *parts), self._data.model_dump(include=VIDEO_SETTINGS)
 
-    def _process(self, rows: list[list[Media]], padding: bool) -> Mapping[str, Any]:
-        separator, arguments = self._tokenizer.eos_token, dict[str, Any]()
-        texts = [separator.join(["", *(self.placeholders[item.kind] for item in row), ""]) for row in rows]
-        if any(images := [[read_picture(item.source()) for item in row if item.kind == "image"] for row in rows]):
-            arguments["images"] = images
-        if videos := [sample_video(item.source(), self._data) for row in rows for item in row if item.kind == "video"]:
+    def _picture(self, item: Media) -> Any:
+        return read_picture(item, side_multiple(self.processor.image_processor))
+
+    def _wave(self, item: Media) -> Any:
+        return read_audio(item.source(), self.processor.feature_extractor.sampling_rate, item.excerpt)
+
+    def _heard(self, items: list[Media]) -> list[Media]:
+        """The recordings, and the videos whose soundtrack is used."""
+        videos = [item for item in items if item.kind == "video"] if self._data.video_sound else []
+        sounding = list(filter(has_soundtrack, videos))
+        if 0 < len(sounding) < len(videos):
+            raise BadRowError("has videos both with and without sound, which this model cannot take together")
+        return [item for item in items if item.kind == "audio" or item in sounding]
+
+    def _arguments(self, rows: list[list[Media]]) -> dict[str, Any]:
+        items = [item for row in rows for item in row]
+        arguments: dict[str, Any] = {}
+        if any(item.kind == "image" for item in items):
+            arguments["images"] = [[self._picture(item) for item in row if item.kind == "image"] for row in rows]
+        videos = [self.sampler(item) for item in items if item.kind == "video"]
+        if videos:
             frames, metadata = zip(*videos, strict=True)
             arguments |= {"videos": list(frames), "video_metadata": list(metadata), "do_sample_frames": False}
+        heard = self._heard(items)
+        if heard:
+            arguments |= {"audio": list(map(self._wave, heard))}
+            arguments |= {"sampling_rate": self.processor.feature_extractor.sampling_rate}
+        if any(item.kind == "video" for item in heard):
+            numbers = count()
+            arguments["audio_from_video_indices"] = [next(numbers) if item.kind == "video" else None for item in heard]
+            # By this rate, the processor lines frames up with the sound.
+            arguments |= {"load_audio_from_video": True, "fps": videos[0][1].sampled_fps}
+        return arguments
+
+    def _process(self, rows: list[list[Media]], padding: bool) -> Mapping[str, Any]:
+        separator = self._tokenizer.eos_token
+        texts = [separator.join(["", *(self.placeholders[item.kind] for item in row), ""]) for row in rows]
+        arguments = self._arguments(rows)
+        # Given to every part, `padding` would reach the feature extractor too.
+        text_options = {"add_special_tokens": False, "padding": padding}
         with refusing_failures():
-            return self._processor(
-                text=texts, **arguments, add_special_tokens=False, padding=padding, return_tensors="pt"
+            outputs = dict(self.processor(text=texts, **arguments, text_kwargs=text_options, return_tensors="pt"))
+        return outputs | ({"use_audio_in_video": True} if "load_audio_from_video" in arguments else {})
+
+    def _require_whole(self, item: Media) -> None:
+        """Whisper's feature extractor cuts what passes its window, unless the processor divides it first."""
+        seconds = recording_seconds(item)
+        window = getattr(self.processor.feature_extractor, "chunk_length", None)
+        if not window or seconds <= window:
+            return
+        whole = Media("audio", item.location, item.excerpt)
+        opening = replace(whole, excerpt=Excerpt(item.excerpt.start, item.excerpt.start + window))
+        lengths = {self._process([[part]], padding=False)["input_ids"].numel() for part in (whole, opening)}
+        if len(lengths) == 1:
+            raise BadRowError(
+                f"has a recording of {seconds:,.1f} s, and this model hears {window} s at most. "
+                "Give it an offset and a duration"
             )
 
     def expand(self, media: list[Media]) -> list[str]:
-        pixels = sum(math.prod(image_size(item.source())) for item in media if item.kind == "image")
-        if 3 * pixels > MAX_DECODED_BYTES:
+        sizes = [image_size(item.source()) for item in media if item.kind == "image"]
+        if 3 * sum(min(math.prod(size), MOST_PICTURE_PIXELS) for size in sizes) > MAX_DECODED_BYTES:
             raise BadRowError(f"has images that would decode to more than the limit of {MAX_DECODED_BYTES >> 30} GiB")
+        for item in self._heard(media):
+            self._require_whole(item)
         ids = self._process([media], padding=False)["input_ids"][0].numpy()
         separators = np.flatnonzero(ids == self._tokenizer.eos_token_id)
         if len(separators) != len(media) + 1:
-            raise ModelError(f"{type(self._processor).__name__} rewrites the text around media, so vlm cannot use it.")
+            raise ModelError(f"{type(self.processor).__name__} rewrites the text around media, so vlm cannot use it.")
         decode = self._tokenizer.backend_tokenizer.decode
         return [decode(ids[a + 1 : b].tolist(), skip_special_tokens=False) for a, b in pairwise(separators)]
+
+    def delimited(self, item: Media, expansion: str) -> str:
+        """As a chat template would write it, for a model that finds its media by the tokens around them."""
+        sense = "audio" if item.kind == "audio" else "vision"
+        opening, closing = (getattr(self.processor, f"{sense}_{side}_token", "") for side in ("bos", "eos"))
+        return f"{opening}{expansion}{closing}"
 
     def model_inputs(self, rows: list[list[Media]], tokens: Tensor) -> dict[str, Tensor]:
         """The model's arguments beside `tokens`, which hold the expansions of `rows`: a line each, or all in one."""
         if len(tokens) < len(rows):
             rows = [media for media in rows if media] or [[]]
+        if not any(rows) and "image" not in self.placeholders:
+            return {}
         with _PADDING:
             outputs = self._process(rows, padding=len(rows) > 1)
         ids, inputs = outputs["input_ids"], {}

@@ -1,33 +1,24 @@
 """What `omni` and `vlm` both need around transformers' processors."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL.Image import Image
-from transformers.video_utils import VideoMetadata
+from PIL import Image
 
 from bridge.data import media
+from bridge.data.attachments import Media
 from bridge.data.rows import BadRowError
 from bridge.errors import ConfigError, did_you_mean
-from bridge.models.vlm.config import MediaDataConfig
 
 MAX_ASPECT_RATIO = 200
-LONGEST_FRAME_SIDE = 2048
-"""Larger frames shrink as they are decoded, since a processor would hold all of them in fp32."""
+MOST_PICTURE_PIXELS = 1 << 24
+"""A larger image shrinks as it is read, since a processor would hold copies of it in fp32. No model takes more."""
+SHORTEST_CLIP_SECONDS = 0.025  # two mel frames, the fewest that can be standardised
 
 
-def frame_numbers(video: media.VideoInfo, data: MediaDataConfig) -> list[int]:
-    """The frame on show in the middle of each of some equal parts. A long video gets fewer a second, and is not cut."""
-    count = min(max(round(video.seconds * data.video_fps), 1), data.video_max_frames, video.frames)
-    moments = (np.arange(count) + 0.5) * video.seconds / count
-    numbers: list[int] = (np.searchsorted(video.times, moments, side="right") - 1).tolist()
-    return numbers
-
-
-def _check_shape(source: media.Source, width: int, height: int) -> None:
+def check_shape(source: media.Source, width: int, height: int) -> None:
     """Processors scale the shorter side up, so a thin strip of a few bytes could fill the memory."""
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise BadRowError(
@@ -36,22 +27,45 @@ def _check_shape(source: media.Source, width: int, height: int) -> None:
         )
 
 
-def read_picture(source: media.Source) -> Image:
-    _check_shape(source, *(picture := media.read_image(source)).size)
-    return picture
+def side_multiple(processor: Any) -> int:
+    """The pixels along one side of a token, for processors that keep an image's size."""
+    patch = getattr(processor, "patch_size", None)
+    return patch * (getattr(processor, "merge_size", None) or 1) if isinstance(patch, int) else 1
 
 
-def sample_video(source: media.Source, data: MediaDataConfig) -> tuple[NDArray[np.uint8], VideoMetadata]:
-    """[frames, RGB, height, width], and what a processor needs to give their times."""
-    video = media.probe_video(source)
-    _check_shape(source, video.width, video.height)
-    numbers = frame_numbers(video, data)
-    # Processors divide these by the rate, which gives the right time for a varying rate only after this.
-    nominal = [round(video.times[number] * video.fps) for number in numbers]
-    metadata = VideoMetadata(video.frames, video.fps, video.width, video.height, video.seconds, frames_indices=nominal)
-    shrink = max(video.width, video.height, LONGEST_FRAME_SIDE) / LONGEST_FRAME_SIDE
-    size = max(round(video.width / shrink), 1), max(round(video.height / shrink), 1)
-    return media.read_frames(source, numbers, size).transpose(0, 3, 1, 2), metadata
+def requested_size(item: Media, width: int, height: int, multiple: int) -> tuple[int, int]:
+    """As the item's own options ask. Sides are rounded here, or the processor's rounding might break a limit."""
+    options = dict(item.options)
+    if "resized_width" in options:
+        return int(options["resized_width"]), int(options["resized_height"])
+    pixels = width * height
+    wanted = min(max(pixels, options.get("min_pixels", 0)), options.get("max_pixels", math.inf))
+    if wanted == pixels:
+        return width, height
+    scale = math.sqrt(wanted / pixels)
+    rounded = math.floor if wanted < pixels else math.ceil
+    width, height = (max(rounded(side * scale / multiple), 1) * multiple for side in (width, height))
+    return width, height
+
+
+def read_picture(item: Media, multiple: int = 1) -> Image.Image:
+    source = item.source()
+    picture = media.read_image(source, MOST_PICTURE_PIXELS)
+    size = requested_size(item, *picture.size, multiple)
+    check_shape(source, *size)
+    return picture if size == picture.size else picture.resize(size, Image.Resampling.BICUBIC)
+
+
+def recording_seconds(item: Media) -> float:
+    """Of a recording, or of a video's soundtrack."""
+    seconds = media.probe_audio(item.source(), item.excerpt).seconds
+    if seconds < SHORTEST_CLIP_SECONDS:
+        raise BadRowError(f"has a recording of {seconds:.3f} s; the shortest usable is {SHORTEST_CLIP_SECONDS} s")
+    return seconds
+
+
+def has_soundtrack(video: Media) -> bool:
+    return not video.is_frame_list and media.has_sound(video.source())
 
 
 def settings_of(*processors: Any) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge.errors import ModelError
+from bridge.models.language.config_files import NEMOTRON_OMNI, native_type
 from bridge.models.vlm.config import VIDEO_SETTINGS, MediaDataConfig
 from bridge.settings import user_path
 from bridge.training.config import ModelConfig
@@ -12,8 +13,8 @@ from bridge.training.versioned import read_versioned, write_versioned
 
 FORMAT = 1
 MEDIA_FILE = "bridge_media.json"
-NEMOTRON_OMNI = "nemotron_h_omni"
-"""The one image-text model type that has a task of its own."""
+TOWER_KEYS = ("vision_config", "audio_config", "thinker_config")
+"""A config with one of these is of a model that takes media."""
 
 
 def save_video_settings(data: MediaDataConfig, folder: Path) -> None:
@@ -22,7 +23,9 @@ def save_video_settings(data: MediaDataConfig, folder: Path) -> None:
 
 def saved_video_settings(model: ModelConfig) -> dict[str, Any]:
     file = user_path(Path(str(model.source), MEDIA_FILE))
-    return read_versioned(file, FORMAT, ModelError) if file.is_file() else {}
+    if not file.is_file():
+        return {}
+    return {"video_sampler": "bridge"} | read_versioned(file, FORMAT, ModelError)  # earlier files do not name theirs
 
 
 def _stored(model: ModelConfig, name: str) -> dict[str, Any]:
@@ -34,14 +37,14 @@ def _stored(model: ModelConfig, name: str) -> dict[str, Any]:
 
 
 def image_text_type(model: ModelConfig) -> str | None:
-    """The model's type, if it takes images and has what is needed to give it some."""
+    """The model's type, if it takes media and has what is needed to give it some."""
     config = _stored(model, "config.json")
-    if "vision_config" not in config:
+    if config.keys().isdisjoint(TOWER_KEYS):
         return None
-    kind = config.get("model_type")
+    kind = native_type(config)
     if kind == NEMOTRON_OMNI:
         return NEMOTRON_OMNI
-    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as KNOWN
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES as KNOWN
 
     has_processor = _stored(model, "processor_config.json") or _stored(model, "preprocessor_config.json")
     return kind if has_processor and kind in KNOWN else None

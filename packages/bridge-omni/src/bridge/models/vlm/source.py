@@ -1,23 +1,43 @@
-"""An image-text model and its processor."""
+"""A transformers model that takes images or sound, and its processor."""
 
 from functools import cached_property
 from typing import Any
 
 import transformers
 from torch import nn
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 
 from bridge.errors import ConfigError, ModelError, did_you_mean
-from bridge.models.language.as_is.spec import parts_of
+from bridge.models.language.as_is.parts import PROJECTOR, TOWERS, parts_of
+from bridge.models.language.config_files import NEMOTRON_OMNI
 from bridge.models.language.source import ModelSource
 from bridge.models.vlm.config import VlmModelConfig
-from bridge.models.vlm.processors import option_names, require_known_options
-from bridge.models.vlm.recognising import NEMOTRON_OMNI
+from bridge.models.vlm.options import apply_options, shared_options
+from bridge.models.vlm.thinker import ThinkerClass
 
 
 class ImageTextSource(ModelSource):
     auto_class = "AutoModelForImageTextToText"
     settings: VlmModelConfig
+    applies_every_option = True
+
+    @property
+    def has_thinker(self) -> bool:
+        return hasattr(self.config, "thinker_config")
+
+    @property
+    def _auto_class(self) -> Any:
+        if self.has_thinker:
+            return ThinkerClass
+        takes_only_sound = (
+            MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.keys() - MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys()
+        )
+        return (
+            transformers.AutoModelForMultimodalLM if self.config.model_type in takes_only_sound else super()._auto_class
+        )
 
     @cached_property
     def family(self) -> None:
@@ -29,7 +49,7 @@ class ImageTextSource(ModelSource):
         kind, is_stock = config.model_type, type(config).__module__.startswith("transformers.")
         if kind == NEMOTRON_OMNI:
             raise ModelError(f"{self.name} is a Nemotron Omni model. Use the omni recipe.")
-        if (is_stock and kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES) or config.is_encoder_decoder:
+        if (is_stock and kind not in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES) or config.is_encoder_decoder:
             raise ModelError(
                 f"{self.name} ({kind}) is no image-text chat model. The omni recipe can give a language model eyes."
             )
@@ -43,12 +63,22 @@ class ImageTextSource(ModelSource):
     def processor(self) -> Any:
         _ = self.config  # for its message about a model of another kind
         options = self.settings.processor_options
+        if not self.applies_every_option:
+            return self._load_processor(shared_options(options))
+        processor = self._load_processor({})
+        own = {key: value for key, value in shared_options(options).items() if key in processor.to_dict()}
+        if own:  # such as `image_seq_len`
+            processor = self._load_processor(own)
+        with self._loading("processor with model.processor_options"):
+            apply_options(processor, options)
+        return processor
+
+    def _load_processor(self, options: dict[str, Any]) -> Any:
         with self._loading("processor"):
             processor = transformers.AutoProcessor.from_pretrained(self.name, **self._options, **options)
-        if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
-            raise ModelError(f"{self.name} has no processor for images. Save the model's processor beside it.")
-        known = option_names(processor.image_processor) | option_names(getattr(processor, "video_processor", None))
-        require_known_options(options, known | processor.to_dict().keys())
+        takes_media = hasattr(processor, "image_processor") or hasattr(processor, "feature_extractor")
+        if not (takes_media and hasattr(processor, "tokenizer")):
+            raise ModelError(f"{self.name} has no processor for images or sound. Save the model's processor beside it.")
         return processor
 
     @cached_property
@@ -58,12 +88,28 @@ class ImageTextSource(ModelSource):
         return tokenizer
 
 
-def find_modules(model: Any, names: list[str]) -> list[nn.Module]:
-    """By role, or by path from the model or from its base."""
+class EarlierImageTextSource(ImageTextSource):
+    """For a run that began when `model.processor_options` were only handed to transformers."""
+
+    applies_every_option = False
+
+
+def find_modules(model: Any, names: list[str], towers_keep_projectors: bool = False) -> set[nn.Module]:
+    """Every module within the named ones. A name is a part, or a path from the model or from its base."""
+
+    def within(modules: list[nn.Module]) -> set[nn.Module]:
+        return {inner for module in modules for inner in module.modules()}
+
     known = {name: [module] for root in (model.base_model, model) for name, module in root.named_modules() if name}
     parts = parts_of(model)
-    known |= parts if len(parts) > 1 else {}
-    if unknown := [name for name in names if name not in known]:
-        nearby = [name for name in known if "." not in name]
-        raise ConfigError(f"model.freeze: the model has no part {unknown[0]}. {did_you_mean(unknown[0], nearby)}")
-    return [module for name in names for module in known[name]]
+    if len(parts) > 1:
+        known |= parts
+    found: set[nn.Module] = set()
+    for name in names:
+        is_absent_tower = name in TOWERS and not parts.keys().isdisjoint(TOWERS)  # the default names both
+        if name not in known and not is_absent_tower:
+            nearby = [name for name in known if "." not in name]
+            raise ConfigError(f"model.freeze: the model has no part {name}. {did_you_mean(name, nearby)}")
+        is_bare_tower = name in TOWERS and not towers_keep_projectors
+        found |= within(known.get(name, [])) - within(parts.get(PROJECTOR, []) if is_bare_tower else [])
+    return found

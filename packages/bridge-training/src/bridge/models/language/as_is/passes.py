@@ -35,6 +35,10 @@ def _positions(model: Any, rows: RowBatch, inputs: Mapping[str, Any]) -> Tensor:
     number = getattr(model.base_model, "get_rope_index", None)
     if number is None or not any(name.endswith("grid_thw") for name in inputs):
         return rows.segments.positions[None]
+    if "feature_attention_mask" in inputs:  # Qwen's omni models take these two under other names
+        inputs = {**inputs, "audio_seqlens": inputs["feature_attention_mask"].sum(1)}
+    if "video_second_per_grid" in inputs:
+        inputs = {**inputs, "second_per_grids": inputs["video_second_per_grid"]}
     known = inspect.signature(number).parameters
     through_the_pack = number(**{name: value for name, value in inputs.items() if name in known})[0]
     first_of_row = through_the_pack[..., rows.segments.boundaries[:-1].long()].amin(0)

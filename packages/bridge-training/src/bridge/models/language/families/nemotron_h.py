@@ -17,8 +17,6 @@ _SYMBOLS = {
 def _architecture(config: Any) -> Architecture:
     require(config, "mlp_hidden_act", "relu2")
     require(config, "mamba_hidden_act", "silu", "swish")
-    require(config, "moe_latent_size", None)
-    require(config, "num_nextn_predict_layers", 0)
     require(config, "attention_bias", False)
     return Architecture(
         blocks=tuple(_SYMBOLS[kind] for kind in config.layers_block_type),
@@ -38,6 +36,8 @@ def _architecture(config: Any) -> Architecture:
             scale=config.routed_scaling_factor,
             groups=config.n_group,
             active_groups=config.topk_group,
+            latent_size=config.moe_latent_size,
+            latent_bias=config.mlp_bias,
         ),
         mamba=Mamba(
             heads=config.mamba_num_heads,
@@ -65,6 +65,8 @@ NEMOTRON_H = Family(
         "mlp.router.expert_bias": "mixer.gate.e_score_correction_bias",
         "mlp.experts.linear_fc1": "mixer.experts.{expert}.up_proj",
         "mlp.experts.linear_fc2": "mixer.experts.{expert}.down_proj",
+        "mlp.to_latent": "mixer.fc1_latent_proj",
+        "mlp.from_latent": "mixer.fc2_latent_proj",
         "mlp.shared_experts.linear_fc1": "mixer.shared_experts.up_proj",
         "mlp.shared_experts.linear_fc2": "mixer.shared_experts.down_proj",
         **{name: name for name in ("mixer", "mixer.in_proj", "mixer.conv1d", "mixer.norm", "mixer.out_proj")},
@@ -74,4 +76,5 @@ NEMOTRON_H = Family(
     layers="backbone.layers",
     loaded_prefix=("backbone.", "model."),
     fp32_suffixes=("A_log", ".D", "dt_bias", "gate.weight", "e_score_correction_bias"),
+    draft_prefix="mtp.",
 )

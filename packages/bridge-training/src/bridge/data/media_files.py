@@ -1,0 +1,97 @@
+"""What the decoders of images, sound and video share: a source, an excerpt of it, and how a failure is told."""
+
+import hashlib
+import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import IO
+
+from PIL import Image
+
+from bridge.data.rows import BadRowError
+from bridge.errors import ConfigError
+
+type Source = Path | bytes
+
+SLACK_SECONDS = 0.1
+"""How far a stated time may be from the true end of a file. Lists round them, and codecs pad."""
+_LARGE_FILE_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Of a recording or a video, in seconds from its beginning."""
+
+    start: float = 0.0
+    end: float = math.inf
+
+    def require_within(self, seconds: float) -> None:
+        """One that begins with the file only limits its length, so it may end anywhere."""
+        overshoots = self.start > 0 and seconds + SLACK_SECONDS < self.end < math.inf
+        if self.start >= seconds or overshoots:
+            until = f" to {self.end:g} s" if self.end < math.inf else ""
+            raise BadRowError(
+                f"ends at {seconds:.2f} s, and so lacks the excerpt from {self.start:g} s{until}. "
+                "If the files are already cut, set data.item_settings=false"
+            )
+
+
+WHOLE = Excerpt()
+
+
+def describe(source: Source) -> str:
+    return f"{len(source):,} embedded bytes" if isinstance(source, bytes) else str(source)
+
+
+def _file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+@lru_cache(maxsize=1 << 14)
+def _remembered_digest(path: Path, *state: int) -> bytes:
+    return _file_digest(path)
+
+
+def digest(source: Source) -> bytes:
+    """The same for a file and for its bytes. A large file is read once, though many rows may be excerpts of it."""
+    if isinstance(source, bytes):
+        return hashlib.sha256(source).digest()
+    stat = source.stat()
+    if stat.st_size < _LARGE_FILE_BYTES:
+        return _file_digest(source)
+    return _remembered_digest(source, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+@contextmanager
+def naming(source: Source, kind: str) -> Iterator[None]:
+    """Completes a refusal such as "is empty" with what it is about."""
+    try:
+        yield
+    except BadRowError as error:
+        raise BadRowError(f"has {kind} ({describe(source)}) that {error}") from None
+
+
+@contextmanager
+def opened(source: Source, kind: str) -> Iterator[IO[bytes]]:
+    """Turns any failure of the decoder inside into a refusal that names the source."""
+    with naming(source, kind):
+        try:
+            if not isinstance(source, bytes) and not source.is_file():
+                raise BadRowError("does not exist" if not source.exists() else "is not a file")
+            with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+                yield file
+        except BadRowError:
+            raise
+        except ImportError as error:
+            needed = f"{error.name}, from the `media` extra of bridge-training"
+            raise ConfigError(f"Reading {kind} needs {needed}.") from None
+        except Image.UnidentifiedImageError:
+            raise BadRowError("cannot be decoded: not a known format") from None
+        except Exception as error:  # each decoder has kinds of its own
+            reason = getattr(error, "strerror", None) or str(error)
+            raise BadRowError(f"cannot be decoded: {reason.strip().rstrip('.')}") from None
