@@ -132,3 +132,8 @@ def at_start(config: ConfigContainer, look: Any) -> Any:
     with contextlib.suppress(_SeenError):
         train(config, [Probe()])
     return seen[0]
+
+
+def byte_sum(completions: list[Any], **_: Any) -> list[float]:
+    """A reward that tells a toy's random replies apart."""
+    return [float(sum(str(completion).encode()) % 7) for completion in completions]

@@ -168,6 +168,10 @@ def test_labels_skip_media_and_words_stay_words(folder):
         ({"prompt": "<image>", "response": "?"}, "1 <image> placeholder for 0 image files"),
         ({"prompt": "<audio>", "response": "?", "audio": ["a.wav"] * 2}, "1 <audio> placeholder for 2 audio files"),
         ({"prompt": "?", "chosen": "a", "rejected": "b", "image": "a.png"}, "preference pair"),
+        (
+            {"prompt": "?", "chosen": chat(IMAGE)["messages"][0] | {"role": "assistant"}, "rejected": "b"},
+            "in its prompt",
+        ),
     ],
 )
 def test_bad_media_follow_the_bad_row_policy(folder, row, complaint):

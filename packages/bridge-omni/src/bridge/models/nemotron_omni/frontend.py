@@ -22,6 +22,8 @@ from bridge.models.vlm.frames import FrameSampler
 from bridge.models.vlm.processors import has_soundtrack, read_picture, recording_seconds, refusing_failures, settings_of
 
 CHUNK_SECONDS = 30
+# What the number of tokens depends on, in a tower's config.
+_SHAPING_KEYS = ("model_type", "image_size", "patch_size", "max_source_positions", "subsampling_factor")
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Frontend:
     """For a composed model. A video is a series of pictures, each after its time."""
 
     adds_bos = False
+    reserved: tuple[str, ...] = ()
     _sound_frame = "", ""
 
     def __init__(self, source: OmniSource, data: MediaDataConfig) -> None:
@@ -56,7 +59,10 @@ class Frontend:
 
     @property
     def identity(self) -> Any:
-        towers = [[t.config.to_json_string(), t.merge, settings_of(t.processor)] for t in self._towers.values()]
+        towers = [
+            [[getattr(tower.config, key, None) for key in _SHAPING_KEYS], tower.merge, settings_of(tower.processor)]
+            for tower in self._towers.values()
+        ]
         return towers, self._data.model_dump(include=VIDEO_SETTINGS)
 
     def expand(self, media: list[Media]) -> list[str]:

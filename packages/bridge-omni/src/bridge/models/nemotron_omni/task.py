@@ -23,14 +23,14 @@ from bridge.models.language import inference
 from bridge.models.language.exporting import export_adapter
 from bridge.models.language.source import GENERATION_FILE, ModelSource
 from bridge.models.language.spec import DecoderSpec
-from bridge.models.language.task import describe_decoder
+from bridge.models.language.task import LanguageTask, describe_decoder
 from bridge.models.nemotron_omni import exporting
 from bridge.models.nemotron_omni.batches import collate
 from bridge.models.nemotron_omni.config import MediaDataConfig, OmniConfig, OmniModelConfig, Part
 from bridge.models.nemotron_omni.frontend import Frontend, frontend_of
 from bridge.models.nemotron_omni.names import PREFIXES
 from bridge.models.nemotron_omni.plain import PlainModel, load_plainly
-from bridge.models.nemotron_omni.sources import NemotronSource, OmniSource, folder_of, open_source
+from bridge.models.nemotron_omni.sources import COMPOSING_KEYS, NemotronSource, OmniSource, folder_of, open_source
 from bridge.models.nemotron_omni.spec import OmniSpec
 from bridge.models.nemotron_omni.towers import PARAKEET
 from bridge.models.vlm.frames import FrameSampler
@@ -68,6 +68,11 @@ class OmniTask(MediaTask):
     @property
     def sampler(self) -> FrameSampler:
         return self.frontend.sampler
+
+    def frozen_twin(self, source: str, revision: str | None) -> LanguageTask:
+        """A teacher brings its own towers."""
+        model = self.config.model.model_copy(update=dict.fromkeys(COMPOSING_KEYS))
+        return LanguageTask.frozen_twin(type(self)(self.config.model_copy(update={"model": model})), source, revision)
 
     def _encoder(self, source: ModelSource) -> Encoder:
         return _encoder_of(self.whole, self.config.data)
@@ -156,7 +161,7 @@ class OmniTask(MediaTask):
             features += [decoded[item] for item in items]
         sequences = [sequence for sample in samples for sequence in sample.sequences]
         batch = collate(sequences, features, runtime.dtype)
-        return batch | {"row_weights": list(map(self.weight_of, sequences))} if sequences else batch
+        return batch | {"row_weights": list(map(self.objective.weight_of, sequences))} if sequences else batch
 
     def micro_batch(self, samples: list[Sample], runtime: Runtime) -> Any:
         from bridge.models.nemotron_omni.pack import OmniPack

@@ -5,6 +5,7 @@ for a token, and the same way of finding replies serves every model.
 """
 
 import math
+import re
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
@@ -34,6 +35,7 @@ from bridge.models.vlm.processors import (
 )
 
 _PARTS: dict[Kind, str] = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
+_MEDIA_TOKEN = re.compile(r"(image|video|audio|vision|bo[ia]|eo[ia])(_\w+)?_token")
 _TEXT_INPUTS = ("input_ids", "attention_mask")
 # A tokenizer keeps its padding as a setting, which may not change while another thread uses it.
 _PADDING = threading.Lock()
@@ -64,6 +66,10 @@ class ProcessorFrontend:
         self.placeholders = _placeholders(processor, chat_template_source(self._tokenizer, data))
         if not self.placeholders or self._tokenizer.eos_token is None:
             raise ModelError(f"{type(processor).__name__} names no media token or no EOS token, so vlm cannot use it.")
+        named = vars(processor) | self._tokenizer.special_tokens_map
+        self.reserved = tuple(
+            sorted({str(text) for name, text in named.items() if _MEDIA_TOKEN.fullmatch(name) and text})
+        )
         if data.video_sound and not hasattr(processor, "load_audio_from_video"):
             raise ConfigError(f"data.video_sound: {type(processor).__name__} does not take a video with its sound.")
         videos = getattr(processor, "video_processor", None)

@@ -75,7 +75,7 @@ class VlmTask(MediaTask):
         config = self.config
         is_one_pass = config.train.steps is None and (config.train.epochs or 1) <= 1
         is_validated = config.data.validation or config.data.validation_share
-        media_recur = not is_one_pass or is_validated or self.trains_on_pairs
+        media_recur = not is_one_pass or is_validated or self.objective_name != "sft"
         if config.parallel.shard or not (media_recur and config.model.feature_cache_gib):
             return None
         return FeatureCache(config.model.feature_cache_gib * 2**30)
