@@ -12,7 +12,7 @@ TEST_ROWS = 48
 
 
 def row(first: int, second: int) -> str:
-    prompt = f'What is {first} + {second}? Reply with JSON alone, such as {{"sum": 0}}.'
+    prompt = f"What is {first} + {second}? Reply with the number alone."
     return json.dumps({"prompt": prompt, "answer": first + second}) + "\n"
 
 
