@@ -149,7 +149,9 @@ class Splits[S]:
         return bad_rows_error(examples, self.config.max_bad_rows) if self.bad_rows > self.config.max_bad_rows else None
 
     def _open(self, source: SourceConfig, validation: bool) -> RowIndex[S]:
-        parts = find_parts(source, validation=validation, notices=self._notices)
+        parts = find_parts(
+            source, validation=validation, notices=self._notices, captions=self.config.reads_caption_files
+        )
         if not validation:
             self._trained_parts |= {str(part.identity) for part in parts}
         elif any(str(part.identity) in self._trained_parts for part in parts):

@@ -51,6 +51,10 @@ class MediaExpander(Protocol):
         """For each kind that the model takes, what a chat template writes in an item's place."""
 
     @property
+    def reserved(self) -> tuple[str, ...]:
+        """Further tokens by which the model finds its media, such as their delimiters."""
+
+    @property
     def adds_bos(self) -> bool:
         """Whether a chat gets the tokenizer's opening token where the template writes none, as in a processor."""
 
@@ -183,7 +187,7 @@ class Encoder:
     @property
     def placeholder_tokens(self) -> list[int]:
         """Those that stand for media, and that a model therefore may not write."""
-        placeholders = self.media.placeholders.values() if self.media else ()
+        placeholders = [*self.media.placeholders.values(), *self.media.reserved] if self.media else []
         ids = (token for text in placeholders for token in self._backend.encode(text).ids)
         return sorted(set(ids) & set(self._added_ids.values()))
 

@@ -120,6 +120,7 @@ def prepared_task(
 ) -> tuple[Task, list[str]]:
     """A task whose rows are read and checked, and the notices about them."""
     task = create_task(config)
+    task.only_answers = True
     task.answers_prompts = as_prompts
     task.given_metrics = metrics
     about_training = set(check_settings(task, current_ranks()))

@@ -69,8 +69,10 @@ class Task(ABC):
         """Functions or names in place of `grpo.rewards`."""
         self.given_metrics: Sequence[str | Callable[..., Any]] = ()
         """The same for `eval.metrics`."""
+        self.only_answers = False
+        """The task is made for `answer`, and nothing is trained."""
         self.answers_prompts = False
-        """The rows are read as prompts for `answer`, and nothing is trained."""
+        """Its rows are then read as prompts, and not for their loss."""
         self.export_is_temporary = False
         """The export is read here and then deleted, so it may link to frozen parts rather than copy them."""
 

@@ -78,7 +78,9 @@ class Distill(Objective):
             raise ConfigError(f"it is divided over the ranks as the student is, and {problem}.")
         if teacher.source.family is None and teacher.decoder.abilities.finish is None:  # type: ignore[attr-defined]
             raise ModelError("its logits are more than one product, so a whole step's would have to be held.")
-        if self.task.encoder_in_use.media and teacher.encoder_in_use.identity != self.task.encoder_in_use.identity:
+        media = self.task.encoder_in_use.media
+        their_media = teacher.encoder_in_use.media
+        if media and (their_media is None or their_media.identity != media.identity):
             raise ModelError("it makes other tokens of media than the student. Choose one with the same processor.")
 
     def identity(self) -> dict[str, Any]:
