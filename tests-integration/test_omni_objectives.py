@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from bridge.models.language.generation.requests import Prompt
 from bridge.models.nemotron_omni import tiny
 from bridge.toys import write_rows
-from bridge.training.export import export
+from bridge.training.evaluation import evaluate
+from bridge.training.export import export, generate
+from bridge.training.sampling import Request
 from bridge.training.task import create_task
 from harness.docs import run_bridge
 from harness.image_text import write_image_text
@@ -145,3 +147,18 @@ def test_two_ranks_equal_one(media, run, tmp_path, kind, objective):
     assert_same_run(run(media(kind, objective, changes), ranks=2), one)
     assert all(norm > 0 for norm in column(one, "grad_norm"))
     assert objective != "sft" or any("exact" in name for name in one[-1])
+
+
+@pytest.mark.parametrize("kind", ["composed", slow("llava"), slow("nemotron"), slow("qwen2_5_omni")])
+def test_a_run_is_scored_and_answers_chats_with_media(media, run, kind):
+    config = media(kind, changes={"checkpoint.every": 1})
+    steps = run(config)
+    scored = evaluate(config.output, config.data.train, ["loss"], step=1)
+    assert scored.scores["loss"] == pytest.approx(steps[1]["loss"], abs=1e-4)
+
+    image = tiny.tiny_files() / "media/4-0.png"
+    chat = [{"role": "user", "content": [{"type": "image", "path": str(image)}, {"type": "text", "text": "?"}]}]
+    in_bridge, in_transformers = generate(
+        config.output, [chat, Request("?", (image,), max_new_tokens=4)], max_new_tokens=4
+    )
+    assert in_bridge == in_transformers

@@ -107,7 +107,7 @@ def run_bridge(options: argparse.Namespace) -> Clock:
 
 
 def run_trl(options: argparse.Namespace) -> Clock:
-    """Adapts the same layers, and recomputes none. Its loss also covers the line break after a reply, so it starts higher."""
+    """Adapts the same layers, and recomputes none. Its loss also covers the line break after a reply."""
     import torch
     from datasets import Dataset
     from peft import LoraConfig

@@ -95,7 +95,7 @@ class MediaTask(LanguageTask):
     def _position_notices(self, dataset: Dataset) -> list[str]:
         notices = super()._position_notices(dataset)
         kinds = {kind for _, index in dataset.indexes for kind in KINDS if index.column(kind).any()}
-        needs_media = not (self.began_earlier or self.answers_prompts)
+        needs_media = not (self.began_earlier or self.only_answers)
         if needs_media and not kinds and not dataset.budget_error():
             seen = "".join(f" {notice}." for notice in dataset.notices() if "not used" in notice)
             raise DataError(

@@ -22,7 +22,7 @@ class ThinkerClass:
     @staticmethod
     def from_pretrained(name: str, *, config: Any, **options: Any) -> Any:
         thinker = config.thinker_config
-        kind = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(thinker)]
+        kind: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(thinker)]
         model, report = kind.from_pretrained(name, config=thinker, **options)
         report["unexpected_keys"] = [key for key in report["unexpected_keys"] if not re.match(_SPEAKING, key)]
         return model, report
