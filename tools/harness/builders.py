@@ -74,6 +74,25 @@ def run_script(path: Path) -> dict[str, list[float]]:
     return {name: parameter.flatten()[:8].tolist() for name, parameter in trainer.model.named_parameters()}
 
 
+def run_sharded_script(path: Path, kind: str, output: Path, shard: bool = True) -> dict[str, float]:
+    """On each rank. Returns the last validation, and the loss of the script's own model afterwards."""
+    import torch
+
+    def mean_loss(outputs: Any, labels: Any, num_items_in_batch: Any) -> Any:
+        logits = outputs.logits[:, :-1].mT
+        return torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum") / num_items_in_batch
+
+    changes = {"training.output_dir": str(output), "training.eval_strategy": "steps", "fsdp.enable_fsdp": shard}
+    config = TrainingConfig.from_yaml_and_arg_list(path, changes)
+    trainer = build_all(config, training_config=config, compute_loss_func=mean_loss if kind == "loss" else None)
+    trainer.eval_dataset = trainer.train_dataset.select(range(3))
+    if kind != "mapped":
+        trainer.compute_metrics = lambda found: {"spread": found.predictions[:, :8].std()}
+    trainer.train()
+    assert yaml.safe_load((output / "config.yaml").read_text())["parallel"]["shard"] == shard
+    return trainer.state.log_history[-1] | {"afterwards": trainer.evaluate()["eval_loss"]}
+
+
 def watch_script(path: Path) -> None:
     """On each rank. At the end of training, a callback on rank 0 alone must see the weights of the last checkpoint."""
     import torch

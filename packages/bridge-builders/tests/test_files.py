@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import re
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 import torch
 import transformers
 
-from bridge.builders import build_dataset_mixture, configs
+from bridge.builders import build_dataset_mixture, build_model, build_peft_model, configs
 from bridge.builders.registry import RegistryType, register, register_dataset
 from bridge.errors import ConfigError, UserError
 from bridge.training import recipes
@@ -19,7 +20,7 @@ from bridge.training.check import check
 from bridge.training.recipes import load_config
 from bridge.training.schedule import learning_rate
 from bridge.training.train import train
-from harness.builders import chat, read_lines
+from harness.builders import build_all, chat, read_lines
 from harness.docs import ROOT, run_bridge, run_page
 from harness.runs import column, load_plainly, read_metrics, stored_tensors
 
@@ -31,6 +32,7 @@ SECTIONS = {
     "peft": configs.PeftParams,
     "fsdp": configs.FSDPParams,
 }
+DPO_WITH_LORA = {"training": {"use_peft": True, "trainer_type": "TRL_DPO"}}
 OTHER_VALUES = {
     "datasets": [{"dataset_name": "other"}],
     "dataset_path": ".",
@@ -84,7 +86,7 @@ def test_no_field_is_silently_ignored(oumi_file, section):
 
 
 def test_the_manual_has_every_field_once():
-    table = (ROOT / "docs/oumi.md").read_text().partition("## Fields")[2].partition("\n## ")[0]
+    table = (ROOT / "docs/oumi-reference.md").read_text().partition("## Fields")[2].partition("\n## ")[0]
     rows = [line.split("|")[1:4] for line in table.splitlines() if line.startswith("| `")]
     assert {verdict.strip() for *_, verdict in rows} == {"honoured", "translated", "refused"}
     for section, kind in SECTIONS.items():
@@ -96,8 +98,10 @@ def test_the_manual_has_every_field_once():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"training.use_peft": True, "peft.q_lora": True}, "4-bit weights.*q_lora: false"),
-        ({"training.trainer_type": "TRL_KTO"}, "TRL_SFT, HF, OUMI, TRL_DPO"),
+        ({"training.use_peft": True, "peft": {"q_lora": True, "q_lora_bits": 8}}, "Set it to 4"),
+        ({"training.use_peft": True, "peft": {"q_lora": True, "lora_init_weights": "PISSA"}}, "q_lora: false"),
+        ({"training.use_peft": True, "peft.lora_modules_to_save": ["nothing"]}, "has no nothing"),
+        ({"deepspeed": {"enable_deepspeed": True, "zero_stage": "ZERO_4"}}, "Choose from: ZERO_0"),
         ({"training.optimizer": "sgd"}, "adamw_torch"),
         ({"training.optimizer": "adam", "training.weight_decay": 0.1}, "decoupled"),
         ({"training.lr_scheduler_type": "polynomial"}, "cosine_with_restarts"),
@@ -107,7 +111,7 @@ def test_the_manual_has_every_field_once():
         ({"training.enable_mlflow": True}, "enable_wandb"),
         ({"training.resume_from_checkpoint": "checkpoint-5"}, "model.model_name"),
         ({"deepspeed": {"enable_deepspeed": True, "gradient_clipping": 2}}, "max_grad_norm"),
-        ({"training": {"use_peft": True, "trainer_type": "TRL_DPO"}, "peft.lora_init_weights": "PISSA"}, "reference"),
+        (DPO_WITH_LORA | {"peft.lora_init_weights": "PISSA", "dpo.reference": "base"}, "DPO's reference"),
         ({"data.train.datasets.0.dataset_kwargs.dataset_text_field": 5}, "should be a name"),
         ({"data.train.datasets.0": {"dataset_path": None, "dataset_kwargs": {"data": 5}}}, "a list of rows"),
         ({"data.train": [{"path": "a", "weight": "x"}]}, "should be a number"),
@@ -173,7 +177,7 @@ def test_a_file_and_the_config_it_becomes_train_alike(oumi_file, tmp_path, capsy
     path = oumi_file(changes | {"training.include_performance_metrics": True, "training.logging_steps": 3})
     run_bridge("train", str(path))
     said = capsys.readouterr().out
-    assert "weights are not sharded" in said
+    assert "are divided over all data-parallel ranks" in said
     assert re.search("loss covers prompts.*text_completions_only_with_padding", said)
     steps, run = read_metrics(tmp_path / "run"), tmp_path / "run"
     assert all(step["label_tokens"] == step["tokens"] - 4 for step in steps)
@@ -274,6 +278,74 @@ def test_adapters_are_saved_as_asked(oumi_file, toy_model, tmp_path, options, ad
     assert any(".0." in name for name in stored_tensors(run / adapter)) != ("lora_exclude_modules" in options)
 
 
+@pytest.mark.parametrize(
+    ("changes", "is_sharded"),
+    [
+        ({"fsdp": {"enable_fsdp": True, "sharding_strategy": "HYBRID_SHARD"}}, True),
+        ({"fsdp": {"enable_fsdp": True, "sharding_strategy": "SHARD_GRAD_OP"}}, False),
+        ({"fsdp.enable_fsdp": True, "parallel.tensor": 2}, False),
+        ({"fsdp.enable_fsdp": True, "parallel.shard": False}, False),
+        ({"fsdp.sharding_strategy": "FULL_SHARD"}, False),
+        ({"deepspeed": {"enable_deepspeed": True, "zero_stage": "ZERO_3"}}, True),
+        ({"deepspeed": {"enable_deepspeed": True, "zero_stage": 2}}, False),
+        ({"parallel.shard": True}, True),
+    ],
+)
+def test_which_settings_shard_the_weights(oumi_file, changes, is_sharded):
+    assert load_config(oumi_file(), changes, ranks=2).parallel.shard == is_sharded
+
+
+def test_qlora_from_a_file_and_from_a_script_start_at_the_loss_of_bitsandbytes(oumi_file, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    changes = {"training.use_peft": True, "peft": {"q_lora": True, "bnb_4bit_quant_type": "nf4"}}
+    train(load_config(oumi_file(changes, folder="file")))
+    config = configs.TrainingConfig.from_yaml(oumi_file(changes))
+    model = build_peft_model(build_model(config.model, config.peft), False, config.peft)
+    trainer = build_all(config, model=model)
+    first_rows = trainer.train_dataset.select(range(4))
+    in_bitsandbytes = trainer.evaluate(first_rows)["eval_loss"]
+    unquantised = build_all(config).evaluate(first_rows)["eval_loss"]
+    assert abs(in_bitsandbytes - unquantised) > 1e-3
+    trainer.train()
+    for run in ("file/run", "run"):
+        assert read_metrics(tmp_path / run)[0]["loss"] == pytest.approx(in_bitsandbytes, abs=1e-4)
+    assert trainer.evaluate(first_rows)["eval_loss"] < in_bitsandbytes - 0.01
+    trainer.save_model(config)
+    assert stored_tensors(tmp_path / "run").keys() == stored_tensors(tmp_path / "file/run").keys()
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("llama", {"lora_modules_to_save": ["norm", "lm_head"]}),
+        ("qwen3_moe", {"lora_target_parameters": ["2.mlp.experts.down_proj"]}),
+    ],
+)
+def test_bridges_layers_train_what_peft_would(oumi_file, toy_model, tmp_path, capsys, model, options):
+    path = oumi_file({"training.use_peft": True, "peft": options | {"lora_target_modules": ["q_proj"]}}, model)
+    train(load_config(path))
+    assert "trained as it is" not in capsys.readouterr().out
+    in_peft = build_peft_model(load_plainly(toy_model(model)), False, configs.TrainingConfig.from_yaml(path).peft)
+    expected = {name: tensor.shape for name, tensor in peft.get_peft_model_state_dict(in_peft).items()}
+    assert {name: tensor.shape for name, tensor in stored_tensors(tmp_path / "run").items()} == expected
+
+
+def test_a_run_that_began_in_pefts_layers_goes_on_there(oumi_file, tmp_path, capsys):
+    path = oumi_file({"training.use_peft": True, "peft.lora_modules_to_save": ["norm"]})
+    begun = load_config(path, ["training.max_steps=1"])
+    begun.oumi.rules = 1
+    train(begun)
+    train(load_config(path))
+    assert re.search("(?s)trained as it is.*trained as it is.*Resuming from step 1", capsys.readouterr().out)
+
+
+def test_dpo_from_an_adapter_refers_to_it(oumi_file, tmp_path):
+    train(load_config(oumi_file({"training": {"use_peft": True, "learning_rate": 0.05}}, folder="sft")))
+    changes = {"model.adapter_model": str(tmp_path / "sft/run"), "training.trainer_type": "TRL_DPO"}
+    train(load_config(oumi_file(changes, data="pairs")))
+    assert read_metrics(tmp_path / "run")[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
 def test_dpo_cuts_the_start_of_long_prompts(oumi_file, tmp_path):
     changes = {"training": {"trainer_type": "TRL_DPO", "trainer_kwargs": {"max_prompt_length": 4, "beta": 0.5}}}
     config = load_config(oumi_file(changes, data="pairs"))
@@ -310,6 +382,17 @@ def test_a_metrics_function_runs_after_each_validation(oumi_file, rows, tmp_path
     assert (step["val_entropy"], step["val_rows"]) == (pytest.approx(step["val_loss"], abs=1e-5), 5)
 
 
+def test_scores_of_replies_and_bridge_eval_work_on_a_file(oumi_file, rows, tmp_path, capsys):
+    held_out = [{"dataset_name": str(rows / "chats.jsonl"), "split": "train[:2]"}]
+    path = oumi_file({"training.eval_strategy": "steps", "data.validation.datasets": held_out})
+    train(load_config(path, ["eval.metrics=exact", "eval.max_new_tokens=2"]))
+    last = read_metrics(tmp_path / "run")[-1]
+    assert "val_exact" in last
+    capsys.readouterr()
+    run_bridge("eval", str(tmp_path / "run"), str(rows / "chats.jsonl"), "--metric", "loss", "--json")
+    assert json.loads(capsys.readouterr().out)["loss"] < read_lines(tmp_path / "run/baseline.json")[0]["val_loss"]
+
+
 def test_wandb_without_a_login_logs_offline(oumi_file, monkeypatch):
     import wandb
 
@@ -330,6 +413,7 @@ def test_the_manual_runs(toy_model, tmp_path, monkeypatch, rows):
     )
     Path("train.yaml").write_text(text)
     run_page("docs/oumi.md", skip=("pip", "bridge verify", "bridge train train.yaml --nproc"))
+    assert "reward" in read_metrics("output/short")[0]
     for output in ("output/file", "output/script"):
         assert len(read_metrics(output)) == 5
         assert any("lora_A" in name for name in transformers.AutoModelForCausalLM.from_pretrained(output).state_dict())

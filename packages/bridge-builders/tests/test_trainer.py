@@ -278,9 +278,8 @@ def test_performance_callbacks_run(oumi, tmp_path, monkeypatch):
 
 
 def test_trainer_errors(oumi, tokenizer):
-    for kind in set(TrainerType) - {"trl_sft", "trl_dpo", "hf", "oumi"}:
-        with pytest.raises(NotImplementedError, match="TRL_SFT, HF, OUMI, TRL_DPO"):
-            build_trainer(kind, None)
+    with pytest.raises(NotImplementedError, match="It has: TRL_SFT, TRL_DPO"):
+        build_trainer("TRL_PPO", None)
     with pytest.raises(ValueError, match="needs args"):
         build_trainer(TrainerType.HF, None)(model=None)
     with pytest.raises(ValueError, match="processor"):
@@ -289,6 +288,8 @@ def test_trainer_errors(oumi, tokenizer):
         "optimizers": {"optimizers": (object(), None)},
         "reads args.fp16": {"callbacks": [SimpleNamespace(on_train_begin=lambda args, *_, **__: args.fp16)]},
         "needs validations to compare": {"callbacks": [transformers.EarlyStoppingCallback()]},
+        "takes no rewards": {"reward_funcs": len},
+        "takes no teacher": {"teacher_model": "any"},
         "has no rows": {"train_dataset": []},
         "train_dataset, row 2: holds the token 999": {
             "train_dataset": [{"input_ids": [1, 2]}, {"input_ids": [1, 999]}]

@@ -138,3 +138,21 @@ def test_the_collators_processor_options_apply(file, capsys):
     pixels = build_dataset_mixture(config, build_tokenizer(config.model), DatasetSplit.TRAIN)[0]["pixel_values"]
     assert pixels.mean((0, 2, 3)).tolist() == pytest.approx([1, 0, 0])
     assert "loss covers prompts" in capsys.readouterr().out
+
+
+def test_dpo_with_images_from_a_file(folder, tmp_path):
+    pairs = [
+        {"prompt": "Which?", "chosen": colour, "rejected": other, "images": [str(folder / f"{colour}.png")]}
+        for colour, other in [("red", "blue"), ("blue", "red")]
+    ]
+    changes = {"data.train.datasets.0.dataset_name": "vision_dpo_jsonl", "training.trainer_type": "TRL_DPO"}
+    train(load_config(write_config(tmp_path, folder / "model", write_rows(tmp_path / "pairs.jsonl", pairs), changes)))
+    first, *_, last = read_metrics(tmp_path / "run")
+    assert first["loss"] == pytest.approx(0.6931, abs=1e-4)
+    # The two rows differ only in their images, so without those no step could gain anything.
+    assert last["loss"] < first["loss"] - 1e-4
+
+
+def test_a_vision_model_trains_on_text_alone(folder, rows, tmp_path, capsys):
+    train(load_config(write_config(tmp_path, folder / "model", rows / "chats.jsonl", {"training.max_steps": 1})))
+    assert "no row has an image" in capsys.readouterr().out

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bridge.builders.optimizers import build_optimizer
     from bridge.builders.processing import build_processor, build_tokenizer
     from bridge.builders.registry import build_metrics_function
+    from bridge.builders.rewards import build_reward_functions
     from bridge.builders.templates import build_chat_template
     from bridge.builders.trainer import build_trainer
 
@@ -28,6 +29,7 @@ __all__ = [
     "build_optimizer",
     "build_peft_model",
     "build_processor",
+    "build_reward_functions",
     "build_tokenizer",
     "build_trainer",
     "build_training_callbacks",
@@ -46,6 +48,7 @@ _MODULES = {
     "build_optimizer": "optimizers",
     "build_peft_model": "adapters",
     "build_processor": "processing",
+    "build_reward_functions": "rewards",
     "build_tokenizer": "processing",
     "build_trainer": "trainer",
     "build_training_callbacks": "callbacks",

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bridge.builders.configs import TrainTarget
-from bridge.builders.data.encoding import MASK_COLUMNS, integers
 from bridge.builders.data.settings import MARKER_OPTIONS, trains_last_turn
 from bridge.builders.errors import DatasetError, NoPaddingError, warn
 from bridge.builders.markers import ReplyFinder, choose_markers
 from bridge.builders.processing import IGNORE_INDEX
 from bridge.data.rows import BadRowError
+from bridge.data.token_rows import MASK_COLUMNS, integers
 
 type Columns = dict[str, NDArray[np.int64]]
 type Marker = str | Sequence[int] | None

@@ -27,6 +27,7 @@ from bridge.builders.engine.scripted import Script, ScriptedCollatedTask, as_seq
 from bridge.builders.errors import OumiConfigError
 from bridge.builders.models import save_custom_model
 from bridge.builders.registry import build_metrics_function
+from bridge.builders.rewards import find_reward, in_trl_convention
 from bridge.settings import user_path
 from bridge.training.best import VALIDATION_PREFIX
 from bridge.training.callbacks import Callback
@@ -63,6 +64,16 @@ def _refuse_unknown_arguments(others: Mapping[str, Any]) -> None:
             refuse(name, "Bridge's trainer takes no such argument", alternative)
 
 
+def _as_rewards(given: Any) -> list[Callable[..., Any]]:
+    """One or a list, of functions or of registered names."""
+    rewards = []
+    for reward in given if isinstance(given, list | tuple) else filter(None, [given]):
+        if isinstance(reward, torch.nn.Module) or not (callable(reward) or isinstance(reward, str)):
+            refuse("reward_funcs", f"a {type(reward).__name__} is no reward function", "Call a model inside a function")
+        rewards.append(in_trl_convention(find_reward(reward) if isinstance(reward, str) else reward))
+    return rewards
+
+
 class Trainer:
     """Takes what transformers' and TRL's trainers take. `args` are `TrainingParams`."""
 
@@ -82,6 +93,8 @@ class Trainer:
         compute_loss_func: Callable[..., Any] | None = None,
         compute_metrics: Callable[..., Any] | None = None,
         preprocess_logits_for_metrics: Callable[..., Any] | None = None,
+        reward_funcs: Any = None,
+        teacher_model: Any = None,
         peft_config: Any = None,
         training_config: TrainingConfig | None = None,
         **others: Any,
@@ -109,11 +122,14 @@ class Trainer:
             self.add_callback(callback)
         self.compute_loss_func = compute_loss_func
         self.compute_metrics = compute_metrics or build_metrics_function(args)
+        self.reward_funcs = _as_rewards(reward_funcs)
+        self.teacher_model = teacher_model
         self.state = TrainerState()
         self._trainer_type = trainer_type
         self._reduce_logits = preprocess_logits_for_metrics
         self._whole_config = training_config
         self._final_step: int | None = None
+        self._began_with_an_adapter: bool | None = None
 
     def add_callback(self, callback: Any) -> None:
         self.callbacks.append(callback() if isinstance(callback, type) else callback)
@@ -138,6 +154,7 @@ class Trainer:
             reduce_logits=self._reduce_logits,
             whole_config=self._whole_config,
             patience=self._patience(),
+            rewards=self.reward_funcs,
         )
 
     def _script(self) -> Script:
@@ -146,9 +163,18 @@ class Trainer:
         args = self.args
         rows_per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * current_ranks()
         is_count_known = args.max_steps > 0 and not args.trainer_kwargs.get("packing")
+        is_count_known &= self._trainer_type != TrainerType.VERL_GRPO  # which has batch sizes of its own
         most_rows = args.max_steps * rows_per_step if is_count_known else None
         script = self._script_of(as_sequence(self.train_dataset, "train_dataset", most_rows))
         script.is_stream = script.train is not self.train_dataset
+        if isinstance(self.teacher_model, str | os.PathLike):
+            script.teacher_name = os.fspath(self.teacher_model)
+        elif self.teacher_model is not None:
+            script.teacher = held.unwrapped(self.teacher_model)
+            script.teacher_name = getattr(script.teacher, "name_or_path", None) or type(script.teacher).__name__
+        if self._began_with_an_adapter is None:  # a second call finds the adapter that the first one trained
+            self._began_with_an_adapter = held.has_trained_adapter(script.model)
+        script.has_starting_adapter = self._began_with_an_adapter
         script.has_eval_dataset = self.eval_dataset is not None
         if script.has_eval_dataset and args.eval_strategy != "no":
             script.validation = as_sequence(self.eval_dataset, "eval_dataset", None)
@@ -186,7 +212,7 @@ class Trainer:
         return TrainOutput(outcome.step, loss, {"train_loss": loss, "epoch": self.state.epoch})
 
     def _run_over(self, dataset: Any, name: str, prefix: str, keep_logits: bool) -> PredictionOutput:
-        if self._trainer_type not in arguments.CROSS_ENTROPY_TRAINERS:
+        if self._trainer_type.objective != "sft":
             reason = f"{self._trainer_type.name} scores rows only inside a run"
             refuse(name, reason, "Give the trainer an eval_dataset and an eval_strategy, and call evaluate() without")
         script = self._script_of(as_sequence(dataset, name, None))
@@ -225,7 +251,7 @@ class Trainer:
             for name, rows in dataset.items():
                 metrics |= self.evaluate(rows, metric_key_prefix=f"{metric_key_prefix}_{name}")
             return metrics
-        if self._trainer_type not in arguments.CROSS_ENTROPY_TRAINERS and dataset is self.eval_dataset:
+        if self._trainer_type.objective != "sft" and dataset is self.eval_dataset:
             metrics = self._final_validation(metric_key_prefix)
         else:
             metrics = self._run_over(dataset, "eval_dataset", metric_key_prefix, keep_logits=False).metrics or {}

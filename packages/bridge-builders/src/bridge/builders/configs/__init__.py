@@ -1,4 +1,4 @@
-"""Oumi's config classes. They load every field; what training does with each is in `docs/oumi.md`."""
+"""Oumi's config classes. They load every field, and `docs/oumi-reference.md` says what training does with each."""
 
 from bridge.builders.configs.data import (
     DataParams,

@@ -22,6 +22,21 @@ class TrainerType(Choice):
     OUMI = auto()
     VERL_GRPO = auto()
 
+    @property
+    def objective(self) -> str:
+        """What the trainer learns by, as Bridge's key `objective` names it."""
+        return _OBJECTIVES.get(self, "sft")
+
+
+_OBJECTIVES = {
+    TrainerType.TRL_DPO: "dpo",
+    TrainerType.TRL_KTO: "kto",
+    TrainerType.TRL_GRPO: "grpo",
+    TrainerType.VERL_GRPO: "grpo",
+    TrainerType.TRL_GKD: "distill",
+    TrainerType.TRL_GOLD: "distill",
+}
+
 
 class SchedulerType(Choice):
     LINEAR = auto()

@@ -41,7 +41,7 @@ class _Streamed(torch_data.IterableDataset[Any]):
 
 
 def _as_given(split: DatasetSplitParams, sources: list[Opened], seed: int) -> Any:
-    """Not tokenised: a user's class has done that or not, as it chose, and the DPO trainer does it itself."""
+    """Not tokenised: a user's class has done that or not, as it chose, and the other trainers do it themselves."""
     sets = [plain_table(list(s.values())) if s.registered is None else s.registered for s in sources]
     chosen, rows = draw(split, list(map(len, sets)), seed)
     order = (np.cumsum([0, *map(len, sets)])[chosen] + rows).tolist()
@@ -54,6 +54,8 @@ def _as_given(split: DatasetSplitParams, sources: list[Opened], seed: int) -> An
 
 def _is_tokenised_here(source: Opened) -> bool:
     if source.registered is not None or source.kind == "pair":
+        return False
+    if "return_conversations_format" in source.params.dataset_kwargs:
         return False
     return source.known is not None or source.kind in ("chat", "document")
 
@@ -92,10 +94,12 @@ def build_split(
     seed = next(value for value in (seed, split.seed, config.training.data_seed) if value is not None)
     settings = settings or validated(DataConfig, data_settings(config))
     try:
-        sources = open_split(split, tokenizer, settings.max_bad_rows)
+        objective = config.training.trainer_type.objective
+        sources = open_split(split, tokenizer, settings.max_bad_rows, for_grpo=objective == "grpo")
         if split.pack and (tokenizer is None or uses_images(config, split) or sources[0].kind == "pair"):
             raise DatasetError(f"data.{name}.pack needs a tokenizer, and rows of chats or documents without images.")
-        if tokenizer is not None and (split.pack or any(map(_is_tokenised_here, sources))):
+        is_for_sft = objective in ("sft", "dpo")  # pairs are told by their shape
+        if tokenizer is not None and is_for_sft and (split.pack or any(map(_is_tokenised_here, sources))):
             rows = _tokenised(config, split, sources, tokenizer, seed, settings)
         else:
             rows = _as_given(split, sources, seed)

@@ -3,67 +3,33 @@
 import copy
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bridge.builders.data.opening import Derived
+from bridge.builders.data.plain_text import PlainText
 from bridge.builders.processing import IGNORE_INDEX
+from bridge.data.attachments import KINDS
 from bridge.data.cells import with_plain_names
 from bridge.data.encoder import Encoder, Sequence
 from bridge.data.records import Chat, Preference, Record
 from bridge.data.rows import BadRowError, ReadOptions, Row
+from bridge.data.token_rows import TOKEN_COLUMNS, Tokens, sequences_of
+from bridge.data.uses import details_of
 
 type Collator = Callable[[list[Any]], Mapping[str, Any]]
 
-MASK_COLUMNS = ("assistant_masks", "completion_mask")
-TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids", *MASK_COLUMNS)
 _PAIR_COLUMNS = ("prompt", "chosen", "rejected")
-_PLAIN_PAIR = "the pair is plain text, so it gets EOS and no chat template"
+_PLAIN_PAIR = "the row is plain text, so it gets EOS and no chat template"
+_PLAIN_PROMPT = "the prompt is a plain string, so it gets no chat template, as in TRL"
 _PROMPT_CUT = "the start of the prompt was cut to fit max_prompt_length"
-
-
-@dataclass
-class Tokens(Chat):
-    sequence: Sequence = field(kw_only=True)
 
 
 @dataclass
 class PlainPair(Preference):
     texts: tuple[str, ...]
-
-
-def integers(values: Any, name: str) -> NDArray[np.int64]:
-    try:
-        array = np.asarray(values)
-    except (ValueError, TypeError):
-        array = np.zeros(())
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iub"):
-        raise BadRowError(f"has {name} that are not a flat list of whole numbers")
-    return array.astype(np.int64)
-
-
-def sequences_of(row: Mapping[str, Any], ignore_index: int = IGNORE_INDEX) -> list[Sequence]:
-    """A row's samples, without padding. A packed row has one for each time that its positions start again."""
-    columns = {name: integers(row[name], name) for name in TOKEN_COLUMNS if row.get(name) is not None}
-    tokens = columns["input_ids"]
-    if uneven := [name for name, values in columns.items() if len(values) != len(tokens)]:
-        raise BadRowError(f"has {len(tokens)} input_ids but {len(columns[uneven[0]])} {uneven[0]}")
-    labels = columns.get("labels", tokens)
-    trained = (labels >= 0) & ((labels != ignore_index) | ("labels" not in columns))
-    for mask in columns.keys() & MASK_COLUMNS:
-        trained &= columns[mask] != 0
-    real = columns.get("attention_mask", np.ones_like(tokens)) != 0
-    if (labels != tokens)[trained & real].any():
-        raise BadRowError("has labels other than its input_ids. Give them unshifted, with -100 where not trained")
-    tokens, trained = tokens[real], trained[real]
-    restarts = np.flatnonzero(columns.get("position_ids", np.ones(len(real)))[real][1:] == 0) + 1
-    whole = Sequence(tokens.astype(np.int32), trained)
-    samples = [whole.window(start, stop) for start, stop in pairwise([0, *restarts, len(tokens)])]
-    return [sample for sample in samples if sample.trained.any()] or samples[:1]  # padding is a sample with no label
 
 
 def as_token_row(sequence: Sequence, is_masked: bool, ignore_index: int = IGNORE_INDEX) -> dict[str, Any]:
@@ -91,6 +57,8 @@ class Finished(Derived):
     collator: Collator | None = None
     collates_text: bool = False
     ignore_index: int = IGNORE_INDEX
+    reads_pairs: bool = True
+    """KTO and GRPO read a pair's row themselves."""
 
     @property
     def identity(self) -> Any:
@@ -101,8 +69,11 @@ class Finished(Derived):
             tokens = collated(row, self.collator) if self.collator else row
             return [Tokens([], sequence=sequence) for sequence in sequences_of(tokens, self.ignore_index)]
         cells = with_plain_names(row)
-        texts = tuple(cell for name in _PAIR_COLUMNS if isinstance(cell := cells.get(name), str))
-        if len(texts) < len(_PAIR_COLUMNS) or cells.get("system") or any(text.startswith("[{") for text in texts):
+        texts = tuple(cells[name] for name in _PAIR_COLUMNS if isinstance(cells.get(name), str))
+        if not self.reads_pairs or len(texts) < len(_PAIR_COLUMNS):
+            return [row]
+        has_media = any(name.startswith(KINDS) for name in cells)
+        if has_media or cells.get("system") or any(text.startswith("[{") for text in texts):
             return [row]
         if texts[1] == texts[2]:
             raise BadRowError("chosen and rejected are the same")
@@ -132,13 +103,19 @@ class OumiEncoder(Encoder):
         return other
 
     def __call__(self, record: Record) -> list[Sequence]:
+        if self.use.keeps_details and details_of(record) is None:
+            raise BadRowError("is already tokenised or a pair of plain strings, and this run needs its messages")
         if isinstance(record, Tokens):
             return [self._checked(record.sequence)]
         if isinstance(record, PlainPair) and self.pairs:
             sequences = [self._answered(record.texts[0], answer) for answer in record.texts[1:]]
+        elif isinstance(record, PlainText):
+            sequences = [self._answered(record.prompt, reply) for reply in record.replies] or [
+                self._open(record.prompt)
+            ]
         else:
             sequences = super().__call__(record)
-        if self.pairs:
+        if self.use.kind != "replies":
             return self._with_shorter_prompt(sequences)
         if self.collator is None:
             return sequences
@@ -150,7 +127,8 @@ class OumiEncoder(Encoder):
     def _checked(self, sequence: Sequence) -> Sequence:
         if self.pairs:
             raise BadRowError("is already tokenised, and DPO needs the columns prompt, chosen and rejected")
-        if outside := sequence.tokens[(sequence.tokens < 0) | (sequence.tokens >= self.vocab_size)].tolist():
+        outside = sequence.tokens[sequence.tokens >= self.vocab_size].tolist()
+        if outside:
             raise BadRowError(f"holds the token {outside[0]}, beyond the model's {self.vocab_size} embeddings")
         if self.config.loss_on != "all" and len(sequence) > 1 and sequence.trained[1:].all():
             raise BadRowError("is already tokenised and marks no reply. Give it labels or assistant_masks")
@@ -158,14 +136,25 @@ class OumiEncoder(Encoder):
 
     def _answered(self, prompt: str, answer: str) -> Sequence:
         """As TRL tokenises a pair. A token that spans the join belongs to the answer."""
-        whole, opening = self._document(prompt + answer), self._document(prompt).tokens
+        whole = self._document(prompt + answer)
+        opening = self._document(prompt).tokens
         opening = opening[: min(len(opening) - len(self._document_frame[1]), len(whole))]
         differing = np.flatnonzero(opening != whole.tokens[: len(opening)])
         whole.trained[: differing[0] if len(differing) else len(opening)] = False
         return replace(whole, remarks=(*whole.remarks, _PLAIN_PAIR))
 
-    def _with_shorter_prompt(self, pair: list[Sequence]) -> list[Sequence]:
-        prompt_length = min(int(sequence.trained.argmax()) for sequence in pair)
-        if (excess := prompt_length - (self.max_prompt_length or prompt_length)) <= 0:
-            return pair
-        return [replace(s.window(excess, len(s)), remarks=(*s.remarks, _PROMPT_CUT)) for s in pair]
+    def _open(self, prompt: str) -> Sequence:
+        """A document that the model is to continue."""
+        document = self._document(prompt)
+        opened = document.window(0, len(document) - len(self._document_frame[1]))
+        return replace(opened, trained=np.zeros(len(opened), bool), remarks=(*document.remarks, _PLAIN_PROMPT))
+
+    def _with_shorter_prompt(self, sequences: list[Sequence]) -> list[Sequence]:
+        is_prompt = self.use.kind == "prompts"
+        prompt_length = min(len(sequence) if is_prompt else int(sequence.trained.argmax()) for sequence in sequences)
+        excess = prompt_length - (self.max_prompt_length or prompt_length)
+        if excess <= 0:
+            return sequences
+        if any(span.start < excess for span in sequences[0].media):
+            raise BadRowError(f"has a prompt of {prompt_length:,} tokens, and max_prompt_length would cut its media")
+        return [replace(s.window(excess, len(s)), remarks=(*s.remarks, _PROMPT_CUT)) for s in sequences]

@@ -13,7 +13,8 @@ from bridge.builders.collators import reply_collator
 from bridge.builders.configs import DatasetParams, DatasetSplitParams, MixtureStrategy
 from bridge.builders.configs.data import COMPLETIONS_COLLATOR
 from bridge.builders.data.encoding import Finished, OumiEncoder
-from bridge.builders.data.opening import Opened, count_option, open_dataset
+from bridge.builders.data.opening import Opened, open_dataset
+from bridge.builders.data.settings import block_lengths
 from bridge.builders.errors import DatasetError
 from bridge.data.dataset import Dataset, Rows
 from bridge.data.index import Index, Sample
@@ -104,6 +105,10 @@ class MixedStream:
         chosen = _ranges(self._starts[places], self._counts[places])
         return Rows(self._samples.indexes, self._samples.sources[chosen], self._samples.rows[chosen])
 
+    def in_batches(self, size: int) -> Iterator[Rows[Sample]]:
+        """One epoch. The last batch may be smaller."""
+        return (self.take(start, min(size, len(self) - start)) for start in range(0, len(self), size))
+
 
 def _blocks(lengths: Integers, capacity: int) -> Iterator[Integers]:
     for start in range(0, len(lengths), _SAMPLES_PACKED_TOGETHER):
@@ -111,8 +116,8 @@ def _blocks(lengths: Integers, capacity: int) -> Iterator[Integers]:
         yield from (start + np.array(pack) for pack in sorted(packs) if pack)
 
 
-def open_split(split: DatasetSplitParams, tokenizer: object, spare: int) -> list[Opened]:
-    return [open_dataset(params, tokenizer, split.stream, spare) for params in split.datasets]
+def open_split(split: DatasetSplitParams, tokenizer: object, spare: int, for_grpo: bool = False) -> list[Opened]:
+    return [open_dataset(params, tokenizer, split.stream, spare, for_grpo) for params in split.datasets]
 
 
 def find_replies(sources: list[Opened], train: DatasetSplitParams, tokenizer: object) -> list[Opened]:
@@ -146,7 +151,7 @@ class MixedDataset(Dataset):
             raise DatasetError(
                 f"{documents[0]} is a pretraining set and {others[0]} is not. One split cannot mix the two kinds."
             )
-        lengths = [length for params in split.datasets if (length := count_option(params, "seq_length", 2))]
+        lengths = block_lengths(split.datasets)
         block_length = min([self.config.max_length, *lengths]) if split.pack or (documents and lengths) else None
         encoder = self.encoder
         if block_length:
@@ -165,6 +170,7 @@ class MixedDataset(Dataset):
 
     def _index(self, source: Opened, encoder: OumiEncoder) -> Index:
         parts = [part if isinstance(part, Finished) else Finished(part, encoder.collator) for part in source.parts]
+        parts = [replace(part, reads_pairs=not encoder.use.learns_from_details) for part in parts]
         budget = self.config.max_bad_rows - self.bad_rows if self._enforce_budget else None
         try:
             index = Index(list(parts), encoder, budget)
@@ -182,7 +188,7 @@ class MixedDataset(Dataset):
         """One, if there are chats and every token but the first of each has a label."""
         text = sum(int(index.column("length").sum() - index.column("image").sum()) for _, index in self.indexes)
         labels = sum(int(index.column("labels").sum()) + len(index) for _, index in self.indexes)
-        if not self.has_chats or labels < text:
+        if not self.has_chats or labels < text or self.config.loss_on != "all":
             return []
         remedy = _HOW_TO_MASK[self.encoder.media is not None]
         return [f"as in Oumi, the loss covers prompts as well as replies. To train on replies alone, set {remedy}"]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bridge.builders.configs import DatasetParams
-from bridge.builders.data.shapes import COMMON_OPTIONS, KNOWN, TEXT_FORMATS, TEXT_OPTIONS, Known, shaped
+from bridge.builders.data.shapes import COMMON_OPTIONS, KNOWN, KNOWN_FOR_GRPO, TEXT_FORMATS, TEXT_OPTIONS, Known, shaped
 from bridge.builders.errors import DatasetError
 from bridge.builders.registry import REGISTRY
 from bridge.data.config import ColumnsConfig, SourceConfig
@@ -122,6 +122,8 @@ def _kind_of(value: Any) -> Kind:
         return "tokens"
     if isinstance(value, dict) and {"chosen", "rejected"} <= value.keys():
         return "pair"
+    if isinstance(value, dict) and {"prompt", "completion", "label"} <= value.keys():  # for KTO
+        return "other"
     try:
         record, _ = recognise(value, ColumnsConfig(), Path())
     except (BadRowError, ValueError, RuntimeError):  # the last two from asking an array whether it is true
@@ -206,13 +208,19 @@ def _rows_needed(params: DatasetParams, streams: bool, spare: int) -> int | None
     return min(filter(None, limits), default=None)
 
 
-def open_dataset(params: DatasetParams, tokenizer: Any, streams: bool = False, spare: int = 0) -> Opened:
+def open_dataset(
+    params: DatasetParams, tokenizer: Any, streams: bool = False, spare: int = 0, for_grpo: bool = False
+) -> Opened:
     """`spare` is how many rows may turn out to be bad."""
     params.finalize_and_validate()
-    if kind := REGISTRY.get_dataset(params.dataset_name, params.subset):
+    kind = REGISTRY.get_dataset(params.dataset_name, params.subset)
+    if kind:
         return _registered(params, kind, tokenizer)
-    name, options, known = params.dataset_name, params.dataset_kwargs, KNOWN.get(params.dataset_name.lower())
-    opened, needed = Opened(params, [], known=known), _rows_needed(params, streams, spare)
+    name = params.dataset_name
+    options = params.dataset_kwargs
+    known = (KNOWN | KNOWN_FOR_GRPO if for_grpo else KNOWN).get(name.lower())
+    opened = Opened(params, [], known=known)
+    needed = _rows_needed(params, streams, spare)
     location = params.dataset_path or (name if known is None and _is_local(name) else None)
     own = COMMON_OPTIONS | (known.options if known else set())
     others = {key: value for key, value in options.items() if key not in own}
@@ -241,7 +249,7 @@ def open_dataset(params: DatasetParams, tokenizer: Any, streams: bool = False, s
 
     start, stop = _slice_of(params, parts) if location or options.get("data") is not None else (0, None)
     stop = min((edge for edge in (stop, needed and start + needed) if edge is not None), default=None)
-    described = name.lower(), repr(sorted((key, value) for key, value in options.items() if key != "data"))
+    described = name.lower(), repr(sorted((key, value) for key, value in options.items() if key != "data")), for_grpo
     stretches = _stretches(parts, start, stop)
     return replace(opened, parts=[View(part, known, options, described, *edges) for part, *edges in stretches])  # type: ignore[arg-type]
 

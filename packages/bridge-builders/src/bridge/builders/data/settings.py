@@ -2,13 +2,27 @@
 
 from typing import Any
 
-from bridge.builders.configs import DatasetSplitParams, TrainerType, TrainingConfig, TrainingParams, TrainTarget
+from bridge.builders.configs import (
+    DatasetParams,
+    DatasetSplitParams,
+    TrainerType,
+    TrainingConfig,
+    TrainingParams,
+    TrainTarget,
+)
 from bridge.builders.configs.data import COMPLETIONS_COLLATOR
 from bridge.builders.data.opening import count_option
 from bridge.builders.errors import OumiConfigError
 
 TRL_MAX_LENGTH = 1024
-TRL_TRAINERS = (TrainerType.TRL_SFT, TrainerType.TRL_DPO)
+TRL_TRAINERS = (
+    TrainerType.TRL_SFT,
+    TrainerType.TRL_DPO,
+    TrainerType.TRL_KTO,
+    TrainerType.TRL_GKD,
+    TrainerType.TRL_GOLD,
+)
+"""Those that cut rows at `TRL_MAX_LENGTH`."""
 NO_LIMIT = 1 << 24
 MARKER_OPTIONS = ("response_template", "end_of_turn_template", "instruction_template")
 
@@ -19,7 +33,10 @@ def length_given(training: TrainingParams) -> int | None:
 
 def masking_asked(training: TrainingParams) -> str | None:
     """The value of `data.loss_on` that a trainer's own arguments call for."""
-    if training.trainer_type == TrainerType.TRL_DPO or training.trainer_kwargs.get("assistant_only_loss"):
+    objective = training.trainer_type.objective
+    if objective in ("kto", "distill"):
+        return "last"
+    if objective != "sft" or training.trainer_kwargs.get("assistant_only_loss"):
         return "assistant"
     return "last" if training.trainer_kwargs.get("completion_only_loss") else None
 
@@ -40,17 +57,24 @@ def collator_options(split: DatasetSplitParams) -> dict[str, Any]:
 
 
 def _loss_on(config: TrainingConfig) -> str:
-    split, options = config.data.train, collator_options(config.data.train)
+    split = config.data.train
+    options = collator_options(split)
     if split.collator_name == COMPLETIONS_COLLATOR or options.get("train_on_completions_only"):
         return "last" if trains_last_turn(options) else "assistant"
     return masking_asked(config.training) or "all"
 
 
+def block_lengths(datasets: list[DatasetParams]) -> list[int]:
+    lengths = (count_option(params, "seq_length", 2) for params in datasets)
+    return [length for length in lengths if length]
+
+
 def data_settings(config: TrainingConfig) -> dict[str, Any]:
-    data, training = config.data, config.training
+    data = config.data
+    training = config.training
     datasets = [*data.train.datasets, *data.validation.datasets, *data.test.datasets]
     given = [length_given(training) or config.model.model_max_length, data.train.collator_kwargs.get("max_length")]
-    blocks = [length for params in datasets if (length := count_option(params, "seq_length", 2))]
+    blocks = block_lengths(datasets)
     is_limited = data.train.pack or training.trainer_kwargs.get("packing") or training.trainer_type in TRL_TRAINERS
     default = max(blocks, default=TRL_MAX_LENGTH if is_limited else NO_LIMIT)
     return {

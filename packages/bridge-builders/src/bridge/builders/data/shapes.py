@@ -25,6 +25,13 @@ TEXT_FORMATS = ("oumi", "alpaca")
 _ALPACA_PREAMBLE = (
     "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
 )
+# These ask for the forms in which the built-in rewards look for an answer.
+_BOX_THE_COUNT = "Give the count in digits, once, inside a box. A count of 42 is written \\boxed{42}."
+_MARK_THE_NUMBER = 'Work it out in steps, and end with a line of "#### " and the number.'
+_COUNTDOWN = (
+    "Reach {target} from the numbers {numbers}, using each once, with + - * / and brackets. Reason first. "
+    "Then end with a line that holds only your expression in tags, as in <answer>(1 + 2) / 3</answer>."
+)
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,58 @@ def _prompt_and_response(cells: Cells, options: Options) -> Cells:
 def _visual_question(cells: Cells, options: Options) -> Cells:
     return _renamed(cells, "multiple_choice_answer", "answer") if "multiple_choice_answer" in cells else cells
 
+
+def _cell(cells: Cells, column: str) -> Any:
+    return _renamed(cells, column, "cell")["cell"]
+
+
+def _stripped_prompt(cells: Cells, options: Options) -> Cells:
+    return cells | {"prompt": as_text(_cell(cells, "prompt"), "the column 'prompt'").strip()}
+
+
+def _letter_count(cells: Cells, options: Options) -> Cells:
+    try:
+        question = _cell(cells, "messages")[0]
+        count = _cell(cells, "metadata")["letter_count_integer"]
+    except (LookupError, TypeError):
+        raise BadRowError("needs a list of messages, and metadata with a letter_count_integer") from None
+    return {"prompt": [{"role": "system", "content": _BOX_THE_COUNT}, question], "letter_count": count}
+
+
+def _for_verl(source: str, question: str, truth: Any) -> Cells:
+    prompt = [{"role": "user", "content": question}]
+    return {"prompt": prompt, "data_source": source, "reward_model": {"ground_truth": truth}}
+
+
+def _gsm8k(cells: Cells, options: Options) -> Cells:
+    question, answer = (as_text(_cell(cells, name), f"the column {name!r}") for name in ("question", "answer"))
+    _, mark, number = answer.rpartition("#### ")
+    if not mark:
+        raise BadRowError("has no #### before the number in its answer")
+    row = _for_verl("gsm8k", f"{question} {_MARK_THE_NUMBER}", number.strip().replace(",", ""))
+    return row | {"extra_info": {"question": question, "answer": answer}}
+
+
+def _countdown(cells: Cells, options: Options) -> Cells:
+    try:
+        truth = {"numbers": [int(number) for number in _cell(cells, "nums")], "target": int(_cell(cells, "target"))}
+    except (TypeError, ValueError):
+        raise BadRowError("needs whole numbers: a list of them as nums, and one as target") from None
+    return _for_verl("countdown", _COUNTDOWN.format(**truth), truth)
+
+
+def _for_grpo(shape: Callable[[Cells, Options], Cells]) -> Known:
+    return Known(shape, is_on_hub=True)
+
+
+KNOWN_FOR_GRPO = {
+    "trl-lib/tldr": _for_grpo(_stripped_prompt),
+    "oumi-ai/oumi-letter-count": _for_grpo(_letter_count),
+    "oumi-ai/oumi-letter-count-clean": _for_grpo(_letter_count),
+    "openai/gsm8k": _for_grpo(_gsm8k),
+    "d1shs0ap/countdown": _for_grpo(_countdown),
+}
+"""Under any other trainer, these are read as any data set on the Hub."""
 
 KNOWN = {
     **dict.fromkeys(("text_sft", "text_sft_jsonl"), Known(_text_sft, frozenset({"format"}))),

@@ -4,6 +4,15 @@ import os
 
 from bridge.builders.configs import SchedulerType, TrainerType, TrainingParams
 from bridge.builders.engine.notes import Translation, refuse
+from bridge.builders.engine.objectives import (
+    NO_CLIPPING,
+    OWN_GENERATION,
+    RENAMED_ARGUMENTS,
+    translate_loss_type,
+    translate_objective,
+    translate_reward_scaling,
+)
+from bridge.builders.engine.verl import translate_verl
 from bridge.builders.errors import UnsupportedError
 from bridge.builders.optimizers import ADAMW_NAMES, BITSANDBYTES_NAMES, optimizer_name
 from bridge.errors import did_you_mean
@@ -11,8 +20,6 @@ from bridge.settings import user_path
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.runtime import hardware
 
-CROSS_ENTROPY_TRAINERS = (TrainerType.TRL_SFT, TrainerType.HF, TrainerType.OUMI)
-SUPPORTED_TRAINERS = (*CROSS_ENTROPY_TRAINERS, TrainerType.TRL_DPO)
 OWN_LOADING = "Bridge reads, batches and places everything itself"
 _SCHEDULES = {
     SchedulerType.LINEAR: ("linear", ()),
@@ -21,17 +28,17 @@ _SCHEDULES = {
     SchedulerType.COSINE_WITH_RESTARTS: ("cosine_restarts", ("num_cycles",)),
     SchedulerType.COSINE_WITH_MIN_LR: ("cosine", ("num_cycles", "min_lr", "min_lr_rate")),
 }
-_DPO_ARGUMENTS = {"beta": "dpo.beta", "max_prompt_length": "oumi.max_prompt_length"}
 SFT_ARGUMENTS = ("assistant_only_loss", "completion_only_loss", "packing", "dataset_text_field")
 _BEST_ARGUMENTS = {"metric_for_best_model": str, "greater_is_better": bool, "load_best_model_at_end": bool}
 _READ_ELSEWHERE = ("bridge", "max_length", "max_seq_length", *_BEST_ARGUMENTS)
-_IDLE_ARGUMENTS = ("remove_unused_columns", "dataset_kwargs", "dataset_num_proc", "disable_tqdm", "padding_free")
+_LOADING_ARGUMENTS = ("remove_unused_columns", "dataset_kwargs", "dataset_num_proc", "disable_tqdm", "padding_free")
 
 
 def require_supported(trainer_type: TrainerType | str) -> TrainerType:
     name = str(getattr(trainer_type, "name", trainer_type)).upper()
-    if name not in (supported := [kind.name for kind in SUPPORTED_TRAINERS]):
-        raise UnsupportedError(f"training.trainer_type: Bridge has no {name} trainer. It has: {', '.join(supported)}.")
+    if name not in TrainerType.__members__:
+        known = ", ".join(TrainerType.__members__)
+        raise UnsupportedError(f"training.trainer_type: Bridge has no {name} trainer. It has: {known}.")
     return TrainerType[name]
 
 
@@ -66,7 +73,8 @@ def _optimizer(made: Translation, args: TrainingParams) -> None:
 
 
 def _schedule(made: Translation, args: TrainingParams) -> None:
-    kind, options = args.lr_scheduler_type.lower().replace("constant_with_warmup", "constant"), args.lr_scheduler_kwargs
+    kind = args.lr_scheduler_type.lower().replace("constant_with_warmup", "constant")
+    options = args.lr_scheduler_kwargs
     if kind not in _SCHEDULES:
         refuse("training.lr_scheduler_type", f"there is no schedule {kind}", f"Choose from: {', '.join(_SCHEDULES)}")
     schedule, known = _SCHEDULES[SchedulerType(kind)]
@@ -161,20 +169,35 @@ def _best_model(made: Translation, args: TrainingParams, validates: bool) -> Non
         made.unused_key(reason, f"training.trainer_kwargs.{name}")
 
 
+def _idle_arguments(args: TrainingParams) -> dict[str, str]:
+    """With the reason why each has no effect."""
+    idle = dict.fromkeys(_LOADING_ARGUMENTS, OWN_LOADING)
+    if args.trainer_type.objective == "grpo":
+        idle |= dict.fromkeys(("epsilon_high", "delta"), NO_CLIPPING)
+        idle |= {name: OWN_GENERATION for name in args.trainer_kwargs if name.startswith("vllm_")}
+    return idle
+
+
 def _trainer_arguments(made: Translation, args: TrainingParams) -> None:
-    is_dpo = args.trainer_type == TrainerType.TRL_DPO
-    own = _DPO_ARGUMENTS if is_dpo else SFT_ARGUMENTS
-    known = [*own, *_READ_ELSEWHERE, *_IDLE_ARGUMENTS, "save_total_limit", "train_sampling_strategy", "loss_type"]
+    objective = args.trainer_type.objective
+    renamed = RENAMED_ARGUMENTS.get(objective, {})
+    idle = _idle_arguments(args)
+    own = {"sft": SFT_ARGUMENTS, "grpo": ("scale_rewards", "shuffle_dataset")}.get(objective, ())
+    known = [*own, *renamed, *idle, *_READ_ELSEWHERE, "save_total_limit", "train_sampling_strategy", "loss_type"]
     for name, value in args.trainer_kwargs.items():
-        setting, loss = f"training.trainer_kwargs.{name}", "sigmoid" if is_dpo else "nll"
+        setting = f"training.trainer_kwargs.{name}"
         if name not in known:
             refuse(setting, f"Bridge's {args.trainer_type.name} has no such argument", did_you_mean(name, known)[:-1])
-        elif name in _DPO_ARGUMENTS:
-            made.keys[_DPO_ARGUMENTS[name]] = value
-        elif name in _IDLE_ARGUMENTS:
-            made.unused_key(OWN_LOADING, setting)
-        elif name == "loss_type" and value not in (loss, [loss]):
-            refuse(setting, f"Bridge has no loss {value}", f"Use {loss}")
+        elif name in renamed:
+            made.keys[renamed[name]] = value
+        elif name in idle:
+            made.unused_key(idle[name], setting)
+        elif name == "loss_type":
+            translate_loss_type(made, objective, value)
+        elif name == "scale_rewards":
+            translate_reward_scaling(made, value)
+        elif name == "shuffle_dataset":
+            made.keys["data.shuffle"] = value
         elif name == "train_sampling_strategy":
             if value not in ("random", "sequential"):
                 refuse(setting, f"Bridge has no order {value}, and pads nothing", "Use random or sequential")
@@ -185,13 +208,11 @@ def _trainer_arguments(made: Translation, args: TrainingParams) -> None:
 
 def translate_arguments(made: Translation, args: TrainingParams, validates: bool) -> None:
     args.finalize_and_validate()
-    require_supported(args.trainer_type)
     length = {"steps": args.max_steps} if args.max_steps > 0 else {"epochs": args.num_train_epochs}
     made.keys |= {
         "train": {"seed": args.seed, **length},
         "model.recompute": args.enable_gradient_checkpointing,
         "model.compile": args.compile or "auto",
-        "model.dropout": args.trainer_type != TrainerType.TRL_DPO,  # as in TRL, which turns it off
         "data.workers": None if args.dataloader_num_workers in (0, "auto") else args.dataloader_num_workers,
     }
     made.keep(args, "data_seed empty_device_cache_steps")
@@ -200,12 +221,13 @@ def translate_arguments(made: Translation, args: TrainingParams, validates: bool
     batching = "per_device_eval_batch_size ddp_find_unused_parameters gradient_checkpointing_kwargs"
     made.unused(OWN_LOADING, "training", args, f"{loading} {batching}")
     made.unused("Bridge watches its ranks itself", "training", args, "nccl_default_timeout_minutes")
-    others = "reward_functions reward_function_kwargs grpo gkd gold verl_config_overrides"
-    made.unused(f"the trainer is {args.trainer_type.name}", "training", args, others)
     _optimizer(made, args)
     _schedule(made, args)
     _saving(made, args)
     _reporting(made, args, validates)
     _profiling(made, args)
     _best_model(made, args, validates)
+    translate_objective(made, args)
     _trainer_arguments(made, args)
+    if args.trainer_type == TrainerType.VERL_GRPO:
+        translate_verl(made, args)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from transformers import PreTrainedConfig
+
 from bridge.assembly.spec import ModelSpec, Network, repeated_blocks
-from bridge.builders.engine.held import copy_to_train
+from bridge.builders.engine.held import copy_to_train, inner_model
 from bridge.builders.errors import OumiConfigError
 from bridge.nn.pieces import Shape, whole
 from bridge.training.config import ConfigContainer
@@ -26,6 +28,7 @@ class CollatedSpec(ModelSpec):
     def __init__(self, model: Any) -> None:
         super().__init__(adapters=None)  # PEFT's own layers are parts of the model
         self._model = model
+        self.can_recompute = getattr(model, "supports_gradient_checkpointing", False)
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -41,13 +44,20 @@ class CollatedSpec(ModelSpec):
     def is_frozen(self, name: str) -> bool:
         return not self._model.get_parameter(name).requires_grad
 
+    def may_go_unused(self, name: str) -> bool:
+        """Only the layers of a transformers model of text are known to run once in every pass."""
+        config = getattr(inner_model(self._model), "config", None)
+        if not isinstance(config, PreTrainedConfig):
+            return True
+        return config.get_text_config() is not config and ".language_model." not in f".{name}"
+
     def is_saved(self, name: str) -> bool:
         return self.is_trained(name)
 
     def check(self, config: ConfigContainer) -> list[str]:
         if not self.trained_sizes:
             raise OumiConfigError("The model has no trainable parameter.")
-        if config.model.recompute and not getattr(self._model, "supports_gradient_checkpointing", False):
+        if config.model.recompute not in (False, "auto") and not self.can_recompute:
             raise OumiConfigError("training.enable_gradient_checkpointing: this model does not support it.")
         return []
 

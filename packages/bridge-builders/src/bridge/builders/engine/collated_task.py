@@ -37,6 +37,7 @@ from bridge.data.order import Integers, cycle
 from bridge.errors import CheckpointError
 from bridge.nn.pieces import Layout
 from bridge.nn.seeding import seeded
+from bridge.nn.sharded import run_inside
 from bridge.training.config import ParallelConfig, Precision
 from bridge.training.runtime import hardware
 from bridge.training.sampling import Request
@@ -229,7 +230,8 @@ class CollatedTask(ModelTask):
         model = state.model[0].module.eval()
         for batch in self.batches_in_order(self.parts.validation, self.parts.rows_per_pass):
             inputs = batch.inputs
-            logits = call_model(model.model, inputs, self.parts.compute_loss, batch.labels).logits
+            call = partial(call_model, model.model, inputs, self.parts.compute_loss, batch.labels)
+            logits = run_inside(model, call).logits
             if logits is None or "labels" not in inputs:
                 raise OumiConfigError("A metrics function needs labels in each batch, and logits from the model.")
             yield logits, inputs["labels"].to(logits.device)

@@ -11,6 +11,8 @@ from bridge.settings import Location, Section
 from bridge.training.best import Best
 from bridge.training.config import ConfigContainer
 
+LATEST_RULES = 2
+
 
 def as_datasets(sources: Any) -> list[dict[str, Any]]:
     """Bridge's sources, such as the file in `data.train=chats.jsonl`, as Oumi's data sets."""
@@ -78,7 +80,11 @@ class OumiSettings(Section):
     lora_init_weights: LoraWeightInitialization = LoraWeightInitialization.DEFAULT
     """How adapters start."""
     max_prompt_length: PositiveInt | None = None
-    """For DPO: a longer prompt loses its start."""
+    """For DPO and GRPO: a longer prompt loses its start."""
+    reward_functions: list[str] = Field(default_factory=list)
+    """The registered names of GRPO's rewards."""
+    reward_function_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments of each, by its name."""
     data_seed: NonNegativeInt = 42
     """For the order of the rows, in place of `train.seed`."""
     save_final_model: bool = True
@@ -111,6 +117,8 @@ class OumiSettings(Section):
     """For a custom model, in place of `train.micro_batch_tokens`."""
     from_script: bool = False
     """Records that the model and the rows were a script's own objects."""
+    rules: int = Field(default=1, ge=1, le=LATEST_RULES)
+    """From 2, DPO refers to a starting adapter, and Bridge's own layers train `lora_modules_to_save` and experts."""
     notices: list[str] = Field(default_factory=list)
     """What the translation changed. They are shown when training starts."""
 

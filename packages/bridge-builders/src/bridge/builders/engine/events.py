@@ -61,8 +61,8 @@ class Metrics(Callback):
         self._reduce = reduce_logits or (lambda logits, _: logits)
 
     @torch.no_grad()
-    def on_step_end(self, state: GlobalState) -> None:
-        if f"{VALIDATION_PREFIX}loss" not in state.metrics:
+    def on_validation(self, state: GlobalState) -> None:
+        if state.step == 0:  # transformers does not call it before training, and it may count its calls
             return
         pairs = [(self._reduce(logits.float(), labels).cpu(), labels.cpu()) for logits, labels in self._predict(state)]
         all_logits = joined([logits for logits, _ in pairs])
@@ -206,7 +206,9 @@ class TrainerEvents(Callback):
             raise OumiConfigError("A callback asked to save or to evaluate. Set training.save_steps or eval_steps.")
         if is_logged or self._control.should_log:
             logs = {"loss": statistics.fmean(self.losses[self._logged :]), "learning_rate": metrics["lr"]}
-            self._log(state, logs | {name: metrics[name] for name in ("grad_norm", *state.task.reported)})
+            self._log(
+                state, logs | {name: metrics[name] for name in ("grad_norm", *state.task.reported) if name in metrics}
+            )
             self._logged = len(self.losses)
             self._control.should_log = False
         if validated:

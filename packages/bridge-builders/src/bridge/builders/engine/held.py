@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -60,6 +61,14 @@ def is_plain_lora(model: peft.PeftModel) -> bool:
     )
 
 
+def has_trained_adapter(model: Any) -> bool:
+    """Whether it has an adapter that changes its outputs. A new one has a factor of zeros."""
+    if not isinstance(model, peft.PeftModel):
+        return False
+    factors = (parameter for name, parameter in model.named_parameters() if re.search(r"lora_(embedding_)?B\b", name))
+    return any(bool(factor.any()) for factor in factors)
+
+
 def copy_to_train(model: Any, dtype: torch.dtype) -> Any:
     """Megatron moves parameters into buffers of its own, so it gets a copy. Most buffers keep their type."""
     from accelerate.hooks import remove_hook_from_module
@@ -67,7 +76,7 @@ def copy_to_train(model: Any, dtype: torch.dtype) -> Any:
     twin = remove_hook_from_module(copy.deepcopy(model), recurse=True)
     for parameter in twin.parameters():
         parameter.grad = None
-        if parameter.is_floating_point():
+        if parameter.is_floating_point() and not hasattr(parameter, "quant_state"):  # 4-bit codes may pose as floats
             parameter.data = parameter.data.to(dtype)
     if getattr(twin, "supports_gradient_checkpointing", False) and hasattr(twin, "gradient_checkpointing_disable"):
         twin.gradient_checkpointing_disable()  # `model.recompute` takes its place
@@ -216,6 +225,8 @@ class HeldSource(AdaptableSource):
     def obstacle(self, family: Family) -> str | None:
         if self.settings.init == "random":
             return "some of its random weights stay frozen"
+        if getattr(self.inner, "is_quantized", False):
+            return "it is already quantised"
         if self.has_adapters and not is_plain_lora(self.model):
             return "its adapters are more than plain LoRA on linear layers"
         if not self._is_stock():

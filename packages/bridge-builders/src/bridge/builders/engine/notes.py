@@ -19,6 +19,10 @@ def changed_fields(params: Any) -> list[str]:
 @dataclass
 class Translation:
     keys: dict[str, Any] = field(default_factory=dict)
+    last_keys: dict[str, Any] = field(default_factory=dict)
+    """Applied after `keys`."""
+    sharded_by: str | None = None
+    """The setting that asks for sharded weights, if one does."""
     _notices: list[str] = field(default_factory=list)
     _unused: dict[str, list[str]] = field(default_factory=dict)
 

@@ -1,6 +1,6 @@
 """Chooses the task for a script's own model, data sets and collator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -11,19 +11,21 @@ import peft
 from transformers import PreTrainedModel
 
 from bridge.builders.configs import DatasetParams, DatasetSplitParams, TrainingConfig, TrainingParams
-from bridge.builders.data.encoding import TOKEN_COLUMNS, Collator, Finished, OumiEncoder, collated, sequences_of
+from bridge.builders.data.encoding import Collator, Finished, OumiEncoder, collated
 from bridge.builders.data.opening import Objects, Opened, View, items_of
 from bridge.builders.data.settings import NO_LIMIT, TRL_MAX_LENGTH, TRL_TRAINERS, length_given
 from bridge.builders.data.tables import token_table
 from bridge.builders.engine.calling import ComputeLoss
 from bridge.builders.engine.collated_task import CollatedTask, Parts
 from bridge.builders.engine.config import OumiConfig
-from bridge.builders.engine.held import HeldSource, inner_model
-from bridge.builders.engine.text_task import OumiDpoTask, OumiTask
+from bridge.builders.engine.held import HeldSource, fingerprint_of, inner_model
+from bridge.builders.engine.text_task import OumiTask
 from bridge.builders.errors import DatasetError
 from bridge.builders.processing import IGNORE_INDEX, LENGTH_WAS_SET
 from bridge.builders.text_collators import TextCollatorWithPadding, is_numeric
 from bridge.data.rows import BadRowError
+from bridge.data.token_rows import TOKEN_COLUMNS, sequences_of
+from bridge.models.language.task import LanguageTask
 
 if TYPE_CHECKING:
     from bridge.builders.engine.live_model import LiveWeights
@@ -60,6 +62,11 @@ class Script:
     compute_metrics: Callable[..., Any] | None = None
     reduce_logits: Callable[..., Any] | None = None
     whole_config: TrainingConfig | None = None
+    rewards: Sequence[Callable[..., Any]] = ()
+    teacher: Any = None
+    """A model in memory."""
+    teacher_name: str | None = None
+    has_starting_adapter: bool = False
     patience: int | None = None
     is_stream: bool = False
     has_eval_dataset: bool = False
@@ -90,14 +97,16 @@ class Script:
 
     @property
     def collator(self) -> Collator | None:
-        if (collate := self.given_collator) is None or self.takes_rows_as_they_are:
+        collate = self.given_collator
+        if collate is None or self.takes_rows_as_they_are:
             return collate
         return lambda rows: collate([{name: v for name, v in row.items() if is_numeric(v)} for row in rows])
 
     @cached_property
     def predicts_next_tokens(self) -> bool:
         """Whether token ids and a mask say all there is to say about each row."""
-        inner, row = inner_model(self.model), self.first_row
+        inner = inner_model(self.model)
+        row = self.first_row
         is_prompted = isinstance(self.model, peft.PeftModel) and self.model.active_peft_config.is_prompt_learning
         is_causal = isinstance(inner, PreTrainedModel) and inner.can_generate() and not inner.config.is_encoder_decoder
         if is_prompted or not is_causal or inner.config.get_text_config() is not inner.config:
@@ -117,9 +126,8 @@ class Script:
         """Where TRL would tokenise or pack the rows, its default beats a tokenizer's own limit, often a huge one."""
         own = min(getattr(self.tokenizer, "model_max_length", None) or NO_LIMIT, NO_LIMIT)
         tokenises = self.args.trainer_type in TRL_TRAINERS and "input_ids" not in self.first_row
-        if (tokenises or self.args.trainer_kwargs.get("packing")) and not getattr(
-            self.tokenizer, LENGTH_WAS_SET, False
-        ):
+        length_was_set = getattr(self.tokenizer, LENGTH_WAS_SET, False)
+        if (tokenises or self.args.trainer_kwargs.get("packing")) and not length_was_set:
             own = min(own, TRL_MAX_LENGTH)
         return length_given(self.args) or own
 
@@ -128,33 +136,50 @@ class ScriptedTask(OumiTask):
     def __init__(self, config: OumiConfig, script: Script) -> None:
         super().__init__(config)
         self.script = script
+        self.given_rewards = [*script.rewards, *config.grpo.rewards] if script.rewards else ()
 
     @cached_property
     def source(self) -> HeldSource:
-        return HeldSource(self.config.model, self.script.model, self.script.tokenizer, self.trains_on_pairs)
+        is_own_reference = self.objective_name in ("dpo", "kto", "grpo")
+        return HeldSource(self.config.model, self.script.model, self.script.tokenizer, is_own_reference)
 
-    def encoder(self) -> OumiEncoder:
-        collator = None if self.trains_on_pairs else self.script.collator
-        return super().encoder().changed(collator=collator, ignore_index=self.script.ignore_index)
+    @property
+    def has_starting_adapter(self) -> bool:
+        return self.script.has_starting_adapter
+
+    def identity(self) -> dict[str, Any]:
+        """A checkpoint replaces the adapter, but not the reference that was made of it."""
+        is_referred_to = self.objective_name in ("kto", "grpo") or self.config.dpo.reference == "adapter"
+        adapter = fingerprint_of(self.script.model, ()) if is_referred_to and self.has_starting_adapter else None
+        return super().identity() | {"oumi.starting_adapter": adapter}
+
+    def frozen_twin(self, source: str, revision: str | None) -> LanguageTask:
+        if self.script.teacher is None:
+            return super().frozen_twin(source, revision)
+        return ScriptedTask(self.teacher_config(source, revision), replace(self.script, model=self.script.teacher))
+
+    def collator(self) -> Collator | None:
+        return self.script.collator if self.objective_name == "sft" else None
+
+    def _new_encoder(self) -> OumiEncoder:
+        return super()._new_encoder().changed(ignore_index=self.script.ignore_index)
 
     def opened(self, name: str) -> tuple[DatasetSplitParams, list[Opened]] | None:
-        script, arguments = self.script, self.script.args.trainer_kwargs
-        if (rows := getattr(script, name)) is None:
+        script = self.script
+        arguments = script.args.trainer_kwargs
+        rows = getattr(script, name)
+        if rows is None:
             return None
         params = DatasetParams(script.name_of_rows if name == "train" else "eval_dataset")
         options = {key: value for key, value in arguments.items() if key == "dataset_text_field"}
         is_text = "input_ids" not in script.first_row and not script.takes_rows_as_they_are
         part = View(Objects(params.dataset_name, rows), None, options if is_text else {}, None)
-        collator = None if self.trains_on_pairs else script.collator
+        collator = self.collator()
         finished = Finished(part, collator, bool(collator) and script.takes_rows_as_they_are, script.ignore_index)
         source = Opened(params, [part], is_passing=True)
         with_kind = replace(source, parts=[finished])
         with_kind.kind = source.kind if is_text else "tokens"
         return DatasetSplitParams([params], pack=bool(arguments.get("packing"))), [with_kind]
-
-
-class ScriptedDpoTask(ScriptedTask, OumiDpoTask):
-    pass
 
 
 class ScriptedCollatedTask(CollatedTask):
@@ -210,6 +235,4 @@ class ScriptedCollatedTask(CollatedTask):
 
 
 def task_for(config: OumiConfig, script: Script) -> ScriptedTask | ScriptedCollatedTask:
-    if script.is_collated:
-        return ScriptedCollatedTask(config, script)
-    return (ScriptedDpoTask if config.task == "oumi-dpo" else ScriptedTask)(config, script)
+    return ScriptedCollatedTask(config, script) if script.is_collated else ScriptedTask(config, script)

@@ -14,13 +14,14 @@ from torch import nn
 
 from bridge.assembly.adapters import AdapterPlan
 from bridge.builders.adapters import changes_the_base
+from bridge.builders.configs import LoraWeightInitialization
+from bridge.builders.engine.config import OumiConfig
 from bridge.builders.engine.held import HeldSource, drawn_parameters, save_part, share_parameters
-from bridge.builders.engine.mixed_task import MixedTask
+from bridge.builders.engine.mixed_task import Adapted, MixedTask
 from bridge.builders.engine.notes import refuse
 from bridge.builders.engine.sources import StoredSource
 from bridge.builders.errors import OumiConfigError
 from bridge.errors import CheckpointError
-from bridge.models.language.dpo import DpoTask
 from bridge.models.language.source import GENERATION_FILE
 from bridge.models.language.task import describe_decoder
 from bridge.nn.pieces import Layout
@@ -35,9 +36,15 @@ if TYPE_CHECKING:
     from bridge.training.runtime.distributed import Runtime
 
 _HAS_ALL_WEIGHTS = "oumi.has_all_weights"
+_STARTS_AT_ZERO = (LoraWeightInitialization.DEFAULT, LoraWeightInitialization.GAUSSIAN)
 
 
 class OumiTask(MixedTask):
+    def __init__(self, config: OumiConfig) -> None:
+        super().__init__(config)
+        if config.task == "oumi-dpo":
+            self.default_objective = "dpo"  # type: ignore[misc]
+
     @cached_property
     def _stored(self) -> StoredSource:
         settings = self.config.model
@@ -48,17 +55,21 @@ class OumiTask(MixedTask):
         return source
 
     @cached_property
-    def _adapted(self) -> list[str] | None:
+    def _adapted(self) -> Adapted | None:
         return self.adapted_modules(self._stored.blueprint) if self.config.lora.rank else None
 
     @cached_property
     def source(self) -> StoredSource | HeldSource:
         """What the files alone do not describe is built in memory, from the seed."""
-        config, stored = self.config, self._stored
+        config = self.config
+        stored = self._stored
         _ = stored.blueprint  # finds the paths to freeze, or fails
         keeps_drawn_weights = config.model.init == "random" and (config.lora.rank or config.oumi.freeze_layers)
         if not (keeps_drawn_weights or (config.lora.rank and self._adapted is None)):
             return stored
+        if config.model.quantize:
+            reason = "a 4-bit base takes stored weights, and adapters on linear layers or experts that start at zero"
+            refuse("peft.q_lora", reason, "Drop lora_bias and lora_init_weights, or set q_lora: false")
         with seeded(config.train.seed):
             model = stored.load_in_transformers(torch.float32, config.train.seed)
             model = self.with_peft(model) if config.lora.rank else model
@@ -69,10 +80,17 @@ class OumiTask(MixedTask):
         plan = self.source.adapters if isinstance(self.source, HeldSource) else self.planned_adapters(self._adapted)
         return replace(plan, dropout=0.0) if plan and not self.config.model.dropout else plan
 
+    @property
+    def has_starting_adapter(self) -> bool:
+        if isinstance(self.source, HeldSource):
+            return self.source.has_adapters and self.config.oumi.lora_init_weights not in _STARTS_AT_ZERO
+        return super().has_starting_adapter
+
     def own_notices(self, dataset: MixedDataset) -> list[str]:
-        notices, source = super().own_notices(dataset), self.source
-        if source.family is None and (reason := source.reason_for_transformers):
-            notices.append(f"the transformers model is trained as it is, since {reason}")
+        notices = super().own_notices(dataset)
+        source = self.source
+        if source.family is None and source.reason_for_transformers:
+            notices.append(f"the transformers model is trained as it is, since {source.reason_for_transformers}")
         if self.config.oumi.metrics_function:
             notices.append("training.metrics_function needs logits, so the transformers model is trained as it is")
         if source.family and self.config.oumi.attn_implementation == "eager":
@@ -83,12 +101,22 @@ class OumiTask(MixedTask):
 
     def check_settings(self) -> list[str]:
         notices = super().check_settings()
+        self._require_a_whole_reference()
         parallel = self.config.parallel
         learning = {stage for name in self.spec.trained_sizes for stage in self.spec.stages_of(name, parallel)}
         if len(learning) < parallel.pipeline:
             where = " on a pipeline stage" * (parallel.pipeline > 1)
             raise OumiConfigError(f"model.freeze_layers leaves nothing to train{where}.")
         return notices
+
+    def _require_a_whole_reference(self) -> None:
+        source = self.source
+        refers_to_base = self.objective_name == "dpo" and self.config.dpo.reference != "adapter"
+        if refers_to_base and isinstance(source, HeldSource) and source.has_adapters:
+            start = getattr(source.model.active_peft_config, "init_lora_weights", None)
+            if changes_the_base(start):
+                reason = f"{start} takes a part out of the base weights, and those are DPO's reference"
+                refuse("peft.lora_init_weights", reason, "Use DEFAULT, or dpo.reference=adapter")
 
     def prepare(self) -> list[str]:
         if self.source.family is None:
@@ -132,7 +160,8 @@ class OumiTask(MixedTask):
                     "This run holds only a part of a model that a script built. Use the folder that its "
                     "trainer.save_model wrote; running the script again loads the checkpoint and trains no further."
                 )
-            if isinstance(source := self.source, HeldSource) or self.config.oumi.freeze_layers:
+            source = self.source
+            if isinstance(source, HeldSource) or self.config.oumi.freeze_layers:
                 checkpoint.require_same(self._base_identity(), "What was not trained is exported from the source.")
             if isinstance(source, HeldSource):
                 source.take(checkpoint)
@@ -147,21 +176,11 @@ class OumiTask(MixedTask):
         starts_elsewhere = self.trains_on_pairs and isinstance(self.source, HeldSource)
         return None if starts_elsewhere else super().reference_loss(model, step)
 
-
-class OumiDpoTask(OumiTask, DpoTask):
-    def check_settings(self) -> list[str]:
-        if self.config.oumi.metrics_function:
-            raise OumiConfigError("training.metrics_function: DPO forms no logits. It logs its rewards by itself.")
-        if isinstance(self.source, HeldSource) and self.source.has_adapters:
-            start = getattr(self.source.model.active_peft_config, "init_lora_weights", None)
-            if changes_the_base(start):
-                reason = f"{start} takes a part out of the base weights, and those are DPO's reference"
-                refuse("peft.lora_init_weights", reason, "Use DEFAULT")
-        return super().check_settings()
-
     def build_reference(self, runtime: Runtime) -> nn.Module:
         from bridge.assembly.line import assemble
 
-        if isinstance(self.source, HeldSource) and self.source.has_adapters:
-            return assemble(describe_decoder(self.source.without_adapters(), None), self.config, runtime)[0]
+        source = self.source
+        refers_to_base = self.objective_name == "dpo" and self.config.dpo.reference != "adapter"
+        if isinstance(source, HeldSource) and source.has_adapters and refers_to_base:
+            return assemble(describe_decoder(source.without_adapters(), None), self.config, runtime)[0]
         return super().build_reference(runtime)

@@ -1,6 +1,7 @@
 """An Oumi config as a Bridge config. Each field is honoured, translated with a notice, or refused."""
 
 import copy
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from bridge.builders.configs import (
     DatasetSplitParams,
     LoraWeightInitialization,
     MixedPrecisionDtype,
+    PeftParams,
     TrainerType,
     TrainingConfig,
     TrainingParams,
@@ -18,47 +20,24 @@ from bridge.builders.configs.model import DTYPES
 from bridge.builders.configs.whole import is_oumi_key
 from bridge.builders.data.settings import collator_options, data_settings
 from bridge.builders.engine.arguments import OWN_LOADING, translate_arguments, translate_precision
-from bridge.builders.engine.config import OumiConfig, as_datasets
-from bridge.builders.engine.notes import Translation, changed_fields, refuse
+from bridge.builders.engine.config import LATEST_RULES, OumiConfig, as_datasets
+from bridge.builders.engine.notes import Translation, refuse
+from bridge.builders.engine.objectives import choose_task
+from bridge.builders.engine.sharding import settle_sharding, translate_sharding
 from bridge.builders.errors import require_vision_extra
 from bridge.builders.families import is_image_text_llm
 from bridge.builders.models import is_custom_model
+from bridge.builders.rewards import build_reward_functions
 from bridge.builders.templates import build_chat_template
 from bridge.builders.vision import processor_names, processor_options, uses_images
 from bridge.settings import user_path
-from bridge.training.overrides import config_class, config_keys, override
-
-_NOT_SHARDED = (
-    "Megatron's distributed optimizer takes its place. That divides the optimizer's state among the ranks, but "
-    "weights are not sharded: for a model too large for one device, set parallel.tensor or parallel.pipeline"
-)
-_DEEPSPEED_TWINS = {
-    "deepspeed_config_path": "the training section",
-    "gradient_clipping": "training.max_grad_norm",
-    "gradient_accumulation_steps": "training.gradient_accumulation_steps",
-    "train_batch_size": "training.per_device_train_batch_size",
-    "train_micro_batch_size_per_gpu": "training.per_device_train_batch_size",
-}
-
-
-def translate_sharding(made: Translation, config: TrainingConfig) -> None:
-    fsdp, deepspeed = config.fsdp, config.deepspeed.model_extra or {}
-    if fsdp.enable_fsdp:
-        made.note("fsdp.enable_fsdp", _NOT_SHARDED)
-    for name in (name for name in changed_fields(fsdp) if name != "enable_fsdp"):
-        made.unused_key("FSDP is not used", f"fsdp.{name}")
-    if config.deepspeed.enable_deepspeed:
-        made.note("deepspeed.enable_deepspeed", _NOT_SHARDED)
-    for name, value in deepspeed.items():
-        if config.deepspeed.enable_deepspeed and name in _DEEPSPEED_TWINS and value not in (None, "auto"):
-            refuse(
-                f"deepspeed.{name}", "it may change the run, and DeepSpeed is not used", f"Use {_DEEPSPEED_TWINS[name]}"
-            )
-        made.unused_key("DeepSpeed is not used", f"deepspeed.{name}")
+from bridge.training.checkpoint.folder import RunFolder
+from bridge.training.overrides import config_class, config_keys, override, read_yaml
 
 
 def _model(made: Translation, config: TrainingConfig) -> None:
-    model, mixed = config.model, config.training.mixed_precision_dtype
+    model = config.model
+    mixed = config.training.mixed_precision_dtype
     made.keys["model"] = {
         "source": model.model_name,
         "revision": model.model_revision,
@@ -84,29 +63,41 @@ def _model(made: Translation, config: TrainingConfig) -> None:
     made.unused(OWN_LOADING, "training", config.training, "label_ignore_index")
 
 
+def _quantisation(made: Translation, peft: PeftParams) -> None:
+    options = "bnb_4bit_quant_storage bnb_4bit_compute_dtype use_bnb_nested_quant"
+    if not peft.q_lora:
+        made.unused(
+            "peft.q_lora is false", "peft", peft, f"q_lora_bits bnb_4bit_quant_type llm_int8_skip_modules {options}"
+        )
+        return
+    if peft.q_lora_bits != 4:
+        refuse("peft.q_lora_bits", "Bridge holds a base in 4 bits or in 16", "Set it to 4, or set q_lora: false")
+    made.unused("every frozen linear layer but the head is quantised", "peft", peft, "llm_int8_skip_modules")
+    made.keys["model.quantize"] = "nf4"
+    if peft.bnb_4bit_quant_type != "nf4":
+        made.note("peft.bnb_4bit_quant_type", f"{peft.bnb_4bit_quant_type} becomes nf4, the 4-bit type of QLoRA")
+    made.unused("Bridge stores NF4 in one way, and computes in the run's precision", "peft", peft, options)
+
+
 def _adapters(made: Translation, config: TrainingConfig) -> None:
-    peft, start = config.peft, config.peft.lora_init_weights
+    peft = config.peft
     if not (config.training.use_peft or config.model.adapter_model):
         made.unused("training.use_peft is false", "peft", peft)
         return
-    if peft.q_lora:
-        alternative = "Set q_lora: false for LoRA on bf16 weights, and parallel.tensor if they fit no one device"
-        refuse("peft.q_lora", f"Bridge does not train on {peft.q_lora_bits}-bit weights (QLoRA)", alternative)
     if peft.lora_task_type != "CAUSAL_LM":
         refuse("peft.lora_task_type", "a config file trains a causal model", "Use CAUSAL_LM, or a script")
+    _quantisation(made, peft)
     made.keys["lora.dropout"] = peft.lora_dropout
     made.keep(peft, "peft_save_mode")
-    made.unused(
-        "LoRA freezes the whole base, and frozen layers take adapters too", "model", config.model, "freeze_layers"
-    )
-    quantising = "q_lora_bits bnb_4bit_quant_type bnb_4bit_quant_storage bnb_4bit_compute_dtype"
-    quantising += " use_bnb_nested_quant llm_int8_skip_modules"
-    made.unused("peft.q_lora is false", "peft", peft, quantising)
+    reason = "LoRA freezes the whole base, and frozen layers take adapters too"
+    made.unused(reason, "model", config.model, "freeze_layers")
+
     options = "lora_exclude_modules lora_target_parameters lora_modules_to_save lora_bias lora_init_weights"
     if config.model.adapter_model:
         made.keys["lora.adapter"] = config.model.adapter_model
         made.unused("the adapter has its own", "peft", peft, f"lora_r lora_alpha lora_target_modules {options}")
         return
+    start = peft.lora_init_weights
     if start in (LoraWeightInitialization.EVA, LoraWeightInitialization.LOFTQ):
         refuse("peft.lora_init_weights", f"{start.name} needs a pass over data or quantised weights", "Use PISSA")
     made.keys["lora"] = {"rank": peft.lora_r, "alpha": peft.lora_alpha, "targets": peft.lora_target_modules or None}
@@ -115,12 +106,11 @@ def _adapters(made: Translation, config: TrainingConfig) -> None:
 
 def _split(made: Translation, config: TrainingConfig, name: str) -> DatasetSplitParams:
     split: DatasetSplitParams = copy.deepcopy(getattr(config.data, name))
-    arguments, section = config.training.trainer_kwargs, f"data.{name}"
+    arguments = config.training.trainer_kwargs
+    section = f"data.{name}"
     split.pack |= bool(arguments.get("packing"))
-    if split.pack and made.keys["task"] in ("oumi-dpo", "oumi-vlm"):
-        refuse(
-            f"{section}.pack", "blocks hold neither pairs nor images", "Turn it off: Bridge pads as little either way"
-        )
+    if split.pack and (made.keys["task"] == "oumi-vlm" or config.training.trainer_type.objective != "sft"):
+        refuse(f"{section}.pack", "blocks are for fine-tuning on text", "Turn it off: Bridge pads as little either way")
     if split.pack:
         made.note(f"{section}.pack", "the samples of a block stay whole, keep their masks and do not see each other")
     if split.stream:
@@ -158,24 +148,51 @@ def _data(made: Translation, config: TrainingConfig) -> None:
 
 
 def _task(made: Translation, config: TrainingConfig) -> None:
-    model, is_dpo = config.model, config.training.trainer_type == TrainerType.TRL_DPO
-    made.keys["task"] = "oumi-dpo" if is_dpo else "oumi"
+    model = config.model
+    trainer = config.training.trainer_type
     is_local = user_path(model.model_name).is_dir()  # translating reaches no network
     if is_custom_model(model.model_name):
-        made.keys["task"] = "oumi-custom"
+        if trainer.objective != "sft":
+            refuse("training.trainer_type", f"{trainer.name} needs a transformers model", "Use HF for a custom one")
+        choose_task(made, config.training, "oumi-custom")
     elif uses_images(config, config.data.train) or (is_local and is_image_text_llm(model)):
         if model.text_only:
             refuse("model.text_only", "the data has images", "Turn it off, or use a collator and data sets for text")
         require_vision_extra("A vision-language config")
-        made.keys |= {"task": "oumi-vlm", "model.processor_options": processor_options(config, config.data.train)}
+        choose_task(made, config.training, "oumi-vlm")
+        made.keys["model.processor_options"] = processor_options(config, config.data.train)
     else:
+        choose_task(made, config.training, "oumi")
         made.unused("the model takes no images", "model", model, "processor_kwargs")
         if model.text_only:
             made.note("model.text_only", "only the language model is trained, as always on rows of text")
-    if is_dpo and made.keys["task"] != "oumi-dpo":
-        refuse(
-            "training.trainer_type", "DPO is for transformers models of text alone", "Use TRL_SFT on the chosen replies"
-        )
+
+
+def _given(changes: Mapping[str, Any], key: str) -> bool:
+    section, _, name = key.partition(".")
+    return key in changes or name in (changes.get(section) or {})
+
+
+def _batch_size(made: Translation, args: TrainingParams, config: OumiConfig, ranks: int) -> int:
+    replicas = max(ranks // config.parallel.ranks_per_replica, 1)
+    rows = args.per_device_train_batch_size * args.gradient_accumulation_steps * replicas
+    if config.objective != "grpo":
+        return rows
+    # TRL counts replies, and Bridge counts prompts.
+    group_size = config.grpo.group_size
+    if rows % group_size:
+        made.note("training.grpo.num_generations", f"{rows} replies a step are rounded up to groups of {group_size}")
+    return math.ceil(rows / group_size)
+
+
+def _rules(config: OumiConfig) -> int:
+    """A run that has begun goes on as it began."""
+    if config.output is not None:
+        folder = RunFolder(config.output)
+        if folder.saved_steps() and folder.config.is_file():
+            earlier = read_yaml(folder.config)
+            return earlier.oumi.rules if isinstance(earlier, OumiConfig) else LATEST_RULES
+    return LATEST_RULES
 
 
 def finished(made: Translation, args: TrainingParams, changes: Mapping[str, Any], ranks: int) -> OumiConfig:
@@ -183,19 +200,34 @@ def finished(made: Translation, args: TrainingParams, changes: Mapping[str, Any]
     changes = {**args.trainer_kwargs.get("bridge", {}), **changes}
     if made.keys["task"] == "oumi-custom":
         made.keys["oumi.rows_per_pass"] = args.per_device_train_batch_size
-    config = override(override(config_class(made.keys["task"])(), made.keys), changes)
+    config = config_class(made.keys["task"])()
+    for keys in (made.keys, made.last_keys, changes):
+        config = override(config, keys)
     assert isinstance(config, OumiConfig)
-    replicas = max(ranks // config.parallel.ranks_per_replica, 1)
-    rows = args.per_device_train_batch_size * args.gradient_accumulation_steps * replicas
-    if "train.batch_size" not in changes and "batch_size" not in (changes.get("train") or {}):
-        config = override(config, {"train.batch_size": rows})
+
+    asked_to_shard = config.parallel.shard if _given(changes, "parallel.shard") else None
+    is_split = config.parallel.tensor * config.parallel.pipeline > 1
+    derived: dict[str, Any] = {"parallel.shard": settle_sharding(made, is_split, asked_to_shard)}
+    if not (_given(changes, "train.batch_size") or "train.batch_size" in made.keys):
+        derived["train.batch_size"] = _batch_size(made, args, config, ranks)
+    config = override(config, derived | {"oumi.rules": _rules(config)})
     if config.task != "oumi-custom":
+        unit = "prompts" if config.objective == "grpo" else "rows"
         made.note(
             "training.per_device_train_batch_size",
-            f"a step has {config.train.batch_size:,} rows over all ranks; train.micro_batch_tokens sizes a pass",
+            f"a step has {config.train.batch_size:,} {unit} over all ranks; train.micro_batch_tokens sizes a pass",
         )
     config.oumi.notices = made.notices
     return config
+
+
+def _require_teacher_and_rewards(config: OumiConfig, args: TrainingParams) -> None:
+    """A script may give them to its trainer instead."""
+    if config.objective == "grpo" and not (build_reward_functions(args) or config.grpo.rewards):
+        refuse("training.reward_functions", "it is empty", "Name a registered function, or a built-in one")
+    if config.objective == "distill" and not config.distill.teacher:
+        section = "gkd" if args.trainer_type == TrainerType.TRL_GKD else "gold"
+        refuse(f"training.{section}.teacher_model_name_or_path", "it is not set", "Give a Hub name or a folder")
 
 
 def translate(config: TrainingConfig, changes: Mapping[str, Any] | None = None, ranks: int = 1) -> OumiConfig:
@@ -204,20 +236,27 @@ def translate(config: TrainingConfig, changes: Mapping[str, Any] | None = None, 
     translate_arguments(made, config.training, validates=bool(config.data.validation.datasets))
     for section in (_task, _model, _adapters, _data, translate_sharding):
         section(made, config)
-    return finished(made, config.training, changes or {}, ranks)
+    result = finished(made, config.training, changes or {}, ranks)
+    _require_teacher_and_rewards(result, config.training)
+    return result
 
 
 def load_file(path: Path, changes: Mapping[str, Any], ranks: int) -> OumiConfig:
     """For `bridge.training.recipes.load_config`. An override is Oumi's where Oumi has that key, and else Bridge's."""
     bridge_keys = {*config_keys(OumiConfig), "model.freeze", "model.processor_options"}
-    theirs, ours = {}, {}
+    theirs = {}
+    ours = {}
     for key, value in changes.items():
         if key in ("data.train", "data.validation") and not isinstance(value, dict):
             theirs[f"{key}.datasets"] = [] if value is None else as_datasets(value)
         elif key == "model.source":
             theirs["model.model_name"] = value
-        elif (key == "model.compile" and str(value).lower() != "true") or key.startswith("data.template_options."):
+        elif (
+            (key == "model.compile" and str(value).lower() != "true")
+            or key.startswith("data.template_options.")
+            or (key in bridge_keys and not is_oumi_key(key))
+        ):
             ours[key] = value
         else:
-            (ours if key in bridge_keys and not is_oumi_key(key) else theirs)[key] = value
+            theirs[key] = value
     return translate(TrainingConfig.from_yaml_and_arg_list(path, theirs), ours, ranks)
