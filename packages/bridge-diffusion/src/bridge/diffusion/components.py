@@ -33,7 +33,8 @@ class Component(ModelFiles):
     @cached_property
     def config(self) -> dict[str, Any]:
         config = self.json("config.json")
-        if config.get("quantization_config"):
+        is_transformer = self.subfolder.startswith("transformer")  # Bridge reads those weights itself
+        if config.get("quantization_config") and not is_transformer:
             raise ModelError(f"{self.key}: {self} is quantised. Use the unquantised model.")
         return config
 

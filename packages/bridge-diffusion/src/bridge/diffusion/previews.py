@@ -72,8 +72,8 @@ class Previews(Callback):
         for number, prompt in enumerate(self._prompts, 1):
             if runtime.any(state.stop_requested):  # after a signal, saving comes first
                 break
-            # Only the first replica samples. The others wait for it below.
-            is_sampling = runtime.groups.dp.rank() == 0
+            # The first replica's sample is the one kept. The others wait below, unless it needs their shards.
+            is_sampling = runtime.groups.dp.rank() == 0 or state.cfg.parallel.shard
             latents = prompt.denoise(predict, seed=0) if is_sampling else None
             with runtime.together():
                 if runtime.is_main and latents is not None:
@@ -84,10 +84,10 @@ class Previews(Callback):
             self._keep_adapter(state)
 
     def _predict(self, state: GlobalState, stored: Predict, clip: Clip, timestep: Tensor, guidance: float) -> Tensor:
-        """`stored` runs an expert that this run does not hold."""
+        """`stored` runs an expert that this run does not hold. Only the rank whose sample is kept loads it."""
         runtime = state.runtime
         if not any(expert.takes(float(timestep)) for expert in self._spec.source.trained_experts):
-            return stored(clip, timestep, guidance)
+            return stored(clip, timestep, guidance) if runtime.is_main else torch.zeros_like(clip.latents)
         family = self._spec.family
         latents = clip.latents.cpu()
         example = Example(replace(clip, latents=latents), timestep.cpu(), latents)
@@ -104,7 +104,7 @@ class Previews(Callback):
 
     def _keep_adapter(self, state: GlobalState) -> None:
         plan = self._spec.adapters
-        if plan is None:
+        if plan is None or plan.train_whole:
             return
         tensors = _trained_tensors(state)
         if not state.runtime.is_main:

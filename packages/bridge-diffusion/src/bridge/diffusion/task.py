@@ -204,6 +204,8 @@ class DiffusionTask(ModelTask):
             notices.append(
                 f"data.{', data.'.join(unused)}: only `bridge prepare` reads this; shards are used as they are"
             )
+        if config.train.preview and config.lora.train_whole:
+            notices.append("previews keep no adapters, since a LoRA file has no place for lora.train_whole")
         if source.single_file and source.single_file.holds_other_parts:
             notices.append("model.source: only its transformer is read; the encoders are those of model.pipeline")
         return notices
@@ -257,9 +259,11 @@ class DiffusionTask(ModelTask):
         """The tokens in a pack. Zero gives each clip a micro-batch of its own."""
         return hardware.micro_batch_tokens(self.config) if self.config.data.pack and self.spec.is_packed else 0
 
-    def _by_expert(self, count: int, start: int, is_training: bool) -> list[list[int]]:
-        """Groups a batch's rows, so that the ranks are in the same expert at the same time."""
+    def _in_step(self, count: int, start: int, is_training: bool) -> list[list[int]]:
+        """Groups a batch's rows. Ranks that share their weights must be in the same expert at the same time."""
         experts = self.source.trained_experts
+        if len(experts) == 1 or not self.config.parallel.shard:
+            return [list(range(count))]
         levels = [self.flow.draw(self._generator(start + place, is_training)) for place in range(count)]
         chosen = [expert_at(experts, float(level * TIMESTEPS)) for level in levels]
         groups = [[place for place in range(count) if chosen[place] == expert] for expert in experts]
@@ -271,7 +275,7 @@ class DiffusionTask(ModelTask):
         multiple = padding_multiple(groups.tp.size(), groups.cp.size())
         micro_batches = []
         origins = []
-        for places in self._by_expert(len(rows), start, is_training):
+        for places in self._in_step(len(rows), start, is_training):
             plan = plan_packs([padded(lengths[place], multiple) for place in places], self._capacity, groups.dp.size())
             for pack in plan[groups.dp.rank()]:
                 examples = [self._example(rows[places[n]], start + places[n], is_training) for n in pack]
@@ -298,6 +302,8 @@ class DiffusionTask(ModelTask):
     ) -> None:
         plan, source = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout), self.source
         if adapter and plan:
+            if plan.train_whole:
+                raise ConfigError("A LoRA file has no place for the modules of lora.train_whole. Export without --adapter.")
             export_lora({name: checkpoint.weight(name) for name in checkpoint.weights}, plan, source, output)
             if plan.dora:
                 say("Note: a DoRA adapter is written for diffusers only, and not for ComfyUI")
@@ -325,7 +331,8 @@ class DiffusionTask(ModelTask):
 
     @torch.no_grad()
     def reference_loss(self, model: Path | None, step: int) -> float | None:
-        if model is None and (self.config.model.init == "random" or self.config.lora.adapter):
+        config = self.config
+        if model is None and (config.model.init == "random" or config.lora.adapter or config.model.quantize):
             return None
         predict, family = sampling.in_diffusers(self._source_at(model), torch.float32), self.source.family
         total = count = 0.0

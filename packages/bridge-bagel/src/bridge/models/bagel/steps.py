@@ -86,12 +86,18 @@ def own_parts(packs: list[Keyed], dataset: Dataset, runtime: Runtime) -> list[Ke
     """Packs are dealt to the data ranks in turn, and cut between samples to `train.micro_batch_tokens`."""
     config, data = dataset.config, runtime.groups.dp
     capacity = hardware.micro_batch_tokens(config) if config.data.pack else 0
-    parts = [
-        [pack[place] for place in places]
-        for pack in packs[data.rank() :: data.size()]
-        for places in plan_packs([sample["length"] for _, sample in pack], capacity, 1)[0]
-    ]
-    return parts or [[]]  # a rank without a pack still joins the reduction of gradients
+
+    def parts_of(rank: int) -> list[Keyed]:
+        return [
+            [pack[place] for place in places]
+            for pack in packs[rank :: data.size()]
+            for places in plan_packs([sample["length"] for _, sample in pack], capacity, 1)[0]
+        ]
+
+    # A rank without a pack still joins the reduction of gradients, and with sharded weights every pass of the others.
+    passes = max(len(parts_of(rank)) for rank in range(data.size())) if config.parallel.shard else 1
+    parts = parts_of(data.rank())
+    return parts + [[] for _ in range(passes - len(parts))]
 
 
 def micro_batch(samples: Keyed, totals: Counts, dataset: Dataset, runtime: Runtime) -> MicroBatch:

@@ -239,7 +239,7 @@ class BagelTask(ModelTask):
     @torch.no_grad()
     def reference_loss(self, model: Path | None, step: int) -> float | None:
         """Sample by sample with dense masks, through `Reference`."""
-        if model is None and self.config.lora.adapter:
+        if model is None and (self.config.lora.adapter or self.config.model.quantize):
             return None
         source, settings, shift = self._source_of(model), self.config.loss, self.config.model.timestep_shift
         reference = Reference(source.architecture, cache(lambda name: source.tensor(name).float()))

@@ -15,6 +15,7 @@ from bridge.assembly.spec import Network, Stack, repeated_blocks
 from bridge.diffusion.data.examples import Example
 from bridge.diffusion.models.family import Family
 from bridge.diffusion.models.spec import DenoiserSpec
+from bridge.errors import ConfigError
 from bridge.nn.pieces import Shape, whole
 from bridge.training.config import ConfigContainer, ParallelConfig
 
@@ -34,9 +35,11 @@ def empty_transformer(family: Family, dtype: torch.dtype, device: torch.device |
 
     with init_empty_weights(include_buffers=False):
         model: nn.Module = family.diffusers_class()(**family.settings)
-    shapes = family.shapes.items()
-    empty = {name: torch.empty(shape, dtype=family.dtype_for(name, dtype), device=device) for name, shape in shapes}
-    model.load_state_dict(empty, assign=True)
+    # One at a time, so that the assembly line can take each one's memory away again until it is loaded.
+    for name, shape in family.shapes.items():
+        path, _, own_name = name.rpartition(".")
+        values = torch.empty(shape, dtype=family.dtype_for(name, dtype), device=device)
+        model.get_submodule(path).register_parameter(own_name, nn.Parameter(values))
     return model.to(device)
 
 
@@ -63,6 +66,11 @@ class AsIsSpec(DenoiserSpec):
         if parallel.ranks_per_replica * parallel.expert > 1:
             return "this model runs in diffusers' own modules, which have data parallelism only"
         return None
+
+    def check(self, config: ConfigContainer) -> list[str]:
+        if config.model.recompute == "keep_attention":
+            raise ConfigError("model.recompute=keep_attention needs Bridge's attention, and this model has diffusers'.")
+        return super().check(config)
 
     def construct(self, config: ConfigContainer, runtime: Runtime) -> Network:
         from bridge.diffusion.models.as_is_network import AsIsNetwork

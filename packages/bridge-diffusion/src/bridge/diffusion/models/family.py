@@ -85,7 +85,7 @@ class Family(ABC):
     def __init__(self, settings: dict[str, Any], place: str = "model.source") -> None:
         parameters = inspect.signature(self.diffusers_class(), eval_str=True).parameters
         defaults = {key: parameter.default for key, parameter in parameters.items()}
-        skipped = ("_", *self.obsolete_settings)
+        skipped = ("_", "quantization_config", *self.obsolete_settings)
         given = {key: value for key, value in settings.items() if not key.startswith(skipped)}
         for key in given.keys() - defaults.keys():
             raise ModelError(f"{place}: {self.transformer_class} has no setting {key}. {did_you_mean(key, defaults)}")
