@@ -1,5 +1,6 @@
 """Sharded weights, 4-bit weights and offloading for the diffusion models and BAGEL."""
 
+import json
 import shutil
 
 import bitsandbytes
@@ -119,13 +120,17 @@ def test_a_4_bit_run_equals_one_on_rounded_weights_and_exports_what_it_trained(r
 def test_a_transformer_that_was_published_in_4_bits(run, tmp_path):
     config = toy_config("flux2-klein", tmp_path / "rounded", LORA | {"train.steps": 1})
     published = shutil.copytree(config.model.source, tmp_path / "published")
-    settings = diffusers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    model = diffusers.Flux2Transformer2DModel.from_pretrained(
-        f"{config.model.source}/transformer", quantization_config=settings, torch_dtype=torch.float32
-    )
-    model.save_pretrained(published / "transformer")
-    names = {f"{name}.weight" for name, layer in model.named_modules() if isinstance(layer, bitsandbytes.nn.Linear4bit)}
-    assert len(names) > 10
+    # diffusers quantises only on a GPU, so this writes what its layers would save.
+    path = published / "transformer/diffusion_pytorch_model.safetensors"
+    tensors = load_file(path)
+    names = {name for name, tensor in tensors.items() if tensor.ndim == 2}
+    for name in names:
+        tensors[name], state = bitsandbytes.functional.quantize_4bit(tensors[name], quant_type="nf4")
+        tensors |= {f"{name}.{key}": value.clone() for key, value in state.as_dict(packed=True).items()}
+    save_file(tensors, path)
+    settings = diffusers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4").to_dict()
+    path = published / "transformer/config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": settings}))
     rounded = rounded_copy(config.model.source, tmp_path / "model", names)
     steps = run(override(config, {"model.source": published, "output": tmp_path / "run"}))
     assert_same_run(steps, run(override(config, {"model.source": rounded})))

@@ -153,6 +153,13 @@ def test_a_table_names_reference_pictures(prepare_edits, tmp_path, header, cell,
     assert prepare_edits("edits.csv")[0] == expected
 
 
+def test_an_edit_whose_source_column_is_unknown_is_refused(prepare_edits, tmp_path):
+    (tmp_path / "edits.csv").write_text("before,target,instruction\nbefore/0000.png,after/0000.png,turn it\n")
+    with pytest.raises(DataError, match=r"no column with its source\. Set data\.columns\.references"):
+        prepare_edits("edits.csv")
+    assert prepare_edits("edits.csv", {"data.columns.references": "before"})[0] == [(1, 2)]
+
+
 def test_a_folder_holds_reference_pictures(prepare_edits, tmp_path):
     with pytest.raises(DataError, match=r"has 0 reference pictures, and FLUX\.1 Kontext takes 1"):
         prepare_edits("after", name="kontext")

@@ -4,6 +4,7 @@ import math
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -112,8 +113,9 @@ class Sampler:
         """A new one."""
         return make_scheduler(self.source.scheduler_settings, self.options)
 
-    def conditions(self) -> Conditions:
-        """A first frame is cropped to the sample. A reference keeps its shape, and is no larger than the sample."""
+    @cached_property
+    def pixels(self) -> list[Tensor]:
+        """Of the pictures. A first frame is cropped to the sample. A reference keeps its shape, at no more than its area."""
         family = self.source.family
         sample_size = (self.options.width or 0, self.options.height or 0)
         pixels = []
@@ -125,7 +127,10 @@ class Sampler:
                 pixels.append(read_pixels(path, covering(own, size)))
             except BadRowError as error:
                 raise ConfigError(f"{path}: the request {error}.") from None
-        return family.condition(self.source, pixels, self.options.frames or 1)
+        return pixels
+
+    def conditions(self) -> Conditions:
+        return self.source.family.condition(self.source, self.pixels, self.options.frames or 1)
 
     def guidance_at(self, timestep: float) -> float:
         is_low_noise = expert_at(self.source.experts, timestep).label == "low_noise"

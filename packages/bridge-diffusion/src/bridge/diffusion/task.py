@@ -142,8 +142,8 @@ class DiffusionTask(ModelTask):
         ]
         return entries if len(entries) > 1 else (entries or [[]]) * len(train.preview)
 
-    @cached_property
     def _previews(self) -> list[sampling.Prompt]:
+        """Encodes their pictures, and so must wait until each rank has its device."""
         captions = self._captions
         prompts = []
         for text, pictures in zip(self.config.train.preview, self._preview_pictures, strict=True):
@@ -213,7 +213,7 @@ class DiffusionTask(ModelTask):
     def prepare(self) -> list[str]:
         notices = super().prepare()
         source = self.source
-        _ = self._sampler(), self._previews
+        _ = self._sampler(), self._captions, [self._sampler(pictures).pixels for pictures in self._preview_pictures]
         if self.config.model.init == "source":
             source.check_weights(source.experts if self.config.train.preview else source.trained_experts)
         return notices + self.dataset.notices()
@@ -227,7 +227,7 @@ class DiffusionTask(ModelTask):
         from bridge.diffusion.previews import Previews
 
         train = self.config.train
-        return [Previews(self.spec, self._previews, train.preview_every)] if train.preview else []
+        return [Previews(self.spec, self._previews(), train.preview_every)] if train.preview else []
 
     def _generator(self, position: int, is_training: bool) -> torch.Generator:
         """A row's draws follow from its position in the stream. Validation's are the same in every run and step."""

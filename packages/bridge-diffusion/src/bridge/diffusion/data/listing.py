@@ -143,9 +143,12 @@ def _from_row(row: dict[str, Any], table: Path, origin: str, config: DiffusionDa
     if columns.caption or not has_default or not row.keys().isdisjoint(caption_names):
         caption = row.pop(_column(row, "caption", columns.caption, caption_names))
     path = _local_file(table, row.pop(file_column, None))
-    references = _take_references(row, table, columns.references) if edits else ()
-    if has_target and not references and "image" in row:
-        references = _take_references(row, table, "image")
+    named = columns.references
+    if has_target and not (named or config.references) and row.keys().isdisjoint(REFERENCE_COLUMNS):
+        if "image" not in row:
+            raise BadRowError("has a target, and no column with its source. Set data.columns.references=NAME")
+        named = "image"
+    references = _take_references(row, table, named) if edits else ()
     return replace(_listed(path, caption, origin, config), references=references)
 
 

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 # By their names: the layers that see only a caption's rows, and those that see one row for the whole clip.
 _TEXT_LAYERS = ("add_", "context", "txt_", "attn2.to_k", "attn2.to_v")
 _MODULATIONS = ("norm", "_mod")
-# Beside its linear layers' inputs and outputs, a block keeps those of its norms and rotations, some of them in fp32.
-_OTHER_KEPT_WIDTHS = 8
+# Beside its linear layers' inputs and outputs, a block keeps those of its norms and rotations, in fp32.
+_OTHER_BYTES_PER_CHANNEL = 40
 
 
 def empty_transformer(family: Family, dtype: torch.dtype, device: torch.device | str) -> nn.Module:
@@ -117,11 +117,10 @@ class AsIsSpec(DenoiserSpec):
 
     def stacks(self, config: ConfigContainer, pack_tokens: int, stage: int) -> list[Stack]:
         width = self.family.width
-        row_bytes = pack_tokens * value_bytes(config)
+        size = value_bytes(config)
         linear_values = [sum(map(sum, _image_layers(block))) for block in self._block_layers]
-        return [
-            Stack([row_bytes * (values + _OTHER_KEPT_WIDTHS * width) for values in linear_values], row_bytes * width)
-        ]
+        kept = [pack_tokens * (size * values + _OTHER_BYTES_PER_CHANNEL * width) for values in linear_values]
+        return [Stack(kept, pack_tokens * size * width)]
 
 
 def _image_layers(block: dict[str, Shape]) -> list[Shape]:

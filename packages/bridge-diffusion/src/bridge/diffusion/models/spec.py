@@ -35,7 +35,8 @@ class NewWeights:
 
     def read(self, piece: Piece) -> Tensor:
         name, shape = piece.name, piece.full_shape
-        if name.removeprefix("high_noise.").removeprefix("low_noise.") == "proj_out.weight" or name.endswith(
+        is_output = name.endswith("proj_out.weight") and "blocks." not in name
+        if is_output or name.endswith(
             ("bias", *_MODULATIONS)
         ):
             return torch.zeros(piece.shape)
