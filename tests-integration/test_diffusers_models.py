@@ -18,11 +18,13 @@ from bridge.training.task import create_task
 from bridge.training.verify import verify
 from harness.diffusion import assert_same_picture, at_first_gradient
 from harness.docs import blocks
+from harness.inspection import features, inspected, read_statistics
 from harness.marks import slow
 from harness.pipelines import REFERENCES, TOYS, aura_flow_pipeline, toy_config, toy_files, toy_rows
 from harness.runs import assert_same_run, column
 
 PROMPT = "more noise"
+EVERY_MODEL = pytest.mark.parametrize("name", [slow(name) if name == "flux2-klein" else name for name in TOYS])
 
 
 def load_pipeline(folder):
@@ -108,7 +110,7 @@ def errors_in_diffusers(name, pipeline, config, row, example):
     return errors[:, :, 1:] if has_first_frame else errors
 
 
-@pytest.mark.parametrize("name", TOYS)
+@EVERY_MODEL
 def test_loss_and_gradients_equal_a_plain_loop(name, tmp_path):
     config = toy_config(name, tmp_path, {"model.recompute": name in ("wan2.2", "flux2", "qwen-image")})
 
@@ -180,7 +182,7 @@ def load_adapter(pipeline, folder, stem="pytorch_lora_weights"):
     pipeline.load_lora_weights(folder, "low", weight_name=f"{stem}_low_noise.safetensors", load_into_transformer_2=True)
 
 
-@pytest.mark.parametrize("name", TOYS)
+@EVERY_MODEL
 def test_exports_and_adapters_sample_in_the_pipeline(run, tmp_path, name):
     files = picture_files(name, tmp_path)
     config = toy_config(name, tmp_path / "run", {"lora.rank": 2, "optimizer.lr": 3e-2, "sample": sample_settings(name)})
@@ -197,7 +199,8 @@ def test_exports_and_adapters_sample_in_the_pipeline(run, tmp_path, name):
     assert_same_picture(own, sample_in(pipeline, name, config, files))
 
 
-@pytest.mark.parametrize("name", ["wan2.2-5b", slow("wan2.2"), slow("kontext"), slow("qwen-image")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["wan2.2-5b", "wan2.2", "kontext", "qwen-image"])
 def test_verify_passes(run, tmp_path, name):
     results = list(verify(toy_config(name, tmp_path, {"model.layers": 1}), 2, launcher=run))
     assert [result.name for result in results if result.loss_difference is None or not result.holds] == []
@@ -218,6 +221,15 @@ def test_compiled_blocks_change_nothing(run, tmp_path, name, capsys):
     eager, compiled = (run(toy_config(name, tmp_path / str(c), changes | {"model.compile": c})) for c in (False, True))
     assert "cannot compile" not in capsys.readouterr().out
     assert_same_run(compiled, eager)
+
+
+def test_inspection_changes_nothing(run, tmp_path):
+    plain = run(toy_config("wan2.2", tmp_path / "plain"))
+    assert_same_run(run(toy_config("wan2.2", tmp_path / "seen", inspected(features()))), plain)
+    layers = read_statistics(tmp_path / "seen")[1]
+    assert any(
+        "transformer_2.blocks.1.attn1.to_q" in layer and "activation" in roles for layer, roles in layers.items()
+    )
 
 
 def test_one_expert_is_trained_on_its_own_levels_and_the_other_is_kept(run, tmp_path):

@@ -41,7 +41,7 @@ def configured(name, output, changes):
     [
         ("wan2.2", 2, SHOWN | {"model.recompute": True}),
         ("bagel", 2, {"train.batch_size": 3}),
-        ("wan", 2, SHOWN | VALIDATED | NF4),
+        slow("wan", 2, SHOWN | VALIDATED | NF4),
         slow("wan", 3, SHOWN | VALIDATED | {"model.recompute": True, "model.keep_attention": True}),
         slow("flux", 2, NF4 | {"model.recompute": "keep_attention"}),
         slow("flux", 3, SHOWN),
@@ -103,7 +103,8 @@ def rounded_copy(source, folder, names):
 
 
 @pytest.mark.parametrize(
-    "name", ["bagel", "qwen-image", *map(slow, ["wan", "flux", "wan2.2", "wan2.2-5b", "wan2.1-i2v", "kontext", "flux2"])]
+    "name",
+    ["bagel", "qwen-image", *map(slow, ["wan", "flux", "wan2.2", "wan2.2-5b", "wan2.1-i2v", "kontext", "flux2"])],
 )
 def test_a_4_bit_run_equals_one_on_rounded_weights_and_exports_what_it_trained(run, tmp_path, name):
     config = configured(name, tmp_path / "nf4", NF4 | {"checkpoint": {"every": 1, "keep": None}, "optimizer.lr": 1e-2})
@@ -135,7 +136,10 @@ def test_a_transformer_that_was_published_in_4_bits(run, tmp_path):
     steps = run(override(config, {"model.source": published, "output": tmp_path / "run"}))
     assert_same_run(steps, run(override(config, {"model.source": rounded})))
     export(tmp_path / "run", tmp_path / "export")
-    assert "quantization_config" not in diffusers.Flux2KleinPipeline.from_pretrained(tmp_path / "export").transformer.config
+    assert (
+        "quantization_config"
+        not in diffusers.Flux2KleinPipeline.from_pretrained(tmp_path / "export").transformer.config
+    )
 
 
 def test_modules_trained_whole_are_exported_merged_only(run, tmp_path):
@@ -145,5 +149,7 @@ def test_modules_trained_whole_are_exported_merged_only(run, tmp_path):
         export(config.output, tmp_path / "adapter", adapter=True)
     export(config.output, tmp_path / "merged")
     file = "transformer/diffusion_pytorch_model.safetensors"
-    before, after = (load_file(f"{model}/{file}")["txt_norm.weight"] for model in (config.model.source, tmp_path / "merged"))
+    before, after = (
+        load_file(f"{model}/{file}")["txt_norm.weight"] for model in (config.model.source, tmp_path / "merged")
+    )
     assert (after - before).abs().max() == pytest.approx(1e-3, rel=0.01)

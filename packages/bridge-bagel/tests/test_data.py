@@ -178,6 +178,12 @@ def test_messages_and_edits_in_their_spellings_from_files_and_from_shards(tmp_pa
     assert task.dataset.notices() == []
 
 
+def test_paths_start_at_the_media_root(tmp_path, task_for, colours):
+    (tmp_path / "rows").mkdir()
+    task = task_for(write_rows(tmp_path / "rows/a.jsonl", [ROWS[0][0]]), **{"data.media_root": tmp_path})
+    assert colours(task, task.dataset.train[0].at(0)) == "red blue"
+
+
 def test_an_edit_with_its_images_in_parquet_or_in_a_tar(tmp_path, task_for, colours):
     red, green, blue = ((tmp_path / f"{name}.png").read_bytes() for name in ("red", "green", "blue"))
     row = {"source_images": [{"bytes": green}, {"bytes": red}], "target_image": {"bytes": blue}, "instruction": "Mix"}
@@ -299,7 +305,7 @@ def test_a_rank_decodes_only_its_own_packs(tmp_path, task_for, monkeypatch):
         (tmp_path / f"{number}.txt").write_text("red")
     task, opened, read_image = task_for(tmp_path, **{"train.batch_size": 4}), [], media.read_image
     task.prepare()
-    monkeypatch.setattr(media, "read_image", lambda source: opened.append(str(source)) or read_image(source))
+    monkeypatch.setattr(media, "read_image", lambda path, most: opened.append(str(path)) or read_image(path, most))
 
     def group(rank, size):
         return SimpleNamespace(rank=lambda: rank, size=lambda: size)

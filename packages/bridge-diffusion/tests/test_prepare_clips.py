@@ -160,6 +160,11 @@ def test_an_edit_whose_source_column_is_unknown_is_refused(prepare_edits, tmp_pa
     assert prepare_edits("edits.csv", {"data.columns.references": "before"})[0] == [(1, 2)]
 
 
+def test_a_tables_paths_start_at_the_media_root(prepare_edits, tmp_path):
+    (tmp_path / "edits.csv").write_text("source,target,instruction\n0001.png,0000.png,turn it\n")
+    assert prepare_edits("edits.csv", {"data.media_root": tmp_path / "before"})[0] == [(2, 1)]
+
+
 def test_a_folder_holds_reference_pictures(prepare_edits, tmp_path):
     with pytest.raises(DataError, match=r"has 0 reference pictures, and FLUX\.1 Kontext takes 1"):
         prepare_edits("after", name="kontext")

@@ -20,6 +20,7 @@ PREPARING_KEYS = (
     "trigger",
     "caption",
     "references",
+    "media_root",
 )
 """The keys of `data` that only `bridge prepare` reads."""
 
@@ -62,7 +63,7 @@ class DiffusionModelConfig(ModelConfig):
 
 class CaptionColumns(ColumnsConfig):
     file: str | None = None
-    """The column with the path of each clip, relative to the table."""
+    """The column with the path of each clip, relative to the table or to `data.media_root`."""
     caption: str | None = None
     """The column with its caption."""
     references: str | None = None

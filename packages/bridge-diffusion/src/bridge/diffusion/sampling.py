@@ -115,7 +115,7 @@ class Sampler:
 
     @cached_property
     def pixels(self) -> list[Tensor]:
-        """Of the pictures. A first frame is cropped to the sample. A reference keeps its shape, at no more than its area."""
+        """A first frame is cropped to the sample. A reference keeps its shape, and has at most the sample's area."""
         family = self.source.family
         sample_size = (self.options.width or 0, self.options.height or 0)
         pixels = []

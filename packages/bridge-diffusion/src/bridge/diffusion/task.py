@@ -303,7 +303,9 @@ class DiffusionTask(ModelTask):
         plan, source = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout), self.source
         if adapter and plan:
             if plan.train_whole:
-                raise ConfigError("A LoRA file has no place for the modules of lora.train_whole. Export without --adapter.")
+                raise ConfigError(
+                    "A LoRA file has no place for the modules of lora.train_whole. Export without --adapter."
+                )
             export_lora({name: checkpoint.weight(name) for name in checkpoint.weights}, plan, source, output)
             if plan.dora:
                 say("Note: a DoRA adapter is written for diffusers only, and not for ComfyUI")

@@ -23,7 +23,18 @@ MAX_GRID = 1024
 type Part = Literal["understanding", "generation", "vit", "connector"]
 
 _IDLE = "has no meaning for BAGEL"
-_DATA_KEYS = {"train", "validation", "encoding", "max_length", "max_bad_rows", "pack", "shuffle", "workers", "overlong"}
+_DATA_KEYS = {
+    "train",
+    "validation",
+    "encoding",
+    "max_length",
+    "max_bad_rows",
+    "pack",
+    "shuffle",
+    "workers",
+    "overlong",
+    "media_root",
+}
 
 
 def split_commas(value: object) -> object:
@@ -75,7 +86,7 @@ class GroupConfig(SourceConfig):
     mandatory: bool = False
     """Every pack gets a sample of this group."""
     images: Location | None = None
-    """The folder that image names are relative to; unset, that of the file that names them."""
+    """The folder that image names are relative to; unset, `data.media_root` or that of the file that names them."""
     parquet_info: Location | None = None
     """The official JSON index; Parquet files that it does not list are not read."""
 

@@ -14,6 +14,8 @@ from bridge.data.rows import BadRowError
 
 DEFAULT_FRAMES = 81
 _SAME_RATE = 1.01
+MOST_DECODED_PIXELS = 1 << 25
+"""A larger image is shrunk as it is read, which saves copies at its full size."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,9 @@ class Buckets:
 def read_pixels(path: Path, cut: Cut) -> Tensor:
     """[3, frames, height, width] in [-1, 1]."""
     if cut.frames is None:
-        frames = np.array(media.read_image(path).resize(cut.scaled))[None]
+        frames = np.array(media.read_image(path, max(MOST_DECODED_PIXELS, math.prod(cut.scaled))).resize(cut.scaled))[
+            None
+        ]
     else:
         frames = media.read_frames(path, cut.frames, cut.scaled)
     left, top = (cut.scaled[0] - cut.width) // 2, (cut.scaled[1] - cut.height) // 2

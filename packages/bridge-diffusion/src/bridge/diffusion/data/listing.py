@@ -114,13 +114,13 @@ def _column(row: dict[str, Any], key: str, named: str | None, usual: tuple[str, 
     return found[0]
 
 
-def _local_file(table: Path, cell: Any) -> Path:
+def _local_file(folder: Path, cell: Any) -> Path:
     if not isinstance(cell, str) or not cell.strip() or "://" in cell or not cell.isprintable():
         raise BadRowError(f"has {str(cell)[:60]!r} where the path of a local file should be")
-    return table.parent / cell.strip().replace("\\", "/")
+    return folder / cell.strip().replace("\\", "/")
 
 
-def _take_references(row: dict[str, Any], table: Path, named: str | None) -> tuple[Path, ...]:
+def _take_references(row: dict[str, Any], folder: Path, named: str | None) -> tuple[Path, ...]:
     if named is None and row.keys().isdisjoint(REFERENCE_COLUMNS):
         return ()
     cell = row.pop(_column(row, "references", named, REFERENCE_COLUMNS))
@@ -128,10 +128,10 @@ def _take_references(row: dict[str, Any], table: Path, named: str | None) -> tup
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)
     cells = [] if cell in (None, "") else cell if isinstance(cell, list) else [cell]
-    return tuple(_local_file(table, cell) for cell in cells)
+    return tuple(_local_file(folder, cell) for cell in cells)
 
 
-def _from_row(row: dict[str, Any], table: Path, origin: str, config: DiffusionDataConfig, edits: bool) -> Listed:
+def _from_row(row: dict[str, Any], folder: Path, origin: str, config: DiffusionDataConfig, edits: bool) -> Listed:
     """Takes the cells that it uses out of `row`."""
     columns = config.columns
     # Beside a target, a column such as `image` is the picture that it was made from.
@@ -142,13 +142,13 @@ def _from_row(row: dict[str, Any], table: Path, origin: str, config: DiffusionDa
     caption = None
     if columns.caption or not has_default or not row.keys().isdisjoint(caption_names):
         caption = row.pop(_column(row, "caption", columns.caption, caption_names))
-    path = _local_file(table, row.pop(file_column, None))
+    path = _local_file(folder, row.pop(file_column, None))
     named = columns.references
     if has_target and not (named or config.references) and row.keys().isdisjoint(REFERENCE_COLUMNS):
         if "image" not in row:
             raise BadRowError("has a target, and no column with its source. Set data.columns.references=NAME")
         named = "image"
-    references = _take_references(row, table, named) if edits else ()
+    references = _take_references(row, folder, named) if edits else ()
     return replace(_listed(path, caption, origin, config), references=references)
 
 
@@ -156,6 +156,7 @@ def _from_table(
     table: Path, config: DiffusionDataConfig, options: ReadOptions, edits: bool, findings: Findings
 ) -> Iterator[Listed]:
     unused: dict[str, None] = {}
+    folder = config.media_folder(table.parent)
     for number, value in read_file(table, options):
         origin = origin_of(File(table).place, number)
         findings.rows += 1
@@ -163,7 +164,7 @@ def _from_table(
             if not isinstance(value, dict):
                 raise value if isinstance(value, BadRowError) else BadRowError("is not an object with named columns")
             row = {plain_name(name): cell for name, cell in value.items()}
-            listed = _from_row(row, table, origin, config, edits)
+            listed = _from_row(row, folder, origin, config, edits)
             unused |= dict.fromkeys(row)
             yield listed
         except BadRowError as error:
@@ -241,6 +242,8 @@ def list_clips(source: SourceConfig, config: DiffusionDataConfig, edits: bool, f
         used = {*tables, *(file for row in listed for file in (row.path, *row.references))}
         reason = f"not listed in {some_of(table.name for table in tables)}"
     else:
+        if config.media_root:
+            raise ConfigError(f"data.media_root is where a table's paths start, and {path} is read without a table.")
         if config.columns.named():
             raise ConfigError(f"data.columns names the columns of a table, and {path} has its captions in text files.")
         listed, used, reason = [], {*media, *filter(None, map(_sidecar, media))}, "neither a clip nor its caption"

@@ -36,9 +36,7 @@ class NewWeights:
     def read(self, piece: Piece) -> Tensor:
         name, shape = piece.name, piece.full_shape
         is_output = name.endswith("proj_out.weight") and "blocks." not in name
-        if is_output or name.endswith(
-            ("bias", *_MODULATIONS)
-        ):
+        if is_output or name.endswith(("bias", *_MODULATIONS)):
             return torch.zeros(piece.shape)
         if len(shape) == 1:
             return torch.ones(piece.shape)

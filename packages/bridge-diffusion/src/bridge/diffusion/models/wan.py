@@ -117,7 +117,7 @@ class Wan5B(Wan):
     example_source = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
     pictures = range(2)
     keeps_first_frame = True
-    resolution = 950  # 1280 x 704 at 16:9
+    resolution = 950  # about 1280 x 704
     sample_defaults = SampleConfig(width=1280, height=704, frames=121, fps=24, steps=50, guidance=5)
 
     @classmethod

@@ -16,6 +16,7 @@ from bridge.data import media
 from bridge.data.order import Integers, permute
 from bridge.data.rows import BadRowError
 from bridge.data.scan import bad_rows_error
+from bridge.diffusion.data.buckets import MOST_DECODED_PIXELS
 from bridge.errors import ConfigError, DataError
 from bridge.models.bagel.architecture import Architecture
 from bridge.models.bagel.config import BagelConfig, GroupConfig
@@ -90,16 +91,15 @@ class Group:
         place = record["images"][number]
         try:
             source = self._fetch(place)
-            images = (
-                [*map(Image.fromarray, media.read_frames(source, frames))] if frames else [media.read_image(source)]
-            )
+            if frames:
+                return list(map(Image.fromarray, media.read_frames(source, frames)))
+            return [media.read_image(source, MOST_DECODED_PIXELS)]
         except BadRowError as error:
             self.index.discard()
             raise DataError(
                 f"{record['origin']} has changed since it was checked, and {error}. "
                 "Restore it, and start the run again."
             ) from None
-        return images
 
     def pixels(self, image: Mapping[str, Any]) -> Tensor:
         decoded = self._decoded(image["row"], image["number"], tuple(image.get("frames", ())))[image.get("frame", 0)]

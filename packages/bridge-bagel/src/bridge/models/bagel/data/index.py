@@ -56,6 +56,8 @@ class Index:
         self._data, self._budget, self.notices = data, budget, list[str]()
         self._files = find_files(group, validation, self.notices)
         self._images = user_path(group.images) if group.images else None
+        if self._images is None and data.media_root:
+            self._images = data.media_folder(Path())
         states = [[str(file), cache.file_state(str(file.absolute()))] for file in files_read(self._files)]
         described = [INDEX_VERSION, states, self._images and str(self._images.absolute()), data.encoding]
         self._folder = cache.folder_for("bagel", described)

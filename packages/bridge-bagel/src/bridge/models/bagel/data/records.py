@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 from bridge.data import media
 from bridge.data.json_values import unpack_json
 from bridge.data.rows import BadRowError
+from bridge.diffusion.data.buckets import MOST_DECODED_PIXELS
 from bridge.errors import some_of
 from bridge.models.bagel.data.chats import checked_turns
 from bridge.models.bagel.data.edits import CAPTION_COLUMNS, INSTRUCTION_COLUMNS, TARGET_COLUMNS, reference_columns
@@ -85,7 +86,8 @@ def _turns(cell: Any, images: int, videos: int, remarks: list[str]) -> list[dict
 def _measured(picture: Picture, is_video: bool) -> Place:
     """Decodes it whole, so that no damage is left for the middle of a run."""
     if not is_video:
-        width, height = media.read_image(picture.source).size
+        media.read_image(picture.source, MOST_DECODED_PIXELS)
+        width, height = media.image_size(picture.source)
         return picture.place | {"width": width, "height": height}
     video = media.probe_video(picture.source)
     media.read_frames(picture.source, [video.frames - 1])

@@ -14,7 +14,7 @@ from bridge.models.bagel.data.index import Index
 from bridge.models.bagel.data.records import Record
 
 ROWS_PER_SHARD = 1000
-SETTINGS = ("data.train", "data.validation", "data.encoding", "data.max_bad_rows", "data.workers")
+SETTINGS = ("data.train", "data.validation", "data.encoding", "data.max_bad_rows", "data.workers", "data.media_root")
 _GROUP_NAMES = {
     "captions": "t2i_pretrain",
     "instruction": "unified_edit",
