@@ -27,6 +27,7 @@ EXPERTS = {"lora.targets": "all-linear,experts"}
         slow("nemotron_h", 3, {}, {}),
         slow("mixtral", 2, {"expert": 2}, NF4 | EXPERTS),
         slow("qwen3_moe", 4, {"tensor": 2}, {}),
+        slow("qwen3", 4, {"tensor": 2}, LORA | {"lora.dora": True}),
         slow("llama", 4, {"pipeline": 2}, SMALL_PACKS),
         slow("llama", 2, {"overlap": True}, SMALL_PACKS | {"model.init": "random"}),
         slow("gpt2", 3, {}, {"model.init": "random"}),
@@ -49,17 +50,23 @@ def test_a_sharded_run_equals_one_process(configure, run, model, ranks, layout, 
         ("flux", 3, {}),
         slow("dpo", 3, NF4 | {"lora.train_whole": "norm"}),
         slow("vlm", 2, {}),
+        slow("wan", 4, {"parallel.tensor": 2}),
         slow("vlm", 2, NF4),
         slow("flux", 2, NF4 | {"model.init": "source"}),
         *(slow(recipe, ranks, {}) for recipe in ("sft", "pretrain", "omni", "wan", "bagel") for ranks in (2, 3)),
         slow("omni", 2, NF4),
+        slow("diffusion", 2, {}),
+        *(slow(recipe, 2, {}) for recipe in ("kto", "grpo", "distill")),
+        slow("grpo", 3, {"model.backend": "transformers"}),
+        slow("distill", 2, NF4),
         slow("bagel", 2, NF4 | {"model.init": "source"}),
     ],
 )
 def test_so_does_every_tiny_recipe(run, tmp_path, recipe, ranks, changes):
     short = {"train.steps": 3, "model.precision": "fp32", "model.dropout": False, "logging.tensorboard": False}
     config = load_config(f"{recipe}-tiny", short | {"output": tmp_path / "single", "train.preview": []} | changes)
-    assert_same_run(run(override(config, SHARD | {"output": tmp_path / "sharded"}), ranks), run(config))
+    single = override(config, {"parallel.tensor": 1})
+    assert_same_run(run(override(config, SHARD | {"output": tmp_path / "sharded"}), ranks), run(single))
 
 
 def test_ranks_whose_padded_rows_need_fewer_calls_keep_in_step(configure, run, tmp_path):

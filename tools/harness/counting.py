@@ -1,15 +1,22 @@
 """Counts the bytes that a rank sends and holds in a real step."""
 
 import json
+import weakref
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from bridge.assembly import offloading
 from bridge.training.callbacks import Callback
+from bridge.training.config import ConfigContainer
 from bridge.training.state import GlobalState
+from bridge.training.train import train
 
 
 def _bytes(tensors: Any) -> int:
@@ -60,3 +67,53 @@ class CountBytes(Callback):
             "optimizer": _bytes([masters, [(piece.exp_avg, piece.exp_avg_sq) for piece in pieces]]),
         }
         Path(state.folder.path, f"bytes-{state.runtime.rank}.json").write_text(json.dumps(counts))
+
+
+class _LiveTensors(TorchDispatchMode):
+    """The most bytes that tensors hold at once on the device. Operations run eagerly meanwhile."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._storages: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = operation(*args, **(kwargs or {}))
+        tensors = [each for each in tree_leaves(results) if isinstance(each, torch.Tensor) and not each.is_meta]
+        storages = [tensor.untyped_storage() for tensor in tensors if not isinstance(tensor, DTensor)]
+        new = {id(storage): storage for storage in storages if id(storage) not in self._storages}
+        if new and not operation.is_view and not operation._schema.is_mutable:
+            self._storages.update(new)
+            # Sizes are read anew, since `fully_shard` frees and regains memory by resizing.
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in list(self._storages.values())))
+        return results
+
+
+class _NotePeaks(Callback):
+    def __init__(self, live: _LiveTensors) -> None:
+        self._live = live
+        self.peaks = {"loading": 0, "training": 0}
+
+    def on_train_start(self, state: GlobalState) -> None:
+        self.peaks["loading"] = self._live.peak
+
+    def on_step_end(self, state: GlobalState) -> None:
+        self.peaks["training"] = self._live.peak
+
+
+def counted_peaks(config: ConfigContainer) -> dict[str, int]:
+    """Trains, and gives the most bytes in this rank's tensors: until the first step, and until the last has ended.
+
+    What `model.offload` moves to the host does not count, even where the device is the host.
+    """
+    live = _LiveTensors()
+    noted = _NotePeaks(live)
+    on_host = offloading.host_tensor_like
+
+    def uncounted(tensor: torch.Tensor) -> torch.Tensor:
+        with _disable_current_modes():
+            return on_host(tensor)
+
+    with live, patch.object(offloading, "host_tensor_like", uncounted):
+        train(config, [noted])
+    return noted.peaks

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_f
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from bridge.assembly.spec import ModelSpec
+from bridge.nn.layers import mark
 from bridge.nn.nf4 import Nf4Weight
 from bridge.nn.pieces import Layout, Piece
 from bridge.nn.sharded import held_part, is_shard
@@ -97,7 +98,7 @@ class Sharder:
         # A trained shard is the fp32 master itself, and is rounded when it is gathered.
         self._policy = MixedPrecisionPolicy(runtime.dtype, torch.float32, cast_forward_inputs=False)
 
-    def shard_block(self, block: nn.Module, shared: set[Tensor]) -> None:
+    def shard_block(self, block: nn.Module, shared: set[nn.Parameter]) -> None:
         """`shared` are parameters that other blocks use too."""
         groups = self._runtime.groups
         chosen = set(self._dividable(block)) - shared
@@ -165,6 +166,7 @@ class Sharder:
         module.set_force_sum_reduction_for_comms(True)
         for path, parameter in before.items():
             shard = module.get_parameter(path)
+            mark(shard, **vars(parameter))  # Megatron's notes on how the parameter is divided already
             if parameter in self._layout:
                 self._layout[shard] = _own_pieces(shard, self._layout.pop(parameter))
             parameter.data = parameter.new_empty(0)  # whoever still refers to it must not keep its memory

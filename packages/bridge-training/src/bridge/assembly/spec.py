@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -23,6 +24,7 @@ from bridge.training.config import ConfigContainer, ParallelConfig
 if TYPE_CHECKING:
     from bridge.training.runtime.distributed import Runtime
 
+_BLOCK = re.compile(r".*?\.\d+\.")
 _MEDIA_PARTS = ("vision", "audio", "projector", "vision_projector", "audio_projector")
 
 
@@ -123,6 +125,11 @@ class ModelSpec(ABC):
     def tied_names(self) -> Collection[str]:
         """Those of the one tensor that is both embedding and head, in the model's own library."""
         return ()
+
+    def block_of(self, name: str) -> str:
+        """The same for all tensors of one repeated block, and empty for those outside the blocks."""
+        block = _BLOCK.match(name)
+        return block[0] if block else ""
 
     def may_go_unused(self, name: str) -> bool:
         """Whether a pass skips or repeats the block that holds a tensor, depending on its rows."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from torch import nn
 
-from bridge.assembly.memory import estimate_memory
+from bridge.assembly.memory import estimate_host_memory, estimate_memory
 from bridge.assembly.spec import ModelSpec
 from bridge.nn.pieces import Layout
 from bridge.training.runtime import hardware
@@ -29,6 +30,13 @@ class ModelTask(Task):
     @property
     def parameter_count(self) -> int:
         return self.spec.parameter_count
+
+    @property
+    def can_recompute(self) -> bool:
+        return self.spec.can_recompute
+
+    def resume_with(self, saved: Collection[str]) -> None:
+        self.spec.resume_with(saved)
 
     def summary(self) -> ModelSummary:
         is_packed = self.spec.is_packed
@@ -57,3 +65,7 @@ class ModelTask(Task):
     def estimate_memory(self, ranks: int, pack_tokens: int) -> dict[str, int]:
         config, _ = hardware.resolve(self.config, self.parameter_count)
         return estimate_memory(self.spec, config, ranks, pack_tokens, self.model_copies)
+
+    def estimate_host_memory(self, ranks: int, pack_tokens: int) -> int:
+        config, _ = hardware.resolve(self.config, self.parameter_count)
+        return estimate_host_memory(self.spec, config, ranks, pack_tokens, self.model_copies)

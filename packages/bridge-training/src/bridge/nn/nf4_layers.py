@@ -51,7 +51,7 @@ class _RowLayer(_Nf4Layer):
 
 
 @functools.cache
-def _combined(behaviour: type[nn.Module], original: type[nn.Module]) -> type[nn.Module]:
+def _combined(behaviour: Any, original: Any) -> type[nn.Module]:
     return type(f"Nf4{original.__name__}", (behaviour, original), {})
 
 

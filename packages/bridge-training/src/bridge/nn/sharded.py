@@ -1,6 +1,7 @@
 """For code that meets a model under `parallel.shard`. On any other model these do the plain thing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,26 @@ def run_inside[T](model: nn.Module, function: Callable[[], T]) -> T:
     """
     run = getattr(model, "run_gathered", None)
     return function() if run is None else run(function)
+
+
+@contextmanager
+def keeping_in_step(model: nn.Module, inner: nn.Module, filler: Callable[[], object]) -> Iterator[None]:
+    """For code that calls `inner` as often as it likes, such as generation. Every rank must enter this at once.
+
+    A rank that has finished calls `filler` for each call that another still makes.
+    """
+    if not hasattr(model, "shard_group"):
+        yield
+        return
+    device = next(model.parameters()).device
+
+    def announce(*_: object) -> None:
+        most_calls(model, 1, device)
+
+    with inner.register_forward_pre_hook(announce):
+        yield
+    while most_calls(model, 0, device):
+        filler()
 
 
 def most_calls(model: nn.Module, own_calls: int, device: torch.device) -> int:

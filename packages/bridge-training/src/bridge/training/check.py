@@ -1,19 +1,24 @@
 """Reports on a run's data and memory without loading weights or needing a GPU."""
 
 import json
+import math
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 
 from rich.console import Console
 from rich.text import Text
 
 from bridge.data.report import SPELT_OUT, DataReport, Example
+from bridge.errors import ConfigError
 from bridge.training.addons import require_addon
 from bridge.training.best import require_validation
 from bridge.training.checkpoint import MAX_PART_BYTES
 from bridge.training.config import ConfigContainer
 from bridge.training.console import printable, say
+from bridge.training.fitting import GIB, Changes, Planner, Remedy, describe_remedies, spelt
 from bridge.training.layouts import check_layout, fewest_ranks
+from bridge.training.overrides import override
 from bridge.training.runtime import hardware
 from bridge.training.runtime.quiet import silence_libraries
 from bridge.training.task import ModelSummary, Task, create_task
@@ -21,6 +26,18 @@ from bridge.training.task import ModelSummary, Task, create_task
 _BAR_WIDTH = 40
 _LISTED_REFUSALS = 20
 _MARKS = "⟦", "⟧"
+
+
+@dataclass
+class GpuPlan:
+    memory_bytes: int
+    """Of each GPU."""
+    fits: bool
+    chosen: Changes
+    """What `train` would choose for the settings that are unset, on GPUs with all that memory free."""
+    offloaded_bytes: int
+    """What each rank then keeps in host memory."""
+    remedies: list[Remedy]
 
 
 @dataclass
@@ -35,6 +52,7 @@ class Report:
     save_host_bytes: int = 0
     """The most host memory that saving a checkpoint adds on a rank."""
     model: ModelSummary | None = None
+    gpu: GpuPlan | None = None
 
     def to_json(self) -> str:
         values = asdict(self) | {"memory_bytes": sum(self.memory.values())}
@@ -43,7 +61,16 @@ class Report:
             values["packed"] = self.model.is_packed
             values["trainable_parameters"] = sum(self.model.trainable.values())
             values["trainable_by_part"] = self.model.trainable
+        if self.gpu is not None:
+            values["gpu"] = asdict(self.gpu) | {"remedies": list(map(str, self.gpu.remedies))}
         return json.dumps(values, indent=2)
+
+    def require_fit(self) -> None:
+        if self.gpu is not None and not self.gpu.fits:
+            raise ConfigError(
+                f"The run needs about {sum(self.memory.values()) / GIB:.1f} GiB on each GPU, which has "
+                f"{self.gpu.memory_bytes / GIB:.1f}. {describe_remedies(self.gpu.remedies)}"
+            )
 
 
 def check_settings(task: Task, ranks: int) -> list[str]:
@@ -55,19 +82,38 @@ def check_settings(task: Task, ranks: int) -> list[str]:
     return task.check_settings()
 
 
-def check(config: ConfigContainer, ranks: int | None = None, samples: int = 2) -> Report:
-    """`ranks` is the size of the job to plan for; this machine need not have that many devices."""
+def check(
+    config: ConfigContainer, ranks: int | None = None, samples: int = 2, gpu_memory: float | None = None
+) -> Report:
+    """Plans for `ranks` GPUs of `gpu_memory` GiB each, which this machine need not have. Unset, for its own device."""
     silence_libraries()
+    if gpu_memory is not None and not 0 < gpu_memory < math.inf:
+        raise ConfigError(f"--gpu-memory takes the GiB of one GPU, such as 24, and not {gpu_memory}.")
     ranks = ranks or fewest_ranks(config.parallel)
     task = create_task(config)
     notices = check_settings(task, ranks)
-    data = task.describe_data(ranks // config.parallel.ranks_per_replica, samples)
+    budget = hardware.gpu_memory() if gpu_memory is None else round(gpu_memory * GIB)
+    with nullcontext() if gpu_memory is None else hardware.planning_for_gpu():
+        gpu = None if budget is None else _plan_for_gpu(task, ranks, budget)
+        data = task.describe_data(ranks // config.parallel.ranks_per_replica, samples)
+        memory = task.estimate_memory(ranks, data.largest_pack)
+        report = Report(data, config.data.max_length, ranks, hardware.device_type(), hardware.precision(config), memory)
     data.notices += notices
-    memory = task.estimate_memory(ranks, data.largest_pack)
-    report = Report(data, config.data.max_length, ranks, hardware.device_type(), hardware.precision(config), memory)
     report.save_host_bytes = min(4 * task.parameter_count, MAX_PART_BYTES)
     report.model = task.summary()
+    report.gpu = gpu
     return report
+
+
+def _plan_for_gpu(task: Task, ranks: int, budget: int) -> GpuPlan:
+    """Leaves the chosen settings in `task.config`."""
+    planner = Planner(task, budget)
+    plan = planner.plan(ranks)
+    fits = plan.total <= budget
+    remedies = [] if fits else planner.remedies(ranks)
+    task.config = override(task.config, plan.chosen)
+    offloaded = task.estimate_host_memory(ranks, plan.pack_tokens)
+    return GpuPlan(budget, fits, plan.chosen, offloaded, remedies)
 
 
 def _show_example(example: Example) -> None:
@@ -118,6 +164,11 @@ def show(report: Report) -> None:
     say(f"\nMemory per device: about {sum(report.memory.values()) / 2**30:.1f} GiB ({setting})")
     for use, size in report.memory.items():
         say(f"  {use:<12} {size / 2**30:7.2f} GiB")
+    if report.gpu is not None and report.gpu.fits:
+        choices = f", with {spelt(report.gpu.chosen)}" if report.gpu.chosen else ""
+        say(f"It fits in {report.gpu.memory_bytes / GIB:.1f} GiB{choices}")
+    if report.gpu is not None and report.gpu.offloaded_bytes:
+        say(f"model.offload keeps {report.gpu.offloaded_bytes / GIB:.1f} GiB per rank in host memory")
     say(f"Saving adds at most {report.save_host_bytes / 2**20:.1f} MiB of host memory per rank")
     for example in data.examples:
         _show_example(example)

@@ -35,7 +35,7 @@ class ModelConfig(Section):
     compile: Switch = "auto"
     """Compile the layers of a packed model; `auto` does so on GPUs, and on CPUs from 50M parameters."""
     recompute: Literal["auto", "keep_attention"] | bool = False
-    """Compute layers again in the backward pass: whole, all but attention, or (`auto`, in recipes) as the GPU needs."""
+    """Compute layers again in the backward pass, whole or all but attention; unset or `auto`, if a GPU needs it."""
     offload: Switch = "auto"
     """Recomputed layers' inputs and a frozen embedding wait in host memory; `auto` if a GPU has no room otherwise."""
     quantize: Literal["nf4"] | None = None
@@ -50,6 +50,11 @@ class ModelConfig(Section):
     """Let the source's own Python code run."""
     add_tokens: list[str] = Field(default_factory=list)
     """New special tokens, as a list or joined by commas; under LoRA, the embedding and the head are then trained."""
+
+    @property
+    def wanted_recompute(self) -> Literal["auto", "keep_attention"] | bool:
+        is_unset = self.recompute is False and "recompute" not in self.model_fields_set
+        return "auto" if is_unset else self.recompute
 
     @field_validator("add_tokens", mode="before")
     @classmethod
@@ -73,7 +78,7 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _memory_settings_agree(self) -> Self:
-        if self.offload is True and self.recompute is False:
+        if self.offload is True and self.wanted_recompute is False:
             raise ValueError("model.offload moves what recomputed layers keep, so it needs model.recompute=true")
         if self.backend == "te" and (self.quantize or self.offload is True or self.recompute == "keep_attention"):
             raise ValueError(

@@ -67,12 +67,16 @@ def _hiding_shards(module: nn.Module) -> Iterator[None]:
 
 class _DataParallel(DistributedDataParallel):
     shards: list[nn.Parameter]
+    summed_over: dict[nn.Parameter, dist.ProcessGroup]
+    """Shards of which each tensor-parallel rank has a copy that sees other tokens."""
 
     def scale_gradients(self, scaling_factor: Tensor) -> None:
         """Megatron calls this last in a step's passes. It gives each shard a `main_grad`, as the others have."""
         super().scale_gradients(scaling_factor)
         for shard in self.shards:
             gradient = torch.zeros_like(held_part(shard)) if shard.grad is None else held_part(shard.grad)
+            if shard in self.summed_over:
+                dist.all_reduce(gradient, group=self.summed_over[shard])
             mark(shard, main_grad=gradient.mul_(scaling_factor))
 
 
@@ -81,6 +85,8 @@ def distribute(module: nn.Module, runtime: Runtime, overlap: bool) -> Distribute
     with _hiding_shards(module):
         model = _with_buffers(module, runtime, overlap)
     model.shards = _trained_shards(module)
+    # With the mark left on, Megatron would gather each of them to sum it.
+    model.summed_over = {shard: runtime.groups.tp for shard in model.shards if vars(shard).pop("sequence_parallel", 0)}
     return model
 
 

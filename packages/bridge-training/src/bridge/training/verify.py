@@ -113,11 +113,16 @@ def verify(
             return steps
 
         plain, kept = run("plain", {"checkpoint.every": STEPS - 1}), RunFolder(Path(scratch, "plain"))
-        yield _against_reference("imported equals source", plain[0], task.reference_loss(None, 1))
+        imported = plain
+        if config.model.quantize:  # the reference has the source's own weights
+            imported = run("unquantised", {"model.quantize": None, "train.steps": 1})
+        yield _against_reference("imported equals source", imported[0], task.reference_loss(None, 1))
 
         trust = config.model.trust_remote_code
         with temporary_export(kept.path, step=STEPS - 1, precision="fp32", ema=False, trust_remote_code=trust) as model:
             reference = task.reference_loss(model, STEPS)
+        if config.model.quantize and getattr(task, "trains_on_pairs", False):
+            reference = None  # it would compare with the source's own weights, and the run with their 4-bit form
         yield _against_reference("exported equals trained", plain[-1], reference)
 
         shutil.rmtree(kept.checkpoint(STEPS))
@@ -129,13 +134,12 @@ def verify(
         yield _compare("accumulated equals one batch", plain, run("accumulated", {"train.micro_batch_tokens": half}))
         if ranks == 1:
             yield Equality("sharded equals single", detail="needs two ranks")
-        else:
-            sharded = run(
-                "sharded", {"parallel": config.parallel.model_dump(), "train.micro_batch_tokens": half}, ranks
-            )
-            yield _compare(
-                "sharded equals single", plain, sharded, f"{ranks} ranks {describe(config.parallel)}".strip()
-            )
+            return
+        # Without a layout of the user's own, the ranks divide the weights as well as the rows.
+        has_layout = config.parallel.ranks_per_replica * config.parallel.expert > 1
+        parallel = config.parallel if has_layout else config.parallel.model_copy(update={"shard": True})
+        sharded = run("sharded", {"parallel": parallel.model_dump(), "train.micro_batch_tokens": half}, ranks)
+        yield _compare("sharded equals single", plain, sharded, f"{ranks} ranks {describe(parallel)}")
 
 
 def show(results: Iterable[Equality]) -> bool:

@@ -66,6 +66,11 @@ class MappedSpec(DecoderSpec):
     def is_frozen(self, name: str) -> bool:
         return name in self._frozen
 
+    def block_of(self, name: str) -> str:
+        """A layer's attention and its MLP are a block each."""
+        layer = super().block_of(name)
+        return f"{layer}self_attn" if ".self_attn." in name else layer
+
     def _require_loadable_whole_modules(self) -> None:
         """PEFT knows a tensor by its name once transformers has loaded it, and these layers by the stored one."""
         plan = self.adapters

@@ -17,8 +17,9 @@ from bridge.assembly.adapters import AdapterPlan
 from bridge.assembly.exporting import Trained
 from bridge.assembly.memory import logit_bytes, value_bytes
 from bridge.assembly.spec import ModelSpec, Stack
+from bridge.assembly.tiling import TILE_TOKENS
 from bridge.errors import ModelError
-from bridge.models.language.architecture import ATTENTION, MAMBA, MOE, Architecture, Mlp
+from bridge.models.language.architecture import ATTENTION, MAMBA, MLP, MOE, Architecture, Mlp
 from bridge.models.language.source import ModelSource
 from bridge.models.language.vocabulary import GrownWeights, vocabulary_tensors
 from bridge.nn.pieces import Piece, Shape
@@ -26,6 +27,7 @@ from bridge.nn.stacks import StackHost, library_stacks
 from bridge.nn.state_space import CHUNK
 from bridge.nn.weights import StoredWeights
 from bridge.training.config import ConfigContainer, ParallelConfig
+from bridge.training.runtime import hardware
 
 LANGUAGE = "language"
 _LAYER_NUMBER = re.compile(r"\.(\d+)\.")
@@ -195,12 +197,16 @@ class DecoderSpec(ModelSpec):
         head = (6 if self._trains_head else 4) * self.head_size * labels
         return float(self._flops_per_token * tokens.sum() + head + 12 * attention.heads * attention.head_size * pairs)
 
+    def _kept_by_norm(self, width: int, is_fused: bool) -> int:
+        """Unfused, each step keeps its own fp32 inputs. A frozen product keeps none; its adapter may."""
+        hidden = self.architecture.hidden_size
+        return 2 * hidden * width + (0 if is_fused else hidden * (4 if width == 4 else 6))
+
     def _kept_per_token(self, kind: str, width: int, is_fused: bool) -> float:
         """Bytes that one layer keeps for the backward pass. `width` is that of one value."""
         shape = self.architecture
         hidden = shape.hidden_size
-        # Unfused, each step keeps its own fp32 inputs. A frozen product keeps none; its adapter may.
-        norm = 2 * hidden * width + (0 if is_fused else hidden * (4 if width == 4 else 6))
+        norm = self._kept_by_norm(width, is_fused)
 
         def mlp(part: Mlp) -> float:
             return (sum(part.inputs) + part.width) * width + (0 if is_fused else part.width * (4 if width == 4 else 8))
@@ -219,9 +225,25 @@ class DecoderSpec(ModelSpec):
         width = value_bytes(config)
         is_fused = self.is_packed and config.model.compile is True
         tokens = (1 + _FRAGMENTATION) * pack_tokens / (parallel.context * parallel.tensor)
-        pattern = self.architecture.stages(parallel.pipeline, parallel.stage_layers)[stage]
-        kept = [tokens * self._kept_per_token(kind, width, is_fused) for kind in pattern]
-        return [Stack(kept, inputs=tokens * self.architecture.hidden_size * width)]
+        shape = self.architecture
+        pattern = shape.stages(parallel.pipeline, parallel.stage_layers)[stage]
+        # Megatron's attention and MLP are a block each.
+        blocks = shape.blocks if self.source.family is None else pattern
+        inputs = tokens * shape.hidden_size * width
+        tile_tokens = min(tokens, (1 + _FRAGMENTATION) * TILE_TOKENS[hardware.device_type()])
+
+        def kept(kind: str) -> float:
+            return tokens * self._kept_per_token(kind, width, is_fused)
+
+        def recomputed(kind: str) -> float:
+            if kind != MLP:
+                return kept(kind)
+            outside_tiles = tokens * self._kept_by_norm(width, is_fused)
+            return outside_tiles + (kept(kind) - outside_tiles) * tile_tokens / tokens
+
+        attended = pattern.count(ATTENTION) * tokens * shape.attention.heads * shape.attention.head_size * width
+        most_recomputed = max(sum(map(recomputed, block)) for block in blocks)
+        return [Stack([sum(map(kept, block)) for block in blocks], inputs, True, attended, most_recomputed)]
 
     def other_memory(self, config: ConfigContainer, pack_tokens: int, stage: int, device: str) -> dict[str, float]:
         parallel = config.parallel
@@ -232,4 +254,4 @@ class DecoderSpec(ModelSpec):
         return {"head": self._logit_bytes(config, device, logits) + gradient}
 
     def _logit_bytes(self, config: ConfigContainer, device: str, logits: float) -> float:
-        return logit_bytes(config, device, logits, self.has_soft_cap)
+        return logit_bytes(config, device, logits, self.has_soft_cap, self._trains_head)

@@ -5,7 +5,6 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from bridge.assembly.task import ModelTask
 from bridge.errors import CheckpointError, ConfigError
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.checkpoint.reader import Checkpoint
@@ -16,7 +15,7 @@ from bridge.training.task import Task
 
 # NFS may go on answering from its cache for this long, by default.
 VISIBLE_WITHIN_SECONDS = 60.0
-_BEFORE_EXPERT_ADAPTERS = {"lora.expert_rank": None, "lora.train_whole": []}
+_BEFORE_EXPERT_ADAPTERS: dict[str, Any] = {"lora.expert_rank": None, "lora.train_whole": []}
 _NOT_SHAPING_ROWS = {"validation", "workers", "pack"}
 
 
@@ -92,8 +91,7 @@ def checkpoint_to_resume(folder: RunFolder, identity: dict[str, Any], task: Task
     if bool(checkpoint.quantised) != bool(task.config.model.quantize):
         remedy = "Set it again" if checkpoint.quantised else "Unset it, or start a new run from the exported adapter"
         raise CheckpointError(f"model.quantize cannot be turned on or off after step {checkpoint.step}. {remedy}.")
-    if isinstance(task, ModelTask):
-        task.spec.resume_with(checkpoint.weights)
+    task.resume_with(checkpoint.weights)
     if checkpoint.step > task.steps:
         raise ConfigError(f"train.steps is {task.steps}, but {folder.path} is already at step {checkpoint.step}.")
     return checkpoint

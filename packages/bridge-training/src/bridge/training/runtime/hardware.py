@@ -5,6 +5,9 @@ import os
 import platform
 import shutil
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import torch
@@ -22,12 +25,38 @@ _PEAK_TFLOPS = {
 }  # fmt: skip
 
 
+_is_planning = ContextVar("is_planning", default=False)
+
+
+@contextmanager
+def planning_for_gpu() -> Iterator[None]:
+    """This module then answers for a GPU with bf16, whatever the machine has. Nothing may run on it."""
+    token = _is_planning.set(True)
+    try:
+        yield
+    finally:
+        _is_planning.reset(token)
+
+
 def device_type() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    return "cuda" if _is_planning.get() or torch.cuda.is_available() else "cpu"
+
+
+def gpu_memory() -> int | None:
+    return torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else None
+
+
+def free_gpu_memory() -> int | None:
+    """With what torch has reserved and does not use."""
+    if not torch.cuda.is_available():
+        return None
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
 
 def is_fast_at_bf16() -> bool:
     """Without bf16 instructions, torch's products can be a hundred times slower than in fp32."""
+    if _is_planning.get():
+        return True
     if told := os.environ.get("BRIDGE_FAST_BF16"):
         return told != "0"
     if torch.cuda.is_available():
@@ -68,13 +97,18 @@ def peak_flops(config: ConfigContainer) -> float | None:
 
 
 def _missing_build_tool() -> str | None:
+    if _is_planning.get():
+        return None
     if shutil.which(os.environ.get("CXX", "g++")) is None:
         return "C++ compiler"
     return None if Path(sysconfig.get_path("include"), "Python.h").exists() else "Python headers"
 
 
 def resolve(config: ConfigContainer, parameter_count: int) -> tuple[ConfigContainer, list[str]]:
-    """`config` with every choice that was left to the hardware made, and what to tell the user about them."""
+    """`config` with the choices that were left to the hardware made, and what to tell the user about them.
+
+    Those that depend on a GPU's free memory wait for `fitting.fit_to_devices`.
+    """
     notices = []
     on_gpu, compiles = device_type() == "cuda", config.model.compile
     if compiles == "auto":
@@ -87,10 +121,12 @@ def resolve(config: ConfigContainer, parameter_count: int) -> tuple[ConfigContai
     chosen = {
         "model.precision": precision(config),
         "model.compile": compiles,
-        "model.recompute": config.model.offload is True if config.model.recompute == "auto" else config.model.recompute,
-        "train.micro_batch_tokens": micro_batch_tokens(config),
         "parallel.overlap": on_gpu if config.parallel.overlap == "auto" else config.parallel.overlap,
     }
+    if config.model.wanted_recompute == "auto" and (config.model.offload is True or not on_gpu):
+        chosen["model.recompute"] = config.model.offload is True
+    if not on_gpu:
+        chosen["train.micro_batch_tokens"] = micro_batch_tokens(config)
     return override(config, chosen), notices
 
 

@@ -10,7 +10,9 @@ import torch
 from bridge.errors import ConfigError, UserError
 from bridge.training.config import ConfigContainer
 from bridge.training.console import lossy_output, say, say_error
+from bridge.training.fitting import out_of_memory_advice
 from bridge.training.layouts import check_devices, current_ranks
+from bridge.training.overrides import override
 from bridge.training.runtime import PeerError
 from bridge.training.runtime.launch import launch
 from bridge.training.runtime.quiet import silence_libraries
@@ -20,10 +22,6 @@ from bridge.training.task import create_task
 from bridge.training.train import preflight, train
 
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote process exited")
-_OUT_OF_MEMORY = (
-    "The GPU is out of memory. Lower train.micro_batch_tokens, set model.recompute=true or lora.rank=16, "
-    "or use more GPUs. `bridge check` estimates what each needs."
-)
 
 
 @lossy_output()
@@ -42,7 +40,7 @@ def train_as_process(config: ConfigContainer, nproc: int) -> int:
     try:
         return _status(train(config).signal)
     except torch.OutOfMemoryError:
-        raise ConfigError(_OUT_OF_MEMORY) from None
+        raise ConfigError(out_of_memory_advice(config, 1)) from None
 
 
 def _status(signal: int | None) -> int:
@@ -56,7 +54,8 @@ def _launch_ranks(config: ConfigContainer, nproc: int, step: SlurmStep | None) -
     check_devices(nproc)
     if step is None:  # with other nodes, the ranks must be there to tell them of a mistake
         preflight(create_task(config), nproc)  # mistakes show once, and the ranks find the data indexed
-    return launch(config, nproc, step=step)
+    spelt_out = override(config, {"model.recompute": config.model.wanted_recompute})  # the ranks read it from a file
+    return launch(spelt_out, nproc, step=step)
 
 
 def _become_rank(step: SlurmStep) -> None:
@@ -79,12 +78,12 @@ def _train_as_rank(config: ConfigContainer) -> int:
             watchdog.wait_for([rank - local_rank], 2 * GRACE_SECONDS)
         return 2
     except Exception as error:
-        watchdog.exit_now(watchdog.blame(_describe(error, rank)))
+        watchdog.exit_now(watchdog.blame(_describe(error, rank, config)))
     finally:
         watchdog.stop()
 
 
-def _describe(error: Exception, rank: int) -> str:
+def _describe(error: Exception, rank: int, config: ConfigContainer) -> str:
     """Also prints the traceback of an error that needs one."""
     if isinstance(error, PeerError):
         return str(error)
@@ -92,6 +91,6 @@ def _describe(error: Exception, rank: int) -> str:
         time.sleep(BEAT_SECONDS)  # the rank that failed first may still be recording why
         return f"Rank {rank} lost its connection to another rank, which has died or been killed."
     if isinstance(error, torch.OutOfMemoryError):
-        return f"Rank {rank}: {_OUT_OF_MEMORY}"
+        return f"Rank {rank}: {out_of_memory_advice(config, current_ranks())}"
     traceback.print_exception(error)
     return f"Rank {rank} raised {type(error).__name__}: {error}"

@@ -135,7 +135,7 @@ class AsIsSpec(DecoderSpec):
         kind = self.source.config.model_type
         if config.model.recompute not in (False, "auto") and not self.can_recompute:
             raise ConfigError(f"model.recompute: transformers cannot recompute a {kind} model.")
-        if config.parallel.shard and config.model.dropout and getattr(self.source.config, "layerdrop", 0):
+        if config.parallel.shard and config.model.dropout and getattr(self.source.config, "layerdrop", None):
             raise ConfigError(
                 "parallel.shard needs every rank to run every layer. Set model.dropout=false, for layerdrop."
             )
