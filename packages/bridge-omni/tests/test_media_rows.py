@@ -100,7 +100,7 @@ def test_every_spelling_of_an_excerpt_is_the_same_data_and_survives_sharding(tmp
 
     rows = [
         {"video": "a.mp4", "start": 0.5, "end": 1.5, "text": "?"},
-        {"video_path": "a.mp4", "start_time": "00:00.5", "duration": "1", "text": "?"},
+        {"video_path": "a.mp4", "start_time": "00:00.5", "duration": "1.0E+00", "text": "?"},
         chat([{"type": "video", "video": "a.mp4", "video_start": 0.5, "video_end": 1.5}]),
         chat([{"type": "video", "offset": 0.5, "duration": 1}]) | {"videos": ["a.mp4"], "duration": "short"},
         chat("<image>") | {"video": "a.mp4", "offset": 0.5, "end": 1.5},  # LLaVA-Video's marker

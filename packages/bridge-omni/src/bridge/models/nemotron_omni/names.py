@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from bridge.assembly.exporting import Trained
@@ -59,6 +60,11 @@ class TrainedPart:
     @cached_property
     def weights(self) -> dict[str, Shape]:
         held = self.checkpoint.weights
+        return {name.removeprefix(self.prefix): held[name] for name in held if name.startswith(self.prefix)}
+
+    @cached_property
+    def quantised(self) -> dict[str, torch.dtype]:
+        held = getattr(self.checkpoint, "quantised", {})
         return {name.removeprefix(self.prefix): held[name] for name in held if name.startswith(self.prefix)}
 
     def weight(self, name: str) -> Tensor:

@@ -86,6 +86,10 @@ class OmniSpec(ModelSpec):
             by_part[sense] = {name: shape for name, shape in layers if name.startswith(within)}
         return _joined(by_part)
 
+    @cached_property
+    def expert_stacks(self) -> dict[str, Shape]:
+        return _joined({"language": self._decoder.expert_stacks})
+
     def part_of(self, name: str) -> str:
         return _split(name)[0]
 
