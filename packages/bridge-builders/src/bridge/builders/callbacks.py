@@ -28,7 +28,8 @@ WARM_UP_STEPS = 2
 
 def _rank_file(folder: str | Path, stem: str, suffix: str) -> Path:
     rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else int(os.environ.get("RANK", "0"))
-    (folder := user_path(folder)).mkdir(parents=True, exist_ok=True)
+    folder = user_path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
     return folder / f"{stem}_rank{rank:04d}{suffix}"
 
 
@@ -56,10 +57,13 @@ class MfuCallback(TrainerCallback):
 
     def __init__(self, parameters: int, peak_flops: float) -> None:
         self._seconds_per_token = 6 * parameters / peak_flops
-        self._seconds, self._started, self._tokens_before = 0.0, 0.0, 0
+        self._seconds = 0.0
+        self._started = 0.0
+        self._tokens_before = 0
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        self._seconds, self._tokens_before = 0.0, state.num_input_tokens_seen
+        self._seconds = 0.0
+        self._tokens_before = state.num_input_tokens_seen
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._started = time.perf_counter()
@@ -68,7 +72,8 @@ class MfuCallback(TrainerCallback):
         self._seconds += seconds or time.perf_counter() - self._started
 
     def on_log(self, args: Any, state: TrainerState, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if (tokens := state.num_input_tokens_seen - self._tokens_before) and self._seconds:
+        tokens = state.num_input_tokens_seen - self._tokens_before
+        if tokens and self._seconds:
             logs["mfu"] = tokens * self._seconds_per_token / (self._seconds * current_ranks())
         self.on_train_begin(args, state, control)
 
@@ -95,7 +100,8 @@ class TelemetryCallback(TrainerCallback):
     """Summarises the steps' times, without the first two, which compile and allocate."""
 
     def __init__(self, output_dir: str | Path | None) -> None:
-        self._output_dir, self._started = output_dir, 0.0
+        self._output_dir = output_dir
+        self._started = 0.0
         self._seconds: list[float] = []
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -105,7 +111,8 @@ class TelemetryCallback(TrainerCallback):
         self._seconds.append(seconds or time.perf_counter() - self._started)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if timed := self._seconds[WARM_UP_STEPS:]:
+        timed = self._seconds[WARM_UP_STEPS:]
+        if timed:
             logs["mean_step_seconds"] = statistics.fmean(timed)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -29,7 +29,8 @@ def collator_class(name: str) -> Callable[..., Any]:
 
 def check_options(name: str, options: Mapping[str, Any]) -> None:
     known = inspect.signature(collator_class(name)).parameters.keys() - {"tokenizer"}
-    if unknown := sorted(options.keys() - known):
+    unknown = sorted(options.keys() - known)
+    if unknown:
         raise OumiConfigError(f"The collator {name} has no option {unknown[0]}. {did_you_mean(unknown[0], known)}")
 
 
@@ -52,7 +53,9 @@ def build_data_collator(
 
 def build_collator_from_config(config: TrainingConfig, tokenizer: Any) -> Callable[..., Any] | None:
     """The collator of `data.train`, or None where it names none."""
-    split, model, ignore_index = config.data.train, config.model, config.training.label_ignore_index
+    split = config.data.train
+    model = config.model
+    ignore_index = config.training.label_ignore_index
     if not split.collator_name:
         return None
     if tokenizer is None:

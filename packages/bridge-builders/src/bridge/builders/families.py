@@ -9,7 +9,7 @@ from bridge.builders.registry import REGISTRY, RegistryType
 
 
 @dataclass(frozen=True)
-class Defaults:
+class FamilyDefaults:
     sees_images: bool = False
     chat_template: str | None = None
     """Used even where the tokenizer has one of its own."""
@@ -18,13 +18,13 @@ class Defaults:
     padding_side: str | None = None
 
 
-def _vision(chat_template: str | None = None) -> Defaults:
-    return Defaults(sees_images=True, chat_template=chat_template, padding_side="right")
+def _vision(chat_template: str | None = None) -> FamilyDefaults:
+    return FamilyDefaults(sees_images=True, chat_template=chat_template, padding_side="right")
 
 
 _BY_MODEL_TYPE = {
-    "gpt2": Defaults(fallback_template="gpt2", pad_token="<|endoftext|>"),
-    "llama": Defaults(pad_token="<|finetune_right_pad_id|>"),  # only Llama 3.1 and later have it
+    "gpt2": FamilyDefaults(fallback_template="gpt2", pad_token="<|endoftext|>"),
+    "llama": FamilyDefaults(pad_token="<|finetune_right_pad_id|>"),  # only Llama 3.1 and later have it
     "llava": _vision("llava"),
     "mllama": _vision("llama3-instruct"),
     "qwen2_vl": _vision("qwen2-vl-instruct"),
@@ -40,15 +40,15 @@ _BY_MODEL_TYPE = {
 }
 
 
-def defaults_of(name: str, revision: str | None = None) -> Defaults:
+def defaults_of(name: str, revision: str | None = None) -> FamilyDefaults:
     """Reads `config.json` as plain values, so no code runs. A model that cannot be found has no defaults."""
     if not name or REGISTRY.contains(name, RegistryType.MODEL):
-        return Defaults()
+        return FamilyDefaults()
     try:
         stored, _ = PreTrainedConfig.get_config_dict(name, revision=revision)
     except (OSError, ValueError, TypeError):
-        return Defaults()
-    return _BY_MODEL_TYPE.get(str(stored.get("model_type")), Defaults())
+        return FamilyDefaults()
+    return _BY_MODEL_TYPE.get(str(stored.get("model_type")), FamilyDefaults())
 
 
 def is_image_text_llm(model_params: ModelParams) -> bool:

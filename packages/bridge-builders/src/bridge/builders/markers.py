@@ -47,7 +47,8 @@ def choose_markers(tokenizer: Any, *given: str | Sequence[int] | None, to_the_en
     response, end, instruction = (m if m is None or isinstance(m, str) else tokenizer.decode(m) for m in given)
     if response and (end or instruction or to_the_end):
         return Markers(response, (end,) if end else (), (instruction,) if instruction else ())
-    if (found := Markers.of_template(tokenizer)) is None:
+    found = Markers.of_template(tokenizer)
+    if found is None:
         raise OumiConfigError(
             "The chat template does not show where a reply starts. "
             "Give the collator response_template and end_of_turn_template."
@@ -58,14 +59,16 @@ def choose_markers(tokenizer: Any, *given: str | Sequence[int] | None, to_the_en
 
 class ReplyFinder:
     def __init__(self, tokenizer: Any, markers: Markers) -> None:
-        self._backend, self._markers = tokenizer.backend_tokenizer, markers
+        self._backend = tokenizer.backend_tokenizer
+        self._markers = markers
         self._added: dict[str, int] = tokenizer.get_added_vocab()
         self._added_text = any_of(token for token in self._added if token.strip())
 
     def replies(self, tokens: NDArray[np.int64]) -> list[slice]:
         stream = DecodeStream(skip_special_tokens=False)
         pieces = [stream.step(self._backend, token) or "" for token in tokens.tolist()]
-        text, stops = "".join(pieces), np.cumsum([0, *map(len, pieces)])[1:]
+        text = "".join(pieces)
+        stops = np.cumsum([0, *map(len, pieces)])[1:]
 
         def after(character: int) -> int:
             """The number of tokens that end by this character. Those of half a character belong to what follows."""
@@ -80,7 +83,8 @@ class ReplyFinder:
 
         closings = [(m.start(), m.end()) for m in places(self._markers.ends)]
         closings = sorted(closings + [(m.start(), m.start()) for m in places(self._markers.following)])
-        found, done = [], 0
+        found = []
+        done = 0
         for opening in places([self._markers.response]):
             if opening.start() >= done or not closings:
                 done = next((stop for start, stop in closings if start >= opening.end()), len(text))

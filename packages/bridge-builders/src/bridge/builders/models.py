@@ -31,7 +31,8 @@ _DROPOUT = re.compile("dropout|pdrop|layerdrop")
 def apply_model_kwargs(config: Any, params: ModelParams) -> Any:
     """Overrides the values of a transformers config, in place."""
     _override(config, params.model_kwargs, "model.model_kwargs")
-    if kind := params.attn_implementation:
+    kind = params.attn_implementation
+    if kind:
         if "/" in kind and not params.trust_remote_code:
             raise OumiConfigError(f"model.attn_implementation={kind} downloads code. Set model.trust_remote_code.")
         config._attn_implementation = kind
@@ -95,7 +96,8 @@ def save_custom_model(model: nn.Module, folder: Path) -> None:
 
 
 def _custom_model(params: ModelParams, peft_params: PeftParams | None, arguments: dict[str, Any]) -> nn.Module:
-    name, stored = params.model_name, saved_custom_model(params.model_name)
+    name = params.model_name
+    stored = saved_custom_model(params.model_name)
     if params.adapter_model or (peft_params and peft_params.q_lora):
         raise UnsupportedError(f"{name} is a custom model, which takes neither model.adapter_model nor peft.q_lora.")
     if stored is None and params.load_pretrained_weights:
@@ -139,7 +141,8 @@ def _device_map(params: ModelParams) -> str | None:
 
 
 def _transformers_model(params: ModelParams, peft_params: PeftParams | None, options: dict[str, Any]) -> Any:
-    name, trust = located(params.model_name), params.trust_remote_code
+    name = located(params.model_name)
+    trust = params.trust_remote_code
     if peft_params and peft_params.q_lora:
         options = {"quantization_config": _quantisation(peft_params), **options}
     with loading("model", name):
@@ -171,7 +174,8 @@ def build_model(model_params: ModelParams, peft_params: PeftParams | None = None
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
         _apply_liger_kernel_to_instance(model=model)
-    if adapter := model_params.adapter_model:
+    adapter = model_params.adapter_model
+    if adapter:
         import peft
 
         with loading("adapter", adapter):

@@ -54,7 +54,8 @@ _BUILDERS: dict[str, Callable[[Groups, TrainingParams], torch.optim.Optimizer]] 
 
 
 def optimizer_name(config: TrainingParams) -> str:
-    if (name := config.optimizer.lower()) not in _BUILDERS:
+    name = config.optimizer.lower()
+    if name not in _BUILDERS:
         raise OumiConfigError(f"training.optimizer is {config.optimizer!r}. Choose from: {', '.join(_BUILDERS)}.")
     return name
 

@@ -9,7 +9,7 @@ from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, 
 from bridge.assembly.files import why_not_loaded
 from bridge.builders.configs import ModelParams
 from bridge.builders.errors import OumiConfigError, UnusableModelError, warn
-from bridge.builders.families import Defaults, defaults_of
+from bridge.builders.families import FamilyDefaults, defaults_of
 from bridge.builders.templates import build_chat_template
 from bridge.errors import UserError
 from bridge.settings import user_path
@@ -38,9 +38,12 @@ def loading(what: str, name: str, may_be_on_hub: bool = True) -> Iterator[None]:
         raise UnusableModelError(f"Cannot load the {what} of {name}. {reason}") from error
 
 
-def _choose_pad_token(tokenizer: Any, params: ModelParams, defaults: Defaults, notify: Callable[[str], None]) -> None:
+def _choose_pad_token(
+    tokenizer: Any, params: ModelParams, defaults: FamilyDefaults, notify: Callable[[str], None]
+) -> None:
     vocabulary = tokenizer.get_vocab()
-    if (token := params.tokenizer_pad_token) is not None:
+    token = params.tokenizer_pad_token
+    if token is not None:
         if token not in vocabulary:
             notify(f"model.tokenizer_pad_token: {token} is new to the tokenizer, so the model may have no row for it")
         tokenizer.add_special_tokens({"pad_token": token})
@@ -48,8 +51,11 @@ def _choose_pad_token(tokenizer: Any, params: ModelParams, defaults: Defaults, n
         tokenizer.pad_token = defaults.pad_token
 
 
-def _choose_template(tokenizer: Any, params: ModelParams, defaults: Defaults, notify: Callable[[str], None]) -> None:
-    if (name := params.chat_template or defaults.chat_template or "auto").lower() != "auto":
+def _choose_template(
+    tokenizer: Any, params: ModelParams, defaults: FamilyDefaults, notify: Callable[[str], None]
+) -> None:
+    name = params.chat_template or defaults.chat_template or "auto"
+    if name.lower() != "auto":
         tokenizer.chat_template = build_chat_template(name)
     elif defaults.sees_images:  # the one that knows images is often kept with the processor
         stored, _ = ProcessorMixin.get_processor_dict(located(params.model_name), revision=params.model_revision)

@@ -29,7 +29,8 @@ def _import_file(path: Path, name: str) -> None:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     loader = SourceFileLoader(name, str(path))
-    sys.modules[name] = module = importlib.util.module_from_spec(ModuleSpec(name, loader))
+    module = importlib.util.module_from_spec(ModuleSpec(name, loader))
+    sys.modules[name] = module
     module.__file__ = str(path)
     loader.exec_module(module)
 
@@ -38,7 +39,8 @@ def _run_listed_files(listing: Path) -> None:
     if not listing.is_file():
         raise MissingFileError(f"{EXTRA_FILES} is {listing}, which is no file. It should list Python files.")
     for number, line in enumerate(listing.read_text("utf-8-sig", "replace").splitlines(), 1):
-        if (name := line.strip()) and not name.startswith("#"):
+        name = line.strip()
+        if name and not name.startswith("#"):
             try:
                 _import_file(user_path(name).absolute(), f"oumi_extra_file_{number}")
             except Exception as error:  # the user's code can fail in any way
@@ -53,12 +55,15 @@ class Registry:
         self._listing_run: str | None = None
 
     def _filled(self) -> dict[tuple[str, RegistryType], Any]:
-        if (listing := os.environ.get(EXTRA_FILES)) and listing != self._listing_run:
-            self._listing_run, before = listing, dict(self._entries)  # set first: those files register things too
+        listing = os.environ.get(EXTRA_FILES)
+        if listing and listing != self._listing_run:
+            before = dict(self._entries)
+            self._listing_run = listing  # set first: those files register things too
             try:
                 _run_listed_files(user_path(listing))
             except BaseException:
-                self._listing_run, self._entries = None, before
+                self._listing_run = None
+                self._entries = before
                 raise
         return self._entries
 
@@ -83,16 +88,19 @@ class Registry:
         return with_subset or self.get(name, RegistryType.DATASET)
 
     def clear(self) -> None:
-        self._entries, self._listing_run = {}, None
+        self._entries = {}
+        self._listing_run = None
 
-    def __getitem__(self, key: tuple[str, RegistryType]) -> Any:
-        name, kind = key
-        if not self.contains(name, kind):
+    def require(self, name: str, type: RegistryType) -> None:
+        if not self.contains(name, type):
             raise NotRegisteredError(
-                f"No {kind.name} is registered as {name} (registered: {', '.join(self.get_all(kind)) or 'none'}). "
+                f"No {type.name} is registered as {name} (registered: {', '.join(self.get_all(type)) or 'none'}). "
                 f"Register it before use, or in a file that {EXTRA_FILES} lists."
             )
-        return self.get(name, kind)
+
+    def __getitem__(self, key: tuple[str, RegistryType]) -> Any:
+        self.require(*key)
+        return self.get(*key)
 
 
 REGISTRY = Registry()

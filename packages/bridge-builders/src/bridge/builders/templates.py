@@ -3,8 +3,10 @@
 from bridge.builders.errors import MissingFileError
 from bridge.errors import did_you_mean
 
-_BOS, _EOS = "{{ bos_token or '' }}", "{{ eos_token }}"
-_ROLE, _WORDS = "{{ message.role }}", "{{ words(message) }}"
+_BOS = "{{ bos_token or '' }}"
+_EOS = "{{ eos_token }}"
+_ROLE = "{{ message.role }}"
+_WORDS = "{{ words(message) }}"
 _NEWLINE = r"{{ '\n' }}"
 _NO_IMAGES = "{{ raise_exception('This chat template takes text only.') }}"
 _SYSTEM = "{% set system = messages[0] if messages[0].role == 'system' else none %}"
@@ -102,8 +104,11 @@ TEMPLATES = {
 
 def build_chat_template(template_name: str) -> str:
     """The Jinja text of a bundled template. The name ignores case."""
-    if (template := TEMPLATES.get(name := template_name.strip().lower())) is None:
-        advice, known = did_you_mean(name, TEMPLATES), f"Choose from: {', '.join(sorted(TEMPLATES))}."
+    name = template_name.strip().lower()
+    template = TEMPLATES.get(name)
+    if template is None:
+        advice = did_you_mean(name, TEMPLATES)
+        known = f"Choose from: {', '.join(sorted(TEMPLATES))}."
         raise MissingFileError(
             f"No chat template is named {template_name!r}. {advice if advice == known else f'{advice} {known}'}"
         )

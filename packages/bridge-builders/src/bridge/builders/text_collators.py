@@ -35,7 +35,8 @@ class TextCollatorWithPadding:
     ) -> None:
         if getattr(tokenizer, "pad_token_id", None) is None or not getattr(tokenizer, "padding_side", None):
             raise NoPaddingError("A collator needs a pad token and a padding side. Set model.tokenizer_pad_token.")
-        self.tokenizer, self.max_length = tokenizer, max_length if max_length and max_length > 0 else None
+        self.tokenizer = tokenizer
+        self.max_length = max_length if max_length and max_length > 0 else None
         self.ignore_index = tokenizer.pad_token_id if label_ignore_index is None else label_ignore_index
         self.tokens_cut = 0
 
@@ -55,7 +56,8 @@ class TextCollatorWithPadding:
         return columns
 
     def _cut(self, columns: Columns, row: Mapping[str, Any]) -> Columns:
-        if self.max_length and (excess := len(columns["input_ids"]) - self.max_length) > 0:
+        excess = len(columns["input_ids"]) - self.max_length if self.max_length else 0
+        if excess > 0:
             warn(f"Rows are being cut to the collator's max_length of {self.max_length} tokens.")
             self.tokens_cut += excess
         return {name: values[: self.max_length] for name, values in columns.items()}
@@ -67,14 +69,16 @@ class TextCollatorWithPadding:
         longest = max(len(row["input_ids"]) for row in rows)
         batch: dict[str, list[NDArray[np.int64]]] = {}
         for row in rows:
-            tokens, room = row["input_ids"], longest - len(row["input_ids"])
+            tokens = row["input_ids"]
+            room = longest - len(row["input_ids"])
             whole = {"attention_mask": np.ones_like(tokens), "labels": tokens, "position_ids": np.arange(len(tokens))}
             whole |= row
             whole["labels"] = np.where(whole["labels"] < 0, self.ignore_index, whole["labels"])
             padding = {"input_ids": self.tokenizer.pad_token_id, "labels": self.ignore_index}
             sides = (room, 0) if self.tokenizer.padding_side == "left" and not is_packed else (0, room)
             for name, values in whole.items():
-                if not is_packed if name == "attention_mask" else name in given:
+                is_wanted = not is_packed if name == "attention_mask" else name in given
+                if is_wanted:
                     batch.setdefault(name, []).append(np.pad(values, sides, constant_values=padding.get(name, 0)))
         return {name: torch.from_numpy(np.stack(values)) for name, values in batch.items()}
 
@@ -98,11 +102,13 @@ class TextCompletionsCollatorWithPadding(TextCollatorWithPadding):
         options = dict(zip(MARKER_OPTIONS, given, strict=True))
         self._last_only = trains_last_turn({"train_target": train_target, **options})
         chosen = choose_markers(tokenizer, *given, to_the_end=self._last_only)
-        self.markers, self._finder = (chosen, self._last_only), ReplyFinder(tokenizer, chosen)
+        self.markers = (chosen, self._last_only)
+        self._finder = ReplyFinder(tokenizer, chosen)
 
     def _columns(self, row: Mapping[str, Any]) -> Columns:
         columns = super()._columns(row)
-        tokens, labels = columns["input_ids"], columns.get("labels", columns["input_ids"])
+        tokens = columns["input_ids"]
+        labels = columns.get("labels", columns["input_ids"])
         is_marked = any(row.get(name) is not None for name in MASK_COLUMNS)
         restarts = np.flatnonzero(columns.get("position_ids", tokens[:0])[1:] == 0) + 1
         trained = np.zeros(len(tokens), bool)

@@ -54,7 +54,7 @@ def _processor_settings(config: TrainingConfig, split: DatasetSplitParams) -> li
 
 
 def processor_names(config: TrainingConfig, split: DatasetSplitParams) -> list[str]:
-    return [name for given in _processor_settings(config, split) if (name := given.get("processor_name"))]
+    return [given["processor_name"] for given in _processor_settings(config, split) if given.get("processor_name")]
 
 
 def processor_options(config: TrainingConfig, split: DatasetSplitParams) -> dict[str, Any]:
@@ -64,7 +64,8 @@ def processor_options(config: TrainingConfig, split: DatasetSplitParams) -> dict
 
 
 def frontend_of(config: TrainingConfig, split: DatasetSplitParams, tokenizer: Any) -> Any:
-    model, first = config.model, split.datasets[0]
+    model = config.model
+    first = split.datasets[0]
     name = next(iter(processor_names(config, split)), model.model_name or tokenizer.name_or_path)
     processor = build_processor(
         name,
@@ -92,7 +93,9 @@ class ImageRows(Dataset[ProcessedRow]):
     """Every image was checked when the data set was built, and is decoded again when its row is read."""
 
     def __init__(self, stream: MixedStream, frontend: Any, is_masked: bool) -> None:
-        self._stream, self._frontend, self._is_masked = stream, frontend, is_masked
+        self._stream = stream
+        self._frontend = frontend
+        self._is_masked = is_masked
         self.fingerprint = stream.fingerprint
 
     def __len__(self) -> int:
@@ -162,10 +165,12 @@ class VisionLanguageCollatorWithPadding(TextCollatorWithPadding):
         return super()._cut(columns, row)
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-        batch, fields = super().__call__(rows), list(map(_image_fields, rows))
+        batch = super().__call__(rows)
+        fields = list(map(_image_fields, rows))
         for name in dict.fromkeys(name for own in fields for name in own):
             parts = [own[name] for own in fields if name in own]
-            if is_per_token := name.endswith(_PER_TOKEN):
+            is_per_token = name.endswith(_PER_TOKEN)
+            if is_per_token:
                 blanks = (parts[0].new_zeros(1, len(row["input_ids"]), *parts[0].shape[2:]) for row in rows)
                 parts = [own.get(name, blank)[:, : self.max_length] for own, blank in zip(fields, blanks, strict=True)]
             batch[name] = _joined(parts, left=is_per_token and self.tokenizer.padding_side == "left")
@@ -194,7 +199,8 @@ class VisionLanguageSftCollator(VisionLanguageCollatorWithPadding):
         super().__init__(tokenizer, max_length=max_length, label_ignore_index=label_ignore_index)
         options: dict[str, Any] = {"trust_remote_code": trust_remote_code, "processor_kwargs": processor_kwargs}
         self._frontend = _frontend(build_processor(processor_name, tokenizer, **options))
-        self._is_masked, masker = train_on_completions_only, None
+        self._is_masked = train_on_completions_only
+        masker = None
         if train_on_completions_only and (response_template or instruction_template):
             masker = TextCompletionsCollatorWithPadding(
                 tokenizer, response_template=response_template, instruction_template=instruction_template

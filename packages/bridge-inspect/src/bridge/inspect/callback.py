@@ -34,7 +34,8 @@ def _claim(log_dir: Path, folder: RunFolder) -> None:
     """A second run would replace the first one's statistics."""
     with folder.writing():
         log_dir.mkdir(parents=True, exist_ok=True)
-        if not (owner := log_dir / "run-id").exists():
+        owner = log_dir / "run-id"
+        if not owner.exists():
             owner.write_text(folder.run_id)
         if owner.read_text() != folder.run_id:
             raise ConfigError(f"tensor_inspect.log_dir: {log_dir} holds another run's statistics. Choose a new folder.")

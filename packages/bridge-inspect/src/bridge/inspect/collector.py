@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from bridge.inspect.features import EXPERT_LOAD, UPDATE_RATIO, Request
+from bridge.inspect.features import EXPERT_LOAD, UPDATE_RATIO, StatisticsRequest
 from bridge.inspect.hooks import Observer, is_recomputing, watch
 from bridge.inspect.moments import NEUTRAL, STATISTICS, SUMMED, Moments, accumulate
 from bridge.inspect.shares import Shares
@@ -23,11 +23,11 @@ _PER_TOKEN_ROLES = {"activation", "output", "gradient", "dgrad"}
 
 
 @dataclass
-class Layer:
+class WatchedLayer:
     """Every rank knows every selected layer, so that they all reduce the same table."""
 
     name: str
-    requests: list[Request]
+    requests: list[StatisticsRequest]
     experts: int = 0
     module: nn.Module | None = None
     """None if it is on another pipeline stage."""
@@ -45,20 +45,20 @@ class Collector:
     """Exists only during a step that has something due, so that other steps run without hooks."""
 
     def __init__(
-        self, layers: list[Layer], step: int, shares: Shares, device: torch.device, everything: bool = False
+        self, layers: list[WatchedLayer], step: int, shares: Shares, device: torch.device, everything: bool = False
     ) -> None:
         """`everything` ignores the frequencies and windows."""
         self._seen_forward: set[str] = set()
-        self._layers, self._step, self._shares = layers, step, shares
+        self._layers = layers
+        self._step = step
+        self._shares = shares
         self._due: dict[tuple[str, str], list[str]] = {}
         for layer in layers:
             for request in filter(lambda request: everything or request.is_due(step), layer.requests):
                 self._due.setdefault((layer.name, request.tensor), []).extend(request.stats)
                 if UPDATE_RATIO in request.stats:
                     self._due[layer.name, _UPDATE] = ["l2_norm"]
-        self._table = torch.tensor([NEUTRAL] * len(self._due), dtype=torch.float64, device=device).view(
-            -1, len(NEUTRAL)
-        )
+        self._table = torch.tensor(NEUTRAL, dtype=torch.float64, device=device).repeat(len(self._due), 1)
         self._rows = dict(zip(self._due, self._table, strict=True))
         routers = [
             layer for layer in layers if layer.experts and EXPERT_LOAD in self._due.get((layer.name, "output"), ())
@@ -67,14 +67,14 @@ class Collector:
         self._weights_before: dict[nn.Parameter, Tensor] | None = None
         self._hooks = [hook for layer in layers if layer.module is not None for hook in self._hook(layer, layer.module)]
 
-    def _hook(self, layer: Layer, module: nn.Module) -> list[Any]:
+    def _hook(self, layer: WatchedLayer, module: nn.Module) -> list[Any]:
         roles = {role for role in _PER_TOKEN_ROLES if layer.plug_ins or (layer.name, role) in self._due}
         hooks: list[Any] = list(watch(module, partial(self._observer, layer), "dgrad" in roles)) if roles else []
         if layer.name in self._loads:
             hooks.append(module.register_forward_hook(partial(self._count_choices, layer)))
         return hooks
 
-    def _counts_this_pass(self, layer: Layer) -> bool:
+    def _counts_this_pass(self, layer: WatchedLayer) -> bool:
         if not torch.is_grad_enabled():  # validation, DPO's reference, or the first pass of a reentrant checkpoint
             return False
         if is_recomputing():
@@ -86,20 +86,21 @@ class Collector:
     def roles(self) -> set[str]:
         return {role for _, role in self._due} - {_UPDATE}
 
-    def _observer(self, layer: Layer, tensor: Tensor) -> Observer | None:
+    def _observer(self, layer: WatchedLayer, tensor: Tensor) -> Observer | None:
         if not self._counts_this_pass(layer):
             return None
         real = layer.real_values(tensor) if layer.real_values else lambda values: values
         return lambda role, values: self._add(layer, role, real(values))
 
-    def _add(self, layer: Layer, role: str, values: Tensor) -> None:
-        if (statistics := self._due.get((layer.name, role))) is not None:
+    def _add(self, layer: WatchedLayer, role: str, values: Tensor) -> None:
+        statistics = self._due.get((layer.name, role))
+        if statistics is not None:
             needed = ["l2_norm" if name == UPDATE_RATIO else name for name in statistics]
             accumulate(self._rows[layer.name, role], values, needed)
         for plug_in in layer.plug_ins if role != _UPDATE else ():
             plug_in(layer.name, tensor=values, tensor_name=role, iteration=self._step)
 
-    def _count_choices(self, layer: Layer, module: nn.Module, inputs: Any, output: tuple[Tensor, ...]) -> None:
+    def _count_choices(self, layer: WatchedLayer, module: nn.Module, inputs: Any, output: tuple[Tensor, ...]) -> None:
         if self._counts_this_pass(layer):
             chosen = (layer.real_values(output[1])(output[1]) if layer.real_values else output[1]).flatten()
             self._loads[layer.name].scatter_add_(0, chosen, torch.ones_like(chosen))
@@ -110,8 +111,10 @@ class Collector:
         self._weights_before = {}
         for layer in self._layers:
             for parameter in layer.parameters:
-                self._add(layer, "weight", weight := self._shares.weight(parameter))
-                if (gradient := self._shares.gradient(parameter)) is not None:
+                weight = self._shares.weight(parameter)
+                self._add(layer, "weight", weight)
+                gradient = self._shares.gradient(parameter)
+                if gradient is not None:
                     self._add(layer, "wgrad", gradient)
                 if parameter.requires_grad and (layer.name, _UPDATE) in self._due:
                     self._weights_before[parameter] = weight.clone()
@@ -131,7 +134,8 @@ class Collector:
         moments = self._reduced()
         results: Results = {}
         for (name, role), statistics in self._due.items():
-            if role == _UPDATE or not (found := moments[name, role]).size:
+            found = moments[name, role]
+            if role == _UPDATE or not found.size:
                 continue
             values: dict[str, Any] = {key: STATISTICS[key][1](found) for key in statistics if key in STATISTICS}
             if UPDATE_RATIO in statistics and moments[name, _UPDATE].size and found.squares:
@@ -143,7 +147,8 @@ class Collector:
         return results
 
     def _reduced(self) -> dict[tuple[str, str], Moments]:
-        sums, extremes = self._table[:, :SUMMED].contiguous(), self._table[:, SUMMED:].contiguous()
+        sums = self._table[:, :SUMMED].contiguous()
+        extremes = self._table[:, SUMMED:].contiguous()
         if dist.is_initialized() and self._due:
             # Backends differ on the maximum of a NaN, so whether there was one is summed.
             nans = extremes.isnan().double()

@@ -13,7 +13,7 @@ FAILURE_FORMAT = 1
 _ROWS_IN_A_MESSAGE = 20
 
 
-class Failure(BaseModel):
+class NonFiniteOrigin(BaseModel):
     step: int
     rank: int
     module: str

@@ -16,7 +16,8 @@ from bridge.training.overrides import read_mapping
 type Role = Literal["activation", "weight", "output", "gradient", "dgrad", "wgrad"]
 
 LOG_STATS = "LogTensorStats"
-UPDATE_RATIO, EXPERT_LOAD = "update_ratio", "expert_load"
+UPDATE_RATIO = "update_ratio"
+EXPERT_LOAD = "expert_load"
 _ONLY_FOR = {UPDATE_RATIO: "weight", EXPERT_LOAD: "output"}
 _LAYER_NUMBER = re.compile(r"\.(\d+)(?:\.|$)")
 
@@ -48,7 +49,7 @@ def _listed(value: Any) -> list[Any]:
 type _Several[T] = Annotated[list[T], BeforeValidator(_listed)]
 
 
-class Request(Section):
+class StatisticsRequest(Section):
     """Statistics of one role."""
 
     tensor: Role
@@ -62,8 +63,10 @@ class Request(Section):
     @field_validator("stats", mode="before")
     @classmethod
     def _known(cls, stats: Any) -> list[str]:
-        names, known = [str(name).lower() for name in _listed(stats)], [*STATISTICS, *_ONLY_FOR]
-        if unknown := [name for name in names if name not in known]:
+        names = [str(name).lower() for name in _listed(stats)]
+        known = [*STATISTICS, *_ONLY_FOR]
+        unknown = [name for name in names if name not in known]
+        if unknown:
             raise ValueError(f"{unknown[0]} is no statistic. {did_you_mean(unknown[0], known)}")
         return names
 
@@ -113,7 +116,7 @@ class Selector(Section):
 class FeatureSection:
     name: str
     layers: Selector
-    requests: list[Request]
+    requests: list[StatisticsRequest]
     others: dict[tuple[str, str], dict[str, Any]]
     """Features that Bridge does not implement itself, by namespace and name."""
     for_library: dict[str, Any]
@@ -124,10 +127,11 @@ def _checked[T: Section](kind: type[T], values: Any, place: str) -> T:
         return kind.model_validate(values)
     except ValidationError as failure:
         error = next((e for e in failure.errors() if e["type"] == "extra_forbidden"), failure.errors()[0])
-        key, reason = str(error["loc"][0]) if error["loc"] else "", error["msg"].removeprefix("Value error, ")
+        key = str(error["loc"][0]) if error["loc"] else ""
+        reason = error["msg"].removeprefix("Value error, ")
         if error["type"] == "extra_forbidden":
             reason = f"unknown key. {did_you_mean(key, kind.model_fields)}"
-        raise ConfigError(f"{place}{'.' * bool(key)}{key}: {reason}") from None
+        raise ConfigError(f"{place}.{key}: {reason}" if key else f"{place}: {reason}") from None
 
 
 def _is_enabled(values: Any, place: str) -> bool:
@@ -136,13 +140,13 @@ def _is_enabled(values: Any, place: str) -> bool:
     return bool(values["enabled"])
 
 
-def _requests(feature: dict[str, Any], place: str) -> Iterator[Request]:
+def _requests(feature: dict[str, Any], place: str) -> Iterator[StatisticsRequest]:
     shared = {key: value for key, value in feature.items() if key not in ("enabled", "tensors", "tensors_struct")}
     if ("tensors" in feature) == ("tensors_struct" in feature):
         raise ConfigError(f"{place} needs either `tensors` or `tensors_struct`.")
     entries = feature.get("tensors") or feature.get("tensors_struct")
     for entry in _listed(entries):
-        yield _checked(Request, shared | (entry if isinstance(entry, dict) else {"tensor": entry}), place)
+        yield _checked(StatisticsRequest, shared | (entry if isinstance(entry, dict) else {"tensor": entry}), place)
 
 
 def _section(name: str, values: dict[str, Any], place: str) -> FeatureSection:

@@ -18,9 +18,9 @@ type Observer = Callable[[str, Tensor], None]
 
 def _members(values: Any) -> list[Any]:
     """Megatron's layers return (output, bias), and transformers' return tuples or mappings."""
-    return (
-        list(values.values()) if isinstance(values, dict) else list(values) if isinstance(values, tuple) else [values]
-    )
+    if isinstance(values, dict):
+        return list(values.values())
+    return list(values) if isinstance(values, tuple) else [values]
 
 
 def _first_float(values: Any) -> Tensor | None:
@@ -56,7 +56,8 @@ def _observe_dgrad(uses: list[tuple[Node, int]], observer: Observer) -> None:
         gradient = gradients[place]
         # Autograd may add into this tensor in place before the other parts arrive.
         parts.append(gradient.clone() if gradient is not None and expected > 1 else gradient)
-        if len(parts) == expected and (present := [part for part in parts if part is not None]):
+        present = [part for part in parts if part is not None]
+        if len(parts) == expected and present:
             parts.clear()
             observer("dgrad", sum(present[1:], present[0]))
 
@@ -72,7 +73,8 @@ def watch(
 
     def before(_: nn.Module, inputs: tuple[Any, ...]) -> None:
         x = _first_float(inputs)
-        if x is not None and (observer := observer_for(x)):
+        observer = None if x is None else observer_for(x)
+        if x is not None and observer:
             observer("activation", x.detach())
             if dgrad and x.requires_grad and torch.is_grad_enabled():
                 entered.append((get_gradient_edge(x), torch.autograd._get_sequence_nr(), observer))
@@ -82,7 +84,8 @@ def watch(
             source, first_node, input_observer = entered.pop()
             _observe_dgrad(list(_uses(source, outputs, first_node)), input_observer)
         y = _first_float(outputs)
-        if y is not None and (observer := observer_for(y)):
+        observer = None if y is None else observer_for(y)
+        if y is not None and observer:
             observer("output", y.detach())
             if y.requires_grad:
                 y.register_hook(lambda grad: None if grad is None else observer("gradient", grad))

@@ -29,7 +29,8 @@ def start(config: TensorInspectConfig, sections: list[FeatureSection], log_dir: 
                 f"tensor_inspect.features: {feature} needs Transformer Engine. Without it, use LogTensorStats."
             )
     folders = list(dict.fromkeys([engine or str(Path(__file__).with_name("stand_in")), *(config.feature_dirs or ())]))
-    if missing := [folder for folder in folders if not Path(folder).is_dir()]:
+    missing = [folder for folder in folders if not Path(folder).is_dir()]
+    if missing:
         raise ConfigError(f"tensor_inspect.feature_dirs: {missing[0]} is not a folder.")
     try:
         with patch.dict(os.environ, NVDLFW_INSPECT_ENABLE_LOG_OVERWRITE="0"):  # or resuming would empty the logs
@@ -68,7 +69,8 @@ def plug_ins(section: FeatureSection) -> list[Callable[..., Any]]:
     calls: list[Callable[..., Any]] = []
     for (namespace, name), options in section.others.items():
         if namespace != ENGINE:
-            if not hasattr(feature := Registry.data[namespace].features[name], "inspect_tensor"):
+            feature = Registry.data[namespace].features[name]
+            if not hasattr(feature, "inspect_tensor"):
                 raise ConfigError(
                     f"tensor_inspect.features: {name} has no inspect_tensor method, so nothing would call it."
                 )

@@ -72,7 +72,8 @@ def _measure_chunk(x: Tensor, needed: Collection[str]) -> dict[str, Tensor]:
     if "non_finite" in needed:
         found["non_finite"] = (x - x).count_nonzero()  # 0 for a finite value, else NaN
     if "highest" in needed:
-        found["highest"], found["negated_lowest"] = x.max(), -x.min()
+        found["highest"] = x.max()
+        found["negated_lowest"] = -x.min()
     if "negated_least_magnitude" in needed:
         found["negated_least_magnitude"] = -x.abs().masked_fill_(x == 0, math.inf).min()
     return found

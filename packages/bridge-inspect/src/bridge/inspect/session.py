@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import nvdlfw_inspect.api as api
 import torch.distributed as dist
@@ -13,7 +13,7 @@ from torch import nn
 
 from bridge.errors import ConfigError, did_you_mean, some_of
 from bridge.inspect import history, library
-from bridge.inspect.collector import Collector, Layer, Results
+from bridge.inspect.collector import Collector, Results, WatchedLayer
 from bridge.inspect.features import FeatureSection, read_features
 from bridge.inspect.shares import Shares
 from bridge.settings import user_path
@@ -21,6 +21,13 @@ from bridge.training.callbacks.logger import LogFile
 from bridge.training.checkpoint.folder import drop_steps_after
 from bridge.training.config import TensorInspectConfig
 from bridge.training.console import say
+
+
+class _Facts(NamedTuple):
+    """What other ranks need to know about a layer."""
+
+    experts: int
+    is_engine_layer: bool
 
 
 def _from_all_ranks[T](value: T) -> list[T]:
@@ -35,18 +42,18 @@ def _is_main() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
-def _is_engine_layer(module: nn.Module) -> bool:
+def _is_engine_layer(module: nn.Module | None) -> bool:
     return any(kind.__module__.startswith("transformer_engine") for kind in type(module).__mro__)
 
 
 def _real_values(root: Any, module: nn.Module) -> Any:
     """How the model cuts padding from a tensor. One whose parts see different tokens has `real_values_of`."""
-    return (
-        partial(root.real_values_of, module) if hasattr(root, "real_values_of") else getattr(root, "real_values", None)
-    )
+    if hasattr(root, "real_values_of"):
+        return partial(root.real_values_of, module)
+    return getattr(root, "real_values", None)
 
 
-def _local_layers(model: list[nn.Module]) -> Iterator[Layer]:
+def _local_layers(model: list[nn.Module]) -> Iterator[WatchedLayer]:
     """The modules that have parameters of their own."""
     for chunk in model:
         root = getattr(chunk, "module", chunk)
@@ -55,7 +62,7 @@ def _local_layers(model: list[nn.Module]) -> Iterator[Layer]:
             if own and hasattr(module, "name"):
                 # An expert's rows are in no token order, so padding cannot be told apart there.
                 per_token = _real_values(root, module) if getattr(own[0], "allreduce", True) else None
-                yield Layer(str(module.name), [], getattr(module, "routed_experts", 0), module, per_token)
+                yield WatchedLayer(str(module.name), [], getattr(module, "routed_experts", 0), module, per_token)
 
 
 def _check_selects(section: FeatureSection, names: list[str]) -> None:
@@ -71,14 +78,20 @@ def _check_selects(section: FeatureSection, names: list[str]) -> None:
         )
 
 
-class Session:
+def _check_engine_features(section: FeatureSection, engine_layers: list[str]) -> None:
+    features = [feature for namespace, feature in section.others if namespace == library.ENGINE]
+    if features and not any(map(section.layers.matches, engine_layers)):
+        raise ConfigError(f"tensor_inspect.features: {features[0]} needs layers of model.backend=te.")
+
+
+class InspectionSession:
     def __init__(self, config: TensorInspectConfig) -> None:
         config.finalize()
         self._sections = read_features(config.features)
         self._folder = user_path(config.log_dir or ".")
         self._history = LogFile(self._folder / history.FILE)
         self._steps_done = config.init_training_step
-        self._layers: list[Layer] = []
+        self._layers: list[WatchedLayer] = []
         self._collector: Collector | None = None
         self._reported_empty: set[str] = set()
         library.start(config, self._sections, self._folder)
@@ -91,31 +104,33 @@ class Session:
         if parallel_state.is_initialized():
             api.set_tensor_reduction_group(parallel_state.get_tensor_and_data_parallel_group())
 
-        local = {layer.name: layer for layer in _local_layers(model)}
-        described = _from_all_ranks(
-            {n: (x.experts, _is_engine_layer(x.module or nn.Module())) for n, x in local.items()}
-        )
-        everywhere = {name: facts for of_rank in described for name, facts in of_rank.items()}
-        for section in self._sections:
-            _check_selects(section, list(everywhere))
-            engine_only = [feature for namespace, feature in section.others if namespace == library.ENGINE]
-            if engine_only and not any(
-                is_engine and section.layers.matches(n) for n, (_, is_engine) in everywhere.items()
-            ):
-                raise ConfigError(f"tensor_inspect.features: {engine_only[0]} needs layers of model.backend=te.")
-        for name, (experts, is_engine) in everywhere.items():
-            layer = local.get(name) or Layer(name, [], experts)
-            for section in filter(lambda section: section.layers.matches(name), self._sections):
-                if not (is_engine and library.ENGINE in section.for_library):  # those layers log for themselves
-                    layer.requests += section.requests
-                layer.plug_ins += library.plug_ins(section)
-            if layer.requests or layer.plug_ins:
-                self._layers.append(layer)
-
-        self._shares, self._device = Shares(model), next(model[0].parameters()).device
+        self._layers = self._selected_layers(model)
+        self._shares = Shares(model)
+        self._device = next(model[0].parameters()).device
         if _is_main():
             drop_steps_after(self._folder / history.FILE, self._steps_done)
         self._begin_step()
+
+    def _selected_layers(self, model: list[nn.Module]) -> list[WatchedLayer]:
+        """Those of every rank, so that all ranks reduce the same table."""
+        local = {layer.name: layer for layer in _local_layers(model)}
+        own_facts = {name: _Facts(layer.experts, _is_engine_layer(layer.module)) for name, layer in local.items()}
+        everywhere = {name: facts for of_rank in _from_all_ranks(own_facts) for name, facts in of_rank.items()}
+        for section in self._sections:
+            _check_selects(section, list(everywhere))
+            _check_engine_features(section, [name for name, facts in everywhere.items() if facts.is_engine_layer])
+
+        selected = []
+        for name, facts in everywhere.items():
+            layer = local.get(name) or WatchedLayer(name, [], facts.experts)
+            for section in self._sections:
+                if section.layers.matches(name):
+                    logs_for_itself = facts.is_engine_layer and library.ENGINE in section.for_library
+                    layer.requests += [] if logs_for_itself else section.requests
+                    layer.plug_ins += library.plug_ins(section)
+            if layer.requests or layer.plug_ins:
+                selected.append(layer)
+        return selected
 
     def _begin_step(self) -> None:
         step = self._steps_done + 1
@@ -143,7 +158,8 @@ class Session:
         self._log(self._collector)
 
     def _log(self, collector: Collector) -> None:
-        results, step = collector.finish(), self._steps_done + 1
+        results = collector.finish()
+        step = self._steps_done + 1
         for role in sorted(collector.roles.difference(self._reported_empty, *results.values())):
             self._reported_empty.add(role)
             say(f"Note: tensor_inspect has nothing to log for the {role} of the selected layers")
@@ -163,8 +179,8 @@ def _scalars(results: Results) -> Iterator[tuple[str, Any]]:
         for role, values in roles.items():
             for statistic, value in values.items():
                 name = f"{layer}_{role}_{statistic}"
-                yield from (
-                    [(f"{name}_min", min(value)), (f"{name}_max", max(value))]
-                    if isinstance(value, list)
-                    else [(name, value)]
-                )
+                if isinstance(value, list):
+                    yield f"{name}_min", min(value)
+                    yield f"{name}_max", max(value)
+                else:
+                    yield name, value

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from bridge.inspect import failure
-from bridge.inspect.failure import Failure
+from bridge.inspect.failure import NonFiniteOrigin
 from bridge.inspect.hooks import Observer, is_recomputing, watch
 from bridge.training.callbacks.logger import Outage
 from bridge.training.loop import compute_gradients
@@ -107,13 +107,13 @@ def _bad_weights(state: GlobalState, module: nn.Module) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _failure_in(state: GlobalState, path: str, module: nn.Module, **findings: Any) -> Failure:
+def _failure_in(state: GlobalState, path: str, module: nn.Module, **findings: Any) -> NonFiniteOrigin:
     # The inspection library gives each module a `name`.
     layer = getattr(module, "name", None) if state.cfg.tensor_inspect.enabled and path else None
-    return Failure(step=state.step + 1, rank=state.runtime.rank, module=path, layer=layer, **findings)
+    return NonFiniteOrigin(step=state.step + 1, rank=state.runtime.rank, module=path, layer=layer, **findings)
 
 
-def _first_finding(state: GlobalState, sightings: list[_Sighting]) -> tuple[tuple[int, ...], Failure] | None:
+def _first_finding(state: GlobalState, sightings: list[_Sighting]) -> tuple[tuple[int, ...], NonFiniteOrigin] | None:
     """This rank's first bad value, with a key that is least on the rank where it began."""
     flags = torch.stack([sighting.is_finite for sighting in sightings]).tolist()
     if all(flags):
@@ -147,7 +147,7 @@ def _first_finding(state: GlobalState, sightings: list[_Sighting]) -> tuple[tupl
     )
 
 
-def _largest_gradient(state: GlobalState) -> tuple[float, Failure]:
+def _largest_gradient(state: GlobalState) -> tuple[float, NonFiniteOrigin]:
     """For when every tensor is finite, and only their sum or norm is not."""
     assert state.batch is not None
     modules = dict(_paths(state.model[0].module))

@@ -18,12 +18,12 @@ from bridge.training.console import say
 if TYPE_CHECKING:
     from torch import nn
 
-    from bridge.inspect.session import Session
+    from bridge.inspect.session import InspectionSession
 
 MISSING_NVINSPECT_MSG = "nvdlfw_inspect is not available. Please install it with `pip install nvdlfw-inspect`."
 
 # The library keeps its own state in globals, so a process has one session at a time.
-_session: Session | None = None
+_session: InspectionSession | None = None
 
 
 def _is_on(config: TensorInspectConfig | None) -> bool:
@@ -45,7 +45,7 @@ def _reporting(action: str) -> Iterator[None]:
         raise
 
 
-def current_session() -> Session:
+def current_session() -> InspectionSession:
     if _session is None:
         raise RuntimeError("Call initialize_tensor_inspect_pre_model_initialization first.")
     return _session
@@ -55,12 +55,12 @@ def initialize_tensor_inspect_pre_model_initialization(tensor_inspect_config: Te
     """Checks the features and starts the library. After a failure it can be called again."""
     global _session
     if tensor_inspect_config is not None and _is_on(tensor_inspect_config):
-        from bridge.inspect.session import Session
+        from bridge.inspect.session import InspectionSession
 
         with _reporting("start"):
             if _session is not None:
                 raise ValueError("it is already running; call tensor_inspect_end_if_enabled first")
-            _session = Session(tensor_inspect_config)
+            _session = InspectionSession(tensor_inspect_config)
 
 
 def _maybe_attach_metric_loggers(tensorboard_logger: Any | None, wandb_logger: Any | None) -> None:
@@ -100,7 +100,8 @@ def tensor_inspect_end_if_enabled(tensor_inspect_config: TensorInspectConfig | N
     """Removes the hooks and closes the logs. Never raises, and is safe to repeat."""
     global _session
     if tensor_inspect_config is not None and tensor_inspect_config.enabled and _session is not None:
-        session, _session = _session, None
+        session = _session
+        _session = None
         try:
             session.close()
         except Exception as error:

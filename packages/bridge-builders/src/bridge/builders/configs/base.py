@@ -21,6 +21,12 @@ class Choice(StrEnum):
         return cls.__members__.get(str(value).upper())
 
 
+def _choice_in(annotation: Any) -> type[Choice] | None:
+    """The enum that a field's type is, or that it allows."""
+    kinds = get_args(annotation) or [annotation]
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Choice)), None)
+
+
 def with_numbers(options: dict[str, Any]) -> dict[str, Any]:
     """YAML 1.1 takes `2e-5` for text, and in a free-form mapping no field's type corrects that."""
     return {
@@ -35,12 +41,13 @@ class Params:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            kinds = [k for k in get_args(field.type) or [field.type] if isinstance(k, type) and issubclass(k, Choice)]
-            if kinds and (value := getattr(self, field.name)) is not None:
+            choice = _choice_in(field.type)
+            value = getattr(self, field.name)
+            if choice is not None and value is not None:
                 try:
-                    setattr(self, field.name, kinds[0](value))
+                    setattr(self, field.name, choice(value))
                 except ValueError:
-                    known = ", ".join(kinds[0].__members__)
+                    known = ", ".join(choice.__members__)
                     raise OumiConfigError(f"{field.name} is {value!r}. Choose from: {known}.") from None
         self._check()
 
@@ -52,7 +59,8 @@ class Params:
 
     def _within(self, low: float, high: float = math.inf, *, names: str) -> None:
         for name in names.split():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:
                 limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise OumiConfigError(f"{name} is {value}, but should be {limits}.")
 

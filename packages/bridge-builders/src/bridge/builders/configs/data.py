@@ -52,7 +52,8 @@ class DatasetParams(Params):
         self._within(0, 1, names="mixture_proportion")
         self.dataset_path = self.dataset_path and os.fspath(self.dataset_path)
         self.transform_num_workers = check_workers("transform_num_workers", self.transform_num_workers)
-        if repeated := sorted(self.dataset_kwargs.keys() & {field.name for field in fields(self)}):
+        repeated = sorted(self.dataset_kwargs.keys() & {field.name for field in fields(self)})
+        if repeated:
             raise OumiConfigError(f"dataset_kwargs holds {repeated[0]}. Set it beside dataset_name instead.")
 
     def _check_late(self) -> None:
@@ -96,7 +97,8 @@ class DataParams(Params):
         if not self.train.datasets:
             raise OumiConfigError("data.train.datasets is empty. Name at least one data set.")
         for name in DatasetSplit:
-            split, collator = self.get_split(name), self.train.collator_name
+            split = self.get_split(name)
+            collator = self.train.collator_name
             if split.collator_name not in (None, collator):
                 raise OumiConfigError(
                     f"data.{name}.collator_name is {split.collator_name}, but data.train has {collator or 'none'}. "

@@ -113,9 +113,9 @@ def is_oumi_key(key: str) -> bool:
 def keys_beside(key: str) -> list[str]:
     """The dotted keys of the deepest section that `key` reaches."""
     path = _steps(key)[:-1]
-    while not is_dataclass(kind := _kind_at(path)):
+    while not is_dataclass(_kind_at(path)):
         path.pop()
-    return [".".join([*path, field.name]) for field in fields(kind)]
+    return [".".join([*path, field.name]) for field in fields(_kind_at(path))]
 
 
 def _free_form(key: str, value: Any) -> Any:
@@ -131,7 +131,9 @@ def _replaced(held: Any, path: list[str], value: Any, key: str) -> Any:
             return value
         return held | {name: _replaced(held.get(name), [], member, key) for name, member in value.items()}
     step, *rest = path
-    held = copy.copy(held) if isinstance(held, list | dict) else [] if step.isdecimal() else {}
+    if not isinstance(held, list | dict):
+        held = [] if step.isdecimal() else {}
+    held = copy.copy(held)
     if isinstance(held, dict):
         return held | {step: _replaced(held.get(step), rest, value, key)}
     if not step.isdecimal() or int(step) > len(held):
@@ -145,11 +147,13 @@ def _explain(error: ValidationError) -> str:
     first = error.errors()[0]
     path = list(map(str, first["loc"]))
     if first["type"] == "unexpected_keyword_argument":
-        return f"Unknown key {(key := '.'.join(path))}. {did_you_mean(key, keys_beside(key))}"
+        key = ".".join(path)
+        return f"Unknown key {key}. {did_you_mean(key, keys_beside(key))}"
     while _kind_at(path) is None:  # the members of a union add their names
         path.pop()
     if first["type"] == "value_error":
-        return f"{'.'.join(path)}{': ' * bool(path)}{first['msg'].removeprefix('Value error, ')}"
+        message = first["msg"].removeprefix("Value error, ")
+        return f"{'.'.join(path)}: {message}" if path else message
     reason = "should be a mapping" if first["type"] == "dataclass_type" else first["msg"].removeprefix("Input ")
     given = first["input"]
     shown = type(given).__name__ if isinstance(given, list | dict) else repr(given)[:80]

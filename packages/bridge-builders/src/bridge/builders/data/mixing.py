@@ -46,21 +46,28 @@ def _sample(params: DatasetParams, size: int, key: str) -> Integers:
 def _interleaved(sizes: Integers, shares: list[float], strategy: MixtureStrategy, key: str) -> Integers:
     """The data set of each row. Their counts follow the shares exactly; only their order is random."""
     used = np.flatnonzero((np.array(shares) > 0) & (sizes > 0))
-    stop = min if strategy == MixtureStrategy.FIRST_EXHAUSTED else max
-    mixture, horizon = Mixture([shares[n] for n in used]), stop(sizes[n] / shares[n] for n in used)
+    stops_at_first = strategy == MixtureStrategy.FIRST_EXHAUSTED
+    first_or_last = min if stops_at_first else max
+    mixture = Mixture([shares[number] for number in used])
+    horizon = first_or_last(sizes[number] / shares[number] for number in used)
     _require_at_most(horizon, "Raise the smallest mixture_proportion, or set sample_count")
+
+    # Looks further and further ahead, until enough data sets have given their last row.
+    ends_needed = 1 if stops_at_first else len(used)
     ends: Integers = np.zeros(0, np.int64)
-    while len(ends) < (1 if stop is min else len(used)):
-        sources, draws = mixture.locate(np.arange(int(horizon := horizon * 1.25 + len(used))))
+    while len(ends) < ends_needed:
+        horizon = horizon * 1.25 + len(used)
+        sources, draws = mixture.locate(np.arange(int(horizon)))
         ends = np.flatnonzero(draws == sizes[used][sources] - 1)
-    total = int(stop(ends)) + 1
+    total = int(first_or_last(ends)) + 1
     return used[sources[permute(np.arange(total), total, key)]]
 
 
 def draw(split: DatasetSplitParams, sizes: Sequence[int], seed: int) -> tuple[Integers, Integers]:
     """The data set and the row in it, for each row of the mixture."""
     samples = [_sample(params, sizes[number], f"{seed}/{number}") for number, params in enumerate(split.datasets)]
-    counts, shares = np.array(list(map(len, samples))), [params.mixture_proportion for params in split.datasets]
+    counts = np.array(list(map(len, samples)))
+    shares = [params.mixture_proportion for params in split.datasets]
     if not any(count and share != 0 for count, share in zip(counts, shares, strict=True)):
         raise DatasetError(f"{', '.join(params.dataset_name for params in split.datasets)}: there is no row to use.")
     if None in shares:
@@ -73,12 +80,14 @@ def draw(split: DatasetSplitParams, sizes: Sequence[int], seed: int) -> tuple[In
 
 
 def _ranges(starts: Integers, counts: Integers) -> Integers:
+    """`range(start, start + count)` for each pair, one after the other."""
     return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
 
 def _row_starts(index: Index) -> Integers:
     """A long document, or a packed row, is several samples of an index. The last value is the index's end."""
-    part, number = index.entries["part"], index.entries["number"]
+    part = index.entries["part"]
+    number = index.entries["number"]
     return np.flatnonzero(np.r_[True, (part[1:] != part[:-1]) | (number[1:] != number[:-1]), True])
 
 
@@ -88,9 +97,13 @@ class MixedStream:
     def __init__(self, samples: Rows[Sample], counts: Integers, seed: int | None, block_length: int | None) -> None:
         if block_length:
             blocks = list(_blocks(samples.column("length"), block_length))
-            order, counts = np.concatenate(blocks), np.array(list(map(len, blocks)))
+            order = np.concatenate(blocks)
+            counts = np.array(list(map(len, blocks)))
             samples = replace(samples, sources=samples.sources[order], rows=samples.rows[order])
-        self.block_length, self._samples, self._counts, self._seed = block_length, samples, counts, seed
+        self.block_length = block_length
+        self._samples = samples
+        self._counts = counts
+        self._seed = seed
         self._starts = np.cumsum(counts) - counts
         digest = hashlib.sha256(repr([seed, *(index.findings.fingerprint for index in samples.indexes)]).encode())
         for values in (samples.sources, samples.rows, counts):
@@ -139,15 +152,20 @@ class MixedDataset(Dataset):
     encoder: OumiEncoder
 
     def __init__(self, encoder: OumiEncoder, enforce_budget: bool = True) -> None:
-        self.config, self.encoder, self._enforce_budget = encoder.config, encoder, enforce_budget
-        self.indexes, self._notices, self.validation = [], [], None
+        self.config = encoder.config
+        self.encoder = encoder
+        self._enforce_budget = enforce_budget
+        self.indexes = []
+        self._notices = []
+        self.validation = None
 
     def mix(
         self, split: DatasetSplitParams, sources: list[Opened], seed: int, order_seed: int | None = None
     ) -> MixedStream:
         """Without `order_seed`, every epoch is in the mixture's own order."""
         documents = [source.name for source in sources if source.kind == "document"]
-        if documents and (others := [source.name for source in sources if source.kind in ("chat", "pair")]):
+        others = [source.name for source in sources if source.kind in ("chat", "pair")]
+        if documents and others:
             raise DatasetError(
                 f"{documents[0]} is a pretraining set and {others[0]} is not. One split cannot mix the two kinds."
             )
@@ -161,10 +179,12 @@ class MixedDataset(Dataset):
         indexes = [self._index(source, encoder) for source in sources]
         starts = list(map(_row_starts, indexes))
         chosen, rows = draw(split, [len(edges) - 1 for edges in starts], seed)
-        firsts, counts = np.zeros_like(rows), np.zeros_like(rows)
+        firsts = np.zeros_like(rows)
+        counts = np.zeros_like(rows)
         for number, edges in enumerate(starts):
             own = chosen == number
-            firsts[own], counts[own] = edges[rows[own]], np.diff(edges)[rows[own]]
+            firsts[own] = edges[rows[own]]
+            counts[own] = np.diff(edges)[rows[own]]
         samples = Rows[Sample](list(indexes), np.repeat(chosen, counts), _ranges(firsts, counts))
         return MixedStream(samples, counts, order_seed, block_length)
 

@@ -38,7 +38,10 @@ class Objects:
     """Rows in memory, or made on demand. Nothing tells when they change, so their index is never reused."""
 
     def __init__(self, name: str, dataset: Any) -> None:
-        self.dataset, self.place, self.identity, self.folder = dataset, f"{name}, row", uuid.uuid4().hex, Path()
+        self.dataset = dataset
+        self.place = f"{name}, row"
+        self.identity = uuid.uuid4().hex
+        self.folder = Path()
 
     def rows(self, options: ReadOptions) -> Iterator[Row]:
         if hasattr(self.dataset, "with_format") and _holds_images(self.dataset):  # as bytes, not decoded
@@ -107,7 +110,8 @@ class Opened:
     def kind(self) -> Kind:
         """Of the first row that is of any."""
         rows = (row for part in self.parts for row in part.rows(ReadOptions()))
-        return next((kind for row in islice(rows, BATCH_ROWS) if (kind := _kind_of(row.value)) != "other"), "other")
+        kinds = (_kind_of(row.value) for row in islice(rows, BATCH_ROWS))
+        return next((kind for kind in kinds if kind != "other"), "other")
 
     def values(self) -> Iterator[Any]:
         for part in self.parts:
@@ -128,7 +132,9 @@ def _kind_of(value: Any) -> Kind:
         record, _ = recognise(value, ColumnsConfig(), Path())
     except (BadRowError, ValueError, RuntimeError):  # the last two from asking an array whether it is true
         return "other"
-    return "chat" if isinstance(record, Chat) else "document" if isinstance(record, Document) else "pair"
+    if isinstance(record, Chat):
+        return "chat"
+    return "document" if isinstance(record, Document) else "pair"
 
 
 def count_option(params: DatasetParams, name: str, least: int = 1) -> int | None:
@@ -145,30 +151,40 @@ def _stretches(parts: list[Part], start: int, stop: int | None) -> Iterator[tupl
             yield part, start, stop
         elif stop != 0:
             size = sum(1 for _ in islice(part.rows(ReadOptions()), stop))
-            yield from [(part, start, stop)] * (start < size)
-            start, stop = max(start - size, 0), None if stop is None else stop - size
+            if start < size:
+                yield part, start, stop
+            start = max(start - size, 0)
+            stop = None if stop is None else stop - size
+
+
+def _row_at(edge: str | None, total: int) -> int | None:
+    """One end of a slice, which may be a percentage."""
+    if edge is None:
+        return None
+    return round(int(edge.removesuffix("%")) * total / 100) if edge.endswith("%") else int(edge)
 
 
 def _slice_of(params: DatasetParams, parts: list[Part]) -> tuple[int, int | None]:
     """Of local rows. `datasets` slices its own."""
-    if not (match := _SLICED.fullmatch(params.split.replace(" ", ""))):
+    match = _SLICED.fullmatch(params.split.replace(" ", ""))
+    if not match:
         raise DatasetError(f"{params.dataset_name}: split is {params.split!r}. Write train or train[START:STOP].")
     if not (match["start"] or match["stop"]):
         return 0, None
     total = sum(1 for part in parts for _ in part.rows(ReadOptions()))
-    edges = (match["start"], match["stop"])
-    start, stop = (e and (round(int(e[:-1]) * total / 100) if e.endswith("%") else int(e)) for e in edges)
-    start, stop, _ = slice(start, stop).indices(total)
+    start, stop, _ = slice(_row_at(match["start"], total), _row_at(match["stop"], total)).indices(total)
     return start, max(start, stop)
 
 
 def _files(params: DatasetParams, location: str, notices: list[str]) -> list[Part]:
-    path, split = user_path(location), params.split.partition("[")[0]
+    path = user_path(location)
+    split = params.split.partition("[")[0]
     if (path / "dataset_dict.json").is_file():
         if not (path / split).is_dir():
             advice = did_you_mean(split, (entry.name for entry in path.iterdir() if entry.is_dir()))
             raise DatasetError(f"{path} has no split {split}. {advice}")
-        path, split = path / split, "train"
+        path = path / split
+        split = "train"
     has_splits = (path / ENERGON_FOLDER).is_dir()
     if params.subset or (split != "train" and not has_splits):
         notices.append(f"{location} has no subsets or named splits, so it is read as one")
@@ -204,8 +220,17 @@ def _rows_needed(params: DatasetParams, streams: bool, spare: int) -> int | None
     """How many of the first rows a sample is drawn from, where that is not all of them."""
     limits = [count_option(params, "limit")]
     if params.sample_count is not None and (streams or not params.shuffle):
-        limits.append(max(params.sample_count, 1) + spare + params.shuffle_buffer_size * params.shuffle)
+        shuffled_with = params.shuffle_buffer_size if params.shuffle else 0
+        limits.append(max(params.sample_count, 1) + spare + shuffled_with)
     return min(filter(None, limits), default=None)
+
+
+def _check_text_options(name: str, options: Mapping[str, Any]) -> None:
+    for key in sorted(options.keys() & TEXT_OPTIONS):
+        if not isinstance(options[key], str | None):
+            raise DatasetError(f"{name}: dataset_kwargs.{key} is {options[key]!r}, but should be a name.")
+    if options.get("format") not in (None, *TEXT_FORMATS):
+        raise DatasetError(f"{name}: dataset_kwargs.format is {options['format']!r}. Choose from: oumi, alpaca.")
 
 
 def open_dataset(
@@ -226,17 +251,14 @@ def open_dataset(
     others = {key: value for key, value in options.items() if key not in own}
     if others and (known or location or "data" in options):
         raise DatasetError(f"{name} takes no dataset_kwargs.{min(others)}. {did_you_mean(min(others), own)}")
-    for key in sorted(options.keys() & TEXT_OPTIONS):
-        if not isinstance(options[key], str | None):
-            raise DatasetError(f"{name}: dataset_kwargs.{key} is {options[key]!r}, but should be a name.")
-    if options.get("format") not in (None, *TEXT_FORMATS):
-        raise DatasetError(f"{name}: dataset_kwargs.format is {options['format']!r}. Choose from: oumi, alpaca.")
+    _check_text_options(name, options)
 
     is_on_hub = known is None or known.is_on_hub or "hf_dataset_path" in options
     if options.get("data") is not None:
         if location or isinstance(options["data"], str | Mapping | Number):
             raise DatasetError(f"{name}: give either dataset_path, or a list of rows as dataset_kwargs.data.")
-        parts, opened.is_passing = list[Part]([Objects(name, options["data"])]), True
+        parts = list[Part]([Objects(name, options["data"])])
+        opened.is_passing = True
     elif location:
         parts = _files(params, location, opened.notices)
     elif is_on_hub:

@@ -43,7 +43,8 @@ class Known:
 
 
 def _renamed(cells: Cells, old: str, new: str) -> Cells:
-    if (name := plain_name(old)) not in cells:
+    name = plain_name(old)
+    if name not in cells:
         raise BadRowError(f"has no column {old!r}; its columns are {', '.join(cells) or 'none'}")
     return {key: cell for key, cell in cells.items() if key not in (name, new)} | {new: cells[name]}
 
@@ -162,9 +163,11 @@ def shaped(row: Cells, known: Known | None, options: Options) -> Cells:
     if known is None and options.keys().isdisjoint({"dataset_text_field", "data_column"}):
         return row
     cells = plain = with_plain_names(row)
-    if column := options.get("dataset_text_field"):
+    column = options.get("dataset_text_field")
+    if column:
         cells = {"text": _renamed(cells, column, "text")["text"]}
-    if column := options.get("data_column"):
+    column = options.get("data_column")
+    if column:
         cells = _renamed(cells, column, "messages")
     cells = known.shape(cells, options) if known else cells
     return row if cells is plain else cells

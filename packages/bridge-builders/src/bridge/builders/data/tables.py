@@ -26,7 +26,8 @@ def _block(samples: list[Sequence], length: int, pad_token: int, is_masked: bool
     """transformers keeps samples apart where the positions start again, given no attention mask and no cache."""
     room = length - sum(map(len, samples))
     samples = [*samples, Sequence(np.full(room, pad_token, np.int32), np.zeros(room, bool))]
-    tokens, trained = np.concatenate([s.tokens for s in samples]), np.concatenate([s.trained for s in samples])
+    tokens = np.concatenate([s.tokens for s in samples])
+    trained = np.concatenate([s.trained for s in samples])
     row = {
         "input_ids": tokens,
         "labels": np.where(trained, tokens, IGNORE_INDEX),
@@ -60,7 +61,8 @@ def token_table(stream: MixedStream, pad_token: int, is_masked: bool) -> dataset
         batches = map(_batch, batched(_rows(stream, pad_token, is_masked), _ROWS_PER_BATCH))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with pa.ipc.new_stream(str(scratch), (first := next(batches)).schema) as writer:
+            first = next(batches)
+            with pa.ipc.new_stream(str(scratch), first.schema) as writer:
                 writer.write_batch(first)
                 for batch in batches:
                     writer.write_batch(batch)

@@ -54,7 +54,7 @@ _FINGERPRINTED_ROWS = 16
 
 
 @dataclass
-class Parts:
+class CollatedData:
     train: Any
     validation: Any
     collator: Collator | None
@@ -65,7 +65,7 @@ class Parts:
 
 
 @dataclass
-class MicroBatch:
+class CollatedBatch:
     inputs: dict[str, Any]
     tokens: int
     labels: int
@@ -101,8 +101,9 @@ class CollatedTask(ModelTask):
             return build_model(config.model_params())
 
     @cached_property
-    def parts(self) -> Parts:
-        config, params = self.config, self.config.model_params()
+    def parts(self) -> CollatedData:
+        config = self.config
+        params = self.config.model_params()
         splits = {name: getattr(config.data, name) or DatasetSplitParams() for name in ("train", "validation")}
         params.model_max_length = config.data.max_length if splits["train"].collator_name else None
         oumi = TrainingConfig(DataParams(**splits), params, TrainingParams(data_seed=config.oumi.data_seed))
@@ -113,7 +114,7 @@ class CollatedTask(ModelTask):
         ]
         train, validation = (rows if rows is None or hasattr(rows, "__len__") else list(rows) for rows in sets)
         collator = build_collator_from_config(oumi, tokenizer)
-        return Parts(train, validation, collator, tokenizer, config.oumi.rows_per_pass)
+        return CollatedData(train, validation, collator, tokenizer, config.oumi.rows_per_pass)
 
     @property
     def rows_per_epoch(self) -> int:
@@ -131,7 +132,8 @@ class CollatedTask(ModelTask):
         notices = super().prepare()
         if not self.rows_per_epoch:
             raise DatasetError("The training data set has no rows.")
-        kind, rows = type(held.inner_model(self.model)).__name__, self.parts.rows_per_pass
+        kind = type(held.inner_model(self.model)).__name__
+        rows = self.parts.rows_per_pass
         notices += settle(self.config, self.rows_per_epoch)
         return [*notices, f"{kind} is trained as it is, {rows} collated rows a pass"]
 
@@ -141,7 +143,8 @@ class CollatedTask(ModelTask):
     def identity(self) -> dict[str, Any]:
         rows = self.parts.train
         digest = hashlib.sha256(f"{len(rows)}/{self.config.oumi.data_seed}".encode())
-        if known := getattr(rows, "fingerprint", None):
+        known = getattr(rows, "fingerprint", None)
+        if known:
             digest.update(known.encode())
         else:  # a row may be augmented at random, so only whole numbers such as tokens and labels are read
             for place in np.linspace(0, len(rows) - 1, _FINGERPRINTED_ROWS).astype(int).reshape(-1, 1):
@@ -160,25 +163,26 @@ class CollatedTask(ModelTask):
         self._starting_buffers = {name: b.clone() for name, b in self.model.named_buffers() if name in stored}
         return wrapped, layout
 
-    def _collated(self, dataset: Any, places: Integers) -> MicroBatch:
-        rows, parts = [dataset[place] for place in places.tolist()], self.parts
+    def _collated(self, dataset: Any, places: Integers) -> CollatedBatch:
+        rows = [dataset[place] for place in places.tolist()]
+        parts = self.parts
         can_pad = parts.tokenizer is not None and isinstance(rows[0], Mapping) and "input_ids" in rows[0]
         collator = parts.collator or (TextCollatorWithPadding(parts.tokenizer) if can_pad else default_data_collator)
         inputs = dict(collator(rows))
         is_classifier = "Classification" in type(held.inner_model(self.model)).__name__
         if "input_ids" not in inputs or (is_classifier and "labels" not in inputs):
-            return MicroBatch(inputs, len(rows), len(rows))
+            return CollatedBatch(inputs, len(rows), len(rows))
         mask = inputs.get("attention_mask")
         real = (
             mask != 0 if mask is not None and mask.ndim == 2 else torch.ones_like(inputs["input_ids"], dtype=torch.bool)
         )
         labels = inputs.setdefault("labels", inputs["input_ids"].masked_fill(~real, IGNORE_INDEX))
         if labels.ndim < 2:
-            return MicroBatch(inputs, int(real.sum()), len(rows))
+            return CollatedBatch(inputs, int(real.sum()), len(rows))
         inputs["labels"] = labels = labels.masked_fill(labels == parts.ignore_index, IGNORE_INDEX)
         settings = getattr(self.model, "config", None)
         is_causal = hasattr(self.model, "generate") and not getattr(settings, "is_encoder_decoder", False)
-        return MicroBatch(inputs, int(real.sum()), int((labels[:, int(is_causal) :] != IGNORE_INDEX).sum()))
+        return CollatedBatch(inputs, int(real.sum()), int((labels[:, int(is_causal) :] != IGNORE_INDEX).sum()))
 
     def _batch(self, dataset: Any, places: Integers, runtime: Runtime) -> Batch:
         """The totals wait for `before_pass`, since this thread may not talk to other ranks."""
@@ -187,17 +191,18 @@ class CollatedTask(ModelTask):
         micro_batches = [
             self._collated(dataset, share)
             if len(share)
-            else MicroBatch(self._collated(dataset, places[:1]).inputs, 0, 0)
+            else CollatedBatch(self._collated(dataset, places[:1]).inputs, 0, 0)
             for share in shares
         ]
         return Batch(micro_batches, 0, 0, 0.0, [[f"row {place + 1}" for place in share] for share in shares])
 
     def batch(self, step: int, runtime: Runtime) -> Batch:
-        size, key = self.config.train.batch_size, str(self.config.oumi.data_seed) if self.config.data.shuffle else None
+        size = self.config.train.batch_size
+        key = str(self.config.oumi.data_seed) if self.config.data.shuffle else None
         places = cycle(np.arange((step - 1) * size, step * size), self.rows_per_epoch, key)
         return self._batch(self.parts.train, places, runtime)
 
-    def batches_in_order(self, dataset: Any, size: int) -> Iterator[MicroBatch]:
+    def batches_in_order(self, dataset: Any, size: int) -> Iterator[CollatedBatch]:
         """All rows, on this rank alone."""
         return (self._collated(dataset, places) for places in _places_in_order(dataset, size))
 
@@ -213,7 +218,7 @@ class CollatedTask(ModelTask):
             micro.labels_of_step = batch.label_tokens
 
     def forward_step(
-        self, state: GlobalState, data_iterator: Iterator[MicroBatch], model: nn.Module
+        self, state: GlobalState, data_iterator: Iterator[CollatedBatch], model: nn.Module
     ) -> tuple[Tensor, LossFunction]:
         micro = next(data_iterator)
         loss, _ = model(micro.inputs, self.parts.compute_loss, max(micro.labels_of_step, 1))

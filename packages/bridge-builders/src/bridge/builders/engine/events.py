@@ -109,7 +109,8 @@ class TrainerEvents(Callback):
 
     def fire(self, event: str, **details: Any) -> None:
         for callback in self._callbacks:
-            if handler := getattr(callback, event, None):
+            handler = getattr(callback, event, None)
+            if handler:
                 try:
                     control = handler(self._args, self.state, self._control, **self._objects, **details)
                 except AttributeError as error:

@@ -32,7 +32,8 @@ from bridge.training.console import say
 if TYPE_CHECKING:
     from bridge.training.state import GlobalState
 
-BASE_FOLDER, ADAPTER_FOLDER = "base_model", "adapter"
+BASE_FOLDER = "base_model"
+ADAPTER_FOLDER = "adapter"
 
 
 def _wandb_notices(config: OumiConfig) -> list[str]:
@@ -60,13 +61,14 @@ def refuse_shards() -> NoReturn:
 
 def settle(config: OumiConfig, rows_per_epoch: int) -> list[str]:
     """Fills in what depends on the data and the machine. Returns all notices of the translation."""
-    oumi, epoch = config.oumi, math.ceil(rows_per_epoch / config.train.batch_size)
+    oumi = config.oumi
+    epoch = math.ceil(rows_per_epoch / config.train.batch_size)
     if oumi.save_epoch:
         config.checkpoint.every = config.checkpoint.every or epoch
     if oumi.eval_epoch:
         config.train.validate_every = config.train.validate_every or epoch
     if oumi.metrics_function:
-        _ = REGISTRY[oumi.metrics_function, RegistryType.METRICS_FUNCTION]
+        REGISTRY.require(oumi.metrics_function, RegistryType.METRICS_FUNCTION)
     return [*oumi.notices, *_wandb_notices(config)]
 
 
@@ -119,7 +121,8 @@ class FinalModel(Callback):
         from bridge.training.checkpoint.reader import Checkpoint
 
         task: Any = state.task
-        config, assets = task.config, state.folder.assets
+        config = task.config
+        assets = state.folder.assets
         step = config.final_step(state.step, state.best)
         has_ended = state.step == state.total_steps or state.is_out_of_patience
 
@@ -137,7 +140,8 @@ class FinalModel(Callback):
 
 class DeviceSettings(Callback):
     def __init__(self, config: OumiConfig) -> None:
-        self._settings, self._undo = config.oumi, ExitStack()
+        self._settings = config.oumi
+        self._undo = ExitStack()
 
     def on_train_start(self, state: GlobalState) -> None:
         if self._settings.log_model_summary:
@@ -149,7 +153,8 @@ class DeviceSettings(Callback):
             torch.use_deterministic_algorithms(True, warn_only=True)
 
     def on_step_end(self, state: GlobalState) -> None:
-        if (every := self._settings.empty_device_cache_steps) and state.step % every == 0:
+        every = self._settings.empty_device_cache_steps
+        if every and state.step % every == 0:
             torch.cuda.empty_cache()
 
     def close(self, state: GlobalState) -> None:

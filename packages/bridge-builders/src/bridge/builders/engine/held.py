@@ -45,20 +45,22 @@ def inner_model(model: Any) -> Any:
 
 def is_plain_lora(model: peft.PeftModel) -> bool:
     """Whether Bridge's adapters compute the same: one LoRA or DoRA, of one shape, on linear layers below the head."""
-    inner, config = inner_model(model), model.active_peft_config
+    inner = inner_model(model)
+    config = model.active_peft_config
     layers: list[Any] = [module for module in inner.modules() if isinstance(module, BaseTunerLayer)]
     if len(model.peft_config) > 1 or config.peft_type != "LORA" or any(type(n) is not LoraLinear for n in layers):
         return False
     name = model.active_adapter
     variants = {type(variant).__name__ for layer in layers for variant in layer.lora_variant.values()}
-    parts = [part for n in layers for part in (n.lora_A, n.lora_B, n.lora_magnitude_vector)]
-    return (
-        len({(layer.r[name], layer.scaling[name]) for layer in layers}) == 1
-        and variants <= {"DoraLinearVariant"}
-        and not (config.lora_bias or config.layer_replication or (config.use_dora and config.lora_dropout))
-        and not any(n.merged or n.disable_adapters or n is inner.get_output_embeddings() for n in layers)
-        and {p for p in model.parameters() if p.requires_grad} == {p for part in parts for p in part.parameters()}
-    )
+    has_one_shape = len({(layer.r[name], layer.scaling[name]) for layer in layers}) == 1
+    has_other_options = config.lora_bias or config.layer_replication or (config.use_dora and config.lora_dropout)
+    if not has_one_shape or has_other_options or not variants <= {"DoraLinearVariant"}:
+        return False
+    if any(layer.merged or layer.disable_adapters or layer is inner.get_output_embeddings() for layer in layers):
+        return False
+    parts = [part for layer in layers for part in (layer.lora_A, layer.lora_B, layer.lora_magnitude_vector)]
+    of_adapters = {parameter for part in parts for parameter in part.parameters()}
+    return {parameter for parameter in model.parameters() if parameter.requires_grad} == of_adapters
 
 
 def has_trained_adapter(model: Any) -> bool:
@@ -105,7 +107,8 @@ def save_part(model: Any, part: str, folder: Path, dtype: torch.dtype | None = N
     """The `adapter`, the `base` under it, or the `whole` model with any adapter merged. `model` stays as it is."""
     if part == "adapter":
         (folder / "config.json").unlink(missing_ok=True)  # with it, loaders take the folder for a whole model
-        if settings := getattr(model, "generation_config", None):  # PEFT writes none, and it says where to stop
+        settings = getattr(model, "generation_config", None)
+        if settings:  # PEFT writes none, and it says where to stop
             settings.save_pretrained(folder)
     elif isinstance(model, peft.PeftModel):
         twin = copy.deepcopy(model)
@@ -117,7 +120,8 @@ def save_part(model: Any, part: str, folder: Path, dtype: torch.dtype | None = N
 
 def fingerprint_of(model: Any, unread: Iterable[str]) -> str:
     """Of values spread over each parameter, but only of the shapes of those in `unread`."""
-    digest, skipped = hashlib.sha256(), set(unread)
+    digest = hashlib.sha256()
+    skipped = set(unread)
     for name, parameter in model.named_parameters():
         digest.update(f"{name}{tuple(parameter.shape)}{parameter.requires_grad}".encode())
         if name not in skipped:
@@ -130,7 +134,9 @@ class HeldWeights(StoredWeights):
     """Tensors in memory, under the names and in the shapes that their files would have."""
 
     def __init__(self, name: str, tensors: dict[str, Tensor], skeleton: Any = None) -> None:
-        self.name, self._tensors, self._skeleton = name, tensors, skeleton
+        self.name = name
+        self._tensors = tensors
+        self._skeleton = skeleton
         self._owners = stored_names(skeleton, tensors) if skeleton else dict(zip(tensors, tensors, strict=True))
         self._latest: dict[str, Tensor] = {}
         meta = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()}
@@ -142,7 +148,8 @@ class HeldWeights(StoredWeights):
 
     def read(self, piece: Piece) -> Tensor:
         if piece.name not in self._latest:
-            self._latest = self._as_stored({(owner := self._owners[piece.name]): self._tensors[owner]})
+            owner = self._owners[piece.name]
+            self._latest = self._as_stored({owner: self._tensors[owner]})
         return self._latest[piece.name][piece.box]
 
     @torch.no_grad()
@@ -150,7 +157,8 @@ class HeldWeights(StoredWeights):
         """`trained` gives the checkpoint's name for each of ours that it has."""
         self._latest = {}
         for owner in dict.fromkeys(map(self._owners.__getitem__, trained)):
-            whole, parts = self._tensors[owner], [name for name in trained if self._owners[name] == owner]
+            whole = self._tensors[owner]
+            parts = [name for name in trained if self._owners[name] == owner]
             if self.shapes[parts[0]] == whole.shape:
                 whole.copy_(checkpoint.weight(trained[parts[0]]))
                 continue
@@ -254,10 +262,18 @@ class HeldSource(AdaptableSource):
         """None also where PEFT's own layers are trained, as parts of the model."""
         if not (self.has_adapters and self.family):
             return None
-        name, config = self.model.active_adapter, self.model.active_peft_config
+        name = self.model.active_adapter
+        config = self.model.active_peft_config
         layer = next(module for module in self.inner.modules() if isinstance(module, LoraLinear))
-        shape = layer.r[name], layer.scaling[name] * layer.r[name], config.lora_dropout, config.use_dora
-        return AdapterPlan(*shape, None, self.renaming, self._adapter_weights())
+        return AdapterPlan(
+            rank=layer.r[name],
+            alpha=layer.scaling[name] * layer.r[name],
+            dropout=config.lora_dropout,
+            dora=config.use_dora,
+            targets=None,
+            renaming=self.renaming,
+            stored=self._adapter_weights(),
+        )
 
     @cached_property
     def fingerprint(self) -> str:

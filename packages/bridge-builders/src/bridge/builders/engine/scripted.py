@@ -16,7 +16,7 @@ from bridge.builders.data.opening import Objects, Opened, View, items_of
 from bridge.builders.data.settings import NO_LIMIT, TRL_MAX_LENGTH, TRL_TRAINERS, length_given
 from bridge.builders.data.tables import token_table
 from bridge.builders.engine.calling import ComputeLoss
-from bridge.builders.engine.collated_task import CollatedTask, Parts
+from bridge.builders.engine.collated_task import CollatedData, CollatedTask
 from bridge.builders.engine.config import OumiConfig
 from bridge.builders.engine.held import HeldSource, fingerprint_of, inner_model
 from bridge.builders.engine.text_task import OumiTask
@@ -195,9 +195,9 @@ class ScriptedCollatedTask(CollatedTask):
             self._text_task = ScriptedTask(in_order, script)
 
     @cached_property
-    def parts(self) -> Parts:
+    def parts(self) -> CollatedData:
         script = self.script
-        given = Parts(
+        given = CollatedData(
             train=script.train,
             validation=script.validation,
             collator=script.collator,

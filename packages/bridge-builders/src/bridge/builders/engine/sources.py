@@ -49,7 +49,8 @@ class AdaptableSource(ModelSource):
 
     @cached_property
     def family(self) -> Family | None:
-        if (family := super().family) is None:
+        family = super().family
+        if family is None:
             return None
         try:
             self.family = family  # on trial: the architecture and the skeleton read it
@@ -91,8 +92,13 @@ class StoredSource(Configured, AdaptableSource):
     @cached_property
     def blueprint(self) -> Any:
         """Shapes alone, frozen as the config says."""
-        freeze(model := copy.deepcopy(self.skeleton), self.params.freeze_layers)
+        model = copy.deepcopy(self.skeleton)
+        freeze(model, self.params.freeze_layers)
         return model
+
+    def check_frozen_paths(self) -> None:
+        """Fails on a path that the model lacks."""
+        freeze(copy.deepcopy(self.skeleton), self.params.freeze_layers)
 
     @property
     def frozen(self) -> set[str]:
@@ -102,5 +108,6 @@ class StoredSource(Configured, AdaptableSource):
         return "part of a fused layer is frozen" if splits_a_fused_layer(family, self.frozen) else None
 
     def load_in_transformers(self, dtype: torch.dtype, seed: int = 0) -> Any:
-        freeze(model := super().load_in_transformers(dtype, seed), self.params.freeze_layers)
+        model = super().load_in_transformers(dtype, seed)
+        freeze(model, self.params.freeze_layers)
         return model

@@ -63,7 +63,7 @@ class OumiTask(MixedTask):
         """What the files alone do not describe is built in memory, from the seed."""
         config = self.config
         stored = self._stored
-        _ = stored.blueprint  # finds the paths to freeze, or fails
+        stored.check_frozen_paths()
         keeps_drawn_weights = config.model.init == "random" and (config.lora.rank or config.oumi.freeze_layers)
         if not (keeps_drawn_weights or (config.lora.rank and self._adapted is None)):
             return stored

@@ -133,7 +133,8 @@ def _data(made: Translation, config: TrainingConfig) -> None:
         made.keys["data"]["validation"] = _split(made, config, "validation")
     if data.train.stream:
         made.keys["data.shuffle"] = False  # a trainer cannot shuffle a stream
-    if collator := data.train.collator_name:
+    collator = data.train.collator_name
+    if collator:
         check_options(collator, collator_options(data.train))
     else:
         made.unused("there is no collator_name", "data.train", data.train, "collator_kwargs")

@@ -7,11 +7,11 @@ import jinja2
 
 from bridge.errors import CheckpointError
 from bridge.inspect.report import curves, heat_maps, layers, pictures, replies, tables
-from bridge.inspect.report.run import Run, read_runs
+from bridge.inspect.report.run import LoggedRun, read_runs
 from bridge.settings import user_path
 
 
-def _render(runs: list[Run]) -> str:
+def _render(runs: list[LoggedRun]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__),
         autoescape=True,

@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import fmean
 
 from bridge.inspect.report.axes import Axis
-from bridge.inspect.report.run import Run, Values
+from bridge.inspect.report.run import LoggedRun, Values
 from bridge.inspect.report.tables import PHASE_SUFFIX
 from bridge.training.best import VALIDATION_PREFIX
 
@@ -45,7 +45,7 @@ class Point:
 
 @dataclass
 class Line:
-    run: Run
+    run: LoggedRun
     is_validation: bool
     points: dict[int, Point]
     """By the number of the stretch, which is the same for every line of a chart."""
@@ -72,7 +72,7 @@ class Chart:
     probes: list[Probe]
 
 
-def _drawable_metrics(run: Run) -> dict[str, Values]:
+def _drawable_metrics(run: LoggedRun) -> dict[str, Values]:
     metrics = {
         name: values for name, values in run.metrics.items() if name not in _COUNTS and not name.endswith(PHASE_SUFFIX)
     }
@@ -82,7 +82,7 @@ def _drawable_metrics(run: Run) -> dict[str, Values]:
     return {name: values for name, values in metrics.items() if values}
 
 
-def _line(run: Run, metric: str, values: Values, stretch: int) -> Line:
+def _line(run: LoggedRun, metric: str, values: Values, stretch: int) -> Line:
     finite = {step: values[step] for step in sorted(values) if abs(values[step]) < _LARGEST_DRAWN}
     stretches: dict[int, list[int]] = {}
     for step in finite:
@@ -115,7 +115,7 @@ def _chart(name: str, lines: list[Line], x: Axis) -> Chart:
     return Chart(name, _TITLES.get(name, name), x, y, lines, _probes(lines, x))
 
 
-def charts(runs: list[Run]) -> list[Chart]:
+def charts(runs: list[LoggedRun]) -> list[Chart]:
     """What was learnt comes first, and how the training went comes last."""
     last_step = max(run.last_step for run in runs)
     stretch = max(math.ceil(last_step / MAX_POINTS), 1)

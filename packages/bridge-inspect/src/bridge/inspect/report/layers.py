@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bridge.inspect import history
 from bridge.inspect.report.heat_maps import HeatMap, heat_map
-from bridge.inspect.report.run import Run
+from bridge.inspect.report.run import LoggedRun
 from bridge.inspect.report.suspects import ROLE_NAMES, SIZES, Series, Spread, Suspect, find_spread, find_suspects
 from bridge.settings import user_path
 from bridge.training.versioned import require_format
@@ -14,7 +14,7 @@ from bridge.training.versioned import require_format
 
 @dataclass
 class LayerReport:
-    run: Run
+    run: LoggedRun
     suspects: list[Suspect]
     maps: list[HeatMap]
     spread: Spread | None
@@ -63,7 +63,7 @@ def _rows_of(module: str, layers: set[str]) -> set[str]:
     return inside if inside or is_block or not parent else _rows_of(parent, layers)
 
 
-def _layer_report(run: Run) -> LayerReport | None:
+def _layer_report(run: LoggedRun) -> LayerReport | None:
     log_dir = run.settings.get("tensor_inspect.log_dir")
     folder = user_path(str(log_dir)) if log_dir else run.folder.inspection
     series = _read_series(folder / history.FILE)
@@ -79,5 +79,5 @@ def _layer_report(run: Run) -> LayerReport | None:
     return LayerReport(run, find_suspects(series), _heat_maps(series), spread, origin, origin_rows)
 
 
-def layer_reports(runs: list[Run]) -> list[LayerReport]:
+def layer_reports(runs: list[LoggedRun]) -> list[LayerReport]:
     return [report for report in map(_layer_report, runs) if report]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image, ImageSequence
 
-from bridge.inspect.report.run import Run
+from bridge.inspect.report.run import LoggedRun
 
 MAX_PROMPTS = 16
 MAX_STEPS = 6
@@ -17,7 +17,7 @@ _NAME = re.compile(r"step-(\d+)-(\d+)\.(?:png|gif)")
 
 
 @dataclass
-class Picture:
+class Thumbnail:
     step: int
     data_uri: str | None
     """None if the file cannot be decoded, as while it is being written."""
@@ -27,8 +27,8 @@ class Picture:
 class Strip:
     """One prompt's pictures, as one run went on."""
 
-    run: Run
-    pictures: list[Picture]
+    run: LoggedRun
+    pictures: list[Thumbnail]
 
 
 def _data_uri(path: Path) -> str | None:
@@ -53,7 +53,7 @@ def _evenly_spaced(steps: list[int]) -> list[int]:
     return sorted({steps[round(place * gap)] for place in range(MAX_STEPS)})
 
 
-def _files(run: Run) -> dict[int, dict[int, Path]]:
+def _files(run: LoggedRun) -> dict[int, dict[int, Path]]:
     """By the prompt's number, then by step."""
     files: dict[int, dict[int, Path]] = {}
     for path in run.folder.path.glob("previews/step-*"):
@@ -67,19 +67,19 @@ def _files(run: Run) -> dict[int, dict[int, Path]]:
     return files
 
 
-def _prompt(run: Run, number: int) -> str:
+def _prompt(run: LoggedRun, number: int) -> str:
     prompts = run.settings.get("train.preview")
     is_listed = isinstance(prompts, list) and 1 <= number <= len(prompts)
     return str(run.settings["train.preview"][number - 1]) if is_listed else f"Preview {number}"
 
 
-def galleries(runs: list[Run]) -> dict[str, list[Strip]]:
+def galleries(runs: list[LoggedRun]) -> dict[str, list[Strip]]:
     """By prompt."""
     strips: dict[str, list[Strip]] = {}
     for run in runs:
         files = _files(run)
         for number in sorted(files)[:MAX_PROMPTS]:
             steps = _evenly_spaced(sorted(files[number]))
-            pictures = [Picture(step, _data_uri(files[number][step])) for step in steps]
+            pictures = [Thumbnail(step, _data_uri(files[number][step])) for step in steps]
             strips.setdefault(_prompt(run, number), []).append(Strip(run, pictures))
     return strips

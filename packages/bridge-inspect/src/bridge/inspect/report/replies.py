@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError, field_validator
 
 from bridge.inspect import history
-from bridge.inspect.report.run import Run
+from bridge.inspect.report.run import LoggedRun
 from bridge.inspect.report.tables import label_of
 
 FILE = "samples.jsonl"
@@ -17,7 +17,7 @@ MAX_ROLLOUT_PROMPTS = 2
 MAX_ROLLOUTS_OF_A_PROMPT = 16
 
 
-class Sample(BaseModel):
+class LoggedSample(BaseModel):
     """One line of the file."""
 
     step: int
@@ -38,18 +38,18 @@ class Sample(BaseModel):
 
 
 @dataclass
-class Reply:
-    run: Run
+class LabelledReply:
+    run: LoggedRun
     label: str
-    sample: Sample
+    sample: LoggedSample
 
 
 @dataclass
-class Prompt:
+class AnsweredPrompt:
     origin: str
     text: str
     expected: str | None
-    replies: list[Reply] = field(default_factory=list)
+    replies: list[LabelledReply] = field(default_factory=list)
 
     @property
     def scores_differ(self) -> bool:
@@ -58,18 +58,18 @@ class Prompt:
 
 @dataclass
 class Replies:
-    validation: list[Prompt]
+    validation: list[AnsweredPrompt]
     unshown_prompts: int
-    rollouts: list[Prompt]
+    rollouts: list[AnsweredPrompt]
 
 
-def _telling_samples(run: Run) -> list[Sample]:
+def _telling_samples(run: LoggedRun) -> list[LoggedSample]:
     """Of each kind, those of the first step and the last, and of the best validation. No others stay in memory."""
     path = run.folder.path / FILE
-    kept: dict[str, dict[int, list[Sample]]] = {}
+    kept: dict[str, dict[int, list[LoggedSample]]] = {}
     for number, entry in history.read_lines(path):
         try:
-            sample = Sample.model_validate(entry)
+            sample = LoggedSample.model_validate(entry)
         except ValidationError:
             raise history.damaged_line(path, number) from None
         by_step = kept.setdefault(sample.kind, {})
@@ -79,33 +79,33 @@ def _telling_samples(run: Run) -> list[Sample]:
     return [sample for by_step in kept.values() for samples in by_step.values() for sample in samples]
 
 
-def _by_prompt(replies: list[Reply]) -> list[Prompt]:
-    prompts: dict[tuple[str, str, str | None], Prompt] = {}
+def _by_prompt(replies: list[LabelledReply]) -> list[AnsweredPrompt]:
+    prompts: dict[tuple[str, str, str | None], AnsweredPrompt] = {}
     for reply in replies:
         sample = reply.sample
         # Rows about different pictures may have one text, and two runs may have reached one file by different paths.
         place_in_file = sample.origin.rpartition("/")[2]
         key = (place_in_file, sample.prompt, sample.expected)
-        prompts.setdefault(key, Prompt(sample.origin, sample.prompt, sample.expected)).replies.append(reply)
+        prompts.setdefault(key, AnsweredPrompt(sample.origin, sample.prompt, sample.expected)).replies.append(reply)
     return list(prompts.values())
 
 
-def _rollouts(run: Run, samples: list[Sample]) -> list[Prompt]:
+def _rollouts(run: LoggedRun, samples: list[LoggedSample]) -> list[AnsweredPrompt]:
     prompts = []
     for step in dict.fromkeys(sample.step for sample in samples):
-        replies = [Reply(run, f"step {step:,}", sample) for sample in samples if sample.step == step]
+        replies = [LabelledReply(run, f"step {step:,}", sample) for sample in samples if sample.step == step]
         prompts += _by_prompt(replies)[:MAX_ROLLOUT_PROMPTS]
     for prompt in prompts:
         del prompt.replies[MAX_ROLLOUTS_OF_A_PROMPT:]
     return prompts
 
 
-def read_replies(runs: list[Run]) -> Replies:
+def read_replies(runs: list[LoggedRun]) -> Replies:
     validated = []
     rollouts = []
     for run in runs:
         samples = _telling_samples(run)
-        validated += [Reply(run, label_of(run, s.step), s) for s in samples if s.kind == "validation"]
+        validated += [LabelledReply(run, label_of(run, s.step), s) for s in samples if s.kind == "validation"]
         rollouts += _rollouts(run, [sample for sample in samples if sample.kind == "rollout"])
     prompts = sorted(_by_prompt(validated), key=lambda prompt: not prompt.scores_differ)
     unshown = max(len(prompts) - MAX_VALIDATION_PROMPTS, 0)

@@ -11,7 +11,7 @@ from typing import Any
 
 from bridge.errors import CheckpointError
 from bridge.inspect import failure, history
-from bridge.inspect.failure import Failure
+from bridge.inspect.failure import NonFiniteOrigin
 from bridge.training.best import Best
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.overrides import read_mapping
@@ -25,7 +25,7 @@ _GOLDEN_ANGLE = 137.5
 
 
 @dataclass
-class Run:
+class LoggedRun:
     number: int
     """Its place on the page, from 0."""
     name: str
@@ -36,7 +36,7 @@ class Run:
     last_step: int
     best: Best | None
     """The step that `bridge export --best` takes."""
-    failure: Failure | None
+    failure: NonFiniteOrigin | None
     """Set if a non-finite value ended the run."""
 
     @property
@@ -103,25 +103,27 @@ def _read_best(folder: RunFolder) -> Best | None:
         raise CheckpointError(f"{path} is damaged ({error}).") from None
 
 
-def _read_failure(folder: RunFolder, last_step: int) -> Failure | None:
+def _read_failure(folder: RunFolder, last_step: int) -> NonFiniteOrigin | None:
     path = folder.inspection / failure.FILE
     if not path.is_file():
         return None
-    found = Failure.read(path)
+    found = NonFiniteOrigin.read(path)
     has_been_resumed = found.step != last_step + 1
     return None if has_been_resumed else found
 
 
-def _read_run(number: int, name: str, folder: RunFolder) -> Run:
+def _read_run(number: int, name: str, folder: RunFolder) -> LoggedRun:
     if not (folder.config.is_file() and folder.metrics.is_file()):
         raise CheckpointError(f"{folder.path} has not taken a step yet.")
     metrics = _read_metrics(folder)
     last_step = max((max(values) for values in metrics.values()), default=0)
     settings = _read_settings(folder)
-    return Run(number, name, folder, settings, metrics, last_step, _read_best(folder), _read_failure(folder, last_step))
+    return LoggedRun(
+        number, name, folder, settings, metrics, last_step, _read_best(folder), _read_failure(folder, last_step)
+    )
 
 
-def read_runs(paths: Sequence[str | Path]) -> list[Run]:
+def read_runs(paths: Sequence[str | Path]) -> list[LoggedRun]:
     """Each is named by the part of its path that tells it from the others."""
     if not paths:
         raise CheckpointError("Give at least one run folder.")

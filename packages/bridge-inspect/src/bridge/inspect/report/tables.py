@@ -7,7 +7,7 @@ from datetime import timedelta
 from statistics import median
 from typing import Any
 
-from bridge.inspect.report.run import Run
+from bridge.inspect.report.run import LoggedRun
 from bridge.training.best import VALIDATION_PREFIX
 
 PHASE_SUFFIX = "_seconds"
@@ -20,8 +20,8 @@ def format_number(value: float) -> str:
 
 
 @dataclass
-class Validation:
-    run: Run
+class ValidationRow:
+    run: LoggedRun
     step: int
     label: str
     scores: dict[str, float]
@@ -30,10 +30,10 @@ class Validation:
 @dataclass
 class Scores:
     names: list[str]
-    validations: list[Validation]
+    validations: list[ValidationRow]
 
 
-def label_of(run: Run, step: int) -> str:
+def label_of(run: LoggedRun, step: int) -> str:
     """How the page speaks of one of a run's validations."""
     label = f"step {step:,}" if step else "before training"
     if run.best and step == run.best.step:
@@ -41,7 +41,7 @@ def label_of(run: Run, step: int) -> str:
     return label
 
 
-def _telling_validations(run: Run) -> list[Validation]:
+def _telling_validations(run: LoggedRun) -> list[ValidationRow]:
     """The first, the best and the last."""
     by_step: dict[int, dict[str, float]] = {}
     for metric, values in run.metrics.items():
@@ -49,10 +49,10 @@ def _telling_validations(run: Run) -> list[Validation]:
             for step, value in values.items():
                 by_step.setdefault(step, {})[metric.removeprefix(VALIDATION_PREFIX)] = value
     telling = {min(by_step, default=None), run.best_step, max(by_step, default=None)}
-    return [Validation(run, step, label_of(run, step), by_step[step]) for step in sorted(by_step) if step in telling]
+    return [ValidationRow(run, step, label_of(run, step), by_step[step]) for step in sorted(by_step) if step in telling]
 
 
-def scores(runs: list[Run]) -> Scores:
+def scores(runs: list[LoggedRun]) -> Scores:
     validations = [validation for run in runs for validation in _telling_validations(run)]
     names = dict.fromkeys(name for validation in validations for name in validation.scores)
     return Scores(list(names), validations)
@@ -60,7 +60,7 @@ def scores(runs: list[Run]) -> Scores:
 
 @dataclass
 class Speed:
-    run: Run
+    run: LoggedRun
     tokens: float
     time: timedelta
     seconds_per_step: float
@@ -69,7 +69,7 @@ class Speed:
     """The share of a step's time that each takes."""
 
 
-def _speed(run: Run) -> Speed | None:
+def _speed(run: LoggedRun) -> Speed | None:
     seconds = {step: value for step, value in run.metrics.get("seconds", {}).items() if 0 < value < math.inf}
     if not seconds:
         return None
@@ -92,7 +92,7 @@ def _speed(run: Run) -> Speed | None:
     )
 
 
-def speeds(runs: list[Run]) -> list[Speed]:
+def speeds(runs: list[LoggedRun]) -> list[Speed]:
     return [speed for speed in map(_speed, runs) if speed]
 
 
@@ -102,15 +102,15 @@ def _shown(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _settings(runs: list[Run]) -> dict[str, list[str]]:
+def _settings(runs: list[LoggedRun]) -> dict[str, list[str]]:
     """Each run's value of each key. Every run has an `output` of its own, which is how the page names it."""
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "output")
     return {key: [_shown(run.settings.get(key)) for run in runs] for key in keys}
 
 
-def differing_settings(runs: list[Run]) -> dict[str, list[str]]:
+def differing_settings(runs: list[LoggedRun]) -> dict[str, list[str]]:
     return {key: values for key, values in _settings(runs).items() if len(set(values)) > 1}
 
 
-def shared_settings(runs: list[Run]) -> dict[str, str]:
+def shared_settings(runs: list[LoggedRun]) -> dict[str, str]:
     return {key: values[0] for key, values in _settings(runs).items() if len(set(values)) == 1}
