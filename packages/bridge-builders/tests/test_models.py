@@ -52,8 +52,8 @@ def render(name, messages, **options):
     return BYTES.apply_chat_template(messages, chat_template=build_chat_template(name), tokenize=False, **options)
 
 
-def test_all_fifteen_functions_are_there():
-    assert len([name for name in builders.__all__ if inspect.isfunction(getattr(builders, name))]) == 15
+def test_all_sixteen_functions_are_there():
+    assert len([name for name in builders.__all__ if inspect.isfunction(getattr(builders, name))]) == 16
     assert list(inspect.signature(builders.build_dataset_mixture).parameters)[::3] == ["config", "seed"]
 
 
@@ -142,7 +142,8 @@ def test_models_are_loaded_or_drawn_and_frozen(toy_model):
         ({}, True, ImportError, "bitsandbytes"),
     ],
 )
-def test_model_errors(toy_model, settings, q_lora, error, message):
+def test_model_errors(toy_model, settings, monkeypatch, q_lora, error, message):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(error, match=message):
         build_model(ModelParams(toy_model(), **settings), PeftParams(q_lora=q_lora))
 
@@ -195,12 +196,24 @@ def test_optimizers_spare_biases_and_every_norm(name, kind):
     assert not torch.equal(model[1].weight, before)
 
 
-def test_optimizer_errors():
+def test_optimizer_errors(monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(ValueError, match="adamw_torch"):
         build_optimizer(nn.Linear(1, 1), TrainingParams(optimizer="lion"))
     for name in ("adamw_8bit", "paged_adamw_8bit", "paged_adamw", "paged_adamw_32bit"):
         with pytest.raises(ImportError, match="bitsandbytes"):
             build_optimizer(nn.Linear(1, 1), TrainingParams(optimizer=name))
+
+
+@pytest.mark.parametrize("name", ["adamw_8bit", "paged_adamw_8bit", "paged_adamw", "paged_adamw_32bit"])
+def test_a_bitsandbytes_optimizer_takes_adams_first_step(name):
+    pytest.importorskip("bitsandbytes")
+    layer = nn.Linear(2, 2)
+    before = layer.weight.detach().clone()
+    optimizer = build_optimizer(layer, TrainingParams(optimizer=name, learning_rate=0.1))
+    layer(torch.ones(2)).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(layer.weight.detach(), before - 0.1)
 
 
 def test_the_registry():

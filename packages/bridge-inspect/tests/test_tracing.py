@@ -3,7 +3,7 @@ import torch
 
 from bridge.errors import NonFiniteError
 from bridge.inspect.report import write_report
-from bridge.models.language import decoder
+from bridge.nn import loss
 from bridge.training.callbacks import Callback
 from harness.inspection import inspected
 
@@ -24,8 +24,8 @@ def test_a_frozen_weight_is_blamed_rather_than_its_adapter_and_the_step_is_repor
 
 
 def test_a_gradient_that_goes_wrong_in_the_loss(configure, run, monkeypatch):
-    loss = decoder.summed_loss
-    monkeypatch.setattr(decoder, "summed_loss", lambda hidden, *rest: loss(hidden + (hidden * 0).sqrt(), *rest))
+    sound_loss = loss.summed_loss
+    monkeypatch.setattr(loss, "summed_loss", lambda hidden, *rest: sound_loss(hidden + (hidden * 0).sqrt(), *rest))
     with pytest.raises(NonFiniteError, match="in the output layer or the loss, in the backward pass"):
         run(configure())
 

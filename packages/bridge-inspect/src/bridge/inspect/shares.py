@@ -6,6 +6,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
+from bridge.nn.sharded import held_part, is_shard
+
 
 def _is_copy(parameter: nn.Parameter) -> bool:
     """Of one on another tensor-parallel rank or pipeline stage."""
@@ -23,6 +25,11 @@ def _is_first_replica(parameter: nn.Parameter) -> bool:
     if getattr(parameter, "allreduce", True):
         return bool(parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0)
     return bool(parallel_state.get_expert_data_parallel_rank() == 0)
+
+
+def _flat_unless_copy(shard: nn.Parameter, values: Tensor) -> Tensor:
+    """Under `parallel.shard` a rank counts the rows that it holds."""
+    return values.reshape(-1)[: 0 if _is_copy(shard) else None]
 
 
 class Shares:
@@ -48,11 +55,16 @@ class Shares:
 
     def weight(self, parameter: nn.Parameter) -> Tensor:
         """The fp32 master where there is one, since bf16 hides small updates."""
-        counted, master = self._counted(parameter), getattr(parameter, "main_param", None)
+        if is_shard(parameter):
+            return _flat_unless_copy(parameter, held_part(parameter))
+        counted = self._counted(parameter)
+        master = getattr(parameter, "main_param", None)
         if master is not None and parameter in self._owned:
             return master.detach()[: counted.stop - counted.start]
         return parameter.detach().reshape(-1)[counted]
 
     def gradient(self, parameter: nn.Parameter) -> Tensor | None:
         gradient = getattr(parameter, "main_grad", parameter.grad)
+        if gradient is not None and is_shard(parameter):
+            return _flat_unless_copy(parameter, held_part(gradient))
         return None if gradient is None else gradient.reshape(-1)[self._counted(parameter)]

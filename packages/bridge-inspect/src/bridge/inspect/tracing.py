@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from bridge.inspect import failure
 from bridge.inspect.failure import NonFiniteOrigin
 from bridge.inspect.hooks import Observer, is_recomputing, watch
+from bridge.nn.sharded import held_part
 from bridge.training.callbacks.logger import Outage
 from bridge.training.loop import compute_gradients
 from bridge.training.state import GlobalState
@@ -101,7 +102,9 @@ def _bad_weights(state: GlobalState, module: nn.Module) -> list[str]:
     """By their names in the source where those are known. Children count, as some are fused into their parent."""
     names = []
     for name, parameter in module.named_parameters():
-        flat = parameter.detach().view(-1)
+        if name.endswith("nf4.codes"):  # bit patterns, whatever type they are held in
+            continue
+        flat = held_part(parameter).view(-1)
         pieces = [(piece.name, piece.view(flat)) for piece in state.layout.get(parameter, ())] or [(name, flat)]
         names += [source for source, values in pieces if not values.isfinite().all()]
     return list(dict.fromkeys(names))
@@ -155,7 +158,7 @@ def _largest_gradient(state: GlobalState) -> tuple[float, NonFiniteOrigin]:
         (float(parameter.main_grad.abs().max().nan_to_num(torch.inf, torch.inf)), path)  # type: ignore[attr-defined]
         for path, module in modules.items()
         for parameter in module.parameters(recurse=False)
-        if parameter.requires_grad
+        if parameter.requires_grad and held_part(parameter).numel()
     ]
     size, path = max(sizes, default=(0.0, ""))
     rows = list(chain(*state.batch.origins))

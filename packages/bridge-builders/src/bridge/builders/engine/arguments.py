@@ -211,7 +211,7 @@ def translate_arguments(made: Translation, args: TrainingParams, validates: bool
     length = {"steps": args.max_steps} if args.max_steps > 0 else {"epochs": args.num_train_epochs}
     made.keys |= {
         "train": {"seed": args.seed, **length},
-        "model.recompute": args.enable_gradient_checkpointing,
+        "model.recompute": args.enable_gradient_checkpointing or "auto",
         "model.compile": args.compile or "auto",
         "data.workers": None if args.dataloader_num_workers in (0, "auto") else args.dataloader_num_workers,
     }

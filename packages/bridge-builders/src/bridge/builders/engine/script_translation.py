@@ -46,7 +46,8 @@ def _refuse_what_cannot_run(script: Script) -> None:
 def _model(made: Translation, script: Script) -> None:
     inner = inner_model(script.model)
     made.keys["model.source"] = getattr(inner, "name_or_path", None) or type(inner).__name__
-    made.keys["model.recompute"] = made.keys["model.recompute"] or _recomputes(inner)
+    # Never `auto`: a script's model may have hooks that must not run twice.
+    made.keys["model.recompute"] = script.args.enable_gradient_checkpointing or _recomputes(inner)
     mixed_precision = script.args.mixed_precision_dtype
     if mixed_precision == MixedPrecisionDtype.NONE:
         dtype = max(inner.parameters(), key=torch.numel).dtype  # adapters and norms may be wider
