@@ -1,11 +1,15 @@
 """The commands of the pages that no package's tests run."""
 
+import json
 import re
 import shutil
+import sys
+from pathlib import Path
+from statistics import mean
 
 import pytest
 
-from bridge.models.language.tiny import tiny_files
+from bridge.models.language.tiny import more_tiny_files, tiny_files
 from harness.docs import ROOT, run_bridge, run_page
 from harness.runs import load_plainly
 
@@ -35,7 +39,8 @@ def test_data(toy, tmp_path):
 
 
 def test_lora_dpo_and_exports(toy):
-    assert run_page("docs/lora-and-dpo.md", {"MODEL": toy}) == 4
+    shutil.copy(more_tiny_files() / "labelled.jsonl", ".")
+    assert run_page("docs/lora-and-dpo.md", {"MODEL": toy}) == 5
     replace = {"MODEL": toy, " model/": " exported/", '"Hello"': "Hello --max-new-tokens 2"}
     assert run_page("docs/checkpoints.md", replace) == 4
     load_plainly("merged")
@@ -43,6 +48,38 @@ def test_lora_dpo_and_exports(toy):
 
 def test_inspection(toy):
     assert run_page("docs/inspection.md") == 6
+
+
+EXAMPLES = {"python examples/": f"{sys.executable} {ROOT}/examples/"}
+
+
+def test_evaluation(toy):
+    shortened = {"train.steps=40": "train.steps=2", "tokens=64": "tokens=3", "tokens 64": "tokens 3"}
+    few_rows = {"tool_calls.py\n": "tool_calls.py\nsed -i 5,999d tools/*.jsonl\n"}
+    assert run_page("docs/evaluation.md", {SMOLLM: "model"} | EXAMPLES | shortened | few_rows) == 7
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_smollm_learns_to_call_tools_as_the_guide_says(toy):
+    run_page("docs/evaluation.md", EXAMPLES)
+    results = [json.loads(line) for line in Path("results.jsonl").read_text().splitlines()]
+    before, after = (mean(result[key]["tool_call"] for result in results) for key in ("source_scores", "scores"))
+    assert before < 0.1 < 0.7 < after
+
+
+def test_rewards_and_a_teacher(toy):
+    smaller = {
+        SMOLLM: "model",
+        "train.steps=30": "train.steps=1",
+        "layers=20": "layers=2",
+        "=packages/": f"={ROOT}/packages/",
+    }
+    assert run_page("docs/rewards.md", EXAMPLES | smaller) == 5
+
+
+def test_python(toy):
+    assert run_page("docs/python.md") == 4
 
 
 def test_configuration_and_layouts(toy):

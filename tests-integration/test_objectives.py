@@ -262,6 +262,12 @@ def test_a_failing_reward_names_its_row(configure, tmp_path, reward, message):
         train(configure({"data.train": tmp_path / "rows.jsonl"}, recipe="grpo-tiny"), rewards=[reward])
 
 
+def test_a_row_without_its_answer_is_found_before_training(configure, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", [*[{"prompt": "One?", "answer": 1}] * 99, {"prompt": "Two?", "answer": ""}])
+    with pytest.raises(DataError, match="line 100 has no reply or answer"):
+        check(configure({"data.train": tmp_path / "rows.jsonl", "grpo.rewards": "exact"}, recipe="grpo-tiny"))
+
+
 def test_a_teacher_with_another_vocabulary_is_refused(configure, tmp_path):
     teacher = load_plainly(more_tiny_files() / "teacher")
     tokenizer = AutoTokenizer.from_pretrained(more_tiny_files() / "teacher")

@@ -30,6 +30,7 @@ MODULES = (
     "bridge.diffusion.data.packing",
     "bridge.diffusion.flow",
     "bridge.errors",
+    "bridge.inspect.report:write_report",
     "bridge.models.bagel.data.energon",
     "bridge.models.bagel.data.packing",
     "bridge.models.language.architecture",
@@ -37,13 +38,17 @@ MODULES = (
     "bridge.models.language.families.llama",
     "bridge.models.nemotron_omni.batches",
     "bridge.nn.layers",
+    "bridge.nn.pieces:Piece",
     "bridge.training.callbacks",
     "bridge.training.check",
     "bridge.training.config",
+    "bridge.training.evaluation",
     "bridge.training.export",
     "bridge.training.nemotron_omni_step",
     "bridge.training.recipes",
+    "bridge.training.runtime.distributed:Runtime",
     "bridge.training.sampling",
+    "bridge.training.state:GlobalState",
     "bridge.training.task",
     "bridge.training.tensor_inspect",
     "bridge.training.train",
@@ -91,9 +96,12 @@ def _defined_names(module: Any) -> Iterator[str]:
             yield from (alias.name for alias in node.names if alias.asname == alias.name)  # re-exported
 
 
-def _module_facts(path: str) -> Iterator[str]:
+def _module_facts(entry: str) -> Iterator[str]:
+    """`module:name` makes only that name public."""
+    path, _, only = entry.partition(":")
     module = importlib.import_module(path)
-    for name in getattr(module, "__all__", None) or (n for n in _defined_names(module) if not n.startswith("_")):
+    defined = [name for name in _defined_names(module) if not name.startswith("_")]
+    for name in [only] if only else getattr(module, "__all__", defined):
         value = getattr(module, name)
         if inspect.isclass(value):
             yield from _class_facts(f"{path}.{name}", value)

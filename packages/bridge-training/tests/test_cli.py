@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -119,13 +118,6 @@ def test_check_plans_for_a_layout(bridge):
     assert alone["weights"] == 4 * 113_088
     assert memory("--nproc", 4)["optimizer"] == alone["optimizer"] / 4
     assert memory("parallel.tensor=2")["weights"] == alone["weights"] / 2
-
-
-def test_the_manuals_python_example(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[3] / "docs/development.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec(manual.partition("```python")[2].partition("```")[0], {})
-    assert (tmp_path / "runs/mine-export/model.safetensors").exists()
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,8 @@ def score(*arguments, **options):
         ("a loss of -$5", "-5", True),
         ("10-4", "4", True),
         ("0.00001", "1e-05", True),
+        ("1203", "1.203E+03", True),
+        ("1203", "\uff11\uff12\uff10\uff13", True),
         ("1,2,3", "3", True),
         ("12", "2", False),
         ("7 or 8", "7", False),
@@ -49,9 +51,13 @@ def test_the_final_number(reply, expected, is_right):
     assert score("number", reply, expected) == is_right
 
 
-def test_an_answer_without_a_number_names_its_row():
-    with pytest.raises(DataError, match=r"a\.jsonl, line 1: its answer 'blue' holds no number"):
-        score("number", "7", "blue")
+@pytest.mark.parametrize(
+    ("answer", "problem"),
+    [("blue", "holds no number"), ("2,5", "several numbers"), ("1.234,5", "several"), ("1\xa0234", "several")],
+)
+def test_an_answer_that_is_not_one_number_names_its_row(answer, problem):
+    with pytest.raises(DataError, match=rf"a\.jsonl, line 1: its answer .* {problem}"):
+        score("number", "7", answer)
 
 
 def test_exact_json_and_patterns():
@@ -157,7 +163,7 @@ def test_a_reward_gets_the_other_columns_under_their_own_names():
 @pytest.mark.parametrize(
     ("kind", "row", "message"),
     [
-        ("prompts", {"ask": "?"}, "has no prompt; its columns are 'ask'"),
+        ("prompts", {"ask": "?"}, "has no prompt; its filled columns are 'ask'"),
         ("prompts", {"text": "Once."}, "is no chat"),
         ("prompts", {"messages": [ANSWERED]}, "no message for the model to answer"),
         ("prompts", {"prompt": "?", "answer": "4", "say": None}, None),

@@ -106,7 +106,7 @@ def _read_prompt(row: Any, named: ColumnsConfig, folder: Path | None) -> tuple[R
     elif is_chat or not cells or "text" in cells:
         readable, shape = row, named
     else:
-        raise BadRowError(f"has no prompt; its columns are {some_of(map(repr, row))}. Set data.columns.prompt")
+        raise BadRowError(f"has no prompt; its filled columns are {some_of(map(repr, cells))}. Set data.columns.prompt")
     if isinstance(readable, dict):  # a verdict on the row's reply is one more column for the rewards
         readable = type(readable)(
             {key: value for key, value in readable.items() if plain_name(key) not in LABEL_COLUMNS}

@@ -15,6 +15,8 @@ _DIGITS = r"(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d{1,100})"
 _NUMBER = re.compile(
     rf"(?:(?<![\w)])-[$€£]?)?(?:{_DIGITS}(?:\.\d{{1,100}})?|(?<![\w.])\.\d{{1,100}})(?:/0*[1-9]\d{{0,100}})?"
 )
+_WITH_EXPONENT = re.compile(r"-?\d{1,100}(\.\d{1,100})?[eE][-+]?\d{1,3}")
+_ONLY_FIGURES = re.compile(r"[-+\d\s.,'’]+")  # noqa: RUF001
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _MARKED_ANSWER = re.compile(r"####|\\boxed\{|<answer>")
 
@@ -24,7 +26,7 @@ def after_reasoning(text: str) -> str:
 
 
 def _expected(group: Group, name: str) -> str:
-    if group.expected is None:
+    if group.expected is None or not (group.expected.strip() or name == "wer"):  # silence has no words
         raise DataError(
             f"{group.origin} has no reply or answer column for `{name}` to compare with. Set data.columns.response."
         )
@@ -45,13 +47,21 @@ def exact(group: Group, text: str) -> Score:
     return Score(float(after_reasoning(text) == _expected(group, "exact")))
 
 
-def number(group: Group, text: str) -> Score:
+def _expected_number(group: Group) -> Fraction:
     expected = _expected(group, "number")
-    is_bare_number = re.fullmatch(r"-?\d{1,100}(\.\d{1,100})?e[-+]?\d{1,3}", expected)  # as Python prints a small float
-    wanted = Fraction(expected) if is_bare_number else final_number(expected)
+    where = f"{group.origin}: its answer {expected[:60]!r}"
+    if _WITH_EXPONENT.fullmatch(expected):  # as spreadsheets and Python write some numbers
+        return Fraction(expected)
+    if _ONLY_FIGURES.fullmatch(expected) and len(_NUMBER.findall(expected)) > 1:
+        raise DataError(f"{where} could mean several numbers. Write it as in -1234.5.")
+    wanted = final_number(expected)
     if wanted is None:
-        raise DataError(f"{group.origin}: its answer {expected[:60]!r} holds no number for `number` to compare with.")
-    return Score(float(final_number(after_reasoning(text)) == wanted))
+        raise DataError(f"{where} holds no number for `number` to compare with.")
+    return wanted
+
+
+def number(group: Group, text: str) -> Score:
+    return Score(float(final_number(after_reasoning(text)) == _expected_number(group)))
 
 
 def _refuse_constant(name: str) -> None:

@@ -31,7 +31,7 @@ def _scorer(named: Named, key: str) -> Scorer:
         name = getattr(named, "__name__", type(named).__name__)
         return Scorer(name, partial(scores_from, named, name))
     if named in BUILT_IN:
-        return Scorer(named, partial(_for_each_reply, BUILT_IN[named]))
+        return Scorer(named, partial(_for_each_reply, BUILT_IN[named]), is_built_in=True)
     if named.startswith(PATTERN):
         try:
             pattern = re.compile(named.removeprefix(PATTERN), re.DOTALL)
@@ -73,5 +73,5 @@ def load_rewards(names: Sequence[Named], weights: Sequence[float] | None) -> lis
         if named == "wer" and weight > 0:
             raise ConfigError("grpo.rewards: wer counts errors, so it needs a negative weight in grpo.reward_weights.")
         scorer = _scorer(named, "grpo.rewards")
-        rewards.append(Scorer(f"{REWARD}_{scorer.name}", scorer.score, weight))
+        rewards.append(replace(scorer, name=f"{REWARD}_{scorer.name}", reward_weight=weight))
     return _with_distinct_names(rewards, taken=["reward_std"])

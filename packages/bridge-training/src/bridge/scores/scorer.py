@@ -43,6 +43,7 @@ class Scorer:
     """None for a reply to which it does not apply."""
     reward_weight: float | None = None
     """Set for a reward."""
+    is_built_in: bool = False
 
 
 def score_group(group: Group, scorers: list[Scorer]) -> list[dict[str, Score]]:

@@ -175,5 +175,5 @@ def read_yaml(path: Path) -> ConfigContainer:
 
 def media_from_here(config: ConfigContainer) -> dict[str, Any]:
     """The change by which paths in a program's own rows start at the working directory, where a recipe takes media."""
-    is_unset = getattr(config.data, "media_root", "") is None
-    return {"data.media_root": Path.cwd()} if is_unset else {}
+    takes_media = getattr(config.data, "reads_caption_files", False)
+    return {"data.media_root": Path.cwd()} if takes_media and config.data.media_root is None else {}

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from bridge.data.attachments import ANY_MARK, MARKS, Media, split_at_marks
+from bridge.data.dataset import Dataset
 from bridge.data.details import Details
 from bridge.data.encoder import Encoder
 from bridge.data.index import Sample
@@ -23,6 +24,8 @@ from bridge.training.sampling import RowResult
 if TYPE_CHECKING:
     from bridge.models.language.task import LanguageTask
     from bridge.training.runtime.distributed import Runtime
+
+_ROWS_CHECKED_TOGETHER = 4096
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,21 @@ def _group(row: Sample, replies: list[Reply], encoder: Encoder, step: int) -> Gr
         tokens=[reply.tokens for reply in replies],
         step=step,
     )
+
+
+def require_scorable(task: LanguageTask, dataset: Dataset) -> None:
+    """Finds a row whose answer a built-in score cannot use, before a run reaches it. Media are too slow to read."""
+    encoder = task.encoder_in_use
+    trained = task.scorers if task.answers_prompts else task.objective.rewards
+    for stream, scorers in ((dataset.train, trained), (dataset.validation, task.scorers)):
+        built_in = [scorer for scorer in scorers if scorer.is_built_in]
+        if stream is None or not built_in or encoder.media:
+            continue
+        for rows in stream.in_batches(_ROWS_CHECKED_TOGETHER):
+            for place in range(len(rows)):
+                group = _group(rows[place], [Reply([], is_cut_off=True)], encoder, step=0)
+                for scorer in built_in:
+                    scorer.score(group)
 
 
 def score_replies(

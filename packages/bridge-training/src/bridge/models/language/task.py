@@ -32,6 +32,7 @@ from bridge.data.index import Index, Sample
 from bridge.data.uses import RowUse
 from bridge.errors import ConfigError
 from bridge.models.language import evaluating, exporting, inference, splitting
+from bridge.models.language.answering import require_scorable
 from bridge.models.language.architecture import MAMBA
 from bridge.models.language.config_files import write_config
 from bridge.models.language.generation.requests import Generator
@@ -177,6 +178,7 @@ class LanguageTask(ModelTask):
                 "model.backend=te needs a CUDA GPU and Transformer Engine: pip install 'bridge-training[te]'"
             )
         notices = super().prepare() + self.dataset.notices() + self._position_notices(self.dataset)
+        require_scorable(self, self.dataset)
         self.config.data.template_date = self.dataset.encoder.date  # the run's folder records it
         _ = self.source.fingerprint  # downloads and checks the weights
         return notices
@@ -390,4 +392,5 @@ class LanguageTask(ModelTask):
         capacity = hardware.micro_batch_tokens(self.config)
         described = report.describe(dataset, self.config.train.batch_size, capacity, data_ranks, samples, decode)
         described.notices += self._position_notices(dataset)
+        require_scorable(self, dataset)
         return described
