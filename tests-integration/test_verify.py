@@ -1,6 +1,7 @@
 import pytest
 
-from bridge.models.language import dense, task
+from bridge.models.language.objectives import cross_entropy
+from bridge.nn import token_mixing
 from bridge.nn.segments import Segments
 from bridge.training.task import LOSS
 from bridge.training.verify import show, verify
@@ -32,19 +33,19 @@ def test_sound_runs_pass(configure, failures, capsys, model, recipe, changes):
 
 
 def test_attention_that_leaks_across_samples_fails(configure, failures, monkeypatch):
-    attend = dense.attend
+    attend = token_mixing.attend
 
     def leaking(query, key, value, segments, **options):
         return attend(query, key, value, Segments.of([len(query)]).to(query.device), **options)
 
-    monkeypatch.setattr(dense, "attend", leaking)
+    monkeypatch.setattr(token_mixing, "attend", leaking)
     assert failures(configure()) == {"imported", "exported", "packed", "accumulated"}
 
 
 def test_a_loss_averaged_per_micro_batch_fails(configure, failures, monkeypatch):
-    def averaged(count, loss):
-        mean, one = loss / count, count // count
+    def averaged(pack, loss):
+        mean, one = loss / len(pack.labels), loss.new_ones(()).int()
         return mean, one, {LOSS: mean.new_tensor([mean.item(), 1])}
 
-    monkeypatch.setattr(task, "summed_loss_function", averaged)
+    monkeypatch.setattr(cross_entropy, "loss_over_tokens", averaged)
     assert failures(configure()) == {"packed", "accumulated"}

@@ -109,6 +109,7 @@ def summarise(dataset: Splits[Any], batch_size: int, capacity: int, ranks: int, 
     filled = np.flatnonzero(histogram)
     steps = pack_sizes(dataset, batch_size, capacity, ranks)
     packs = [size for step in steps for size in step]
+    longest_row = max(int(index.column("length").max(initial=0)) for _, index in dataset.indexes)
     error = dataset.budget_error()
     return DataReport(
         sources=sources,
@@ -117,7 +118,7 @@ def summarise(dataset: Splits[Any], batch_size: int, capacity: int, ranks: int, 
         label_share=sum(source.label_tokens for source in sources) / sum(source.tokens for source in sources),
         packing_efficiency=sum(packs) / sum(max(size, capacity) for size in packs),
         packs_per_step=len(packs) / len(steps),
-        largest_pack=max(packs),
+        largest_pack=max(*packs, longest_row),  # only the first steps are planned
         steps_per_epoch=-(-len(dataset.train) // batch_size),
         examples=examples,
         error=str(error) if error else None,

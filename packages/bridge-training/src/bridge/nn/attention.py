@@ -8,6 +8,7 @@ a segment's queries are the last of its keys, and so see all the others.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from bridge.nn.cpu_attention import cpu_attention, has_cpu_kernel
 from bridge.nn.gpu_attention import has_gpu_kernel, varlen_attention
+from bridge.nn.recomputation import run_attention
 from bridge.nn.scoring import PLAIN, Scoring, soft_capped
 from bridge.nn.segments import Segments
 from bridge.nn.tiled_attention import tiled_attention
@@ -36,7 +38,7 @@ def attend(
         raise ValueError("a window needs causal attention")
     if causal and any(queries > seen for queries, seen in zip(segments.lengths, keys.lengths, strict=True)):
         raise ValueError("causal queries are the last of their keys, so there cannot be more of them")
-    kernel = _kernel_for(query, scoring)
+    kernel = partial(run_attention, _kernel_for(query, scoring))
     value_size = value.shape[-1]
     if value_size >= key.shape[-1]:
         return kernel(query, key, value, segments, keys, causal, window, scoring)

@@ -16,6 +16,11 @@ from bridge.nn.scoring import soft_capped
 LOGITS_PER_CHUNK = {"cpu": 1 << 26, "cuda": 1 << 29}
 
 
+def logits_per_chunk(device: str, is_trained: bool) -> int:
+    """Each chunk costs a trained head a pass over its gradient. A frozen one can spare a small GPU's memory."""
+    return LOGITS_PER_CHUNK[device] // (1 if is_trained or device == "cpu" else 4)
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """Under tensor parallelism each rank holds an equal run of rows, and those past `size` are padding.
@@ -91,7 +96,7 @@ def _head_pass(
     grad_hidden = None if upstream is None else torch.empty_like(hidden)
     grad_weight = zero_gradient(weight)
     grad_bias = zero_gradient(finish.bias)
-    chunks = -(-len(hidden) * len(weight) // LOGITS_PER_CHUNK[hidden.device.type])
+    chunks = -(-len(hidden) * len(weight) // logits_per_chunk(hidden.device.type, weight.requires_grad))
     size = -(-len(hidden) // chunks) if chunks else 1
     # One buffer for all chunks: glibc often cannot reuse a freed aligned block for another of the same size.
     logits = hidden.new_empty(size, len(rows))

@@ -87,18 +87,20 @@ def check(
     nproc: Annotated[int | None, typer.Option(min=1, help="Ranks to plan for, over all nodes.")] = None,
     samples: Annotated[int, typer.Option(min=0, help="Rows to show.")] = 2,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    gpu_memory: Annotated[float | None, typer.Option(metavar="GIB", help="Plan for GPUs with this much each.")] = None,
 ) -> None:
     """Report on data, loss masks and memory, without training."""
     config = _config(recipe, overrides, nproc)
     from bridge.training import check as checking
 
-    report = checking.check(config, nproc, samples)
+    report = checking.check(config, nproc, samples, gpu_memory)
     if as_json:
         print(report.to_json())
     else:
         checking.show(report)
     if report.data.error:
         raise DataError(f"Training would stop here. {report.data.error}")
+    report.require_fit()
 
 
 @app.command()

@@ -126,6 +126,8 @@ def _assign(values: dict[str, Any], key: str, value: Any, known: list[str]) -> N
 def override[C: ConfigContainer](config: C, changes: Mapping[str, Any]) -> C:
     """A copy of `config` with dotted keys replaced. Setting steps unsets epochs, and the reverse."""
     values, known = config.model_dump(), list(config_keys(type(config)))
+    if "recompute" not in config.model.model_fields_set:  # it stays unset, which leaves it to the GPU
+        del values["model"]["recompute"]
     for key, other in _ALTERNATIVES.items():
         if changes.get(key) is not None:
             _assign(values, other, None, known)

@@ -104,6 +104,8 @@ def load_config(
     if not _is_oumi_file(name):
         base = _base_config(name)
         _refuse_code_of_a_run(name, base, changes)
+        if name in entry_points(group=GROUP).names:  # spelt out, so that a printed recipe leaves it to the GPU too
+            base = override(base, {"model.recompute": base.model.wanted_recompute})
         return override(base, changes)
     if (translate := find_addon("oumi_config")) is None:
         raise ConfigError(f"{name} is an Oumi config, which {how_to_install('bridge-builders')}")

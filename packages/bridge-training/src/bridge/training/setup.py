@@ -27,6 +27,7 @@ from bridge.training.checkpoint.folder import RunFolder, write_atomically
 from bridge.training.checkpoint.resuming import checkpoint_to_resume, require_agreement, require_shared
 from bridge.training.config import ConfigContainer
 from bridge.training.console import say
+from bridge.training.fitting import fit_to_devices
 from bridge.training.layouts import describe
 from bridge.training.loop import run_loop
 from bridge.training.optimizer import Optimizer, distribute
@@ -62,6 +63,7 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
             inspection = load_addon("tensor_inspect", "bridge-inspect")(config, runtime, folder)
             held.callback(inspection.end)
             callbacks = [inspection, *callbacks]
+        fit_to_devices(task, runtime)
         state = _build(task, runtime, folder)
         state.best = best
         callbacks = [*task.callbacks(), *callbacks]

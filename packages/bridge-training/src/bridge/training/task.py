@@ -114,6 +114,9 @@ class Task(ABC):
         """The files that the rows come from, where the task knows them."""
         return []
 
+    def resume_with(self, saved: Collection[str]) -> None:  # noqa: B027
+        """Runs before `build_model`, with the names of the weights in the checkpoint that the run goes on from."""
+
     def current_name(self, stored: str) -> str:
         """Today's name for a tensor of a checkpoint, which an earlier release may have called otherwise."""
         return stored
@@ -205,6 +208,15 @@ class Task(ABC):
     @abstractmethod
     def estimate_memory(self, ranks: int, pack_tokens: int) -> dict[str, int]:
         """Bytes on the fullest device, by use."""
+
+    def estimate_host_memory(self, ranks: int, pack_tokens: int) -> int:
+        """The bytes that `model.offload` moves from that device to its host."""
+        return 0
+
+    @property
+    def can_recompute(self) -> bool:
+        """Whether `model.recompute=auto` may turn it on."""
+        return False
 
 
 def create_task(config: ConfigContainer) -> Task:

@@ -35,6 +35,7 @@ from bridge.models.language import evaluating, exporting, inference, splitting
 from bridge.models.language.answering import require_scorable
 from bridge.models.language.architecture import MAMBA
 from bridge.models.language.config_files import write_config
+from bridge.models.language.generation.cache_size import cache_bytes
 from bridge.models.language.generation.requests import Generator
 from bridge.models.language.mapped import MappedSpec
 from bridge.models.language.objectives.base import Objective
@@ -159,7 +160,12 @@ class LanguageTask(ModelTask):
         new_tokens = self.objective.max_new_tokens
         if new_tokens:  # the packs that `bridge check` saw hold prompts alone
             pack_tokens = max(hardware.micro_batch_tokens(self.config), pack_tokens + new_tokens)
-        return super().estimate_memory(ranks, pack_tokens) | self.objective.further_memory(ranks, pack_tokens)
+        memory = super().estimate_memory(ranks, pack_tokens) | self.objective.further_memory(ranks, pack_tokens)
+        if new_tokens or self.scorers:
+            # The cache is freed before the activations are made, so only what it needs beyond them counts.
+            cache = cache_bytes(self.decoder.architecture, self.config)
+            memory["generation"] = max(cache - memory["activations"], 0)
+        return memory
 
     def layout_problem(self, parallel: ParallelConfig) -> str | None:
         return splitting.layout_problem(self.source.architecture, parallel)

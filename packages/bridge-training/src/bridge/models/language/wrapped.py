@@ -21,6 +21,7 @@ from bridge.nn.compiling import uncompiled
 from bridge.nn.head import Predictions
 from bridge.nn.loss import Vocabulary
 from bridge.nn.segments import Segments
+from bridge.nn.sharded import keeping_in_step, most_calls
 from bridge.nn.single_stage import SingleStage
 
 
@@ -78,6 +79,15 @@ class WrappedModel(SingleStage):
         weights = pack.segment_weights if is_whole_pack else pack.segment_weights[numbers]
         return RowBatch(lengths, segments, weights)
 
+    def _filler_call(self) -> Tensor:
+        """Zero, by way of every block. Under `parallel.shard`, a rank with more to do needs this one's weights."""
+        self._is_filler = True
+        tokens = torch.zeros(1, 2, dtype=torch.long, device=self.model.device)
+        segments = Segments.of([2]).to(tokens.device) if self.abilities.batching == "packed" else None
+        until_head = self.abilities.finish is not None
+        (output,) = run_model(self.model, RowBatch((2,), segments), {"input_ids": tokens}, until_head)
+        return output[:0].sum()
+
     def forward(self, pack: Pack, per_token: bool = False, embedded: Tensor | None = None) -> Tensor:
         """What `pack.head` gives, or else the summed loss or each label's. `embedded` replaces `embed(pack)`."""
         self._is_filler = pack.sequences == 0
@@ -85,16 +95,21 @@ class WrappedModel(SingleStage):
         argument, values = ("input_ids", pack.tokens) if embedded is None else ("inputs_embeds", embedded[:, 0])
         inputs = values.split(pack.segments.lengths)
         if pack.continuation is not None:
-            self._continue_rows(pack, argument, inputs)
+            with keeping_in_step(self, self.model, self._filler_call):
+                if pack.sequences:
+                    self._continue_rows(pack, argument, inputs)
             return values.new_zeros(())
         outputs: dict[int, Tensor] = {}
         imbalances: list[Tensor] = []
-        for numbers, further in self.batches(pack):
+        batches = list(self.batches(pack))
+        for numbers, further in batches:
             rows = self._rows(pack, numbers)
             arguments = {argument: rows.join([inputs[number] for number in numbers]), **further}
             outputs |= zip(numbers, run_model(self.model, rows, arguments, until_head=finish is not None), strict=True)
             imbalances += rows.imbalances
         at_labels = torch.cat([outputs[number] for number in range(len(inputs))]).index_select(0, pack.label_places)
+        for _ in range(most_calls(self, len(batches), values.device) - len(batches)):
+            at_labels = at_labels + self._filler_call()
 
         if self._routers:
             imbalance = torch.stack(imbalances).sum() / self._routers

@@ -14,6 +14,7 @@ from torch import nn
 from bridge.data.index import Sample
 from bridge.data.packing import plan_packs
 from bridge.errors import DataError
+from bridge.models.language.generation.cache_size import cache_tokens
 from bridge.models.language.generation.cached import CachedBatch
 from bridge.models.language.generation.padded import ignores_left_padding, padded_replies
 from bridge.models.language.generation.requests import Prompt, Reply, Rules
@@ -22,8 +23,6 @@ from bridge.training.runtime.distributed import Runtime
 
 if TYPE_CHECKING:
     from bridge.models.language.task import LanguageTask
-
-_PACKS_IN_THE_CACHE = 8
 
 
 @dataclass
@@ -83,15 +82,14 @@ class LiveGenerator:
         lengths = [len(prompt.sequence) for prompt in prompts]
         may_differ = len(set(lengths)) < 2 or self._batches_unequal_prompts
         fair_share = math.ceil(sum(len(prompt.seeds) for prompt in prompts) / self._runtime.groups.dp.size())
-        config = self._task.config
-        cache_tokens = config.train.cache_tokens or _PACKS_IN_THE_CACHE * hardware.micro_batch_tokens(config)
+        most_tokens = cache_tokens(self._task.config)
         batches: list[_Batch] = []
 
         def fits(batch: _Batch, number: int, room: int) -> bool:
             rows = batch.rows + len(prompts[number].seeds)
             longest = lengths[batch.numbers[0]]
             is_alike = room == batch.max_new_tokens and (may_differ or lengths[number] == longest)
-            return is_alike and batch.rows < fair_share and rows * (longest + room) <= cache_tokens
+            return is_alike and batch.rows < fair_share and rows * (longest + room) <= most_tokens
 
         for number in sorted(range(len(prompts)), key=lambda number: -lengths[number]):
             room = self._room_after(prompts[number], max_new_tokens)
@@ -119,6 +117,6 @@ class LiveGenerator:
             written = padded_replies(model, inputs, [seeds[row] for row in rows], rules)
             replies.update(zip(rows, written, strict=True))
 
-        if samples:
-            self.model(replace(self._packer(samples).to(self._runtime.device), continuation=write))
+        # Even with no rows, since a sharded model needs every rank.
+        self.model(replace(self._packer(samples).to(self._runtime.device), continuation=write))
         return [replies[row] for row in range(len(samples))]
