@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bridge.assembly.spec import ModelSpec, Stack
 from bridge.assembly.stacked_adapters import Places
 from bridge.nn import nf4
-from bridge.nn.loss import LOGITS_PER_CHUNK
+from bridge.nn.loss import logits_per_chunk
 from bridge.training.config import ConfigContainer, ParallelConfig
 from bridge.training.runtime import hardware
 
@@ -41,10 +41,10 @@ def logit_bytes(
     config: ConfigContainer, device: str, logits: float, is_capped: bool = False, is_trained: bool = True
 ) -> float:
     """What the fused head and loss holds at once of so many logits."""
-    chunk = logits / max(math.ceil(logits / LOGITS_PER_CHUNK[device]), 1)
+    chunk = logits / max(math.ceil(logits / logits_per_chunk(device, is_trained)), 1)
     if config.model.compile is True:
         return chunk * 2 * value_bytes(config)
-    fp32_copies = 6 if is_capped else 4
+    fp32_copies = 7 if is_capped else 4
     return chunk * (4 * fp32_copies + 1)  # and a mask of the labels
 
 
