@@ -16,7 +16,7 @@ FRAME_KEYS = ("fps", "nframes")
 TIME_KEY = re.compile(r"(?:(?:video|audio)_)?(offset|duration|start|end)(?:_time|_seconds|_sec)?")
 _OPTIONS_OF = {"image": SIZE_KEYS, "video": SIZE_KEYS + FRAME_KEYS, "audio": ()}
 _LIMITS = {"fps": 1000, "nframes": 4096, "resized_width": 1 << 12, "resized_height": 1 << 12, "min_pixels": 1 << 24}
-_CLOCK = re.compile(r"(?:(\d+):)??(?:(\d+):)?(\d*\.?\d+(?:[eE][-+]?\d)?)")
+_CLOCK = re.compile(r"(?:(\d+):)??(?:(\d+):)?(\d*\.?\d+(?:[eE][-+]?0?\d)?)")
 _ABOUT_CUTTING = re.compile(r"(^|_)(start|end|offset|duration|n?frames|fps|pixels)($|_)")
 
 
