@@ -223,6 +223,14 @@ def test_compiled_blocks_change_nothing(run, tmp_path, name, capsys):
     assert_same_run(compiled, eager)
 
 
+def test_keeping_attention_is_noted_to_be_whole_recomputation(tmp_path):
+    kept, whole = (
+        create_task(toy_config("qwen-image", tmp_path, {"model.recompute": way})) for way in ("keep_attention", True)
+    )
+    assert any("recomputes whole blocks" in notice for notice in kept.check_settings())
+    assert kept.estimate_memory(1, 4096) == whole.estimate_memory(1, 4096)
+
+
 def test_inspection_changes_nothing(run, tmp_path):
     plain = run(toy_config("wan2.2", tmp_path / "plain"))
     assert_same_run(run(toy_config("wan2.2", tmp_path / "seen", inspected(features()))), plain)

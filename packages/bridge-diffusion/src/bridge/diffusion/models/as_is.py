@@ -15,7 +15,6 @@ from bridge.assembly.spec import Network, Stack, repeated_blocks
 from bridge.diffusion.data.examples import Example
 from bridge.diffusion.models.family import Family
 from bridge.diffusion.models.spec import DenoiserSpec
-from bridge.errors import ConfigError
 from bridge.nn.pieces import Shape, whole
 from bridge.training.config import ConfigContainer, ParallelConfig
 
@@ -68,9 +67,12 @@ class AsIsSpec(DenoiserSpec):
         return None
 
     def check(self, config: ConfigContainer) -> list[str]:
-        if config.model.recompute == "keep_attention":
-            raise ConfigError("model.recompute=keep_attention needs Bridge's attention, and this model has diffusers'.")
-        return super().check(config)
+        notices = super().check(config)
+        if config.model.recompute == "keep_attention":  # no error, since `auto` may have chosen it
+            notices.append(
+                "model.recompute=keep_attention recomputes whole blocks here, as attention is diffusers' own"
+            )
+        return notices
 
     def construct(self, config: ConfigContainer, runtime: Runtime) -> Network:
         from bridge.diffusion.models.as_is_network import AsIsNetwork
@@ -120,7 +122,7 @@ class AsIsSpec(DenoiserSpec):
         size = value_bytes(config)
         linear_values = [sum(map(sum, _image_layers(block))) for block in self._block_layers]
         kept = [pack_tokens * (size * values + _OTHER_BYTES_PER_CHANNEL * width) for values in linear_values]
-        return [Stack(kept, pack_tokens * size * width)]
+        return [Stack(kept, pack_tokens * size * width, attended=0.0)]
 
 
 def _image_layers(block: dict[str, Shape]) -> list[Shape]:
