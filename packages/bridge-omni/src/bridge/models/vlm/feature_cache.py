@@ -1,6 +1,6 @@
 """Keeps what a frozen tower makes of each image or clip, for later epochs, for validation and for both sides of a pair.
 
-A small model spends most of a step in its tower: three quarters, for SmolVLM-256M.
+A small model spends most of a step in its tower: about two thirds, for SmolVLM-256M at 256 pixels.
 """
 
 from collections import OrderedDict
