@@ -102,6 +102,7 @@ def test_the_manual_has_every_field_once():
         ({"training.use_peft": True, "peft": {"q_lora": True, "lora_init_weights": "PISSA"}}, "q_lora: false"),
         ({"training.use_peft": True, "peft.lora_modules_to_save": ["nothing"]}, "has no nothing"),
         ({"deepspeed": {"enable_deepspeed": True, "zero_stage": "ZERO_4"}}, "Choose from: ZERO_0"),
+        ({"model.model_kwargs.quantization_config": {"load_in_4bit": True}}, "Use peft.q_lora"),
         ({"training.optimizer": "sgd"}, "adamw_torch"),
         ({"training.optimizer": "adam", "training.weight_decay": 0.1}, "decoupled"),
         ({"training.lr_scheduler_type": "polynomial"}, "cosine_with_restarts"),
@@ -201,6 +202,13 @@ def test_check_shows_notices_and_masks(oumi_file):
         data = check(load_config(oumi_file({"data.train": changes}))).data
         assert [text for text, is_trained in data.examples[0].parts if is_trained] == [trained]
         assert "covers prompts" not in " ".join(data.notices)
+
+
+def test_asking_to_dequantise_mxfp4_changes_no_config(oumi_file):
+    asked = {"quantization_config": {"quant_method": "mxfp4", "dequantize": True}}
+    settings = load_config(oumi_file({"model.model_kwargs": asked})).oumi
+    assert settings.model_kwargs == {}
+    assert "quantization_config: no effect" in " ".join(settings.notices)
 
 
 def test_fields_that_others_overrule_get_a_notice(oumi_file):

@@ -126,6 +126,14 @@ def test_oumis_sets_of_prompts(oumi_file, name, row, shown):
     assert not is_trained
 
 
+def test_a_number_among_plain_replies_gets_no_template_either(oumi_file):
+    rows = [{"prompt": "One: ", "completion": reply, "label": True} for reply in ("1", 1)]
+    source = {"dataset_name": "rows", "dataset_kwargs": {"data": rows}}
+    path = oumi_file({"training.trainer_type": "TRL_KTO", "data.train.datasets": [source]})
+    first, second = check(load_config(path)).data.examples
+    assert first.parts == second.parts == [("One: ", False), ("1<|im_end|>", True)]
+
+
 @pytest.mark.parametrize(("trainer", "temperatures"), [("gkd", (1.0, 0.9)), ("gold", (0.9, None))])
 def test_distillation_from_a_file(oumi_file, toy_model, tmp_path, trainer, temperatures):
     length = "max_new_tokens" if trainer == "gkd" else "max_completion_length"

@@ -16,6 +16,7 @@ from bridge.builders import (
 )
 from bridge.builders.configs import DatasetSplit, ModelParams, TrainingConfig
 from bridge.models.language.tiny import write_rows
+from bridge.training.check import check
 from bridge.training.recipes import load_config
 from bridge.training.train import train
 from harness.builders import build_all, chat, read_lines, write_config
@@ -156,3 +157,16 @@ def test_dpo_with_images_from_a_file(folder, tmp_path):
 def test_a_vision_model_trains_on_text_alone(folder, rows, tmp_path, capsys):
     train(load_config(write_config(tmp_path, folder / "model", rows / "chats.jsonl", {"training.max_steps": 1})))
     assert "no row has an image" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["hf_vision", "HuggingFaceDataset"])
+def test_sets_whose_columns_are_named(file, folder, name):
+    columns = {"image_column": "photo", "question_column": "ask", "answer_column": "say", "system_prompt": "Be brief."}
+    row = {"photo": str(folder / "red.png"), "ask": "Which?", "say": "Red."}
+    if name == "HuggingFaceDataset":
+        columns = {"messages_column": "turns"}
+        row = {"turns": chat("Be brief. Which?", "Red.")["messages"], "image": row["photo"]}
+    source = {"dataset_name": name, "dataset_kwargs": {"data": [row], **columns}}
+    (example,) = check(load_config(file({"data.train.datasets": [source]}))).data.examples
+    shown = "".join(text for text, _ in example.parts)
+    assert all(words in shown for words in ("Be brief.", "Which?", "Red.", "image"))

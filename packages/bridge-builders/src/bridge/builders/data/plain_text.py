@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bridge.data.cells import with_plain_names
+from bridge.data.cells import as_text, with_plain_names
 from bridge.data.columns import Leftovers
 from bridge.data.config import ColumnsConfig
 from bridge.data.records import Preference, Record
@@ -32,7 +32,10 @@ class TrlRowUse(RowUse):
         else:
             reply_columns = ["chosen", "rejected"] if isinstance(record, Preference) else ["completion"]
         cells = with_plain_names(row)
-        prompt, *replies = (cells.get(name) for name in ("prompt", *reply_columns))
-        if not all(isinstance(text, str) and not text.startswith("[{") for text in (prompt, *replies)):
+        columns = ["prompt", *reply_columns]
+        if not all(isinstance(cells.get(name), str | int | float) for name in columns):
             return record, leftovers
-        return PlainText(chat.messages, details=details, prompt=str(prompt), replies=list(map(str, replies))), leftovers
+        prompt, *replies = (as_text(cells[name], f"the column {name!r}") for name in columns)
+        if any(text.startswith("[{") for text in (prompt, *replies)):  # messages, as a CSV file holds them
+            return record, leftovers
+        return PlainText(chat.messages, details=details, prompt=prompt, replies=replies), leftovers

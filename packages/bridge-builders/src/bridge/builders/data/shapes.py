@@ -18,8 +18,12 @@ COMMON_OPTIONS = frozenset(
         *("return_conversations", "return_conversations_format"),
     }
 )
+_VISUAL_OPTIONS = ("image_column", "question_column", "answer_column", "system_prompt_column", "system_prompt")
 TEXT_OPTIONS = frozenset(
-    {"data_column", "dataset_text_field", "hf_dataset_path", "processor_name", "prompt_column", "response_column"}
+    {
+        *("data_column", "dataset_text_field", "hf_dataset_path", "processor_name"),
+        *("prompt_column", "response_column", "messages_column", *_VISUAL_OPTIONS),
+    }
 )
 TEXT_FORMATS = ("oumi", "alpaca")
 _ALPACA_PREAMBLE = (
@@ -95,6 +99,18 @@ def _cell(cells: Cells, column: str) -> Any:
     return _renamed(cells, column, "cell")["cell"]
 
 
+def _messages_column(cells: Cells, options: Options) -> Cells:
+    return _renamed(cells, options.get("messages_column", "messages"), "messages")
+
+
+def _visual_columns(cells: Cells, options: Options) -> Cells:
+    columns = {name: options.get(f"{name}_column") or name for name in ("image", "question", "answer")}
+    row = {name: _cell(cells, column) for name, column in columns.items()}
+    system_column = options.get("system_prompt_column")
+    system = cells.get(plain_name(system_column)) if system_column else options.get("system_prompt")
+    return row | ({"system": system} if system else {})
+
+
 def _stripped_prompt(cells: Cells, options: Options) -> Cells:
     return cells | {"prompt": as_text(_cell(cells, "prompt"), "the column 'prompt'").strip()}
 
@@ -153,6 +169,8 @@ KNOWN = {
         _prompt_and_response, frozenset({"hf_dataset_path", "prompt_column", "response_column"})
     ),
     **dict.fromkeys(("vl_sft", "vision_language_jsonl", "vision_dpo_jsonl"), Known(has_images=True)),
+    "huggingfacedataset": Known(_messages_column, frozenset({"hf_dataset_path", "messages_column"})),
+    "hf_vision": Known(_visual_columns, frozenset({"hf_dataset_path", *_VISUAL_OPTIONS}), has_images=True),
     "merve/vqav2-small": Known(_visual_question, is_on_hub=True, has_images=True),
     **dict.fromkeys(("mlabonne/orpo-dpo-mix-40k", "huggingfacefw/fineweb-edu"), Known(is_on_hub=True)),
 }

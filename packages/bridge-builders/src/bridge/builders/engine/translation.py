@@ -44,7 +44,13 @@ def _model(made: Translation, config: TrainingConfig) -> None:
         "init": "source" if model.load_pretrained_weights else "random",
         "trust_remote_code": model.trust_remote_code,
     }
-    made.keep(model, "tokenizer_name tokenizer_pad_token tokenizer_kwargs chat_template model_kwargs freeze_layers")
+    made.keep(model, "tokenizer_name tokenizer_pad_token tokenizer_kwargs chat_template freeze_layers")
+    made.keys["oumi.model_kwargs"] = dict(model.model_kwargs)
+    quantisation = made.keys["oumi.model_kwargs"].pop("quantization_config", None)
+    if quantisation is not None:
+        if not (isinstance(quantisation, dict) and quantisation.get("quant_method") == "mxfp4"):
+            refuse("model.model_kwargs.quantization_config", "Bridge quantises in one way", "Use peft.q_lora")
+        made.unused_key("MXFP4 weights are always dequantised as they load", "model.model_kwargs.quantization_config")
     if model.chat_template and model.chat_template.lower() != "auto":
         build_chat_template(model.chat_template)
     if mixed == MixedPrecisionDtype.NONE:
