@@ -2,12 +2,13 @@
 
 import json
 import shlex
+import shutil
 
 import pytest
 
 from benchmarks import fit, memory
 from bridge.errors import ConfigError
-from bridge.models.language.tiny import write_rows
+from bridge.models.language.tiny import tiny_files, write_rows
 from bridge.training.check import check
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.fitting import GIB, out_of_memory_advice
@@ -15,10 +16,11 @@ from bridge.training.overrides import override, read_yaml
 from bridge.training.recipes import load_config
 from bridge.training.runtime import hardware
 from harness.counting import counted_peaks
-from harness.docs import run_bridge
+from harness.docs import blocks, run_bridge, run_page
 from harness.marks import slow
 from harness.runs import assert_same_run
 
+GUIDE = "docs/large-models.md"
 QUICK = ("NF4, adapters on experts",)
 
 
@@ -126,3 +128,20 @@ def test_running_out_of_memory_gives_the_same_advice(eight_billion, monkeypatch)
 def test_a_card_has_a_size(configure, size):
     with pytest.raises(ConfigError, match="--gpu-memory takes"):
         check(configure(), gpu_memory=size)
+
+
+def test_the_guide_trains_toys(toy_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(tiny_files(), tmp_path / "work"))
+    toys = {"Qwen/Qwen3-8B": "model train.steps=1", "Qwen/Qwen3-30B-A3B": f"{toy_model('qwen3_moe')} train.steps=1"}
+    assert run_page(GUIDE, toys | {" --nproc 8": ""}, skip=("uv run",)) == 7
+
+
+@pytest.mark.slow
+def test_the_guides_commands_fit_at_their_real_shapes(eight_billion, tmp_path):
+    lines = "".join(blocks(GUIDE, "sh")).replace("\\\n", " ").splitlines()
+    commands = [shlex.split(line)[2:] for line in lines if "model.source=Qwen/" in line]
+    assert len(commands) == 5
+    for number, (recipe, source, _, *rest) in enumerate(commands):
+        fit.write_shape(source.removeprefix("model.source=Qwen/"), tmp_path / str(number))
+        card = [] if "--gpu-memory" in rest else ["--gpu-memory", "80"]
+        run_bridge("check", recipe, *eight_billion, f"model.source={tmp_path / str(number)}", *rest, *card)

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 from torch import Tensor
 
 from bridge.errors import ConfigError, ModelError
 from bridge.nn.pieces import A, Piece, Shape
 from bridge.nn.weights import Renamed, StoredWeights
 from bridge.settings import user_path
-from bridge.training.config import LoraConfig
+from bridge.training.config import MAX_LORA_RANK, LoraConfig
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -182,7 +182,7 @@ class _PeftConfig(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
     peft_type: str
-    r: PositiveInt
+    r: int = Field(ge=1, le=MAX_LORA_RANK)
     lora_alpha: float
     use_dora: bool | None = None
     use_rslora: bool | None = None
@@ -192,6 +192,13 @@ class _PeftConfig(BaseModel):
     target_parameters: list[str] | None = None
     rank_pattern: dict[re.Pattern[str], PositiveInt] | None = None
     alpha_pattern: dict[re.Pattern[str], float] | None = None
+
+    @field_validator("rank_pattern", "alpha_pattern")
+    @classmethod
+    def _fit_inside_a_pattern(cls, values: dict[re.Pattern[str], Any] | None) -> dict[re.Pattern[str], Any] | None:
+        if any(key.flags != re.UNICODE for key in values or ()):
+            raise ValueError("a pattern cannot set flags")
+        return values
 
     def unsupported(self) -> str | None:
         if self.peft_type != "LORA":

@@ -54,9 +54,9 @@ def rounded(weight: Tensor) -> Tensor:
 # An operator, since the compiler would otherwise keep the restored weight for the backward pass.
 @torch.library.custom_op("bridge::nf4_product", mutates_args=())
 def _product(x: Tensor, codes: Tensor, scales: Tensor, is_backward: bool) -> Tensor:
-    if is_backward:
-        return x @ restore(codes, scales, (x.shape[-1], -1))
-    return x @ restore(codes, scales, (-1, x.shape[-1])).T
+    width = x.shape[-1]
+    weight = restore(codes, scales, (width, -1)) if is_backward else restore(codes, scales, (-1, width)).T
+    return (x @ weight).contiguous()
 
 
 @_product.register_fake

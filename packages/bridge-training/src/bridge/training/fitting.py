@@ -29,6 +29,7 @@ GIB = 1 << 30
 # Below the last of these the host cannot keep a GPU busy, which costs more than recomputing.
 _EFFICIENT_PACKS = (8192, 4096, 2048)
 _SMALL_PACKS = (1024, 512)
+_TRUSTED_SHARE = 0.9  # the estimate may be a tenth too low
 _ADVISED_RANK = 16
 _ADVISED_EXPERT_RANKS = (4, 1)
 _MOST_ADVISED_RANKS = 512
@@ -114,14 +115,15 @@ class Planner:
             return Plan(choice, task.estimate_memory(ranks, tokens), tokens)
 
     def plan(self, ranks: int, task: Task | None = None) -> Plan:
-        """The fastest that fits, or else the leanest. `task` is the planner's own with other settings."""
+        """The fastest that fits with room to spare, or else the leanest. `task` is the planner's own with other settings."""
         task = task or self._task
         choices = _choices(task)
         leanest = next(filter(None, (self._estimate(task, choice, ranks) for choice in reversed(choices))))
         if leanest.total > self._budget:
             return leanest
+        enough = max(_TRUSTED_SHARE * self._budget, leanest.total)
         plans = filter(None, (self._estimate(task, choice, ranks) for choice in choices))
-        return next(plan for plan in plans if plan.total <= self._budget)
+        return next(plan for plan in plans if plan.total <= enough)
 
     def _try(self, task: Task, changes: Changes, ranks: int) -> int | None:
         """The bytes that the run would then need, if it works and fits."""
@@ -222,7 +224,7 @@ def out_of_memory_advice(config: ConfigContainer, ranks: int) -> str:
         task.check_settings()
         capacity = hardware.gpu_memory() or math.inf
         failed = Planner(task, capacity).plan(ranks)
-        budget = min(capacity, 0.9 * failed.total)
+        budget = min(capacity, _TRUSTED_SHARE * failed.total)
         planner = Planner(task, budget)
         leaner = planner.plan(ranks)
         fits_leaner = leaner.total <= budget
