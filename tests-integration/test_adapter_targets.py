@@ -109,7 +109,8 @@ def test_an_adapter_with_a_pair_for_each_expert_is_read(configure, run, source_o
         merged[name] = merged[name] + 1.5 * up @ down
     (tmp_path / "start").mkdir()
     save_file(adapter, tmp_path / "start/adapter_model.safetensors")
-    (tmp_path / "start/adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 3}))
+    settings = json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 3})
+    (tmp_path / "start/adapter_config.json").write_text(settings, "utf-8-sig")  # as Notepad saves it
 
     changes = {"model.source": source, "lora.adapter": tmp_path / "start", "train.steps": 1, "optimizer.lr": 0}
     config = configure(changes)

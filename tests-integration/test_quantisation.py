@@ -15,6 +15,7 @@ from bridge.training.callbacks import Callback
 from bridge.training.check import check
 from bridge.training.export import export
 from bridge.training.overrides import override
+from bridge.training.verify import verify
 from harness.marks import slow
 from harness.probes import logits_in_transformers
 from harness.runs import assert_same_run, chatml_batches, load_plainly, plain_loop, row_loss, stored_tensors
@@ -112,6 +113,13 @@ def test_4_bits_need_lora_and_stay_on_through_a_run(configure, run):
     run(config)
     with pytest.raises(CheckpointError, match=r"model\.quantize cannot be turned on or off"):
         run(override(config, {"model.quantize": None, "train.steps": 2}))
+
+
+@pytest.mark.slow
+def test_verify_holds_in_4_bits_and_sharded(configure, run):
+    results = list(verify(configure(NF4 | {"lora.rank": 2}), 2, launcher=run))
+    assert all(result.holds and result.loss_difference is not None for result in results)
+    assert results[-1].detail == "2 ranks parallel.shard=true"
 
 
 def publish(source, folder, tensors, settings):

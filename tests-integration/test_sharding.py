@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from bridge.models.language.tiny import write_model
 from bridge.training.export import export
 from bridge.training.overrides import override
 from bridge.training.recipes import load_config
 from harness.marks import slow
+from harness.model_types import write_toy
 from harness.runs import assert_same_run, column, stored_tensors
 
 SHARD = {"parallel.shard": True}
@@ -21,7 +23,7 @@ EXPERTS = {"lora.targets": "all-linear,experts"}
     [
         ("llama-biases", 3, {}, SMALL_PACKS | {"optimizer.weight_decay": 0.1, "data.validation_share": 0.1}),
         ("qwen3_moe", 2, {"context": 2}, {"model.recompute": True}),
-        ("mixtral", 4, {"expert": 2}, {"model.recompute": "keep_attention"}),
+        slow("mixtral", 4, {"expert": 2}, {"model.recompute": "keep_attention"}),
         ("gemma2", 2, {}, LORA | {"lora.dora": True, "lora.train_whole": "norm"}),
         ("qwen3_moe", 3, {}, NF4 | EXPERTS),
         slow("nemotron_h", 3, {}, {}),
@@ -69,9 +71,15 @@ def test_so_does_every_tiny_recipe(run, tmp_path, recipe, ranks, changes):
     assert_same_run(run(override(config, SHARD | {"output": tmp_path / "sharded"}), ranks), run(single))
 
 
-def test_ranks_whose_padded_rows_need_fewer_calls_keep_in_step(configure, run, tmp_path):
-    from bridge.models.language.tiny import write_model
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{}, NF4], ids=["full", "nf4"])
+@pytest.mark.parametrize("kind", ["zamba2", "deepseek_v3", "qwen3_next", "falcon_mamba", "gemma4_text", "llama4_text"])
+def test_so_do_models_with_unusual_blocks(configure, run, tmp_path, kind, changes):
+    settings = changes | {"model.source": write_toy(tmp_path / "toy", kind), "train": {"steps": 2, "batch_size": 3}}
+    assert_same_run(run(configure(settings | SHARD), 2), run(configure(settings)))
 
+
+def test_ranks_whose_padded_rows_need_fewer_calls_keep_in_step(configure, run, tmp_path):
     bloom = write_model(tmp_path / "bloom", "bloom", intermediate_size=None, num_key_value_heads=None)
     changes = {"model.source": bloom, "train.batch_size": 5}
     assert_same_run(run(configure(changes | SHARD), 2), run(configure(changes)))

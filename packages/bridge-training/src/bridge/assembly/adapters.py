@@ -1,5 +1,6 @@
 """LoRA's settings, from the run's config or from an adapter that PEFT wrote."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -210,12 +211,12 @@ class _PeftConfig(BaseModel):
 
 def _read_peft_config(path: Path) -> _PeftConfig:
     try:
-        return _PeftConfig.model_validate_json(path.read_bytes())
-    except OSError as error:
-        reason = str(error)
+        return _PeftConfig.model_validate(json.loads(path.read_bytes()))
     except ValidationError as error:
         first = error.errors()[0]
         reason = ": ".join([*map(str, first["loc"][:1]), first["msg"]])
+    except (OSError, ValueError) as error:
+        reason = str(error)
     raise ConfigError(f"lora.adapter: {path} does not describe a LoRA adapter ({reason}).")
 
 

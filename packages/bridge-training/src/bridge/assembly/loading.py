@@ -47,6 +47,10 @@ def _require_whole_blocks(pieces: list[Piece]) -> None:
             )
 
 
+def _parameter_uses(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+
+
 class Loader:
     def __init__(
         self, spec: ModelSpec, network: Network, hosts: Hosts, base: Layout, config: ConfigContainer, runtime: Runtime
@@ -67,13 +71,14 @@ class Loader:
 
     def load(self, weights: Weights | None) -> None:
         """Does not communicate, so that a rank may fail to read."""
-        blocks = [block for block in self._network.blocks if self._is_in_every_pass(block)]
-        users = Counter(parameter for block in blocks for parameter in block.parameters())
-        shared = {parameter for parameter, count in users.items() if count > 1}
+        uses = _parameter_uses(self._network.module)
+        # A block that shares a parameter, as Zamba's do, goes with the weights outside the blocks.
+        apart = [block for block in self._network.blocks if _parameter_uses(block).items() <= uses.items()]
+        blocks = [block for block in apart if self._is_in_every_pass(block)]
         for block in blocks:
             self._load_within(block, weights)
             if self._sharder is not None:
-                self._sharder.shard_block(block, shared)
+                self._sharder.shard_block(block)
         self._load_within(self._network.module, weights)
 
     def finish(self) -> None:

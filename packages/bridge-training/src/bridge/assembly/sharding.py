@@ -98,10 +98,9 @@ class Sharder:
         # A trained shard is the fp32 master itself, and is rounded when it is gathered.
         self._policy = MixedPrecisionPolicy(runtime.dtype, torch.float32, cast_forward_inputs=False)
 
-    def shard_block(self, block: nn.Module, shared: set[nn.Parameter]) -> None:
-        """`shared` are parameters that other blocks use too."""
+    def shard_block(self, block: nn.Module) -> None:
         groups = self._runtime.groups
-        chosen = set(self._dividable(block)) - shared
+        chosen = set(self._dividable(block))
         if groups.expt_dp.size() != groups.dp_cp.size():  # other ranks than these hold the same experts
             for module in [module for module in block.modules() if getattr(module, "is_expert_parallel", False)]:
                 own = chosen & set(module.parameters())

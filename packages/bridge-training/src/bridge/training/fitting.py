@@ -115,7 +115,7 @@ class Planner:
             return Plan(choice, task.estimate_memory(ranks, tokens), tokens)
 
     def plan(self, ranks: int, task: Task | None = None) -> Plan:
-        """The fastest that fits with room to spare, or else the leanest. `task` is the planner's own with other settings."""
+        """The fastest that fits with room to spare, or else the leanest. Another `task` must have the same rows."""
         task = task or self._task
         choices = _choices(task)
         leanest = next(filter(None, (self._estimate(task, choice, ranks) for choice in reversed(choices))))
