@@ -7,6 +7,7 @@ from bridge.models.language.tiny import write_model
 from bridge.training.export import export
 from bridge.training.overrides import override
 from bridge.training.recipes import load_config
+from harness.counting import RequireShardedBytes
 from harness.marks import slow
 from harness.model_types import write_toy
 from harness.runs import assert_same_run, column, stored_tensors
@@ -83,6 +84,10 @@ def test_ranks_whose_padded_rows_need_fewer_calls_keep_in_step(configure, run, t
     bloom = write_model(tmp_path / "bloom", "bloom", intermediate_size=None, num_key_value_heads=None)
     changes = {"model.source": bloom, "train.batch_size": 5}
     assert_same_run(run(configure(changes | SHARD), 2), run(configure(changes)))
+
+
+def test_sharded_4_bit_codes_stay_bytes(configure, run):
+    run(configure(NF4 | SHARD | {"model.precision": "bf16", "train.steps": 1}), 2, [RequireShardedBytes()])
 
 
 def test_bf16_shards_follow_an_unsharded_run(configure, run):

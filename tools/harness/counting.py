@@ -117,3 +117,12 @@ def counted_peaks(config: ConfigContainer) -> dict[str, int]:
     with live, patch.object(offloading, "host_tensor_like", uncounted):
         train(config, [noted])
     return noted.peaks
+
+
+class RequireShardedBytes(Callback):
+    """Of NF4's codes. A GPU may copy bf16 values by way of fp32, which does not keep every bit pattern."""
+
+    def on_step_end(self, state: GlobalState) -> None:
+        codes = [tensor for name, tensor in state.model[0].named_parameters() if name.endswith("nf4.codes")]
+        assert codes
+        assert all(isinstance(tensor, DTensor) and tensor.dtype == torch.uint8 for tensor in codes)

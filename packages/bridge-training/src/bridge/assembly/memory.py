@@ -162,13 +162,13 @@ def _stage_memory(
     in_blocks = max(3 * block, block + reducing * _largest_block(tensors.reduced))
     # The last block's output, its norm, the rows at labels, and their gradient.
     last_states = 4 * stacks[0].inputs
-    at_head = {"activations": kept + last_states, "head": head, "gathered": outer}
-    in_a_block = {
+    at_head: dict[str, float] = {"activations": kept + last_states, "head": head, "gathered": outer}
+    in_a_block: dict[str, float] = {
         "activations": kept + max(_working_bytes(stack, config) for stack in stacks),
         "restored": max(tensors.restored.values(), default=0),
         "gathered": outer + tensors.head_gradient + in_blocks,
     }
-    at_the_end = {"gathered": max(2 * outer, reducing * tensors.reduced[_OUTSIDE_BLOCKS])}
+    at_the_end: dict[str, float] = {"gathered": max(2 * outer, reducing * tensors.reduced[_OUTSIDE_BLOCKS])}
     moment = max((at_head, in_a_block, at_the_end), key=lambda uses: sum(uses.values()))
     passing = {"activations": 0.0} | {use: size for use, size in moment.items() if size}
     return lasting | passing | other | {"runtime": _RUNTIME_BYTES[device]}, on_host

@@ -22,7 +22,7 @@ class _Parked:
     def __init__(self, tensor: Tensor, stream: torch.cuda.Stream | None, earlier: "_Parked | None") -> None:
         self._device = tensor.device
         self._stream = stream
-        self._earlier = earlier and weakref.ref(earlier)
+        self._earlier = None if earlier is None else weakref.ref(earlier)
         self._fetched: Tensor | None = None
         self._on_host = host_tensor_like(tensor)
         self._copy(self._on_host, tensor.detach())
@@ -46,7 +46,7 @@ class _Parked:
         tensor = self._fetch()
         if self._stream is not None:
             torch.cuda.current_stream().wait_stream(self._stream)
-        earlier = self._earlier and self._earlier()
+        earlier = None if self._earlier is None else self._earlier()
         if earlier is not None:  # the backward pass will ask for it next
             earlier._fetch()
         return tensor
@@ -66,7 +66,7 @@ class HostMemory:
         stream = self._stream if tensor.is_cuda else None
         if stream is not None:
             torch.cuda.current_stream().wait_stream(stream)  # or the blocks could outrun the copies and fill the GPU
-        parked = _Parked(tensor, stream, self._latest and self._latest())
+        parked = _Parked(tensor, stream, None if self._latest is None else self._latest())
         self._latest = weakref.ref(parked)
         return parked
 

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_f
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from bridge.assembly.spec import ModelSpec
+from bridge.errors import ConfigError
 from bridge.nn.layers import mark
 from bridge.nn.nf4 import Nf4Weight
 from bridge.nn.pieces import Layout, Piece
@@ -141,8 +142,7 @@ class Sharder:
                 if is_shard(parameter):
                     continue
                 if isinstance(inner, Nf4Weight):
-                    parameter.data = parameter.data.view(dtype)  # torch 2.11 divides only floating-point parameters
-                    yield parameter
+                    yield parameter  # codes stay bytes: as bf16, a GPU's copies would rewrite those that spell a NaN
                 elif pieces and parameter.dtype == dtype and self._spec.is_sharded(pieces[0].name, parameter.shape):
                     yield parameter
 
@@ -159,7 +159,14 @@ class Sharder:
             parameter.data = (parameter.data.float() if parameter.requires_grad else parameter.data).contiguous()
         if self._spec.overlap_problem is not None:
             _use_every_parameter(module, list(before))
-        fully_shard(module, mesh=self._mesh(group), mp_policy=self._policy, ignored_params=ignored)
+        try:
+            fully_shard(module, mesh=self._mesh(group), mp_policy=self._policy, ignored_params=ignored)
+        except RuntimeError as error:
+            if "can require gradients" not in str(error):
+                raise
+            raise ConfigError(
+                f"torch {torch.__version__} cannot shard 4-bit weights. Upgrade it, or unset parallel.shard."
+            ) from None
         # Gradients are summed here, and divided by the step's count of labels later.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)

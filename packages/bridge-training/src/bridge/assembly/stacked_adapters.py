@@ -62,7 +62,7 @@ def peft_wrappers(stacks: Collection[str]) -> dict[str, str]:
     def module_of(stack: str) -> str:
         return stack.rpartition(".")[0]
 
-    wrappers = {}
+    wrappers: dict[str, str] = {}
     last_first = sorted(stacks, key=lambda stack: (module_of(stack), not stack.endswith(".down_proj")))
     for module, own in groupby(last_first, key=module_of):
         wrappers |= {stack: module + ".base_layer" * depth for depth, stack in enumerate(own)}

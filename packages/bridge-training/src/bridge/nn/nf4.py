@@ -39,7 +39,7 @@ def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def restore(codes: Tensor, scales: Tensor, shape: Shape) -> Tensor:
     blocks = (len(scales), BLOCK)
-    as_bytes = codes.view(torch.uint8)[:, None]
+    as_bytes = codes.to(torch.uint8)[:, None]  # older versions of torch gather shards in the type of the others
     values: Tensor = torch.ops.bitsandbytes.dequantize_4bit(
         as_bytes, scales.float(), BLOCK, "nf4", blocks, scales.dtype
     )

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bridge.nn.compiling import uncompiled
 from bridge.nn.experts import GROUPED_ALIGNMENT, grouped_linear, run_experts
 from bridge.nn.nf4 import Nf4Weight, restore
 
@@ -97,7 +98,7 @@ def library_stacks(module: nn.Module) -> list[str]:
     return ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
 
 
-@torch.compiler.disable  # the number of tokens that each expert gets differs with every pack
+@uncompiled  # the number of tokens that each expert gets differs with every pack
 def library_experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """In place of the `forward` of such a module, which knows neither adapters nor 4-bit stacks."""
     first, second = library_stacks(module)

@@ -118,7 +118,7 @@ def resolve(config: ConfigContainer, parameter_count: int) -> tuple[ConfigContai
         notices.append(f"no {missing} found, so this run is eager rather than compiled")
     if precision(config) == "bf16" and not is_fast_at_bf16():
         notices.append("this processor has no bf16 instructions; model.precision=fp32 will be much faster")
-    chosen = {
+    chosen: dict[str, object] = {
         "model.precision": precision(config),
         "model.compile": compiles,
         "parallel.overlap": on_gpu if config.parallel.overlap == "auto" else config.parallel.overlap,
