@@ -26,8 +26,9 @@ def toy(tmp_path, monkeypatch):
 
 def test_the_readme(toy, tmp_path):
     (tmp_path / "work/runs").mkdir()
+    Path("held-out.jsonl").write_text('{"prompt": "Count 2 from 40.", "completion": "40 41"}')
     replace = {f"model.source={SMOLLM}": f"model.source={toy}", "verify run.yaml": "verify run.yaml --nproc 1"}
-    assert run_page("README.md", replace | {'"Hello"': "Hello --max-new-tokens 2"}, skip=("python3", "BRIDGE=")) == 6
+    assert run_page("README.md", replace | {'"Hello"': "Hello --max-new-tokens 2"}, skip=("python3", "BRIDGE=")) == 7
     load_plainly("my-model")
 
 
@@ -71,7 +72,7 @@ def test_smollm_learns_to_call_tools_as_the_guide_says(toy):
 def test_rewards_and_a_teacher(toy):
     smaller = {
         SMOLLM: "model",
-        "train.steps=30": "train.steps=1",
+        "train.steps=30": "train.steps=1", "train.steps=20": "train.steps=1",
         "layers=20": "layers=2",
         "=packages/": f"={ROOT}/packages/",
     }

@@ -140,6 +140,22 @@ def facts() -> set[str]:
     return found
 
 
+def broken(earlier: set[str], current: set[str]) -> list[str]:
+    """The earlier facts that no longer hold. To require fewer arguments breaks nothing."""
+
+    def required(fact: str) -> tuple[str, set[str]]:
+        name, _, listed = fact.partition(" requires (")
+        return name, set(re.findall(r"\w+", listed))
+
+    now_required = dict(required(fact) for fact in current if " requires (" in fact)
+
+    def is_loosened(fact: str) -> bool:
+        name, arguments = required(fact)
+        return name in now_required and now_required[name] <= arguments
+
+    return sorted(fact for fact in earlier - current if not (" requires (" in fact and is_loosened(fact)))
+
+
 def recorded() -> set[str]:
     return set(RECORD.read_text().splitlines())
 
