@@ -72,7 +72,8 @@ def test_smollm_learns_to_call_tools_as_the_guide_says(toy):
 def test_rewards_and_a_teacher(toy):
     smaller = {
         SMOLLM: "model",
-        "train.steps=30": "train.steps=1", "train.steps=20": "train.steps=1",
+        "train.steps=30": "train.steps=1",
+        "train.steps=20": "train.steps=1",
         "layers=20": "layers=2",
         "=packages/": f"={ROOT}/packages/",
     }

@@ -268,6 +268,15 @@ def test_a_row_without_its_answer_is_found_before_training(configure, tmp_path):
         check(configure({"data.train": tmp_path / "rows.jsonl", "grpo.rewards": "exact"}, recipe="grpo-tiny"))
 
 
+def test_rows_stay_within_a_table_of_positions(configure, toy_model, run, tmp_path):
+    short = toy_model("gpt2", max_position_embeddings=64)
+    rows = [("Why?" * 8, "No."), ("Hm?", "Yes." * 8)]
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": ask, "completion": say, "label": True} for ask, say in rows])
+    run(configure({"model.source": short, "data.train": tmp_path / "rows.jsonl", "train.steps": 1}, recipe="kto-tiny"))
+    with pytest.raises(ConfigError, match=r"distill.teacher: it has 64 positions"):
+        check(configure({"distill.teacher": short}, recipe="distill-tiny"))
+
+
 def test_a_teacher_with_another_vocabulary_is_refused(configure, tmp_path):
     teacher = load_plainly(more_tiny_files() / "teacher")
     tokenizer = AutoTokenizer.from_pretrained(more_tiny_files() / "teacher")

@@ -11,7 +11,9 @@ import huggingface_hub
 import pytest
 from transformers import AutoTokenizer
 
+from bridge.errors import CheckpointError
 from bridge.models.language.tiny import write_rows
+from bridge.training import hub
 from bridge.training.cli import main
 from bridge.training.evaluation import evaluate
 from bridge.training.export import export, generate
@@ -64,7 +66,7 @@ def test_a_run_is_shown_beside_its_source_with_the_scores_of_its_validations(bri
     assert [line["reply"] for line in lines[:3]] == list(TAUGHT.values())
     assert all(line["source_reply"] != line["reply"] for line in lines)
 
-    status, out, _ = bridge("eval", taught.output, taught.data.validation, "--best", "--metric", "wer")
+    status, out, _ = bridge("eval", taught.output, taught.data.validation, "--best", "--metric", "exact,wer")
     assert "wer: 3 rows got better" in out or "wer: 4 rows got better" in out
     assert "already exists" in bridge("eval", taught.output, taught.data.validation, "--out", "rows.jsonl")[2]
 
@@ -169,3 +171,39 @@ def test_an_export_is_uploaded_whole_and_private(bridge, taught, monkeypatch):
     assert server.created.get("private") or server.created["visibility"] == "private"
     assert server.files == {path.name: path.read_bytes() for path in Path("model").iterdir()}
     assert "cannot name a repository" in bridge("export", taught.output, "third", "--push", "a/b/c")[2]
+
+
+def test_an_uploaded_adapter_does_not_name_a_folder(tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "/home/me/base", "r": 2}))
+    assert json.loads(hub._published(tmp_path / "adapter_config.json")) == {"base_model_name_or_path": "base", "r": 2}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "row", "names"),
+    [
+        ("dpo-tiny", {"prompt": "Who?", "chosen": "Me", "rejected": "You"}, {"loss"}),
+        ("grpo-tiny", {"prompt": "Who?", "answer": "Me"}, {"pattern"}),
+    ],
+)
+def test_a_run_is_evaluated_on_its_own_kind_of_rows(configure, tmp_path, recipe, row, names):
+    write_rows(tmp_path / "rows.jsonl", [row])
+    config = configure({"train.steps": 1}, recipe=recipe)
+    train(config)
+    assert evaluate(config.output, tmp_path / "rows.jsonl", with_source=False).scores.keys() == names
+
+
+def test_a_programs_reward_is_in_the_card_and_is_needed_to_resume(configure, tmp_path):
+    def shortest(completions):
+        return [-len(text) for text in completions]
+
+    config = configure({"train.steps": 1, "ema.decay": 0.5, "data.validation_share": 0.02}, recipe="grpo-tiny")
+    train(config, rewards=shortest)
+    export(config.output, tmp_path / "model")
+    card = (tmp_path / "model/README.md").read_text()
+    assert ("shortest" in card, "pattern" in card, "moving average, which was not scored" in card) == (
+        True,
+        False,
+        True,
+    )
+    with pytest.raises(CheckpointError, match=r"train\(rewards\) has changed"):
+        train(override(config, {"train.steps": 2}))

@@ -2,11 +2,18 @@
 
 import json
 import re
+from itertools import takewhile
 
 import pytest
 
+from bridge.data.config import ColumnsConfig
+from bridge.data.index import Sample
 from bridge.data.rows import BadRowError
+from bridge.data.uses import RowUse, details_of
 from bridge.errors import ConfigError
+from bridge.models.language.answering import _group
+from bridge.models.language.generation.requests import Reply
+from bridge.scores import load_metrics, score_group
 from harness.data import open_dataset, sequences_of
 from harness.templates import FAULTS, TRL_TEMPLATES, encode, encoder_for, published, tokenizer_for, trained_runs
 
@@ -265,3 +272,27 @@ def test_a_template_prints_the_date_that_it_is_given():
     expected = tokenizer.apply_chat_template([ASK, REPLY], date_string="04 Mar 2021", return_dict=False)
     assert encode(encoders[0], [ASK, REPLY]).tokens.tolist() == expected
     assert encoders[0].identity != encoders[1].identity
+
+
+@pytest.mark.parametrize("name", sweep(NAMES))
+def test_what_a_model_is_taught_scores_one_and_nothing_else_does(name):
+    encoder = encoder_for(tokenizer_for(published(name)), max_length=10_000)
+    asking = encoder.for_use(RowUse("prompts"))
+    metrics = load_metrics(["tool_call", "exact"])
+
+    def scores(expected, taught):
+        sequence = encode(encoder, [ASK, taught], TOOLS)
+        written = takewhile(
+            lambda token: token not in encoder.stop_tokens(None), sequence.tokens[sequence.trained].tolist()
+        )
+        record, _ = asking.use.read({"messages": [ASK, expected], "tools": TOOLS}, ColumnsConfig(), None, False)
+        row = Sample(asking(record), "row", details_of(record))
+        (scored,) = score_group(_group(row, [Reply(list(written), is_cut_off=True)], asking, 0), metrics)
+        return scored["tool_call"].total, scored["exact"].total
+
+    try:
+        assert scores(REPLY, REPLY) == (1, 1)
+        assert scores(calls(1), calls(1))[0] == 1
+        assert scores(calls(1), calls(2))[0] == scores(calls(1), REPLY)[0] == scores(REPLY, calls(1))[0] == 0
+    except (BadRowError, ConfigError):
+        pytest.skip("this template takes no tools")

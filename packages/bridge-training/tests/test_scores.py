@@ -1,5 +1,6 @@
 """Built-in scores, and how rows are read for rewards and for KTO."""
 
+import asyncio
 import json
 import math
 
@@ -39,6 +40,12 @@ def score(*arguments, **options):
         ("0.00001", "1e-05", True),
         ("1203", "1.203E+03", True),
         ("1203", "\uff11\uff12\uff10\uff13", True),
+        ("#### Step 2\nThe answer is 42", "42", True),
+        ("\\boxed{1{,}000}", "\\boxed{1,\\!000}", True),
+        ("\\boxed{\\frac{-1}{2}}", "-0.5", True),
+        ("3^2 = 9", "9", True),
+        ("\\boxed{90^\\circ}", "90", True),
+        ("\\boxed{2\\sqrt{3}}", "2", False),
         ("1,2,3", "3", True),
         ("12", "2", False),
         ("7 or 8", "7", False),
@@ -53,7 +60,13 @@ def test_the_final_number(reply, expected, is_right):
 
 @pytest.mark.parametrize(
     ("answer", "problem"),
-    [("blue", "holds no number"), ("2,5", "several numbers"), ("1.234,5", "several"), ("1\xa0234", "several")],
+    [
+        ("blue", "no plain number"),
+        (r"2\\sqrt{3}", "no plain number"),
+        ("2,5", "several numbers"),
+        ("1.234,5", "several"),
+        ("1\xa0234", "several"),
+    ],
 )
 def test_an_answer_that_is_not_one_number_names_its_row(answer, problem):
     with pytest.raises(DataError, match=rf"a\.jsonl, line 1: its answer .* {problem}"):
@@ -116,6 +129,20 @@ def test_a_function_is_called_as_trl_calls_it():
     ]
 
 
+def test_async_functions_share_a_loop_even_inside_a_running_one():
+    loops = set()
+
+    async def judge(completions):
+        loops.add(asyncio.get_running_loop())
+        return [1]
+
+    async def as_in_a_notebook():
+        return score(judge, "a", None)
+
+    assert asyncio.run(as_in_a_notebook()) == score(judge, "a", None) == 1
+    assert len(loops) == 1
+
+
 def test_intervals_have_the_width_of_the_binomial_and_use_the_pairing():
     scores = [Score(row % 4 == 0) for row in range(400)]
     margin = 1.96 * math.sqrt(0.25 * 0.75 / 400)
@@ -142,6 +169,7 @@ ANSWERED = {"role": "assistant", "content": "4"}
         ({"messages": [ASKED, ANSWERED]}, {}, "4"),
         ({"messages": [ASKED], "ground_truth": "4"}, {}, "4"),
         ({"ask": "2 + 2?", "say": "4", "answer": "no"}, {"prompt": "ask", "response": "say"}, "4"),
+        ({"prompt": "Maths", "input": "2 + 2?", "output": "4"}, {}, "4"),
         ({"prompt": "2 + 2?", "answer": [2, 2]}, {}, None),
         (FlatRow(prompt=json.dumps([ASKED]), answer="4"), {}, "4"),
         ([ASKED], {}, None),
@@ -177,6 +205,20 @@ def test_a_reward_gets_the_other_columns_under_their_own_names():
 def test_rows_that_would_teach_wrongly_are_refused(kind, row, message):
     with pytest.raises(BadRowError, match=message):
         read(kind, row, **({} if message else {"response": "say"}))
+
+
+def test_a_column_that_the_model_does_not_see_is_named():
+    _, leftovers = RowUse("prompts").read(
+        {"context": "c", "question": "q", "answer": "a"}, ColumnsConfig(), None, False
+    )
+    assert leftovers.notes == ["the model does not see the column 'context'; only your own scores can use it"]
+
+
+@pytest.mark.parametrize("kind", ["prompts", "labelled"])
+def test_an_unwanted_reply_is_not_the_right_answer(kind):
+    assert read(kind, {"prompt": "?", "completion": "BAD", "label": False}).labels == [False]
+    group = Group("a", [ASKED], True, {}, None, [], ["BAD"], [[1]], has_only_a_bad_reply=True)
+    assert score_group(group, load_metrics(["exact", "json"])) == [{"json": Score(0)}]
 
 
 def test_labels_as_spreadsheets_save_them_and_as_pairs():

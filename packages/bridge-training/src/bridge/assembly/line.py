@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from bridge.assembly.compiling import compile_blocks
+from bridge.assembly.fp8 import use_fp8
 from bridge.assembly.hollow import hollow_parameters
 from bridge.assembly.hosts import Hosts, adapt
 from bridge.assembly.loading import Loader
@@ -37,6 +38,8 @@ def assemble(spec: ModelSpec, config: ConfigContainer, runtime: Runtime) -> tupl
     with runtime.together():
         _freeze(spec, base | adapters)
 
+    if settings.fp8 == "rowwise":
+        use_fp8(network, hosts, runtime.device, runtime.dtype)
     is_recomputed = settings.recompute not in (False, "auto")
     if is_recomputed and settings.backend != "te":
         tile_mlps(network.blocks, runtime.device.type)

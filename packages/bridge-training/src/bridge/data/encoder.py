@@ -6,8 +6,10 @@ import hashlib
 import json
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
@@ -182,7 +184,18 @@ class Encoder:
         encoder = self.for_use(RowUse("labelled"))
         sequence = encoder._chat(chat, first_trained_turn=0)
         ids = sequence.tokens[sequence.trained].tolist()
-        return self.reply_text(ids[:-1] if ids[-1:] and ids[-1] in self.end_of_turn_tokens else ids)
+        stops = self.stop_tokens(None)
+        return self.reply_text(list(takewhile(lambda token: token not in stops, ids)))
+
+    @cached_property
+    def reply_header(self) -> str:
+        """What the model itself writes before the words of a reply, in templates that name a channel or a recipient."""
+        words = "Bridge"
+        with suppress(BadRowError):
+            chat = Chat([{"role": "user", "content": "?"}, {"role": "assistant", "content": words}])
+            header, found, _ = self.last_reply_text(chat).partition(words)
+            return header.strip() if found else ""
+        return ""
 
     @property
     def placeholder_tokens(self) -> list[int]:

@@ -11,7 +11,7 @@ from bridge.data.columns import Leftovers
 from bridge.data.config import ColumnsConfig
 from bridge.data.details import Details
 from bridge.data.messages import Message
-from bridge.data.records import CHAT_COLUMNS, KNOWN_COLUMNS, Chat, Document, Preference, Record, recognise
+from bridge.data.records import CHAT_COLUMNS, KNOWN_COLUMNS, PAIR_COLUMNS, Chat, Document, Preference, Record, recognise
 from bridge.data.rows import BadRowError, plain_name
 from bridge.data.token_rows import Tokens, single_sequence
 from bridge.errors import some_of
@@ -97,7 +97,8 @@ def _answer(cells: dict[str, Any], named: ColumnsConfig) -> Message | None:
 def _read_prompt(row: Any, named: ColumnsConfig, folder: Path | None) -> tuple[Record, Leftovers]:
     """A chat's closing reply, or a column such as `answer`, is what the model should say. It sees neither."""
     cells = with_plain_names(row) if isinstance(row, dict) else {}
-    prompt_column = named.prompt or _first(cells, *PROMPT_COLUMNS)
+    as_in_fine_tuning = [prompt for prompt, reply in PAIR_COLUMNS if prompt in cells and reply in cells]
+    prompt_column = named.prompt or _first(cells, *as_in_fine_tuning, *PROMPT_COLUMNS)
     is_chat = named.messages or (not named.prompt and _first(cells, *CHAT_COLUMNS))
     has_stand_in = bool(prompt_column) and not is_chat
     if has_stand_in:  # the row is then read as any other with a prompt and a reply
@@ -122,8 +123,16 @@ def _read_prompt(row: Any, named: ColumnsConfig, folder: Path | None) -> tuple[R
         prompt = prompt[:-1]
     if not prompt or prompt[-1]["role"] == "assistant":
         raise BadRowError("has no message for the model to answer")
-    details = Details(prompt, record.tools, reply, _other_columns(row, named), _has_text_prompt(row, named))
-    return DetailedChat(prompt, record.tools, record.media, details=details), replace(leftovers, columns=[])
+    answer_column = _first(cells, named.response, *ANSWER_COLUMNS)
+    is_unwanted = answer_column in (None, "completion", "response", "output") and any(
+        as_flag(cells.get(name)) is False for name in LABEL_COLUMNS
+    )
+    labels = [False] if reply and is_unwanted else []
+    details = Details(prompt, record.tools, reply, _other_columns(row, named), _has_text_prompt(row, named), labels)
+    unseen = [name for name in leftovers.columns if name not in (answer_column, "rejected")]
+    notes = [f"the model does not see the column {name!r}; only your own scores can use it" for name in unseen]
+    chat = DetailedChat(prompt, record.tools, record.media, details=details)
+    return chat, Leftovers([], leftovers.keys, leftovers.notes + notes)
 
 
 def _read_labelled(row: Any, named: ColumnsConfig, folder: Path | None) -> tuple[Record, Leftovers]:
@@ -144,6 +153,13 @@ def _read_labelled(row: Any, named: ColumnsConfig, folder: Path | None) -> tuple
     return _detailed(record, row, named, [label]), leftovers
 
 
+def _chosen_side(pair: Preference) -> Chat:
+    context = [
+        message | {"weight": 0} if message["role"] == "assistant" else message for message in pair.prompt.messages
+    ]
+    return replace(pair.prompt, messages=context + pair.chosen)
+
+
 def _holds_only_tokens(row: Any, named: ColumnsConfig) -> bool:
     if not (isinstance(row, dict) and row.get("input_ids") is not None) or named.named():
         return False
@@ -155,6 +171,8 @@ class RowUse:
     kind: RowKind = "replies"
     is_scored: bool = False
     """The model will also answer each row's prompt: for `eval.metrics`, or to learn from its own replies."""
+    takes_chosen: bool = False
+    """A pair is read as its chosen reply, for the loss that `bridge eval` gives."""
 
     @property
     def keeps_details(self) -> bool:
@@ -178,4 +196,6 @@ class RowUse:
             record, leftovers = Tokens([], sequence=sequence), Leftovers(unused)
         else:
             record, leftovers = recognise(row, named, media_folder, among_instructions)
+        if self.takes_chosen and isinstance(record, Preference):
+            record = _chosen_side(record)
         return _detailed(record, row, named, []) if self.is_scored else record, leftovers

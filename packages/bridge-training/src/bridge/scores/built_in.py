@@ -17,12 +17,17 @@ _NUMBER = re.compile(
 )
 _WITH_EXPONENT = re.compile(r"-?\d{1,100}(\.\d{1,100})?[eE][-+]?\d{1,3}")
 _ONLY_FIGURES = re.compile(r"[-+\d\s.,'’]+")  # noqa: RUF001
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_MARKED_ANSWER = re.compile(r"####|\\boxed\{|<answer>")
+_LATEX_FRACTION = re.compile(r"(-?)\\[dt]?frac\{(-?)(\d+)\}\{(\d+)\}")
+_LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
+# Markdown's headings also begin with ####.
+_MARKED_ANSWER = re.compile(r"####(?=\s*-?[$€£]?[.\d])|\\boxed\{|<answer>")
+_SYMBOLIC = re.compile(r"\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan|infty)(?![a-z])|\^(?!\{?\\circ)|[√π]")
 
 
-def after_reasoning(text: str) -> str:
-    return _END_OF_REASONING.split(text)[-1].strip()
+def _said(group: Group, text: str) -> str:
+    """Without the reasoning, and without the template's header."""
+    said = _END_OF_REASONING.split(text)[-1]
+    return (said.rpartition(group.header)[2] if group.header else said).strip()
 
 
 def _expected(group: Group, name: str) -> str:
@@ -30,21 +35,33 @@ def _expected(group: Group, name: str) -> str:
         raise DataError(
             f"{group.origin} has no reply or answer column for `{name}` to compare with. Set data.columns.response."
         )
-    return after_reasoning(group.expected)
+    return _said(group, group.expected)
+
+
+def _plain_fraction(latex: re.Match[str]) -> str:
+    outer_sign, inner_sign, numerator, denominator = latex.groups()
+    return f"{'-' if outer_sign != inner_sign else ''}{numerator}/{denominator}"
 
 
 def final_number(text: str) -> Fraction | None:
-    """The first after the last `####`, `\\boxed{` or `<answer>`, or else the last of all."""
-    *before_mark, rest = _MARKED_ANSWER.split(_LATEX_FRACTION.sub(r"\1/\2", text.replace("\N{MINUS SIGN}", "-")))
-    numbers = _NUMBER.findall(rest)
+    """The first after the last `####`, `\\boxed{` or `<answer>`, or else the last of all. A formula is no number."""
+    plain = _LATEX_THOUSANDS.sub(",", text.replace("\N{MINUS SIGN}", "-"))
+    *before_mark, rest = _MARKED_ANSWER.split(_LATEX_FRACTION.sub(_plain_fraction, plain))
+    numbers = list(_NUMBER.finditer(rest))
     if not numbers:
         return None
-    numerator, _, denominator = re.sub("[,$€£]", "", numbers[0 if before_mark else -1]).partition("/")
+    chosen = numbers[0 if before_mark else -1]
+    surrounding_word = (
+        rest[: chosen.start() + 1].split()[-1] + rest[chosen.start() + 1 :].split(" ")[0].partition("\n")[0]
+    )
+    if _SYMBOLIC.search(surrounding_word):
+        return None
+    numerator, _, denominator = re.sub("[,$€£]", "", chosen[0]).partition("/")
     return Fraction(numerator) / Fraction(denominator or 1)
 
 
 def exact(group: Group, text: str) -> Score:
-    return Score(float(after_reasoning(text) == _expected(group, "exact")))
+    return Score(float(_said(group, text) == _expected(group, "exact")))
 
 
 def _expected_number(group: Group) -> Fraction:
@@ -56,12 +73,12 @@ def _expected_number(group: Group) -> Fraction:
         raise DataError(f"{where} could mean several numbers. Write it as in -1234.5.")
     wanted = final_number(expected)
     if wanted is None:
-        raise DataError(f"{where} holds no number for `number` to compare with.")
+        raise DataError(f"{where} holds no plain number for `number` to compare with.")
     return wanted
 
 
 def number(group: Group, text: str) -> Score:
-    return Score(float(final_number(after_reasoning(text)) == _expected_number(group)))
+    return Score(float(final_number(_said(group, text)) == _expected_number(group)))
 
 
 def _refuse_constant(name: str) -> None:
@@ -71,14 +88,14 @@ def _refuse_constant(name: str) -> None:
 def valid_json(group: Group, text: str) -> Score:
     """An object or an array: a bare number is JSON too, and a reward would teach just that."""
     try:
-        value = json.loads(after_reasoning(text), parse_constant=_refuse_constant)
+        value = json.loads(_said(group, text), parse_constant=_refuse_constant)
     except (ValueError, RecursionError):
         return Score(0.0)
     return Score(float(isinstance(value, dict | list)))
 
 
 def tool_call(group: Group, text: str) -> Score:
-    return Score(float(makes_the_calls(after_reasoning(text), _expected(group, "tool_call"), group.expected_calls)))
+    return Score(float(makes_the_calls(_said(group, text), _expected(group, "tool_call"), group.expected_calls)))
 
 
 def word_errors(group: Group, text: str) -> Score:
@@ -87,7 +104,7 @@ def word_errors(group: Group, text: str) -> Score:
 
     steps = jiwer.ToLowerCase(), jiwer.RemovePunctuation()
     expected, written = (
-        " ".join(jiwer.Compose(steps)(side).split()) for side in (_expected(group, "wer"), after_reasoning(text))
+        " ".join(jiwer.Compose(steps)(side).split()) for side in (_expected(group, "wer"), _said(group, text))
     )
     edits = jiwer.process_words(expected, written)
     return Score(edits.substitutions + edits.deletions + edits.insertions, len(expected.split()))
@@ -104,3 +121,4 @@ BUILT_IN: dict[str, Callable[[Group, str], Score]] = {
     "tool_call": tool_call,
     "wer": word_errors,
 }
+COMPARE_WITH_THE_ROW = {"exact", "number", "tool_call", "wer"}

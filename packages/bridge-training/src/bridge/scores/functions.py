@@ -2,9 +2,11 @@
 
 import asyncio
 import copy
+import functools
 import inspect
 import math
 from collections.abc import Callable
+from threading import Thread
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,12 +31,20 @@ def _arguments(group: Group) -> dict[str, Any]:
     }
 
 
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since clients and locks belong to a loop. On a thread, since a notebook runs one already."""
+    loop = asyncio.new_event_loop()
+    Thread(target=loop.run_forever, name="bridge-scores", daemon=True).start()
+    return loop
+
+
 def _called(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     parameters = inspect.signature(function).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         arguments = {name: value for name, value in arguments.items() if name in parameters}
     result = function(**arguments)
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
+    return asyncio.run_coroutine_threadsafe(result, _event_loop()).result() if inspect.iscoroutine(result) else result
 
 
 def _as_score(value: Any, name: str, group: Group, text: str) -> Score | None:

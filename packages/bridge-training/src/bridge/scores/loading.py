@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from bridge.errors import ConfigError, did_you_mean
-from bridge.scores.built_in import BUILT_IN, matches
+from bridge.scores.built_in import BUILT_IN, COMPARE_WITH_THE_ROW, matches
 from bridge.scores.functions import scores_from
 from bridge.scores.scorer import REWARD, Group, Score, Scorer
 from bridge.user_code import load_function
@@ -22,8 +22,19 @@ def is_built_in(name: str) -> bool:
     return name in BUILT_IN or name.startswith(PATTERN)
 
 
+def as_list(named: Named | Sequence[Named]) -> list[Named]:
+    """A program may give one function or name where it could give several."""
+    return [named] if isinstance(named, str) or callable(named) else list(named)
+
+
 def _for_each_reply(score: Callable[[Group, str], Score], group: Group) -> list[Score | None]:
     return [score(group, text) for text in group.texts]
+
+
+def _built_in(name: str, group: Group) -> list[Score | None]:
+    if group.has_only_a_bad_reply and name in COMPARE_WITH_THE_ROW:
+        return [None] * len(group.texts)
+    return _for_each_reply(BUILT_IN[name], group)
 
 
 def _scorer(named: Named, key: str) -> Scorer:
@@ -31,7 +42,7 @@ def _scorer(named: Named, key: str) -> Scorer:
         name = getattr(named, "__name__", type(named).__name__)
         return Scorer(name, partial(scores_from, named, name))
     if named in BUILT_IN:
-        return Scorer(named, partial(_for_each_reply, BUILT_IN[named]), is_built_in=True)
+        return Scorer(named, partial(_built_in, named), is_built_in=True)
     if named.startswith(PATTERN):
         try:
             pattern = re.compile(named.removeprefix(PATTERN), re.DOTALL)

@@ -34,6 +34,10 @@ class Group:
     texts: list[str]
     tokens: list[list[int]]
     step: int = 0
+    header: str = ""
+    """What the chat template has a model write before its words."""
+    has_only_a_bad_reply: bool = False
+    """The row is one of KTO's unwanted ones, so it does not say what is right."""
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ from typing import Any
 
 _OPENS_JSON = re.compile(r"""\{\s*["}]|\[\s*\{""")
 _NAME_KEYS = ("name", "tool_name")
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_OPENS_A_CALL = re.compile(r"<[^<>\s]*(?:tool.?call|function|python_tag|START_ACTION)|\[TOOL_CALLS\]|to=functions\.")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_OPENS_A_CALL = re.compile(
+    r"<[^<>\s]*(?:tool.?call|function|python_tag|START_ACTION|DSML|invoke)|\[TOOL_CALLS\]|to=functions\."
+)
 
 
 def _canonical(value: Any) -> str:

@@ -41,7 +41,7 @@ class Subject:
     source: ConfigContainer | None = None
     """For a run: the model that it started as, reading rows as the run does."""
     metrics: Sequence[str] = ()
-    """The run's `eval.metrics`."""
+    """The run's rewards and `eval.metrics`."""
     max_new_tokens: int | None = None
 
 
@@ -92,7 +92,9 @@ def subject_of(
             trained = source.model_copy(update={"lora": LoraConfig(adapter=str(exported))})
         else:
             trained = _reading_rows_as(run, recognise_model(str(exported), trust_remote_code))
-        yield Subject(trained, step, source, run.eval.metrics, run.eval.max_new_tokens)
+        usual_length = run.grpo.max_new_tokens if run.objective == "grpo" else None
+        metrics = [*run.grpo.rewards, *run.eval.metrics]
+        yield Subject(trained, step, source, metrics, run.eval.max_new_tokens or usual_length)
 
 
 def _writing_text(task: Task) -> ConfigContainer:
@@ -143,6 +145,7 @@ def answer_all(questions: list[tuple[Task, Sampling]]) -> list[list[RowResult]]:
 
 
 def replies_to(subject: Subject, rows: str | Path, sampling: Sampling, changes: Mapping[str, Any]) -> list[RowResult]:
+    changes = {"data.columns.response": None, **changes}  # the rows need none, whatever the run's had
     task, notices = prepared_task(for_rows(subject.config, rows, changes), as_prompts=True)
     for notice in notices:
         say(f"Note: {notice}")

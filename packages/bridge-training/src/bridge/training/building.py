@@ -33,7 +33,7 @@ def megatron_config(config: ConfigContainer, runtime: Runtime, **changes: Any) -
         "variable_seq_lengths": True,
         "batch_p2p_sync": False,
         "calculate_per_token_loss": True,
-        **({"fp8": "hybrid", "fp8_recipe": config.model.fp8} if config.model.fp8 else {}),
+        **({"fp8": "hybrid", "fp8_recipe": config.model.fp8} if config.model.uses_engine_fp8 else {}),
     }
     return TransformerConfig(**settings | changes)
 

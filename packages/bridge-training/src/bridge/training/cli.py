@@ -190,12 +190,14 @@ def evaluate(
     """Measure the loss and scores on held-out rows, and whether a run beats its source."""
     from bridge.training import evaluation
     from bridge.training.answering import results_file
+    from bridge.training.objective_config import split_names
     from bridge.training.overrides import parse_overrides
 
     options: dict[str, Any] = {"step": step, "best": best, "ema": ema, "trust_remote_code": trust_remote_code}
     options |= {"max_new_tokens": max_new_tokens, "with_source": source, "changes": parse_overrides(overrides or ())}
+    names = [name for listed in metric for name in split_names(listed)] if metric else None
     with results_file(out) as lines, redirect_stdout(sys.stderr if as_json else sys.stdout):
-        report = evaluation.evaluate(run_or_model, rows, metric, **options)
+        report = evaluation.evaluate(run_or_model, rows, names, **options)
         lines += report.lines()
     if as_json:
         say(report.to_json())

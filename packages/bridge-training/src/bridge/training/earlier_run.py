@@ -12,7 +12,16 @@ from bridge.training.overrides import read_yaml
 
 RULES = {"data.rules": 2}
 """Part of a run's identity: how its rows were labelled. Version 0.1.0 did not write it."""
-IMPLIED_IDENTITY: dict[str, Any] = {"objective": None, "dpo.loss": "sigmoid", "dpo.reference": "base"}
+GIVEN_LOSS = "train(loss)"
+GIVEN_REWARDS = "train(rewards)"
+"""Parts of a run's identity: the names of the functions that a program gave it."""
+IMPLIED_IDENTITY: dict[str, Any] = {
+    GIVEN_LOSS: None,
+    GIVEN_REWARDS: None,
+    "objective": None,
+    "dpo.loss": "sigmoid",
+    "dpo.reference": "base",
+}
 """What version 0.1.0 always did, and so did not write."""
 _NO_BEARING_ON_ROWS = {"template_date", "validation", "workers", "pack"}
 

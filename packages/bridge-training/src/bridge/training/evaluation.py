@@ -9,7 +9,7 @@ from typing import Any
 from bridge.errors import DataError
 from bridge.scores import mean_scores
 from bridge.scores.intervals import Interval, interval_of_difference, interval_of_mean
-from bridge.scores.loading import is_built_in
+from bridge.scores.loading import as_list, is_built_in
 from bridge.training.answering import answer_all, for_rows, prepared_task, subject_of
 from bridge.training.best import measures_errors
 from bridge.training.config import ConfigContainer
@@ -103,7 +103,7 @@ def _results(config: ConfigContainer, metrics: list[Metric], sampling: Sampling)
         notices = notices or about_the_loss
     except DataError as error:
         if not metrics:
-            raise
+            raise DataError(f"{error} Rows that hold no reply to take the loss of need a --metric.") from None
         notices.append(f"there is no loss, since the rows could not be trained on as they are. {error}")
 
     results, *more = answer_all(questions)
@@ -127,7 +127,7 @@ def evaluate(
     """Replies are greedy. Without `metrics`, a run's own built-in ones are used: its folder may name no code."""
     silence_libraries()
     with subject_of(run_or_model, step=step, best=best, ema=ema, trust_remote_code=trust_remote_code) as subject:
-        named = list(filter(is_built_in, subject.metrics)) if metrics is None else metrics
+        named = list(filter(is_built_in, subject.metrics)) if metrics is None else as_list(metrics)
         scored: list[Metric] = [metric for metric in named if metric != "loss"]
         sampling = Sampling(max_new_tokens or subject.max_new_tokens or Sampling.max_new_tokens)
         results, notices = _results(for_rows(subject.config, rows, changes or {}), scored, sampling)

@@ -98,7 +98,8 @@ def export(
             with new_folder(Path(scratch, "model")) as written:
                 task.export(checkpoint, folder.assets, written, adapter=adapter, precision=chosen)
                 if not _temporary:
-                    write_model_card(folder, task.config, step, written, is_adapter=adapter)
+                    is_average = ema and checkpoint.has_ema
+                    write_model_card(folder, task.config, checkpoint, written, adapter, is_average)
             written.rename(target)
     except (OSError, SafetensorError, shutil.Error) as error:
         raise CheckpointError(f"Cannot write {output}: {error}.") from None

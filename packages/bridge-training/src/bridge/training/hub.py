@@ -1,14 +1,17 @@
 """`bridge export --push`."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 
-from huggingface_hub import HfApi, get_token
+from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.utils import validate_repo_id
 
 from bridge.errors import ConfigError
 from bridge.settings import user_path
+
+_BASE_KEY = "base_model_name_or_path"
 
 
 @contextmanager
@@ -27,12 +30,22 @@ def check_upload(name: str) -> None:
         raise ConfigError("--push needs a Hugging Face token. Run `hf auth login`, or set HF_TOKEN.")
 
 
+def _published(path: Path) -> Path | bytes:
+    """An adapter's config names its base by a path on this machine, where that was a folder."""
+    if path.name != "adapter_config.json":
+        return path
+    config = json.loads(path.read_bytes())
+    base = PurePath(config.get(_BASE_KEY) or "")
+    return json.dumps(config | {_BASE_KEY: base.name}, indent=2).encode() if base.is_absolute() else path
+
+
 def upload(folder: str | Path, name: str, *, public: bool = False) -> str:
     """Returns the repository's address. One that exists keeps its visibility, and gets a new commit."""
     api = HfApi()
+    root = user_path(folder)
     with _explained(f"the upload failed. The export is whole, and `hf upload` can send {folder} later"):
+        paths = sorted(path for path in root.rglob("*") if path.is_file())
+        files = [CommitOperationAdd(path.relative_to(root).as_posix(), _published(path)) for path in paths]
         repository = api.create_repo(name, private=not public, exist_ok=True)
-        api.upload_folder(
-            repo_id=repository.repo_id, folder_path=user_path(folder), commit_message="Upload with Bridge"
-        )
+        api.create_commit(repository.repo_id, files, commit_message="Upload with Bridge")
     return str(repository)

@@ -8,13 +8,17 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bridge.settings import user_path
 from bridge.training.best import BASELINE_FILE, VALIDATION_PREFIX
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer
+from bridge.training.earlier_run import GIVEN_LOSS, GIVEN_REWARDS
 from bridge.yaml_values import to_yaml
+
+if TYPE_CHECKING:
+    from bridge.training.checkpoint.reader import Checkpoint
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _HUB_DATA = "hf://"
@@ -66,22 +70,28 @@ def _validation_in(path: Path, step: int) -> dict[str, float]:
     return found
 
 
-def _scores(folder: RunFolder, step: int) -> str:
+def _scores(folder: RunFolder, step: int, is_average: bool) -> str:
     before = _validation_in(folder.path / BASELINE_FILE, 0)
     after = _validation_in(folder.metrics, step)
     if not after:
         return "This step was not validated."
-    rows = ["On the run's validation rows:", "", f"| Metric | Before training | Step {step} |", "|---|---|---|"]
+    whose = (
+        ", for the trained weights. This folder holds their moving average, which was not scored" if is_average else ""
+    )
+    rows = [f"On the run's validation rows{whose}:", "", f"| Metric | Before training | Step {step} |", "|---|---|---|"]
     for name, value in after.items():
         label = _code(name.removeprefix(VALIDATION_PREFIX)).replace("|", r"\|")
         rows.append(f"| {label} | {f'{before[name]:.4f}' if name in before else ''} | {value:.4f} |")
     return "\n".join(rows)
 
 
-def _settings(config: ConfigContainer) -> dict[str, Any]:
+def _settings(config: ConfigContainer, identity: dict[str, Any]) -> dict[str, Any]:
     changed = config.model_dump(mode="json", exclude_defaults=True, exclude=set(_NOT_ABOUT_THE_RESULT))
     for section, values in config.model_dump(mode="json", include=_ALWAYS_SHOWN).items():
         changed[section] = changed.get(section, {}) | values
+    for given, (section, key) in {GIVEN_LOSS: ("train", "loss"), GIVEN_REWARDS: ("grpo", "rewards")}.items():
+        if identity.get(given):
+            changed.setdefault(section, {})[key] = identity[given]
     return _without_folders(changed)
 
 
@@ -93,8 +103,16 @@ def _library(output: Path, is_adapter: bool) -> dict[str, str]:
     return {"library_name": "transformers"} if (output / "config.json").exists() else {}
 
 
-def write_model_card(folder: RunFolder, config: ConfigContainer, step: int, output: Path, is_adapter: bool) -> None:
-    settings = _settings(config)
+def write_model_card(
+    folder: RunFolder,
+    config: ConfigContainer,
+    checkpoint: "Checkpoint",
+    output: Path,
+    is_adapter: bool,
+    is_average: bool,
+) -> None:
+    step = checkpoint.step
+    settings = _settings(config, checkpoint.identity)
     source = config.model.source
     data = list(_data_names(settings.get("data", {}).get("train")))
     header: dict[str, Any] = {**_library(output, is_adapter), "tags": ["bridge"]}
@@ -113,7 +131,7 @@ def write_model_card(folder: RunFolder, config: ConfigContainer, step: int, outp
     sections = [
         f"---\n{to_yaml(header)}---",
         f"{what} trained with Bridge for {step:,} steps, from {start}{rows}.",
-        f"## Scores\n\n{_scores(folder, step)}",
+        f"## Scores\n\n{_scores(folder, step, is_average)}",
         f"## Settings\n\nAny other is at Bridge's default.\n\n{fence}yaml\n{described}{fence}",
     ]
     (output / "README.md").write_text("\n\n".join(sections) + "\n", "utf-8")

@@ -44,8 +44,8 @@ class ModelConfig(Section):
     """`false` turns off any dropout or router noise that the source's config asks for."""
     backend: Literal["megatron", "te", "transformers"] | None = None
     """Unset, Megatron layers where the model has a family, and otherwise the transformers model itself."""
-    fp8: Literal["tensorwise", "blockwise", "mxfp8"] | None = None
-    """The FP8 recipe, with the `te` backend."""
+    fp8: Literal["rowwise", "tensorwise", "blockwise", "mxfp8"] | None = None
+    """`rowwise` multiplies in FP8 with torch alone, in any model. The others are recipes of the `te` backend."""
     trust_remote_code: bool = False
     """Let the source's own Python code run."""
     add_tokens: list[str] = Field(default_factory=list)
@@ -70,10 +70,16 @@ class ModelConfig(Section):
             raise ValueError("a token is listed twice")
         return tokens
 
+    @property
+    def uses_engine_fp8(self) -> bool:
+        return self.fp8 not in (None, "rowwise")
+
     @model_validator(mode="after")
     def _fp8_needs_te(self) -> Self:
-        if self.fp8 and self.backend != "te":
-            raise ValueError("model.fp8 needs model.backend=te")
+        if self.fp8 == "rowwise" and (self.backend == "te" or self.quantize):
+            raise ValueError("model.fp8=rowwise combines with neither model.backend=te nor model.quantize")
+        if self.uses_engine_fp8 and self.backend != "te":
+            raise ValueError(f"model.fp8={self.fp8} needs model.backend=te, and model.fp8=rowwise does not")
         return self
 
     @model_validator(mode="after")

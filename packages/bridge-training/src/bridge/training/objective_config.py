@@ -12,7 +12,7 @@ MAX_NEW_TOKENS = 1 << 20
 type ObjectiveName = Literal["sft", "dpo", "kto", "grpo", "distill"]
 
 
-def _as_names(value: Any) -> Any:
+def split_names(value: Any) -> Any:
     """A pattern may hold commas, so it runs to the end of the text."""
     if not isinstance(value, str):
         return value or []
@@ -21,7 +21,7 @@ def _as_names(value: Any) -> Any:
     return [*listed, mark + pattern] if mark else listed
 
 
-Names = Annotated[list[str], BeforeValidator(_as_names)]
+Names = Annotated[list[str], BeforeValidator(split_names)]
 
 
 def _as_share(value: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from bridge.data.in_memory import stored_rows
 from bridge.errors import ConfigError
+from bridge.scores.loading import as_list
 from bridge.training.best import Best
 from bridge.training.callbacks.own import load_callbacks
 from bridge.training.check import check_settings
@@ -88,8 +89,8 @@ def train(
             f"A loss, rewards and metrics are for models that write text, not for task={task.config.task}."
         )
     task.given_loss = loss or task.given_loss
-    task.given_rewards = rewards or task.given_rewards
-    task.given_metrics = metrics or task.given_metrics
+    task.given_rewards = as_list(rewards) or task.given_rewards
+    task.given_metrics = as_list(metrics) or task.given_metrics
     callbacks = [*callbacks, *load_callbacks(task.config.callbacks)]
     check_devices(int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     for notice in preflight(task, current_ranks()):

@@ -81,7 +81,7 @@ def _readable(messages: list[Message]) -> list[Message]:
 
 def _expected_text(row: Sample, details: Details, encoder: Encoder) -> str | None:
     """A reply with calls is spelt as the model would have to write it."""
-    if details.reply is None:
+    if details.reply is None or details.labels == [False]:
         return None
     if "tool_calls" not in details.reply:
         return str(details.reply["content"])
@@ -104,6 +104,8 @@ def _group(row: Sample, replies: list[Reply], encoder: Encoder, step: int) -> Gr
         texts=[encoder.reply_text(reply.content) for reply in replies],
         tokens=[reply.tokens for reply in replies],
         step=step,
+        header=encoder.reply_header,
+        has_only_a_bad_reply=details.labels == [False],
     )
 
 

@@ -47,6 +47,7 @@ from bridge.nn.pieces import Layout
 from bridge.scores import Scorer, load_metrics
 from bridge.training import earlier_run
 from bridge.training.config import ParallelConfig, Precision
+from bridge.training.earlier_run import GIVEN_LOSS, GIVEN_REWARDS
 from bridge.training.objective_config import ObjectiveName
 from bridge.training.runtime import hardware
 from bridge.training.sampling import Request, RowResult, Sampling
@@ -99,6 +100,8 @@ class LanguageTask(ModelTask):
     def row_use(self) -> RowUse:
         if self.answers_prompts:
             return RowUse("prompts")
+        if self.only_answers:
+            return RowUse("replies", takes_chosen=True)
         return RowUse(self.objective.row_kind, is_scored=bool(self.scorers or self.objective.max_new_tokens))
 
     @cached_property
@@ -189,15 +192,21 @@ class LanguageTask(ModelTask):
         _ = self.source.fingerprint  # downloads and checks the weights
         return notices
 
-    def _position_notices(self, dataset: Dataset) -> list[str]:
+    @property
+    def learned_positions(self) -> int | None:
+        """The longest row that the model can take at all, if it has a table of positions."""
         config = self.source.config.get_text_config()
-        limit = getattr(config, "max_position_embeddings", None) or math.inf
+        has_table = self.source.family is None and not getattr(config, "rope_parameters", None)
+        return getattr(config, "max_position_embeddings", None) or None if has_table else None
+
+    def _position_notices(self, dataset: Dataset) -> list[str]:
+        limit = getattr(self.source.config.get_text_config(), "max_position_embeddings", None) or math.inf
         longest = max(
             int(np.maximum(i.column("first"), i.column("length") - i.column("first")).max()) for _, i in dataset.indexes
         )
         if longest <= limit:
             return []
-        if self.source.family is None and not getattr(config, "rope_parameters", None):
+        if self.learned_positions is not None:
             raise ConfigError(
                 f"A row has {longest:,} tokens, but the model has {limit:,} positions. Set data.max_length={limit}."
             )
@@ -209,10 +218,19 @@ class LanguageTask(ModelTask):
         kind: dict[str, Any] = {"model.backend": "megatron" if self.source.family else "transformers"}
         kind["model.add_tokens"] = self.config.model.add_tokens
         kind["objective"] = None if self.objective_name == self.default_objective else self.objective_name
-        kind |= self.objective.identity()
+        kind |= self.objective.identity() | self._given_functions()
         return (
             self._base_identity() | kind | data | (self.adapters.identity() if self.adapters else {"lora.rank": None})
         )
+
+    def _given_functions(self) -> dict[str, Any]:
+        """The run's config does not hold these, so a run that was resumed from it would silently lose them."""
+
+        def name_of(function: Any) -> str:
+            return function if isinstance(function, str) else getattr(function, "__name__", type(function).__name__)
+
+        loss = name_of(self.given_loss) if self.given_loss else None
+        return {GIVEN_LOSS: loss, GIVEN_REWARDS: list(map(name_of, self.given_rewards)) or None}
 
     def data_files(self) -> list[Path]:
         return [file for _, index in self.dataset.indexes if isinstance(index, Index) for file in index.files]
@@ -241,7 +259,7 @@ class LanguageTask(ModelTask):
     def token_multiple(self) -> int:
         """What a pack's length must divide by."""
         parallel = self.config.parallel
-        return parallel.tensor * parallel.context * (_FP8_TOKEN_MULTIPLE if self.config.model.fp8 else 1)
+        return parallel.tensor * parallel.context * (_FP8_TOKEN_MULTIPLE if self.config.model.uses_engine_fp8 else 1)
 
     @cached_property
     def shares_prompts(self) -> bool:

@@ -76,6 +76,11 @@ class Distill(Objective):
             )
         if problem := teacher.layout_problem(self.config.parallel):
             raise ConfigError(f"it is divided over the ranks as the student is, and {problem}.")
+        room = teacher.learned_positions
+        longest = min(self.config.data.max_length + self.max_new_tokens, self.task.learned_positions or math.inf)
+        if room is not None and longest > room:
+            remedy = "Lower data.max_length" + (" and distill.max_new_tokens" if self.max_new_tokens else "")
+            raise ConfigError(f"it has {room:,} positions, and a row may have {longest:,} tokens. {remedy}.")
         if teacher.source.family is None and teacher.decoder.abilities.finish is None:  # type: ignore[attr-defined]
             raise ModelError("its logits are more than one product, so a whole step's would have to be held.")
         media = self.task.encoder_in_use.media

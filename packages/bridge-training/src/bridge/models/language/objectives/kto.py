@@ -39,12 +39,13 @@ class _KtoBatch(Batch):
     replies: int = 0
 
 
-def _mismatched(own: Sample, other: Sample) -> Sample:
+def _mismatched(own: Sample, other: Sample, most_tokens: int | None) -> Sample:
     (sequence,) = own.sequences
     (replied,) = other.sequences
     reply = slice(replied.prompt_length, None)
     prompt = sequence.window(0, sequence.prompt_length)
-    return Sample([prompt.followed_by(replied.tokens[reply], replied.trained[reply])], own.origin)
+    joined = prompt.followed_by(replied.tokens[reply], replied.trained[reply])
+    return Sample([joined.window(0, most_tokens or len(joined))], own.origin)
 
 
 class Kto(Objective):
@@ -88,7 +89,8 @@ class Kto(Objective):
             labels += row.details.labels
         # The two sides of a pair share their prompt, so they are kept apart.
         distance = 2 if len(samples) > len(rows) and len(samples) > 2 else 1
-        swapped = [_mismatched(sample, samples[place - distance]) for place, sample in enumerate(samples)]
+        room = self.task.learned_positions
+        swapped = [_mismatched(sample, samples[place - distance], room) for place, sample in enumerate(samples)]
         mismatched = batch_of_samples(self.task, swapped, runtime).micro_batches
         batch = batch_of_samples(self.task, samples, runtime, labels)
         return _KtoBatch(**vars(batch), mismatched=mismatched, replies=len(samples))
