@@ -280,6 +280,7 @@ def test_a_preview_is_given_its_pictures_and_takes_their_shape(run, tmp_path):
         ("qwen-image", {"sample.low_noise_guidance": 2}, "two experts"),
         ("wan2.2", {"model.expert": "high_noise", "flow.sigma_max": 0.5}, "almost no noise level"),
         ("wan2.2", {"model.recompute": True, "model.keep_attention": True}, "is for Wan 2.1"),
+        ("wan2.2", {"lora.adapter": "a_high_noise.safetensors", "model.expert": "low_noise"}, "the other expert"),
         ("wan2.2", {"lora.adapter": "one.safetensors"}, "Set model.expert"),
         ("wan2.1-i2v", {"model.text_length": 64}, "must be 512"),
     ],

@@ -8,7 +8,9 @@ import torch
 from peft import PeftModel
 from transformers import AutoConfig
 
+from bridge.data.attachments import Media
 from bridge.data.media import read_audio
+from bridge.data.rows import BadRowError
 from bridge.errors import ConfigError, DataError
 from bridge.models.language.tiny import write_rows
 from bridge.models.nemotron_omni import tiny
@@ -132,6 +134,20 @@ def test_qwen_omni_hears_a_video_as_its_processor_interleaves_it(vlm, run, tmp_p
     labels[0, -4:-1] = inputs["input_ids"][0, -4:-1]
     expected = model(**inputs, labels=labels, use_audio_in_video=True).loss.item()
     assert run(config)[0]["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("changes", "seconds"), [({"data.video_fps": 4}, 0.5), ({"data.video_max_frames": 2}, 3.0)])
+def test_qwen_omni_is_told_how_far_apart_a_silent_videos_frames_are(vlm, tmp_path, changes, seconds):
+    film = write_sound(tmp_path / "a.mp4", np.zeros(48_000), frames=12)
+    outputs = create_task(vlm("qwen2_5_omni", changes)).frontend._process([[Media("video", film)]], padding=False)
+    assert outputs["video_second_per_grid"].tolist() == pytest.approx([seconds])
+
+
+def test_qwen_omni_refuses_heard_videos_of_two_rates(vlm, tmp_path):
+    films = [write_sound(tmp_path / f"{n}.mp4", 0.4 * np.sin(np.arange(16_000 * n) / 5), frames=4 * n) for n in (1, 2)]
+    frontend = create_task(vlm("qwen2_5_omni", {"data.video_sound": True, "data.video_max_frames": 2})).frontend
+    with pytest.raises(BadRowError, match="seen at 2 and 1 frames a second"):
+        frontend.expand([Media("video", film) for film in films])
 
 
 def test_a_recording_that_the_processor_would_cut_is_refused(vlm, tmp_path):

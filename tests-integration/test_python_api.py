@@ -8,6 +8,7 @@ import pytest
 import torch.nn.functional as F
 
 from bridge.errors import ConfigError, DataError
+from bridge.models.language.tiny import more_tiny_files
 from bridge.nn import loss as fused_loss
 from bridge.training.callbacks import Callback
 from bridge.training.overrides import override
@@ -102,6 +103,13 @@ def test_named_callbacks_run_on_every_rank_and_keep_their_state(configure, need_
         assert run_forked(command, cwd=tmp_path).returncode == 0
     expected = [*(f"validated {step} True" for step in range(4)), "saved step-3 True"]
     assert [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1)] == [expected] * 2
+
+
+def test_ranks_that_first_load_a_tiny_recipe_together_all_get_its_model(workers, need_devices, monkeypatch, tmp_path):
+    need_devices(2)
+    monkeypatch.setenv("BRIDGE_CACHE", str(tmp_path))
+    folder, _ = workers.run(2, more_tiny_files)
+    assert (folder / "teacher/config.json").is_file()
 
 
 def test_a_state_that_is_not_json_is_refused(configure):

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from bridge.errors import ConfigError
 from bridge.settings import cache_folder
 
+_SECONDS_TO_WAIT = 120
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -47,13 +49,27 @@ def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
     return path
 
 
+def _written_by_rank_0(folder: Path) -> Path:
+    """In a process group, transformers saves a model on rank 0 alone."""
+    deadline = time.monotonic() + _SECONDS_TO_WAIT
+    while not folder.exists():
+        if time.monotonic() > deadline:
+            raise ConfigError(f"Rank 0 has not written {folder}. Load a tiny recipe before joining a process group.")
+        time.sleep(0.1)
+    return folder
+
+
 def cached_folder(name: str, write: Callable[[Path], object]) -> Path:
     """A folder in the cache, which `write` fills the first time. It appears only once complete."""
     folder = cache_folder() / name
     if folder.exists():
         return folder
+    import torch.distributed as dist
+
     from bridge.training.runtime.quiet import silence_libraries
 
+    if dist.is_initialized() and dist.get_rank() > 0:
+        return _written_by_rank_0(folder)
     silence_libraries()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -93,6 +93,11 @@ def plan_lora(config: LoraConfig, source: PipelineSource) -> AdapterPlan | None:
             f"lora.adapter: one file adapts one of the two experts. Set model.expert, or give a folder with "
             f"{' and '.join(file_name(DIFFUSERS_STEM, expert) for expert in experts)}."
         )
+    named = re.search("(high|low)[-_ ]?noise", path.name.lower())
+    if named and experts[0].label and not path.is_dir() and not experts[0].label.startswith(named[1]):
+        raise ConfigError(
+            f"lora.adapter: by its name, {path.name} adapts the other expert, and model.expert is {experts[0].label}."
+        )
     paths = {expert: path / file_name(DIFFUSERS_STEM, expert) if path.is_dir() else path for expert in experts}
     files = {expert: _read_file(paths[expert], source.family) for expert in experts}
     first, *others = files.values()

@@ -24,7 +24,7 @@ _BT2020_TO_BT709 = np.array(
 def _pq_nits(signal: Pixels) -> Pixels:
     power = signal ** (1 / 78.84375)
     ratio = np.maximum(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)
-    return 10_000 * ratio ** (1 / 0.1593017578125)
+    return np.asarray(10_000 * ratio ** (1 / 0.1593017578125), np.float32)
 
 
 def _hlg_nits(signal: Pixels) -> Pixels:
@@ -35,7 +35,7 @@ def _hlg_nits(signal: Pixels) -> Pixels:
 
 def tone_mapped(pixels: NDArray[np.uint16], transfer: int) -> NDArray[np.uint8]:
     """Takes [height, width, RGB] in 16 bits."""
-    signal = pixels.astype(np.float32) / 65535
+    signal = np.divide(pixels, 65535, dtype=np.float32)
     nits = _pq_nits(signal) if transfer == PQ else _hlg_nits(signal)
     light = np.maximum(nits @ _BT2020_TO_BT709.T / _WHITE_NITS, 0)
     # All three channels shrink by the brightest one's factor, which keeps the hue.

@@ -67,6 +67,7 @@ def _before_last_reply(messages: list[Message]) -> tuple[list[Message], Message 
 def _detailed(record: Record, row: Any, named: ColumnsConfig, labels: list[bool]) -> Record:
     if isinstance(record, Document | Tokens):
         raise BadRowError("is no chat, so it has no prompt for the model to answer")
+    reply: Message | None
     if isinstance(record, Preference):
         chat = record.prompt
         prompt, reply = chat.messages, record.chosen[0]

@@ -60,11 +60,12 @@ def _combined(prefix: str, behaviour: Any, original: Any, split: str | None, tra
 
 def hold_in_nf4(host: Host, weight: Nf4Weight) -> None:
     """`weight` is [out, in], whatever the layer's own was."""
-    module = host.module
+    module: Any = host.module
     del module.weight
     module.nf4 = weight
-    module.__class__ = _combined("Nf4", _Nf4Layer, type(module), host.split, host.transposed)
+    module.__class__ = _combined("Nf4", _Nf4Layer, module.__class__, host.split, host.transposed)
 
 
 def multiply_in_fp8(host: Host) -> None:
-    host.module.__class__ = _combined("Fp8", _Fp8Layer, type(host.module), host.split, host.transposed)
+    module: Any = host.module
+    module.__class__ = _combined("Fp8", _Fp8Layer, module.__class__, host.split, host.transposed)

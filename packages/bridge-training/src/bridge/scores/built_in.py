@@ -102,7 +102,7 @@ def word_errors(group: Group, text: str) -> Score:
     """Case and punctuation do not count."""
     import jiwer
 
-    steps = jiwer.ToLowerCase(), jiwer.RemovePunctuation()
+    steps = [jiwer.ToLowerCase(), jiwer.RemovePunctuation()]
     expected, written = (
         " ".join(jiwer.Compose(steps)(side).split()) for side in (_expected(group, "wer"), _said(group, text))
     )

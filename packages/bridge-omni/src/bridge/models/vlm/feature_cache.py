@@ -65,7 +65,7 @@ class FeatureCache:
             self._room += _bytes_of(self._entries.popitem(last=False)[1])
 
     def _forward(self, name: str, encode: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        arguments: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
         size = _batch_size(list(arguments.values()))
         if not size or self._keeps_items_apart.get(name) is False:
             return encode(*args, **kwargs)

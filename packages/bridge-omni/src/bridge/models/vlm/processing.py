@@ -36,6 +36,7 @@ from bridge.models.vlm.processors import (
 
 _PARTS: dict[Kind, str] = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
 _MEDIA_TOKEN = re.compile(r"(image|video|audio|vision|bo[ia]|eo[ia])(_\w+)?_token")
+_SECONDS_PER_GRID = "video_second_per_grid"
 _TEXT_INPUTS = ("input_ids", "attention_mask")
 # A tokenizer keeps its padding as a setting, which may not change while another thread uses it.
 _PADDING = threading.Lock()
@@ -111,8 +112,14 @@ class ProcessorFrontend:
         if any(item.kind == "video" for item in heard):
             numbers = count()
             arguments["audio_from_video_indices"] = [next(numbers) if item.kind == "video" else None for item in heard]
-            # By this rate, the processor lines frames up with the sound.
-            arguments |= {"load_audio_from_video": True, "fps": videos[0][1].sampled_fps}
+            # By this one rate, the processor lines the frames of all videos up with their sound.
+            rates = [metadata.sampled_fps for _, metadata in videos]
+            if not math.isclose(min(rates), max(rates), rel_tol=0.02):
+                raise BadRowError(
+                    f"has videos with sound that are seen at {min(rates):.3g} and {max(rates):.3g} frames a second, "
+                    "and this model takes one rate for a row. Give them one fps, and raise data.video_max_frames"
+                )
+            arguments |= {"load_audio_from_video": True, "fps": rates[0]}
         return arguments
 
     def _process(self, rows: list[list[Media]], padding: bool) -> Mapping[str, Any]:
@@ -123,6 +130,10 @@ class ProcessorFrontend:
         text_options = {"add_special_tokens": False, "padding": padding}
         with refusing_failures():
             outputs = dict(self.processor(text=texts, **arguments, text_kwargs=text_options, return_tensors="pt"))
+        if _SECONDS_PER_GRID in outputs and "fps" not in arguments:  # the processor has assumed two frames a second
+            frames_per_grid = self.processor.video_processor.temporal_patch_size
+            seconds = [frames_per_grid / metadata.sampled_fps for metadata in arguments["video_metadata"]]
+            outputs[_SECONDS_PER_GRID] = torch.tensor(seconds)
         return outputs | ({"use_audio_in_video": True} if "load_audio_from_video" in arguments else {})
 
     def _require_whole(self, item: Media) -> None:

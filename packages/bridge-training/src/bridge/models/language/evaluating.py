@@ -48,7 +48,7 @@ def validation_scores(task: LanguageTask, state: GlobalState) -> dict[str, float
     settings = task.config.eval
     assert task.dataset.validation is not None
     sampling = Sampling(settings.max_new_tokens or task.objective.max_new_tokens or Sampling.max_new_tokens)
-    scores = []
+    scores: list[dict[str, Score]] = []
     for answer in _answers(task, task.dataset.validation, state.model[0], state.runtime, sampling, state.step):
         if len(scores) < settings.samples:
             state.samples.append(answer.as_sample("validation"))

@@ -50,7 +50,7 @@ class Pack(PackedSeqParams):
 
     def to(self, device: torch.device) -> Self:
         tensors: dict[str, Any] = {name: send(t, device) for name, t in vars(self).items() if isinstance(t, Tensor)}
-        moved = {"segments": self.segments.to(device), "mixing": self.mixing.to(device)}
+        moved: dict[str, Any] = {"segments": self.segments.to(device), "mixing": self.mixing.to(device)}
         return replace(self, balance_losses={}, **tensors | moved)
 
 

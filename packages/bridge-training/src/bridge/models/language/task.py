@@ -297,7 +297,13 @@ class LanguageTask(ModelTask):
 
     def frozen_twin(self, source: str, revision: str | None) -> LanguageTask:
         """The task of another model of this kind, which is only run."""
-        model = {"source": source, "revision": revision, "init": "source", "layers": None, "dropout": False}
+        model: dict[str, Any] = {
+            "source": source,
+            "revision": revision,
+            "init": "source",
+            "layers": None,
+            "dropout": False,
+        }
         model |= {"add_tokens": [], "quantize": None}
         changes = {
             "model": self.config.model.model_copy(update=model),

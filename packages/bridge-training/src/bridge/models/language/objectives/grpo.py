@@ -94,8 +94,8 @@ class Grpo(Objective):
 
     def _log(self, state: GlobalState, groups: list[list[Answer]]) -> None:
         answers = [answer for group in groups for answer in group]
-        values = {
-            "reward_std": [np.std([answer.reward for answer in group], ddof=1) for group in groups],
+        values: dict[str, list[float]] = {
+            "reward_std": [float(np.std([answer.reward for answer in group], ddof=1)) for group in groups],
             "reply_length": [len(answer.reply.tokens) for answer in answers],
             "cut_off": [answer.reply.is_cut_off for answer in answers],
         }
@@ -121,7 +121,7 @@ class Grpo(Objective):
             return is_learnt / (lengths * lengths.size)
         if settings.loss == "dr_grpo":
             return is_learnt / (settings.max_new_tokens * lengths.size)
-        return is_learnt / max(lengths[is_learnt].sum(), 1)
+        return is_learnt / max(int(lengths[is_learnt].sum()), 1)
 
     def _packed(self, batch: RolloutBatch, groups: list[list[Answer]], runtime: Runtime) -> Batch:
         lengths = np.array([[len(answer.reply.tokens) for answer in group] for group in groups])
