@@ -146,7 +146,7 @@ def test_qwen_omni_is_told_how_far_apart_a_silent_videos_frames_are(vlm, tmp_pat
 def test_qwen_omni_refuses_heard_videos_of_two_rates(vlm, tmp_path):
     films = [write_sound(tmp_path / f"{n}.mp4", 0.4 * np.sin(np.arange(16_000 * n) / 5), frames=4 * n) for n in (1, 2)]
     frontend = create_task(vlm("qwen2_5_omni", {"data.video_sound": True, "data.video_max_frames": 2})).frontend
-    with pytest.raises(BadRowError, match="seen at 2 and 1 frames a second"):
+    with pytest.raises(BadRowError, match="seen at 1 and 2 frames a second"):
         frontend.expand([Media("video", film) for film in films])
 
 

@@ -52,7 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--prompts", type=int, default=32)
-    parser.add_argument("--tokens", type=int, default=128, help="the most in a reply")
+    parser.add_argument("--tokens", type=int, default=64, help="the most in a reply")
     options = parser.parse_args(arguments)
     generator = random.Random(0)
     job = options.model, [word_problem(generator)["question"] for _ in range(options.prompts)], options.tokens
