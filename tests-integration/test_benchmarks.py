@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import breakdown, chart, saving
+from benchmarks import breakdown, chart, generation, grpo, saving
 from benchmarks.cluster import traffic
 from benchmarks.gpu import runner
 from benchmarks.measuring import Timing, best_micro_batch
@@ -28,6 +28,15 @@ def test_a_gpu_case_runs_with_its_peers_on_the_same_tokens(case, tmp_path, monke
     assert (tmp_path / "results.md").read_text().count("x |") == 1 + len(peers) > 1
     if case.startswith("qwen"):
         assert bridge["tokens"] == [512] * 4
+
+
+@pytest.mark.slow
+def test_generation_and_grpo_are_timed_on_equal_work(toy_model, monkeypatch, capsys):
+    for benchmark in (generation, grpo):
+        monkeypatch.setattr(benchmark, "isolated", in_this_process)
+    generation.main([f"--model={toy_model()}", "--prompts=3", "--tokens=4"])
+    grpo.main([f"--model={toy_model()}", "--steps=2", "--tokens=4", "--trl-rows=8", "--eager"])
+    assert "TRL, 8 rows in a pass" in capsys.readouterr().out  # it refuses to compare unequal tokens
 
 
 def test_a_call_that_runs_out_of_time_is_continued(tmp_path, monkeypatch, capsys):
