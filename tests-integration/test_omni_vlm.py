@@ -80,7 +80,7 @@ def test_losses_are_transformers_before_and_after_training(vlm, run, tmp_path, k
         ("qwen2_5_omni", {}, {"visual.merger", "audio_tower.proj"}),
         ("qwen2_audio", {}, {"multi_modal_projector.linear"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_projectors_are_found_inside_and_beside_their_towers(vlm, kind, changes, trained):
     names = create_task(vlm(kind, changes)).spec.trained_sizes

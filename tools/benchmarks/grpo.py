@@ -48,7 +48,11 @@ def run_bridge(job: Job, compiled: bool) -> Timing:
             "model": {"source": job.model, "precision": "fp32", "compile": compiled},
             "data": {"train": Path(scratch, "prompts.jsonl"), "shuffle": False},
             "train": {"steps": job.steps, "epochs": None, "batch_size": job.prompts},
-            "grpo": {"rewards": f"{__file__}:place_in_batch", "group_size": job.group_size, "max_new_tokens": job.tokens},
+            "grpo": {
+                "rewards": f"{__file__}:place_in_batch",
+                "group_size": job.group_size,
+                "max_new_tokens": job.tokens,
+            },
             "optimizer.lr": LEARNING_RATE,
         }
         return time_bridge(load_config("grpo", settings))

@@ -49,7 +49,9 @@ def main(arguments: list[str] | None = None) -> None:
             times = _StepTimes()
             train(load_config("sft", settings), [times])
             seconds[quantize] = statistics.median(times.seconds[1:])
-    print(f"A step takes {seconds[None]:.2f} s, and {seconds['nf4']:.2f} s in NF4: {seconds[None] / seconds['nf4']:.0%}")
+    print(
+        f"A step takes {seconds[None]:.2f} s, and {seconds['nf4']:.2f} s in NF4: {seconds[None] / seconds['nf4']:.0%}"
+    )
 
 
 if __name__ == "__main__":
