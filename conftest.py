@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import re
+import sys
 
 import pytest
 
@@ -118,6 +119,22 @@ def configure(toy_model, tmp_path_factory):
         return load_config(recipe, defaults | (changes or {}))
 
     return config
+
+
+@pytest.fixture
+def bridge(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process and in a new folder. Gives its exit status, its output and its errors."""
+    from bridge.training.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["bridge", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_info:
+            main()
+        return exit_info.value.code, *capsys.readouterr()
+
+    return call
 
 
 @pytest.fixture(scope="session")

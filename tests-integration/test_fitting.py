@@ -145,3 +145,35 @@ def test_the_guides_commands_fit_at_their_real_shapes(eight_billion, tmp_path):
         fit.write_shape(source.removeprefix("model.source=Qwen/"), tmp_path / str(number))
         card = [] if "--gpu-memory" in rest else ["--gpu-memory", "80"]
         run_bridge("check", recipe, *eight_billion, f"model.source={tmp_path / str(number)}", *rest, *card)
+
+
+# By the end of a source's name: its shape, and the tokens of its usual largest sample.
+SHAPES = {
+    "BAGEL-7B-MoT": ("BAGEL-7B-MoT", 36_864),
+    "T2V-1.3B-Diffusers": ("Wan2.1-1.3B", 32_760),
+    "I2V-A14B-Diffusers": ("Wan2.2-A14B, one expert", 32_760),
+    "FLUX.1-dev": ("FLUX.1-dev", 4608),
+    "FLUX.1-Kontext-dev": ("FLUX.1-dev", 8704),
+    "Reasoning-BF16": ("Nemotron Omni 30B", 4096),
+}
+BEARING_ON_MEMORY = ("lora.", "parallel.", "model.recompute", "model.quantize", "model.freeze")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "count"), [("bagel", 1), ("diffusion", 5), ("omni", 1)])
+def test_the_other_pages_commands_fit_80_gib(tmp_path, page, count):
+    lines = "".join(blocks(f"docs/{page}.md", "sh")).replace("\\\n", " ").splitlines()
+    cases = []
+    for words in (shlex.split(line, comments=True) for line in lines if line.startswith("bridge train")):
+        given = dict(word.split("=", 1) for word in words if "=" in word)
+        source = given.get("model.pipeline", given.get("model.source", ""))
+        gpus = int(words[words.index("--nproc") + 1]) if "--nproc" in words else 1
+        settings = {key: value for key, value in given.items() if key.startswith(BEARING_ON_MEMORY)}
+        if page == "omni":  # the recipe's own default, which its tiny twin changes
+            settings.setdefault("model.freeze", load_config("omni").model.freeze)
+        cases += [
+            fit.Case(model, gpus, 80, row, settings) for end, (model, row) in SHAPES.items() if source.endswith(end)
+        ]
+    assert len(cases) == count
+    for number, case in enumerate(cases):
+        assert fit.plan(case, tmp_path / str(number))[0].total <= 80 * GIB, case

@@ -72,6 +72,9 @@ def processed(processor: Any, chats: list[list[dict[str, Any]]], folder: Path) -
             media |= {"do_sample_frames": True, "fps": 2.0}
     texts = [processor.apply_chat_template(chat) for chat in chats]
     inputs = dict(processor(text=texts, **media, padding=True, padding_side="right", return_tensors="pt"))
+    if "video_second_per_grid" in inputs:  # Qwen2.5-Omni's processor assumes its rate, also where it took more frames
+        seconds = torch.tensor([video.total_num_frames / video.fps for video in media["video_metadata"]])
+        inputs["video_second_per_grid"] = seconds / inputs["video_grid_thw"][:, 0]
     inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
     for row, (chat, text) in enumerate(zip(chats, texts, strict=True)):
         reply = text.removeprefix(processor.apply_chat_template(chat[:1], add_generation_prompt=True)).rstrip("\n")

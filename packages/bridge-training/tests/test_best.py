@@ -131,8 +131,8 @@ def test_a_run_without_validation_is_refused(configure, command, changes):
         command(configure(changes))
 
 
-def test_a_misspelt_metric_stops_the_run_at_its_first_step(configure):
+def test_a_misspelt_metric_stops_the_run_before_its_first_step(configure):
     config = configure(VALIDATED | {"checkpoint.best": "val_los"})
     with pytest.raises(ConfigError, match=r"measures no val_los\. .*val_loss"):
         train(config)
-    assert RunFolder(config.output).saved_steps() == [1]
+    assert RunFolder(config.output).saved_steps() == []

@@ -6,21 +6,7 @@ import pytest
 
 from bridge.errors import UserError
 from bridge.models.language.tiny import write_rows
-from bridge.training.cli import main
 from harness.docs import run_bridge
-
-
-@pytest.fixture
-def bridge(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["bridge", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-        return exit_info.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_help_imports_nothing_heavy():

@@ -14,7 +14,6 @@ from transformers import AutoTokenizer
 from bridge.errors import CheckpointError
 from bridge.models.language.tiny import write_rows
 from bridge.training import hub
-from bridge.training.cli import main
 from bridge.training.evaluation import evaluate
 from bridge.training.export import export, generate
 from bridge.training.overrides import override
@@ -25,19 +24,6 @@ from harness.runs import load_plainly, read_metrics
 
 TAUGHT = {"Who?": "Me", "How many are there?": "12", "Where?": "[b]At sea[/b]"}
 HELD_OUT = TAUGHT | {"Something else entirely?": "No"}
-
-
-@pytest.fixture
-def bridge(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["bridge", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-        return exit_info.value.code, *capsys.readouterr()
-
-    return call
 
 
 @pytest.fixture(scope="module")

@@ -133,6 +133,14 @@ def copy_own_code(stored: Stored, files: ModelFiles, folder: Path) -> None:
         shutil.copyfile(path, folder / name)
 
 
+def _forget_quantisation(stored: Stored) -> None:
+    """A quantised source's weights are restored as they are read, and are exported so."""
+    stored.pop("quantization_config", None)
+    for part in stored.values():
+        if isinstance(part, dict):
+            _forget_quantisation(part)
+
+
 def write_config(config: Any, files: ModelFiles, folder: Path) -> None:
     """`config` is that of `files`, with a run's changes."""
     if not type(config).__module__.startswith("transformers."):
@@ -141,6 +149,7 @@ def write_config(config: Any, files: ModelFiles, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     stored = with_native_types(files.json(CONFIG_FILE))
     copy_own_code(stored, files, folder)
+    _forget_quantisation(stored)
 
     def write() -> None:
         (folder / CONFIG_FILE).write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n")
