@@ -24,7 +24,9 @@ from harness.pipelines import REFERENCES, TOYS, aura_flow_pipeline, toy_config, 
 from harness.runs import assert_same_run, column
 
 PROMPT = "more noise"
-EVERY_MODEL = pytest.mark.parametrize("name", [slow(name) if name == "flux2-klein" else name for name in TOYS])
+EVERY_MODEL = pytest.mark.parametrize(
+    "name", [name if name in ("wan2.2-i2v", "qwen-image", "flux2") else slow(name) for name in TOYS]
+)
 
 
 def load_pipeline(folder):

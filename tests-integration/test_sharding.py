@@ -23,7 +23,7 @@ EXPERTS = {"lora.targets": "all-linear,experts"}
     ("model", "ranks", "layout", "changes"),
     [
         ("llama-biases", 3, {}, SMALL_PACKS | {"optimizer.weight_decay": 0.1, "data.validation_share": 0.1}),
-        ("qwen3_moe", 2, {"context": 2}, {"model.recompute": True}),
+        slow("qwen3_moe", 2, {"context": 2}, {"model.recompute": True}),
         slow("mixtral", 4, {"expert": 2}, {"model.recompute": "keep_attention"}),
         ("gemma2", 2, {}, LORA | {"lora.dora": True, "lora.train_whole": "norm"}),
         ("qwen3_moe", 3, {}, NF4 | EXPERTS),
@@ -50,7 +50,7 @@ def test_a_sharded_run_equals_one_process(configure, run, model, ranks, layout, 
     [
         ("dpo", 2, {}),
         ("vlm", 3, {"model.freeze": []}),
-        ("flux", 3, {}),
+        slow("flux", 3, {}),
         slow("dpo", 3, NF4 | {"lora.train_whole": "norm"}),
         slow("vlm", 2, {}),
         slow("wan", 4, {"parallel.tensor": 2}),

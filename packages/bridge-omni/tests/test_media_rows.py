@@ -208,6 +208,7 @@ def test_the_exported_processor_gives_the_frames_of_training(qwen, tmp_path, cha
         torch.testing.assert_close(trained[name], torch.as_tensor(served[name]))
 
 
+@pytest.mark.slow
 def test_a_png_of_11000_pixels_a_side_needs_little_memory(tmp_path):
     Image.new("RGB", (11_000, 11_000), "red").save(tmp_path / "a.png", compress_level=1)
     rows = write_rows(tmp_path / "rows.jsonl", [{"image": "a.png", "text": "Red."}])

@@ -54,7 +54,8 @@ class LiveGenerator:
     @torch.no_grad()
     def __call__(self, prompts: list[Prompt], max_new_tokens: int, temperature: float) -> list[list[Reply]]:
         replicas = self._runtime.groups.dp
-        rules = Rules(max_new_tokens, temperature, self._stop_tokens, self._task.encoder_in_use.placeholder_tokens)
+        banned = self._task.encoder_in_use.placeholder_tokens + self._task.objective.banned_tokens
+        rules = Rules(max_new_tokens, temperature, self._stop_tokens, banned)
         generate = self._cached if self._task.source.family else self._padded
         self.model.eval()
 

@@ -61,6 +61,11 @@ class Objective(ABC):
         """Scored at each validation, beside `eval.metrics`."""
         return []
 
+    @property
+    def banned_tokens(self) -> list[int]:
+        """Those that the model may not write."""
+        return []
+
     def check(self) -> list[str]:
         """Refuses settings that do not suit the objective. Returns notices."""
         return []

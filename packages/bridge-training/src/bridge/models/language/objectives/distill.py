@@ -57,6 +57,11 @@ class Distill(Objective):
             raise ConfigError("distill.teacher is not set. Add distill.teacher=NAME_OR_FOLDER.")
         return self.task.frozen_twin(settings.teacher, settings.teacher_revision)
 
+    @property
+    def banned_tokens(self) -> list[int]:
+        """The rows that pad the student's embedding beyond the teacher's, which the teacher could not read."""
+        return list(range(self.teacher.decoder.architecture.vocab_size, self.task.decoder.architecture.vocab_size))
+
     def check(self) -> list[str]:
         teacher = self.teacher
         try:
