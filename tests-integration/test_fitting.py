@@ -43,10 +43,13 @@ def test_no_rank_of_a_sharded_run_ever_holds_the_model(configure, toy_model, wor
     settings = {"model.source": source, "data.train": rows, "train": {"steps": 1, "batch_size": 3}}
     settings |= {"parallel.shard": True, "model.recompute": True} | changes
     two, three = (workers.run(ranks, counted_peaks, configure(settings)) for ranks in (2, 3))
-    whole = (source / "model.safetensors").stat().st_size * (1 if changes else 4)  # with gradients and moments
-    for moment in ("loading", "training"):
+    weights = (source / "model.safetensors").stat().st_size
+    for moment, copies in {"loading": 3, "training": 4}.items():  # Adam's two moments, and then the gradients
+        whole = weights if changes else copies * weights
         assert max(rank[moment] for rank in two) < whole
-        assert max(rank[moment] for rank in three) < 0.8 * min(rank[moment] for rank in two)
+        # The blocks that are gathered take the same on any number of ranks, and all else is divided.
+        saved = min(rank[moment] for rank in two) - max(rank[moment] for rank in three)
+        assert saved > 0.9 * (whole / 2 - whole / 3)
 
 
 def test_4_bit_weights_are_never_held_in_full(configure, toy_model):

@@ -16,6 +16,7 @@ from bridge.assembly import offloading
 from bridge.training.callbacks import Callback
 from bridge.training.config import ConfigContainer
 from bridge.training.state import GlobalState
+from bridge.training.task import create_task
 from bridge.training.train import train
 
 
@@ -106,6 +107,9 @@ def counted_peaks(config: ConfigContainer) -> dict[str, int]:
 
     What `model.offload` moves to the host does not count, even where the device is the host.
     """
+    task = create_task(config)
+    # The probe's stand-in has values only for tensors of up to 1 MiB. In a toy that is every one, so it is not counted.
+    task.summary()
     live = _LiveTensors()
     noted = _NotePeaks(live)
     on_host = offloading.host_tensor_like
@@ -115,7 +119,7 @@ def counted_peaks(config: ConfigContainer) -> dict[str, int]:
             return on_host(tensor)
 
     with live, patch.object(offloading, "host_tensor_like", uncounted):
-        train(config, [noted])
+        train(task, [noted])
     return noted.peaks
 
 

@@ -40,8 +40,8 @@ def fused[**P, R](token_arguments: int) -> Callable[[Callable[P, R]], Callable[P
         @functools.wraps(function)
         def run(*args: P.args, **kwargs: P.kwargs) -> R:
             per_token: tuple[Any, ...] = args[:token_arguments]
-            # Sizes 0 and 1 would each get kernels of their own.
-            if not _enabled or len(per_token[0]) < 2:
+            # Inside a compiled block it joins that block's graph. Sizes 0 and 1 would each get kernels of their own.
+            if torch.compiler.is_compiling() or not _enabled or len(per_token[0]) < 2:
                 return function(*args, **kwargs)
             for tensor in per_token:
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
