@@ -1,8 +1,8 @@
 """Where the sequences of a pack begin and end."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Self
 
 import torch
@@ -13,7 +13,11 @@ SHORTEST_SHARE_OF_BATCH = 0.8
 
 @dataclass(frozen=True)
 class Segments:
-    """Held on the host and on the device, so that neither has to ask the other."""
+    """Held on the host and on the device, so that neither has to ask the other.
+
+    Code in a compiled block must not read `lengths`, or every pack would be compiled anew. It hands `host_boundaries`
+    to a custom operator, which calls `lengths_of`.
+    """
 
     lengths: tuple[int, ...]
     boundaries: Tensor
@@ -22,16 +26,27 @@ class Segments:
     """[tokens]: each token's segment."""
     positions: Tensor
     """[tokens]: each token's place in its segment."""
+    host_boundaries: Tensor
+    """`boundaries` again, which stays on the host."""
 
     @classmethod
     def of(cls, lengths: Sequence[int]) -> Self:
         boundaries = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
         ids = torch.repeat_interleave(torch.tensor(lengths))
-        return cls(tuple(lengths), boundaries, ids, torch.arange(len(ids)) - boundaries[ids])
+        positions = torch.arange(len(ids)) - boundaries[ids]
+        return cls(tuple(lengths), boundaries, ids, positions, boundaries.clone())
 
     def to(self, device: torch.device) -> Self:
-        moved = (send(tensor, device) for tensor in (self.boundaries, self.ids, self.positions))
-        return type(self)(self.lengths, *moved)
+        return replace(
+            self,
+            boundaries=send(self.boundaries, device),
+            ids=send(self.ids, device),
+            positions=send(self.positions, device),
+        )
+
+
+def lengths_of(host_boundaries: Tensor) -> tuple[int, ...]:
+    return tuple(end - start for start, end in pairwise(host_boundaries.tolist()))
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

@@ -34,6 +34,8 @@ class ModelConfig(Section):
     """`bf16` keeps fp32 master weights and gradients; unset, it is chosen where the processor has bf16 instructions."""
     compile: Switch = "auto"
     """Compile the layers of a packed model; `auto` does so on GPUs, and on CPUs from 50M parameters."""
+    plain_kernels: list[Literal["attention", "linear", "experts", "scan", "optimizer"]] = Field(default_factory=list)
+    """Fast GPU kernels to replace with their slow, plain forms, as a list or joined by commas."""
     recompute: Literal["auto", "keep_attention"] | bool = False
     """Compute layers again in the backward pass, whole or all but attention; unset or `auto`, if a GPU needs it."""
     offload: Switch = "auto"
@@ -56,7 +58,7 @@ class ModelConfig(Section):
         is_unset = self.recompute is False and "recompute" not in self.model_fields_set
         return "auto" if is_unset else self.recompute
 
-    @field_validator("add_tokens", mode="before")
+    @field_validator("add_tokens", "plain_kernels", mode="before")
     @classmethod
     def _split_commas(cls, tokens: Any) -> Any:
         return [token.strip() for token in tokens.split(",")] if isinstance(tokens, str) else tokens or []
