@@ -56,6 +56,8 @@ def assemble(spec: ModelSpec, config: ConfigContainer, runtime: Runtime) -> tupl
         loader.load(spec.open_weights(config, needed))
     loader.finish()
     spec.finish(network, config)
+    for block in network.blocks:
+        vars(block)["is_block"] = True  # the optimizer need not have gathered its weights until it is called
 
     saved = {tensor: pieces for tensor, pieces in base.items() if _is_saved(spec, tensor, pieces)}
     return network.module, saved | adapters

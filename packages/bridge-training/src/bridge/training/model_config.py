@@ -3,6 +3,8 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -21,56 +23,69 @@ type Precision = Literal["fp32", "bf16"]
 type Switch = Literal["auto"] | bool
 
 
+def _split_commas(names: Any) -> Any:
+    return [name.strip() for name in names.split(",")] if isinstance(names, str) else names or []
+
+
+def _distinct_tokens(tokens: list[str]) -> list[str]:
+    if not all(token.strip() and token.isprintable() for token in tokens):
+        raise ValueError("a token is empty, or holds a character that cannot be printed")
+    if len(set(tokens)) < len(tokens):
+        raise ValueError("a token is listed twice")
+    return tokens
+
+
+NewTokens = Annotated[list[str], BeforeValidator(_split_commas), AfterValidator(_distinct_tokens)]
+
+KernelName = Literal["attention", "linear", "experts", "scan", "optimizer"]
+KernelNames = Annotated[list[KernelName], BeforeValidator(_split_commas)]
+
+
 class ModelConfig(Section):
+    """Which model a run starts from, and how it is held in memory."""
+
     source: Location | None = None
-    """A Hub name, or a folder with `config.json`, a tokenizer and safetensors weights."""
+    """The model to start from: a Hub name, or a folder with `config.json`, a tokenizer and safetensors weights."""
     revision: str | None = None
-    """A Hub branch, tag or commit."""
+    """The branch, tag or commit of a model on the Hub."""
     init: Literal["source", "random"] = "source"
-    """`random` keeps the source's config and tokenizer and draws new weights from `train.seed`."""
+    """`source` loads the model's weights. `random` trains from scratch, with only its config and tokenizer."""
     layers: PositiveInt | None = None
-    """Keep only this many of the first layers."""
+    """Keep only the model's first N layers, for a quick trial."""
     precision: Precision | None = None
-    """`bf16` keeps fp32 master weights and gradients; unset, it is chosen where the processor has bf16 instructions."""
+    """`bf16` is mixed precision, with master weights and gradients in fp32. Default: `bf16` where the processor has
+    bf16 instructions, else `fp32`."""
     compile: Switch = "auto"
-    """Compile the layers of a packed model; `auto` does so on GPUs, and on CPUs from 50M parameters."""
-    plain_kernels: list[Literal["attention", "linear", "experts", "scan", "optimizer"]] = Field(default_factory=list)
-    """Fast GPU kernels to replace with their slow, plain forms, as a list or joined by commas."""
+    """Run the layers of a packed model through `torch.compile`. `auto` does so on GPUs, and on CPUs from 50M
+    parameters."""
+    plain_kernels: KernelNames = Field(default_factory=list)
+    """Fast GPU kernels to replace with their slow, plain forms, as a list or joined by commas. A run asks for this if a
+    kernel fails its comparison at start-up."""
     recompute: Literal["auto", "keep_attention"] | bool = False
-    """Compute layers again in the backward pass, whole or all but attention; unset or `auto`, if a GPU needs it."""
+    """Activation checkpointing: saves memory by running each layer again in the backward pass. `keep_attention` runs
+    all but attention again. Left out or `auto`, it is turned on if the GPU needs it."""
     offload: Switch = "auto"
-    """Recomputed layers' inputs and a frozen embedding wait in host memory; `auto` if a GPU has no room otherwise."""
+    """Save GPU memory by keeping recomputed layers' inputs and a frozen embedding in CPU memory. `auto` does so if the
+    run would not fit otherwise."""
     quantize: Literal["nf4"] | None = None
-    """Under LoRA, hold frozen linear layers and experts in 4 bits; needs the `quantize` extra."""
+    """QLoRA: hold the frozen linear layers and experts in 4 bits. Needs LoRA and the `quantize` extra."""
     dropout: bool = True
-    """`false` turns off any dropout or router noise that the source's config asks for."""
+    """`false` turns off any dropout or router noise that the model's config asks for."""
     backend: Literal["megatron", "te", "transformers"] | None = None
-    """Unset, Megatron layers where the model has a family, and otherwise the transformers model itself."""
+    """Whose layers run: Megatron's, Transformer Engine's (`te`) or transformers' own. Default: Megatron's for the model
+    types that Bridge maps to them, else transformers'."""
     fp8: Literal["rowwise", "tensorwise", "blockwise", "mxfp8"] | None = None
-    """`rowwise` multiplies in FP8 with torch alone, in any model. The others are recipes of the `te` backend."""
+    """Multiply matrices in FP8. `rowwise` works for any model, with torch alone. The others need `model.backend=te`."""
     trust_remote_code: bool = False
-    """Let the source's own Python code run."""
-    add_tokens: list[str] = Field(default_factory=list)
-    """New special tokens, as a list or joined by commas; under LoRA, the embedding and the head are then trained."""
+    """Allow Python code that comes with the model to run."""
+    add_tokens: NewTokens = Field(default_factory=list)
+    """Special tokens to add to the vocabulary, as a list or joined by commas. With LoRA, the embedding and the output
+    head are then trained in full."""
 
     @property
     def wanted_recompute(self) -> Literal["auto", "keep_attention"] | bool:
         is_unset = self.recompute is False and "recompute" not in self.model_fields_set
         return "auto" if is_unset else self.recompute
-
-    @field_validator("add_tokens", "plain_kernels", mode="before")
-    @classmethod
-    def _split_commas(cls, tokens: Any) -> Any:
-        return [token.strip() for token in tokens.split(",")] if isinstance(tokens, str) else tokens or []
-
-    @field_validator("add_tokens")
-    @classmethod
-    def _distinct_tokens(cls, tokens: list[str]) -> list[str]:
-        if not all(token.strip() and token.isprintable() for token in tokens):
-            raise ValueError("a token is empty, or holds a character that cannot be printed")
-        if len(set(tokens)) < len(tokens):
-            raise ValueError("a token is listed twice")
-        return tokens
 
     @property
     def uses_engine_fp8(self) -> bool:
@@ -96,30 +111,36 @@ class ModelConfig(Section):
 
 
 class OptimizerConfig(Section):
+    """AdamW and its learning rate schedule."""
+
     lr: NonNegativeFloat = 5e-5
-    """AdamW's peak learning rate."""
+    """The peak learning rate."""
     min_lr: NonNegativeFloat = 0.0
-    """Where decay would arrive one step after the last."""
+    """The learning rate that the schedule decays to."""
     schedule: Literal["constant", "linear", "cosine", "cosine_restarts", "wsd"] = "constant"
-    """What follows the warm-up; `wsd` is constant, then linear."""
+    """How the learning rate changes after the warm-up. `wsd` (warm-up, stable, decay) holds it, then decays
+    linearly."""
     warmup_steps: NonNegativeInt = 0
-    """Step k of these uses k / `warmup_steps` of the peak."""
+    """The number of steps over which the learning rate rises linearly to its peak."""
     warmup_share: float = Field(default=0.0, ge=0, le=1)
-    """The warm-up as a part of the run instead, rounded up to whole steps."""
+    """The warm-up as a fraction of the run, such as 0.03, in place of `warmup_steps`. Rounded up to whole steps."""
     warmup_from_zero: bool = False
-    """Step k uses (k - 1) / `warmup_steps`, as in transformers."""
+    """Give the first step a learning rate of 0, as transformers does, and not `lr / warmup_steps`."""
     cycles: PositiveFloat | None = None
-    """Periods of `cosine`, or descents of `cosine_restarts`; unset, one descent."""
+    """The number of full waves of `cosine`, or of decays of `cosine_restarts`. Default: a single decay."""
     decay_share: float = Field(default=0.2, gt=0, le=1)
-    """The part of the run in which `wsd` decays."""
+    """For `wsd`: the fraction of the run, at its end, over which the learning rate decays."""
     weight_decay: NonNegativeFloat = 0.0
-    """Spares norms, biases and other one-dimensional parameters."""
+    """AdamW's weight decay. Norms, biases and other one-dimensional parameters get none."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
-    """The decay of Adam's two moments."""
+    """Adam's beta1 and beta2: how slowly its averages of the gradient and of its square change."""
     eps: PositiveFloat = 1e-8
-    """Added to Adam's denominator."""
+    """Adam's epsilon, which keeps it from dividing by zero."""
     clip: NonNegativeFloat | None = 1.0
-    """The largest gradient norm; 0 or `null` for no clipping."""
+    """Gradient clipping: a gradient whose norm is larger is scaled down to this. 0 or `null` turns it off."""
+    state: Precision = "fp32"
+    """`bf16` saves 8 bytes for each trained weight: it keeps no fp32 master copy, and holds Adam's moments in bf16.
+    Updates are rounded stochastically."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -133,20 +154,23 @@ class OptimizerConfig(Section):
 
 
 class ParallelConfig(Section):
+    """How the model is divided over ranks. The ranks that are left over are used for data parallelism."""
+
     tensor: PositiveInt = Field(default=1, le=MAX_GROUP_SIZE)
-    """Ranks that share each weight matrix, with sequence parallelism."""
+    """Splits each weight matrix across this many GPUs (tensor parallelism, with sequence parallelism)."""
     pipeline: PositiveInt = Field(default=1, le=MAX_GROUP_SIZE)
-    """Stages that the layers are divided into."""
+    """Splits the layers into this many stages, each on its own GPUs (pipeline parallelism)."""
     context: PositiveInt = Field(default=1, le=MAX_GROUP_SIZE)
-    """Ranks that share each pack."""
+    """Splits long sequences across this many GPUs (Ulysses-style context parallelism)."""
     expert: PositiveInt = Field(default=1, le=MAX_GROUP_SIZE)
-    """Ranks that share the experts."""
+    """Splits the experts of a mixture-of-experts model across this many GPUs (expert parallelism)."""
     shard: bool = False
-    """Divide the weights and their gradients over the data-parallel ranks too, as FSDP and ZeRO-3 do."""
+    """FSDP (ZeRO-3): each data-parallel GPU holds only a part of the weights and gradients."""
     stage_layers: list[PositiveInt] | None = None
-    """The number of layers on each stage; unset, even."""
+    """The number of layers on each pipeline stage, such as `[14, 18]`. Default: an even split."""
     overlap: Switch = "auto"
-    """Reduce gradients during the backward pass; `auto` does so on GPUs."""
+    """Overlap communication with compute: reduce gradients during the backward pass, and gather weights during the next
+    forward pass. `auto` does so on GPUs."""
 
     @model_validator(mode="after")
     def _one_count_per_stage(self) -> Self:
@@ -160,22 +184,25 @@ class ParallelConfig(Section):
 
 
 class LoraConfig(Section):
+    """LoRA: the model is frozen, and small adapters beside its linear layers are trained."""
+
     rank: PositiveInt | None = Field(default=None, le=MAX_LORA_RANK)
-    """Setting it turns LoRA on; up to 16,384."""
+    """The rank of the adapters, up to 16,384. Setting it turns LoRA on."""
     alpha: PositiveFloat | None = None
-    """The update is scaled by `alpha / rank`; unset, twice the rank."""
+    """An adapter's output is scaled by `alpha / rank`. Default: twice the rank."""
     targets: list[str] | None = Field(default=None, min_length=1)
-    """Hugging Face names, as a list or joined by commas; unset, `all-linear`; `experts` adds the routed experts."""
+    """The layers that get adapters, by their Hugging Face names, such as `q_proj,v_proj`. Default: `all-linear`. Add
+    `experts` for the routed experts of a mixture-of-experts model."""
     expert_rank: PositiveInt | None = Field(default=None, le=MAX_LORA_RANK)
-    """Of each routed expert's adapter, with the same scale as the others; unset, `rank`."""
+    """The rank of the routed experts' adapters, which are scaled like the others. Default: `lora.rank`."""
     train_whole: list[str] = Field(default_factory=list)
-    """Modules to train in full beside the adapters, such as `lm_head,norm`: PEFT's `modules_to_save`."""
+    """Modules to train in full beside the adapters, such as `lm_head,norm`. PEFT calls this `modules_to_save`."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    """On the adapter's input."""
+    """The probability of dropout on each adapter's input."""
     dora: bool = False
-    """Train a magnitude for each output as well; takes no dropout."""
+    """Use DoRA, which also trains a magnitude for each output. It cannot be combined with `lora.dropout`."""
     adapter: Location | None = None
-    """A PEFT adapter's folder to start from, in place of rank, alpha, targets and dora."""
+    """The folder of a PEFT adapter to go on training. It brings its own rank, alpha, targets and DoRA setting."""
 
     @field_validator("targets", mode="before")
     @classmethod
