@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from bridge.data.energon.stores import data_path
 from bridge.errors import ConfigError
 from bridge.settings import Location, Section, user_path
 
@@ -18,6 +19,10 @@ class SourceConfig(Section):
     weight: PositiveFloat | None = None
     split: str | None = None
     subset: str | None = None
+    split_config: str | None = None
+    """For an Energon dataset, the file in `.nv-meta` that takes the place of `split.yaml`."""
+    dataset_config: str | None = None
+    """The same for `dataset.yaml`."""
 
 
 type Sources = Location | list[Location | SourceConfig]
@@ -27,61 +32,75 @@ class ColumnsConfig(Section):
     """Column names, for rows whose shape is not recognised."""
 
     prompt: str | None = None
-    """The column of the user's text."""
+    """The column with the user's message. Name columns only if Bridge does not recognise your rows."""
     response: str | None = None
-    """The column of the reply."""
+    """The column with the assistant's reply."""
     messages: str | None = None
-    """The column of a whole chat."""
+    """The column with a whole chat, as a list of messages."""
     text: str | None = None
-    """The column of a document."""
+    """The column with a plain document."""
 
     def named(self) -> dict[str, str]:
         return self.model_dump(exclude_none=True)
 
 
 class DataConfig(Section):
+    """Where the rows come from, and how they become tokens."""
+
     reads_caption_files: ClassVar[bool] = False
     """Whether `cat.txt` beside `cat.jpg` in a folder is its caption, rather than a document."""
 
     train: Sources | None = None
-    """A source or a list of sources."""
+    """The training data: a file, folder, glob or `hf://owner/name`. A list mixes several, each with an optional
+    weight."""
     validation: Sources | None = None
-    """The same, without weights."""
+    """Held-out data for the validation loss, given like `data.train` but without weights."""
     validation_share: float = Field(default=0.0, ge=0, lt=1)
-    """Hold out this share of each training source instead."""
+    """Hold out this fraction of each training source for validation, in place of `data.validation`."""
     columns: ColumnsConfig = Field(default_factory=ColumnsConfig)
     media_root: Location | None = None
-    """The folder from which the rows' paths of images, videos and recordings start; unset, each data file's own."""
+    """The folder that the rows' image, video and audio paths are relative to. Default: the data file's folder."""
     encoding: str | None = None
-    """A Python codec name, for text that is not Unicode or Windows-1252."""
+    """The files' text encoding, such as `shift_jis`. Unicode and Windows-1252 are recognised without it."""
     chat_template: Location | None = None
-    """A Jinja file, or a name such as `chatml`, in place of the tokenizer's template; exports carry it."""
+    """A chat template to use in place of the tokenizer's: a Jinja file, or a name such as `chatml`. The exported model
+    keeps it."""
     template_options: dict[str, Any] = Field(default_factory=dict)
-    """Variables for the template, such as `enable_thinking`."""
+    """Variables to pass to the chat template, such as `{enable_thinking: false}`."""
     template_date: datetime.date | None = None
-    """The date that a template prints as today's; unset, the day on which the run started."""
+    """The date for chat templates that print today's date. Default: the day on which the run started."""
     special_tokens: Literal["text", "keep"] = "text"
-    """Whether special-token text in a row, such as `<|box_start|>`, is spelt out as `text` or becomes the token."""
+    """What to do when a row's text spells a special token, such as `<|box_start|>`: treat it as ordinary `text`, or
+    `keep` it as that token."""
     loss_on: Literal["assistant", "last", "all"] = "assistant"
-    """Every reply, the `last` reply, or `all` tokens."""
+    """Which tokens are trained on: every `assistant` reply, only the `last` reply, or `all` tokens."""
     max_length: int = Field(default=2048, ge=2)
-    """Tokens in the longest sample."""
+    """The longest sample allowed, in tokens."""
     overlong: Literal["error", "truncate", "split"] = "error"
-    """`truncate` cuts longer rows; `split` turns long documents into several samples."""
+    """What to do with a row longer than `data.max_length`: stop with an `error`, `truncate` it, or `split` a document
+    into several samples."""
     max_bad_rows: NonNegativeInt = 0
-    """How many unusable rows may be skipped, over all sources."""
+    """Skip up to this many unusable rows, counted over all sources, before stopping with an error."""
     pack: bool = True
-    """`false` gives each row a forward pass of its own."""
+    """Sequence packing: join several rows into one forward pass, without padding. `false` runs each row alone."""
     shuffle: bool = True
-    """`false` is file order."""
+    """Shuffle the rows. `false` reads them in the order of the files."""
     workers: PositiveInt | None = None
-    """Threads that read and tokenise; unset, one per core up to 16."""
+    """Processes on each rank that index and load data. Unset, the rank's share of the cores; a stream reads with 2."""
+    decode_media: bool = False
+    """Decode every image and video while indexing, so that damage shows before step 1. `false` reads their headers."""
+    stream: bool = False
+    """Read the training rows as the run goes, with no pass over them before step 1. Needs `train.steps`."""
+    shuffle_buffer: int = Field(default=1024, ge=1, le=1 << 20)
+    """How many rows of a source a stream holds and shuffles at a time."""
+    readers: int = Field(default=16, ge=1, le=4096)
+    """Into how many shares a stream divides a large source. Raise it to the number of workers on all ranks together."""
 
     def media_folder(self, own: Path) -> Path:
         """Where the paths start in a data file whose `own` folder is given."""
         if self.media_root is None:
             return own
-        root = user_path(self.media_root)
+        root = data_path(self.media_root) if self.stream else user_path(self.media_root)
         if not root.is_dir():
             raise ConfigError(f"data.media_root: {root} is not a folder.")
         return root
@@ -116,6 +135,8 @@ class DataConfig(Section):
             raise ValueError("set data.validation or data.validation_share, not both")
         if any(source.weight for source in as_list(self.validation)):
             raise ValueError("validation reads every row once, so data.validation takes no weights")
+        if self.stream and self.validation_share:
+            raise ValueError("a stream does not count its rows, so set data.validation and no data.validation_share")
         return self
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from bridge.errors import ConfigError, did_you_mean
 from bridge.settings import Section
@@ -133,10 +133,23 @@ class Task(ABC):
     def batch(self, step: int, runtime: Runtime) -> Batch:
         """The rows of `step`, counted from 1. Runs on another thread, ahead of the step."""
 
+    @property
+    def loading(self) -> Literal["next", "pool"]:
+        """`next` calls `batch` on one thread, a step ahead. `pool` calls `plan_batch`, and `load_batch` in workers."""
+        return "next"
+
+    def plan_batch(self, step: int) -> Any:
+        """Which rows make a step. Runs in this process, for each step in turn, up to 32 steps ahead."""
+        return step
+
+    def load_batch(self, plan: Any, runtime: Runtime) -> Batch:
+        """Runs in a forked worker, so the plan and the batch are pickled."""
+        return self.batch(plan, runtime)
+
     def data_state(self, step: int) -> dict[str, Any] | None:
         """JSON values that `resume_data` needs, if the rows after `step` do not follow from its number alone.
 
-        Rank 0's go into the checkpoint. The next step's batch may already have been made.
+        Rank 0's go into the checkpoint. Later steps' batches may already have been made.
         """
         return None
 

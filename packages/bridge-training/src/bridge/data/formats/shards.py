@@ -1,121 +1,213 @@
-"""WebDataset tar files and Energon datasets.
-
-Only JSON, text and media members are read, and Energon's YAML files are read as plain values,
-so neither a shard nor `dataset.yaml` can run code.
-"""
+"""WebDataset tar files. Only JSON, text and media members are read, so a shard cannot run code."""
 
 import json
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
-
-from braceexpand import braceexpand
+from typing import IO, Any, NamedTuple
 
 from bridge.data.attachments import MEMBERS, Extent, Kind, Media
-from bridge.data.formats.shard_checksums import ENERGON_FOLDER, open_shard, require_all_named, verify
+from bridge.data.energon.rules import NO_RULES, MappedField, ShardRules
+from bridge.data.formats.shard_checksums import ENERGON_FOLDER as ENERGON_FOLDER
+from bridge.data.formats.shard_checksums import open_shard
 from bridge.data.json_values import parse_json
 from bridge.data.media import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, BadRowError, ReadOptions, Row
-from bridge.errors import DataError, some_of
-from bridge.yaml_values import parse_words, without_words
+from bridge.errors import DataError
 
 MANIFEST = "bridge.json"
 SHARD_FORMAT = 1
 MAX_MEDIA_SIZE = 2 << 30
 MAX_MEDIA_SIZE_TEXT = "the limit of 2 GiB for one member of a shard"
 SUFFIXES: dict[Kind, tuple[str, ...]] = {"image": IMAGE_SUFFIXES, "video": VIDEO_SUFFIXES, "audio": AUDIO_SUFFIXES}
+_MAPPED_TEXT_TYPES = ("txt", "text", "transcript", "cls")
+_ABSENT = object()
 
 
-def _key_and_field(member: tarfile.TarInfo) -> tuple[str, str]:
-    folder, _, name = member.name.rpartition("/")
+@dataclass(frozen=True)
+class Member:
+    """One file of a sample."""
+
+    name: str
+    field: str
+    """What follows the first dot of its name, in lower case."""
+    extent: Extent
+    read: Callable[[], bytes]
+    """Works for as long as the shard is open."""
+
+    @property
+    def file_type(self) -> str:
+        return self.field.rpartition(".")[2]
+
+
+class ShardSample(NamedTuple):
+    number: int
+    """Its position in the shard, from 1. Excluded samples count."""
+    members: list[Member]
+
+
+def _key_and_field(header: tarfile.TarInfo) -> tuple[str, str]:
+    folder, slash, name = header.name.rpartition("/")
     stem, _, field = name.partition(".")
-    return f"{folder}/{stem}", field.lower()
+    return folder + slash + stem, field.lower()
 
 
-def _decode(archive: tarfile.TarFile, member: tarfile.TarInfo) -> dict[str, Any]:
-    column, _, kind = _key_and_field(member)[1].rpartition(".")
-    if kind not in ("json", "txt"):
-        raise BadRowError(f"{member.name} is neither JSON nor text, and nothing else in a shard is decoded")
-    if member.size > MAX_ROW_SIZE:
+def _headers(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    while (header := archive.next()) is not None:
+        archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
+        if header.isfile() and not header.name.rpartition("/")[2].startswith("."):
+            yield header
+
+
+def _content(file: IO[bytes], header: tarfile.TarInfo) -> bytes:
+    file.seek(header.offset_data)
+    content = file.read(header.size)
+    if len(content) < header.size:
+        raise tarfile.ReadError("unexpected end of data")
+    return content
+
+
+def samples_of_archive(
+    archive: tarfile.TarFile, path: Path, rules: ShardRules, start: int = 0
+) -> Iterator[ShardSample]:
+    """`archive` holds the bytes of the shard at `path` from `start` on."""
+    file: Any = archive.fileobj
+    by_key = groupby(_headers(archive), key=lambda header: _key_and_field(header)[0])
+    for number, (key, headers) in enumerate(by_key, 1):
+        if key in rules.excluded:
+            continue
+        members = []
+        for header in headers:
+            extent = Extent(path, start + header.offset_data, header.size)
+            members.append(Member(header.name, _key_and_field(header)[1], extent, partial(_content, file, header)))
+        yield ShardSample(number, members)
+    # tarfile takes a cut or damaged header for the end of the archive.
+    file.seek(archive.offset)
+    if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise DataError(f"{path} is cut short or damaged at byte {start + archive.offset:,}.")
+
+
+def shard_samples(path: Path, rules: ShardRules = NO_RULES) -> Iterator[ShardSample]:
+    """All but the excluded ones, once the shard has matched any checksum. `mapped_members` applies the field map."""
+    with open_shard(path) as archive:
+        yield from samples_of_archive(archive, path, rules)
+
+
+def _text_of(member: Member) -> str:
+    if member.extent.size > MAX_ROW_SIZE:
         raise BadRowError(f"{member.name} is larger than {MAX_ROW_SIZE_TEXT}")
-    content = archive.extractfile(member)
-    assert content is not None
     try:
-        text = content.read().decode("utf-8-sig")
+        return member.read().decode("utf-8-sig")
     except UnicodeDecodeError:
         raise BadRowError(f"{member.name} is not UTF-8") from None
-    if kind == "txt":
-        return {column or "text": text}
-    value = parse_json(text)
+
+
+def _within(value: Any, keys: tuple[str, ...]) -> Any:
+    for key in keys:
+        try:
+            value = value[int(key)] if isinstance(value, list) else value[key]
+        except (LookupError, TypeError, ValueError):
+            return _ABSENT
+    return value
+
+
+def _mapped_value(field: MappedField, members: dict[str, Member]) -> Any:
+    """A plain value, or the `Member` itself if that is neither JSON nor text."""
+    for name, keys in field.choices:
+        member = members.get(name)
+        if member is None:
+            continue
+        value: Any = member
+        if member.file_type == "json":
+            value = parse_json(_text_of(member))
+        elif member.file_type in _MAPPED_TEXT_TYPES:
+            value = _text_of(member)
+        value = _within(value, keys)
+        if value is not _ABSENT:
+            return value
+    raise BadRowError(f"lacks {field.spelling}, which the dataset's field_map names; it has {', '.join(members)}")
+
+
+def mapped_members(members: list[Member], rules: ShardRules) -> list[Member]:
+    """What the field map keeps of a sample: its media under their new names, and one JSON object of all else."""
+    if not rules.field_map:
+        return members
+    by_field = {member.field: member for member in members}
+    mapped = []
+    columns = {}
+    for field in rules.field_map:
+        value = _mapped_value(field, by_field)
+        if isinstance(value, Member):
+            has_type = any(value.name.lower().endswith(suffixes) for suffixes in SUFFIXES.values())
+            mapped.append(replace(value, field=f"{field.column}.{value.file_type}" if has_type else field.column))
+        else:
+            columns[field.column] = value
+    content = json.dumps(columns).encode()
+    nowhere = replace(members[0].extent, size=0)
+    return [Member("its field_map", "json", nowhere, lambda: content), *mapped]
+
+
+def _columns_of(member: Member) -> dict[str, Any]:
+    column = member.field.rpartition(".")[0]
+    if member.file_type not in ("json", "txt"):
+        raise BadRowError(f"{member.name} is neither JSON nor text, and nothing else in a shard is decoded")
+    if member.file_type == "txt":
+        return {column or "text": _text_of(member)}
+    value = parse_json(_text_of(member))
     return value if isinstance(value, dict) and not column else {column or "messages": value}
 
 
-def _media(path: Path, member: tarfile.TarInfo) -> Media | None:
+def _media_of(member: Member) -> Media | None:
     kind = next((kind for kind, suffixes in SUFFIXES.items() if member.name.lower().endswith(suffixes)), None)
-    if kind and member.size > MAX_MEDIA_SIZE:
+    if kind and member.extent.size > MAX_MEDIA_SIZE:
         raise BadRowError(f"{member.name} is larger than {MAX_MEDIA_SIZE_TEXT}")
-    return Media(kind, Extent(path, member.offset_data, member.size)) if kind else None
+    return Media(kind, member.extent) if kind else None
 
 
-def _files(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
-    while (member := archive.next()) is not None:
-        archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
-        if member.isfile() and not member.name.rpartition("/")[2].startswith("."):
-            yield member
+def row_of_members(members: list[Member], rules: ShardRules, with_media: bool) -> dict[str, Any]:
+    row: dict[str, Any] = {MEMBERS: {}} if with_media else {}
+    for member in mapped_members(members, rules):
+        media = _media_of(member) if with_media else None
+        if media:
+            name = member.name.rpartition("/")[2].lower()
+            if name in row[MEMBERS]:
+                raise BadRowError(f"{member.name} appears twice")
+            row[MEMBERS][name] = media
+            continue
+        columns = _columns_of(member)
+        repeated = row.keys() & columns.keys()
+        if repeated:
+            raise BadRowError(f"{member.name} repeats the column {min(repeated)!r}")
+        row |= columns
+    return row
+
+
+def read_tar(path: Path, options: ReadOptions, rules: ShardRules = NO_RULES) -> Iterator[Row]:
+    try:
+        for number, members in shard_samples(path, rules):
+            try:
+                yield Row(number, row_of_members(members, rules, options.media))
+            except BadRowError as error:
+                yield Row(number, error)
+    except (OSError, UnicodeError, tarfile.TarError) as error:
+        raise DataError(f"{path} cannot be read: {error}") from None
 
 
 def tar_samples(archive: tarfile.TarFile) -> Iterator[Iterator[tuple[str, tarfile.TarInfo]]]:
-    """Each sample's members, with what follows the first dot in their names."""
-    for _, members in groupby(_files(archive), key=lambda member: _key_and_field(member)[0]):
+    """For the callers that do not use `shard_samples` yet."""
+    for _, members in groupby(_headers(archive), key=lambda member: _key_and_field(member)[0]):
         yield ((_key_and_field(member)[1], member) for member in members)
-    # tarfile takes a cut or damaged header for the end of the archive.
     archive.fileobj.seek(archive.offset)
     if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise DataError(f"{archive.name!s} is cut short or damaged at byte {archive.offset:,}.")
 
 
-def read_tar(path: Path, options: ReadOptions) -> Iterator[Row]:
-    with open_shard(path) as archive:
-        for number, members in enumerate(tar_samples(archive), 1):
-            record: dict[str, Any] = {MEMBERS: {}} if options.media else {}
-            try:
-                for _, member in members:
-                    if options.media and (media := _media(path, member)):
-                        if record[MEMBERS].setdefault(member.name.rpartition("/")[2].lower(), media) is not media:
-                            raise BadRowError(f"{member.name} appears twice")
-                        continue
-                    columns = _decode(archive, member)
-                    if repeated := record.keys() & columns.keys():
-                        raise BadRowError(f"{member.name} repeats the column {min(repeated)!r}")
-                    record |= columns
-            except BadRowError as error:
-                yield Row(number, error)
-            else:
-                yield Row(number, record)
-
-
 def energon_shards(folder: Path, split: str) -> list[Path]:
-    """The tar files of one split of a prepared dataset."""
-    listing, manifest = folder / ENERGON_FOLDER / "split.yaml", folder / ENERGON_FOLDER / MANIFEST
-    verify(folder, f"{ENERGON_FOLDER}/{MANIFEST}")
-    try:
-        version = json.loads(manifest.read_bytes())["format"] if manifest.exists() else SHARD_FORMAT
-        splits = without_words(parse_words(listing.read_bytes()))
-        parts = {
-            name: [s for p in patterns for s in braceexpand(p)] for name, patterns in splits["split_parts"].items()
-        }
-        excluded = set(splits.get("exclude") or ())
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DataError(f"{listing.parent} does not describe an Energon dataset ({error}). Prepare it again.") from None
-    if version != SHARD_FORMAT:
-        raise DataError(f"{folder} has shard format {version}; this Bridge reads {SHARD_FORMAT}. Upgrade Bridge.")
-    if samples := [name for name in excluded.difference(*parts.values()) if not (folder / str(name)).is_file()]:
-        raise DataError(f"{listing} excludes single samples ({some_of(sorted(samples))}); only whole shards can be.")
-    require_all_named(folder, excluded.union(*parts.values()))
-    shards = [folder / name for name in parts.get(split, ()) if name not in excluded]
-    if not shards:
-        filled = ", ".join(str(name) for name, names in parts.items() if names)
-        raise DataError(f"{folder} has no shards in the split {split!r}. Its splits are: {filled}.")
-    return shards
+    """For the callers that do not use `find_parts` yet."""
+    from bridge.data.config import SourceConfig
+    from bridge.data.energon.prepared import prepared_shards
+
+    return list(prepared_shards(folder, SourceConfig(path=str(folder)), split, []))
