@@ -31,28 +31,45 @@ MAX_BATCH_SIZE = 1 << 20
 MAX_STEPS = 10**12
 MAX_EPOCHS = 10**6
 
+TEXT_KEYS = ("objective", "dpo", "kto", "grpo", "distill", "eval")
+"""The keys and sections of a config that only a model which writes text reads."""
+TEXT_TRAIN_KEYS = ("loss", "cache_tokens")
+"""The keys of `train` that only such a model reads."""
+
+
+class FixedVocabularyModelConfig(ModelConfig, without=["add_tokens"], reason="is for the text recipes"):
+    """The `model` section of a task that cannot add rows to its model's embedding."""
+
 
 class TrainConfig(Section):
+    """How long a run lasts, how large its steps are, and how often it validates."""
+
     steps: PositiveInt | None = Field(default=None, le=MAX_STEPS)
-    """The length of the run, wrapping over epochs; overriding this or `epochs` unsets the other."""
+    """The number of optimizer steps to train for. The data repeats if it runs out. Overriding this unsets
+    `train.epochs`, and the reverse."""
     epochs: PositiveFloat | None = Field(default=None, le=MAX_EPOCHS)
-    """The length in passes over the data, rounded up to whole steps; one, if neither this nor `steps` is set."""
+    """The number of passes over the data, rounded up to whole steps. Default: 1, unless `train.steps` is set."""
     seed: NonNegativeInt = 0
-    """For shuffling, new weights and dropout."""
+    """The random seed for shuffling, new weights and dropout."""
     batch_size: int = Field(default=16, ge=1, le=MAX_BATCH_SIZE)
-    """Rows per optimizer step over all ranks, up to 1,048,576."""
+    """The global batch size: rows in each optimizer step, over all GPUs. Up to 1,048,576."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens per forward pass (a longer row gets one to itself); unset, 2048 on CPUs and 8192 on GPUs."""
+    """The most tokens in one forward pass. Lower it to save memory: gradients accumulate until the step is complete. A
+    longer row gets a pass of its own. Default: 2048 on CPUs and 8192 on GPUs."""
     cache_tokens: PositiveInt | None = None
-    """Tokens of prompts and replies that a rank holds while it generates; unset, eight times `micro_batch_tokens`."""
+    """The size of each GPU's key-value cache while the model generates, in tokens of prompts and replies. Default:
+    eight times `train.micro_batch_tokens`."""
     loss: str | None = None
-    """`module:function` that gives each token's loss from logits and labels, in place of cross entropy."""
+    """Your own loss in place of cross entropy, as `module:function`. It takes logits and labels, and returns each
+    token's loss."""
     validate_every: PositiveInt | None = 100
-    """Steps between validations, which also come before the first step and after the last; `null` for none."""
+    """Validate every N steps, and also before the first step and after the last. `null` turns validation off."""
     patience: PositiveInt | None = None
-    """Stop after this many validations in a row without a gain in `checkpoint.best`, or else in the loss or reward."""
+    """Early stopping: end the run after this many validations in a row without improvement. It watches the metric in
+    `checkpoint.best`, or else the validation loss or reward."""
     preview: list[str] = Field(default_factory=list)
-    """Prompts to sample: text before and after training, pictures while it goes on."""
+    """Prompts that show what the model has learnt. A text model answers them before and after training, and a diffusion
+    model draws them as it trains."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -62,38 +79,48 @@ class TrainConfig(Section):
 
 
 class EmaConfig(Section):
+    """An exponential moving average (EMA) of the weights."""
+
     decay: float | None = Field(default=None, gt=0, lt=1)
-    """Keep a moving average of the trained weights, which `export` and `generate` use unless given `--no-ema`."""
+    """Keep an exponential moving average of the trained weights with this decay, such as 0.999. `export` and `generate`
+    then use it, unless given `--no-ema`."""
     warmup: bool = False
-    """Limit the decay to step / (step + 9), so that a short run forgets its starting weights."""
+    """Use a lower decay early on, at most step / (step + 9), so that the average of a short run is not dominated by the
+    starting weights."""
 
 
 class CheckpointConfig(Section):
+    """When checkpoints are saved, and which are kept."""
+
     every: PositiveInt | None = 100
-    """Steps between saves, or `null`; the last step is always saved."""
+    """Save a checkpoint every N steps. The last step is always saved, even with `null`."""
     every_minutes: PositiveFloat | None = None
-    """Also save once this many minutes have passed since the last save."""
+    """Also save whenever this many minutes have passed since the last save."""
     keep: PositiveInt | None = 2
-    """How many of the latest to keep; `null` keeps all."""
+    """How many of the latest checkpoints to keep. `null` keeps all."""
     best: str | None = Field(default=None, min_length=1)
-    """A validation metric, such as `val_loss`; its best step is saved, and kept beside the latest."""
+    """Also keep the checkpoint with the best value of this validation metric, such as `val_loss`."""
     lower_is_better: bool | None = None
-    """For that metric; unset, true if its name has the word loss, perplexity, error, wer, cer, mse, mae or rmse."""
+    """Whether a lower value of `checkpoint.best` is better. Default: true if its name has the word loss, perplexity,
+    error, wer, cer, mse, mae or rmse."""
     background: bool = False
-    """Write during the next step's forward and backward passes."""
+    """Write each checkpoint in the background, during the next step's forward and backward passes."""
 
 
 class LoggingConfig(Section):
+    """Where metrics go, beside `metrics.jsonl` in the run folder."""
+
     tensorboard: bool = True
-    """Write every metric to `tensorboard/` in the run."""
+    """Write every metric for TensorBoard, to `tensorboard/` in the run folder."""
     wandb_project: str | None = None
-    """Setting it turns W&B on; needs the `wandb` extra."""
+    """Log to this Weights & Biases project. Needs the `wandb` extra."""
     wandb_name: str | None = None
-    """Unset, the run folder's name."""
+    """The run's name in Weights & Biases. Default: the run folder's name."""
     peak_tflops: PositiveFloat | None = None
-    """One device's peak, for showing MFU; known for common GPUs in bf16."""
+    """One GPU's peak TFLOP/s, from which model FLOPs utilisation (MFU) is computed. Bridge knows it for common GPUs in
+    bf16."""
     trace_steps: list[PositiveInt] = Field(default_factory=list)
-    """Steps to profile, such as `[5, 6]`; each rank writes a trace for Perfetto to `traces/` in the run."""
+    """Steps to profile, such as `[5, 6]`. Each rank writes a trace for Perfetto to `traces/` in the run folder."""
 
 
 def transformer_engine_features() -> str | None:
@@ -104,20 +131,21 @@ def transformer_engine_features() -> str | None:
 
 
 class TensorInspectConfig(Section):
-    """Needs the package bridge-inspect."""
+    """Statistics of each layer's tensors during training."""
 
     enabled: bool = False
-    """Log statistics of layers; needs the package bridge-inspect."""
+    """Log statistics of each layer's tensors during training. Needs the package bridge-inspect."""
     features: dict[str, Any] | Location | None = None
-    """An nvdlfw-inspect config, as a YAML file or a mapping; unset, every layer every 25 steps."""
+    """Which statistics to log for which layers: an nvdlfw-inspect config, as a YAML file or a mapping. Default: every
+    layer, every 25 steps."""
     feature_dirs: list[Location] | None = None
-    """Folders of your own features."""
+    """Folders of Python files that define nvdlfw-inspect features of your own."""
     log_dir: Location | None = None
-    """Where the statistics go; unset, `inspect` in the run."""
+    """The folder for the statistics. Default: `inspect/` in the run folder."""
     init_training_step: NonNegativeInt = 0
-    """The steps already done, in a loop of your own."""
+    """Only for a training loop of your own: the number of steps that it has already done."""
     allow_custom_feature_dirs: bool = False
-    """Needed for those, since their code runs."""
+    """Allow the Python files in `tensor_inspect.feature_dirs` to run."""
 
     def finalize(self) -> None:
         """Fills in Transformer Engine's features, and refuses other folders of code unless they are allowed."""
@@ -132,22 +160,23 @@ class TensorInspectConfig(Section):
 
 
 class ConfigContainer(Section):
-    """A task with settings of its own offers a subclass, under its name in the entry point group `bridge.configs`."""
+    """All the settings of a run. A task with other keys offers a subclass, under the task's name in the entry point
+    group `bridge.configs`."""
 
     path_keys: ClassVar[tuple[str, ...]] = ("model.source", "lora.adapter", "tensor_inspect.log_dir")
-    """What exports and reports read. A run folder records these as absolute paths."""
+    """The keys with paths that exports and reports read. A run folder records them as absolute paths."""
     code_keys: ClassVar[tuple[str, ...]] = ("callbacks", "train.loss", "eval.metrics", "grpo.rewards")
-    """What may name a function of the user's. These are never imported from a run folder's config."""
-    can_add_tokens: ClassVar[bool] = True
+    """The keys that may name a user's function. Those in a run folder's config are never imported."""
 
     task: str = "language"
-    """The kind of training; a recipe sets it, and it decides which further keys exist."""
+    """The kind of model and data, such as `language`. The recipe sets it, and it decides which keys exist."""
     output: Location | None = None
-    """The run folder."""
+    """The run folder, for checkpoints and logs. If it already holds a checkpoint, the run resumes from there."""
     objective: ObjectiveName | None = None
-    """What a model that writes text learns from; unset, `sft`, or `dpo` for that task."""
+    """The training method, for a model that writes text. Default: `sft`, or `dpo` when `task` is `dpo`."""
     callbacks: Names = Field(default_factory=list)
-    """Your own callbacks as `module:name`, each a class or a function that returns one. Every rank makes them."""
+    """Your own callbacks, each as `module:name` of a class or of a function that returns one. They run on every
+    rank."""
     model: ModelConfig = Field(default_factory=ModelConfig)
     data: DataConfig = Field(default_factory=DataConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
@@ -164,15 +193,11 @@ class ConfigContainer(Section):
     logging: LoggingConfig = Field(default_factory=LoggingConfig)
     tensor_inspect: TensorInspectConfig = Field(default_factory=TensorInspectConfig)
 
-    @model_validator(mode="after")
-    def _tokens_can_be_added(self) -> Self:
-        if self.model.add_tokens and not self.can_add_tokens:
-            raise ValueError(f"model.add_tokens is for the text recipes, and task={self.task} cannot grow its model")
-        return self
-
     @property
     def validates(self) -> bool:
+        """Whether the run has validation rows, and is set to use them."""
         return bool(self.train.validate_every and (self.data.validation or self.data.validation_share))
 
     def to_yaml(self) -> str:
+        """Every key with its value, as a file that `bridge train` takes."""
         return to_yaml(self.model_dump(mode="json"))

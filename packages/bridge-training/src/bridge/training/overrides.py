@@ -1,6 +1,6 @@
 """Reads configs from YAML and applies `key=value` overrides, with errors that name the key."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from bridge.errors import ConfigError, did_you_mean
+from bridge.settings import accepted_fields, left_out_keys
 from bridge.training.config import ConfigContainer
 from bridge.training.plugins import PACKAGES, how_to_install
 from bridge.training.spelling import is_section, kinds_in, nested, read_as
@@ -24,8 +25,16 @@ def config_keys(section: type[BaseModel] = ConfigContainer, prefix: str = "") ->
     """Every dotted key, those of sections included."""
     for name, field in section.model_fields.items():
         yield prefix + name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+        if is_section(field.annotation):
             yield from config_keys(field.annotation, f"{prefix}{name}.")
+
+
+def accepted_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    """Like `config_keys`, with the keys that a task has left out. Those may be given their default."""
+    for name, field in accepted_fields(section).items():
+        yield prefix + name
+        if is_section(field.annotation):
+            yield from accepted_keys(field.annotation, f"{prefix}{name}.")
 
 
 def config_class(task: object) -> type[ConfigContainer]:
@@ -38,47 +47,70 @@ def config_class(task: object) -> type[ConfigContainer]:
     return ConfigContainer
 
 
-def _unknown(key: str, known: list[str]) -> str:
+def _unknown(key: str, kind: type[BaseModel]) -> str:
+    known = list(config_keys(kind))
     section, _, name = key.rpartition(".")
-    if same_name := [other for other in known if other.rpartition(".")[2] == name]:
+    same_name = [other for other in known if other.rpartition(".")[2] == name]
+    if same_name:
         return f"Unknown key {key}. Did you mean {' or '.join(same_name)}?"
     # Under a misspelt section, any key may be meant.
     siblings = [other for other in known if other.rpartition(".")[0] == section]
     return f"Unknown key {key}. {did_you_mean(key, siblings or known)}"
 
 
-def _entry_keys(annotation: Any) -> list[str]:
-    """Those of the sections that a list or a union can hold."""
-    return [name for kind in filter(is_section, kinds_in(annotation)) for name in kind.model_fields]
+def _annotation_at(key: str, kind: type[BaseModel]) -> Any:
+    """The type of a dotted key. The empty key is the whole config."""
+    annotation: Any = kind
+    for name in filter(None, key.split(".")):
+        annotation = annotation.model_fields[name].annotation
+    return annotation
+
+
+def _key_of(error: ErrorDetails, known: Collection[str]) -> str:
+    """The config key that an error is about. Its location may go on into a list or a member of a union."""
+    parts = [str(part) for part in error["loc"]]
+    prefixes = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+    return next((prefix for prefix in prefixes if prefix in known), "")
+
+
+def _explain_extra_key(error: ErrorDetails, kind: type[BaseModel], known: Collection[str]) -> str:
+    key = ".".join(map(str, error["loc"]))
+    name = str(error["loc"][-1])
+    holder = _key_of(error, known)
+    annotation = _annotation_at(holder, kind)
+    if not is_section(annotation):
+        entry_kinds = filter(is_section, kinds_in(annotation))
+        entry_keys = [entry_key for entry_kind in entry_kinds for entry_key in entry_kind.model_fields]
+        return f"{holder}: an entry takes {', '.join(entry_keys)}, not {name}."
+    left_out = left_out_keys(annotation).get(name)
+    if left_out is None:
+        return _unknown(key, kind)
+    if is_section(left_out.field.annotation) and isinstance(error["input"], dict):
+        changed = (member for member, value in error["input"].items() if not left_out.is_default({member: value}))
+        key = f"{key}.{next(changed)}"
+    return f"{key} {left_out.reason}; leave {key} unset."
 
 
 def _explain(errors: list[ErrorDetails], kind: type[BaseModel]) -> str:
-    known = list(config_keys(kind))
-
-    def key_of(error: ErrorDetails) -> str:
-        prefixes = (".".join(map(str, error["loc"][:n])) for n in range(len(error["loc"]), 0, -1))
-        return next((prefix for prefix in prefixes if prefix in known), "")
-
+    """One sentence about the first key that pydantic refused."""
+    known = set(config_keys(kind))
     for error in errors:
         if error["type"] == "extra_forbidden":
-            key = ".".join(map(str, error["loc"]))
-            if key.rpartition(".")[0] in [*known, ""]:
-                return _unknown(key, known)
-            annotation: Any = kind
-            for name in key_of(error).split("."):
-                annotation = annotation.model_fields[name].annotation
-            return f"{key_of(error)}: an entry takes {', '.join(_entry_keys(annotation))}, not {error['loc'][-1]}."
+            return _explain_extra_key(error, kind, known)
     # A value that fits no member of a union fails once for each; the deepest failures say the most.
-    key = key_of(errors[0])
-    failures = [error for error in errors if key_of(error) == key]
+    key = _key_of(errors[0], known)
+    failures = [error for error in errors if _key_of(error, known) == key]
     depth = max(len(error["loc"]) for error in failures)
-    failures = [error for error in failures if len(error["loc"]) == depth]
-    reasons = dict.fromkeys(e["msg"].removeprefix("Value error, ").removeprefix("Input ") for e in failures)
-    given = "" if isinstance(failures[0]["input"], dict) else f" (got {str(failures[0]['input'])[:80]!r})"
-    return f"{key}{': ' * bool(key)}{', or '.join(reasons)}{given}."
+    deepest = [error for error in failures if len(error["loc"]) == depth]
+    reasons = dict.fromkeys(error["msg"].removeprefix("Value error, ").removeprefix("Input ") for error in deepest)
+    value = deepest[0]["input"]
+    place = f"{key}: " if key else ""
+    given = "" if isinstance(value, dict) else f" (got {str(value)[:80]!r})"
+    return f"{place}{', or '.join(reasons)}{given}."
 
 
 def validated[S: BaseModel](kind: type[S], values: Any, place: str = "") -> S:
+    """Makes a section from plain values, or raises a `ConfigError` that starts with `place` and names the key."""
     try:
         return kind.model_validate(read_as(kind, values))
     except ValidationError as error:
@@ -99,6 +131,7 @@ def _parse_value(key: str, text: str) -> Any:
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
+    """Turns `key=value` arguments into a mapping from dotted keys to values."""
     values = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
@@ -108,32 +141,37 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def _assign(values: dict[str, Any], key: str, value: Any, known: list[str]) -> None:
-    if key not in known and key.rpartition(".")[0] != _FREE_FORM:
-        raise ConfigError(_unknown(key, known))
-    if members := sorted(other for other in known if other.startswith(f"{key}.")):
+def _assign(values: dict[str, Any], key: str, value: Any, kind: type[BaseModel]) -> None:
+    """Sets a dotted key in nested `values`. A mapping given for a section changes only the keys that it names."""
+    accepted = list(accepted_keys(kind))
+    if key not in accepted and key.rpartition(".")[0] != _FREE_FORM:
+        raise ConfigError(_unknown(key, kind))
+    members = sorted(other for other in accepted if other.startswith(f"{key}."))
+    if members:
         if not isinstance(value, Mapping | None):
-            raise ConfigError(f"{key} is a section. Set one of its keys, as in {members[0]}=VALUE.")
+            shown = next((member for member in members if member in config_keys(kind)), members[0])
+            raise ConfigError(f"{key} is a section. Set one of its keys, as in {shown}=VALUE.")
         for name, member in (value or {}).items():
-            _assign(values, f"{key}.{name}", member, known)
+            _assign(values, f"{key}.{name}", member, kind)
         return
     *sections, name = key.split(".")
     for section in sections:
-        values = values[section]
+        values = values.setdefault(section, {})
     values[name] = value
 
 
 def override[C: ConfigContainer](config: C, changes: Mapping[str, Any]) -> C:
     """A copy of `config` with dotted keys replaced. Setting steps unsets epochs, and the reverse."""
-    values, known = config.model_dump(), list(config_keys(type(config)))
+    kind = type(config)
+    values = config.model_dump()
     if "recompute" not in config.model.model_fields_set:  # it stays unset, which leaves it to the GPU
         del values["model"]["recompute"]
     for key, other in _ALTERNATIVES.items():
         if changes.get(key) is not None:
-            _assign(values, other, None, known)
+            _assign(values, other, None, kind)
     for key, value in changes.items():
-        _assign(values, key, value, known)
-    return validated(type(config), values)
+        _assign(values, key, value, kind)
+    return validated(kind, values)
 
 
 def _parse(text: str | bytes, name: object) -> Any:
@@ -160,10 +198,12 @@ def parse_mapping(text: str | bytes, name: object) -> Any:
 
 
 def read_mapping(path: Path) -> Any:
+    """The plain values of a YAML file."""
     return without_words(_read(path))
 
 
 def read_yaml(path: Path) -> ConfigContainer:
+    """Reads a Bridge config. Its `task` decides which keys it may have."""
     values = _read(path)
     if not isinstance(values, dict):
         raise ConfigError(f"{path} should hold sections such as model and data. `bridge recipes sft` prints a start.")

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeGuard, get_args, get_origin
 
 from pydantic import BaseModel
 
 from bridge.errors import ConfigError
+from bridge.settings import accepted_fields
 from bridge.yaml_values import NULL_WORDS, Word, without_words
 
 _EXPONENT = re.compile(r"\d+(\.\d*)?[eE]\+?\d{1,2}")
@@ -25,14 +26,15 @@ def kinds_in(annotation: Any) -> Iterator[Any]:
             yield from kinds_in(member)
 
 
-def is_section(annotation: Any) -> bool:
+def is_section(annotation: Any) -> TypeGuard[type[BaseModel]]:
     return isinstance(annotation, type) and issubclass(annotation, BaseModel)
 
 
 def _section_values(section: type[BaseModel], values: dict[Any, Any]) -> dict[str, Any]:
+    fields = accepted_fields(section)
     read = {}
     for name, value in values.items():
-        annotation = section.model_fields[name].annotation if name in section.model_fields else str
+        annotation = fields[name].annotation if name in fields else str
         member = read_as(annotation, value)
         is_empty_section = member is None and is_section(annotation)
         if not is_empty_section:
@@ -78,13 +80,14 @@ def _merge(values: dict[Any, Any], name: Any, value: Any, prefix: str) -> None:
 
 def nested(section: type[BaseModel], values: dict[Any, Any], prefix: str = "") -> dict[Any, Any]:
     """Turns dotted keys, such as `train.steps`, into sections."""
+    fields = accepted_fields(section)
     merged: dict[Any, Any] = {}
     for key, value in values.items():
         name, dot, rest = str(key).partition(".")
-        if name not in section.model_fields:
+        if name not in fields:
             merged[key] = value
             continue
-        annotation: Any = section.model_fields[name].annotation
+        annotation: Any = fields[name].annotation
         member = {rest: value} if dot else value
         if is_section(annotation) and isinstance(member, dict):
             member = nested(annotation, member, f"{prefix}{name}.")

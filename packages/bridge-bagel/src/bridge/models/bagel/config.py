@@ -1,6 +1,6 @@
 """The settings of a BAGEL run."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,27 +14,23 @@ from pydantic import (
 )
 
 from bridge.data.config import DataConfig, SourceConfig
-from bridge.settings import Location, Section, refuse_changes
-from bridge.training.config import ConfigContainer, DpoConfig, LoraConfig, ModelConfig
+from bridge.settings import Location, Section
+from bridge.training.config import (
+    TEXT_KEYS,
+    TEXT_TRAIN_KEYS,
+    ConfigContainer,
+    FixedVocabularyModelConfig,
+    LoraConfig,
+    TrainConfig,
+)
 
 MAX_PACK_TOKENS = 1 << 22
 MAX_GRID = 1024
 
 type Part = Literal["understanding", "generation", "vit", "connector"]
 
-_IDLE = "has no meaning for BAGEL"
-_DATA_KEYS = {
-    "train",
-    "validation",
-    "encoding",
-    "max_length",
-    "max_bad_rows",
-    "pack",
-    "shuffle",
-    "workers",
-    "overlong",
-    "media_root",
-}
+_NO_MEANING = "has no meaning for BAGEL"
+_DATA_KEYS = ("encoding", "max_bad_rows", "media_root", "pack", "shuffle", "stream", "workers")
 
 
 def split_commas(value: object) -> object:
@@ -53,26 +49,35 @@ Span = Annotated[
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 
-class BagelModelConfig(ModelConfig):
+class BagelModelConfig(FixedVocabularyModelConfig, without=["backend"], reason=_NO_MEANING):
+    """The parts that a BAGEL is made of, and which of them are trained."""
+
     source: Location | None = None
-    """A BAGEL checkpoint or, with `vit` and `vae`, a Qwen2, Qwen3 or Llama decoder: a folder or a Hub name."""
+    """A BAGEL checkpoint, as a folder or a Hub name. To build a new BAGEL, give a Qwen2, Qwen3 or Llama model here,
+    with `model.vit` and `model.vae`."""
     vit: Location | None = None
-    """The SigLIP to build a new BAGEL with."""
+    """The SigLIP vision encoder (ViT) to build a new BAGEL with."""
     vae: Location | None = None
-    """An `ae.safetensors` or a diffusers `AutoencoderKL`; unset, the checkpoint's own."""
+    """The image autoencoder (VAE): an `ae.safetensors` or a diffusers `AutoencoderKL`. Default: the checkpoint's
+    own."""
     max_latent_size: int | None = Field(default=None, ge=1, le=MAX_GRID)
-    """Latent tokens along a side of the position grid; unset, the checkpoint's, or 64."""
+    """The longest side of a generated image, in latent tokens; it sets the size of the position embedding. Default: the
+    checkpoint's, or 64."""
     latent_patch_size: int | None = Field(default=None, ge=1, le=64)
-    """Latents along a side of one token; unset, the checkpoint's, or 2."""
+    """Each square of this many latent pixels a side becomes one token. Default: the checkpoint's, or 2."""
     timestep_shift: PositiveFloat = 1.0
-    """Above 1, training sees more of the noisier levels."""
+    """The timestep shift. Above 1, training sees more of the noisier levels."""
     freeze: Annotated[list[Part], BeforeValidator(split_commas)] = Field(default_factory=list)
-    """The parts that are not trained."""
+    """The parts of the model that are not trained, as a list or joined by commas."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_naming_the_only_backend(cls, values: Any) -> Any:
+        is_named = isinstance(values, dict) and values.get("backend") == "megatron"
+        return values | {"backend": None} if is_named else values
 
     @model_validator(mode="after")
-    def _supported(self) -> Self:
-        if self.backend not in (None, "megatron"):
-            raise ValueError("BAGEL runs on Megatron's own layers only; leave model.backend unset")
+    def _trains_something(self) -> Self:
         if len(set(self.freeze)) == 4:
             raise ValueError("model.freeze leaves nothing to train")
         return self
@@ -82,41 +87,47 @@ class GroupConfig(SourceConfig):
     """One entry of `data.train` or `data.validation`."""
 
     weight: NonNegativeFloat | None = None
-    """The group's share of the draws; unset, groups count by their rows."""
+    """How often this group is drawn, relative to the others. Default: in proportion to its number of rows."""
     mandatory: bool = False
-    """Every pack gets a sample of this group."""
+    """Put a sample of this group into every pack."""
     images: Location | None = None
-    """The folder that image names are relative to; unset, `data.media_root` or that of the file that names them."""
+    """The folder that image names are relative to. Default: `data.media_root`, or the data file's folder."""
     parquet_info: Location | None = None
-    """The official JSON index; Parquet files that it does not list are not read."""
+    """The JSON index of the official BAGEL code. Parquet files that it does not list are not read."""
 
 
-class BagelDataConfig(DataConfig):
+class BagelDataConfig(DataConfig, only=_DATA_KEYS, reason=_NO_MEANING):
+    """The groups of data that BAGEL mixes, and the sizes of their images."""
+
     train: Location | list[Location | GroupConfig] | None = None  # type: ignore[assignment]
-    """A path, or a list of groups with `path`, `weight`, `mandatory`, `images`, `parquet_info` and `split`."""
+    """The training data: a path, or a list of groups. A group has a `path`, and may have `weight`, `mandatory`,
+    `images`, `parquet_info` and `split`."""
     validation: Location | list[Location | GroupConfig] | None = None  # type: ignore[assignment]
-    """The same without weights; every row is read once, with fixed noise and no dropout."""
+    """Held-out data, given like `data.train` but without weights. Each row is read once, with fixed noise and no
+    dropout."""
     max_length: int = Field(default=16384, ge=2)
-    """Tokens in a sample, images and delimiters included."""
+    """The longest sample allowed, in tokens, including those of its images and delimiters."""
     overlong: Literal["skip"] = "skip"  # type: ignore[assignment]
-    """Longer samples are skipped and counted."""
+    """Samples longer than `data.max_length` are always skipped, and counted."""
     latent_sides: Span | None = None
-    """Shortest and longest side of images to draw or edit; unset, 512 and 1024, within the model's grid."""
+    """The shortest and longest side, in pixels, of images to generate or edit. Default: 512 and 1024, within
+    `model.max_latent_size`."""
     vit_sides: Span | None = None
-    """The same for images in conversations; unset, 378 and 980."""
+    """The shortest and longest side, in pixels, of images in conversations. Default: 378 and 980."""
     edit_vit_sides: Span | None = None
-    """The same for the ViT's view of an image to edit; unset, 224 and 518."""
+    """The shortest and longest side, in pixels, at which the ViT sees an image to edit. Default: 224 and 518."""
     max_pixels: PositiveInt = 2_007_040
-    """In one image, or in all images of a conversation."""
+    """The most pixels in one image, or in all the images of a conversation together."""
     video_frames: Span = Field(default_factory=lambda: [8, 12])
-    """The fewest and the most frames taken from a video."""
+    """The fewest and the most frames to take from a video."""
     official_quirks: bool = False
-    """Shrink past `max_pixels`, and never merge an edit's last two steps, as the official code does."""
+    """Copy two quirks of the official code: it shrinks images further than `data.max_pixels` requires, and never merges
+    the last two steps of an edit."""
 
     @model_validator(mode="after")
-    def _supported(self) -> Self:
-        refuse_changes(self, DataConfig, "data", _IDLE, _DATA_KEYS)
-        if (train := self.groups()) and all(group.weight == 0 for group in train):
+    def _groups_are_read(self) -> Self:
+        train = self.groups()
+        if train and all(group.weight == 0 for group in train):
             raise ValueError("at least one group of data.train needs a weight above 0")
         if any(group.weight == 0 and not group.mandatory for group in train):
             raise ValueError("a group with weight 0 would never be read, unless it is mandatory")
@@ -125,26 +136,31 @@ class BagelDataConfig(DataConfig):
         return self
 
     def groups(self, validation: bool = False) -> list[GroupConfig]:
+        """The entries of `data.train`, or of `data.validation`, with each plain path made into a group."""
         given = self.validation if validation else self.train
         entries = [given] if isinstance(given, str) else given or []
         return [GroupConfig(path=entry) if isinstance(entry, str) else entry for entry in entries]
 
 
 class PackingConfig(Section):
+    """How samples are joined into packs, and how often their conditions are dropped."""
+
     expected_tokens: int = Field(default=32768, ge=2, le=MAX_PACK_TOKENS)
-    """A pack closes once it holds this many."""
+    """The target length of a pack: no more samples are added once it has this many tokens."""
     max_tokens: int | None = Field(default=None, ge=2, le=2 * MAX_PACK_TOKENS)
-    """Only mandatory samples take a pack past this; unset, 9/8 of `expected_tokens`."""
+    """The longest that a pack may be; only mandatory samples can exceed it. Default: 9/8 of
+    `packing.expected_tokens`."""
     prefer_buffer_before: NonNegativeInt | None = None
-    """An emptier pack takes waiting samples before new ones; unset, half of `expected_tokens`."""
+    """While a pack has fewer tokens than this, it takes samples from the buffer before new ones. Default: half of
+    `packing.expected_tokens`."""
     buffer_size: int = Field(default=50, ge=0, le=10_000)
-    """Samples that may wait for a pack with room."""
+    """How many samples that did not fit may wait in a buffer for a later pack."""
     text_dropout: Probability = 0.1
-    """The chance that a caption or an instruction is left out, which guidance later relies on."""
+    """The probability of leaving out a caption or an instruction, which classifier-free guidance relies on."""
     vit_dropout: Probability = 0.3
-    """The same for the ViT's view of an image to edit."""
+    """The probability of leaving out the ViT tokens of an image to edit."""
     vae_dropout: Probability = 0.3
-    """The same for its clean latents."""
+    """The probability of leaving out the clean VAE latents of an image to edit."""
 
     @model_validator(mode="after")
     def _room_for_the_target(self) -> Self:
@@ -154,16 +170,19 @@ class PackingConfig(Section):
 
     @property
     def limit(self) -> int:
+        """`max_tokens`, or its default."""
         return self.max_tokens or self.expected_tokens * 9 // 8
 
 
 class LossConfig(Section):
+    """How the loss on text and the loss on images are combined."""
+
     ce_weight: NonNegativeFloat = 1.0
-    """Of the mean cross entropy over the step's labels."""
+    """The weight of the text loss: the mean cross entropy over the step's trained tokens."""
     mse_weight: NonNegativeFloat = 1.0
-    """Of the mean squared error over the step's noised latents."""
+    """The weight of the image loss: the mean squared error over the step's noised latents."""
     ce_reweighting: bool = False
-    """Weight each label by one over the square root of its text's length."""
+    """Keep long texts from dominating: weight each token by one over the square root of its text's length."""
 
     @model_validator(mode="after")
     def _teaches(self) -> Self:
@@ -173,8 +192,10 @@ class LossConfig(Section):
 
 
 class BagelLoraConfig(LoraConfig):
+    """The `lora` section, with a choice between BAGEL's two experts."""
+
     expert: Literal["understanding", "generation"] | None = None
-    """Adapt only this expert's layers; unset, both."""
+    """Add adapters only to this expert's layers. Default: both experts."""
 
     @model_validator(mode="after")
     def _expert_needs_a_rank(self) -> Self:
@@ -183,22 +204,25 @@ class BagelLoraConfig(LoraConfig):
         return self
 
 
-class BagelConfig(ConfigContainer):
-    can_add_tokens: ClassVar[bool] = False
+class BagelTrainConfig(TrainConfig, without=(*TEXT_TRAIN_KEYS, "preview"), reason=_NO_MEANING):
+    """The `train` section. BAGEL has no previews: `bridge generate` samples from a run."""
+
+
+class BagelConfig(ConfigContainer, without=TEXT_KEYS, reason=_NO_MEANING):
+    """All the settings of a BAGEL run."""
+
     path_keys: ClassVar[tuple[str, ...]] = (*ConfigContainer.path_keys, "model.vit", "model.vae")
 
     task: str = "bagel"
     model: BagelModelConfig = Field(default_factory=BagelModelConfig)
     data: BagelDataConfig = Field(default_factory=BagelDataConfig)
+    train: BagelTrainConfig = Field(default_factory=BagelTrainConfig)
     lora: BagelLoraConfig = Field(default_factory=BagelLoraConfig)
     packing: PackingConfig = Field(default_factory=PackingConfig)
     loss: LossConfig = Field(default_factory=LossConfig)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        refuse_changes(self.dpo, DpoConfig, "dpo", _IDLE)
-        if self.train.preview:
-            raise ValueError("train.preview is not available for BAGEL; use `bridge generate` on the run")
         if self.lora.enabled and self.model.freeze:
             raise ValueError("LoRA freezes the whole model; unset model.freeze, and choose layers with lora.expert")
         return self

@@ -9,24 +9,27 @@ from bridge.builders.errors import OumiConfigError
 from bridge.data.config import DataConfig
 from bridge.settings import Location, Section
 from bridge.training.best import Best
-from bridge.training.config import ConfigContainer
+from bridge.training.config import ConfigContainer, FixedVocabularyModelConfig
 
 LATEST_RULES = 2
 
 
 def as_datasets(sources: Any) -> list[dict[str, Any]]:
     """Bridge's sources, such as the file in `data.train=chats.jsonl`, as Oumi's data sets."""
-    entries = [s if isinstance(s, dict) else {"path": s} for s in (sources if isinstance(sources, list) else [sources])]
+    listed = sources if isinstance(sources, list) else [sources]
+    entries = [source if isinstance(source, dict) else {"path": source} for source in listed]
     try:
         total = sum(float(entry.get("weight") or 0) for entry in entries)
     except (TypeError, ValueError):
         raise OumiConfigError("The weight of a data source should be a number.") from None
-    return [
-        {"dataset_name": str(entry.get("path", ""))}
-        | {key: value for key, value in entry.items() if key not in ("path", "weight") and value is not None}
-        | ({"mixture_proportion": float(entry["weight"]) / total} if entry.get("weight") else {})
-        for entry in entries
-    ]
+    datasets = []
+    for entry in entries:
+        options = {key: value for key, value in entry.items() if key not in ("path", "weight") and value is not None}
+        dataset: dict[str, Any] = {"dataset_name": str(entry.get("path", "")), **options}
+        if entry.get("weight"):
+            dataset["mixture_proportion"] = float(entry["weight"]) / total
+        datasets.append(dataset)
+    return datasets
 
 
 def _as_split(value: Any) -> Any:
@@ -36,11 +39,16 @@ def _as_split(value: Any) -> Any:
 type Split = Annotated[DatasetSplitParams | None, BeforeValidator(_as_split)]
 
 
-class OumiDataConfig(DataConfig):
+_USE_SLICES = "is not for an Oumi run, whose splits take slices such as train[:5%]"
+
+
+class OumiDataConfig(DataConfig, without=["validation_share"], reason=_USE_SLICES):
+    """The `data` section, with Oumi's splits in place of Bridge's sources."""
+
     train: Split = None  # type: ignore[assignment]
-    """A split as Oumi writes it, or any of Bridge's sources."""
+    """The training data: Oumi's `data.train` section, or any source that Bridge takes."""
     validation: Split = None  # type: ignore[assignment]
-    """The same, for validation."""
+    """The validation data: Oumi's `data.validation` section, or any source that Bridge takes."""
 
     @field_validator("train", "validation")
     @classmethod
@@ -49,85 +57,89 @@ class OumiDataConfig(DataConfig):
 
     @model_validator(mode="after")
     def _one_kind_of_validation(self) -> Self:
-        if self.validation_share:
-            raise ValueError("an Oumi run takes no data.validation_share; give the splits slices such as train[:5%]")
-        return self
+        return self  # the rules for Bridge's own sources do not apply to a split
 
 
 class OumiSettings(Section):
+    """The settings of an Oumi config for which Bridge has no key of its own."""
+
     tokenizer_name: Location | None = None
-    """Where the tokenizer comes from, if not from `model.source`."""
+    """The Hub name or folder of the tokenizer. Default: `model.source`."""
     tokenizer_pad_token: str | None = None
-    """The pad token of the saved tokenizer."""
+    """The pad token to give the saved tokenizer."""
     tokenizer_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """For loading the tokenizer."""
+    """Arguments for the tokenizer's `from_pretrained`."""
     chat_template: str | None = None
-    """The name of a bundled template, or `auto` for the tokenizer's own."""
+    """The name of one of the bundled chat templates, or `auto` for the tokenizer's own."""
     model_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Override the values of the model's `config.json`."""
+    """Values that override those in the model's `config.json`."""
     attn_implementation: str | None = None
-    """For a model that runs in transformers."""
+    """transformers' `attn_implementation`, for a model that runs in transformers' own layers."""
     freeze_layers: list[str] = Field(default_factory=list)
-    """Paths of modules that are not trained."""
+    """The paths of modules that are not trained."""
     lora_exclude_modules: list[str] | None = None
-    """Expressions for modules that get no adapter. Unset, `lora.targets` are PEFT's for the model."""
+    """Regular expressions for modules that get no LoRA adapter. If this is unset, `lora.targets` defaults to PEFT's
+    choice for the model."""
     lora_target_parameters: list[str] | None = None
-    """As in PEFT."""
+    """PEFT's `target_parameters`: parameters that get an adapter though they are not linear layers."""
     lora_modules_to_save: list[str] | None = None
-    """As in PEFT."""
+    """PEFT's `modules_to_save`: modules that are trained in full beside the adapters."""
     lora_bias: str = "none"
-    """As PEFT's `bias`."""
+    """PEFT's `bias`: which biases are trained beside the adapters."""
     lora_init_weights: LoraWeightInitialization = LoraWeightInitialization.DEFAULT
-    """How adapters start."""
+    """How the adapters' weights are initialised."""
     max_prompt_length: PositiveInt | None = None
-    """For DPO and GRPO: a longer prompt loses its start."""
+    """For DPO and GRPO: a prompt with more tokens than this is truncated from its start."""
     reward_functions: list[str] = Field(default_factory=list)
-    """The registered names of GRPO's rewards."""
+    """GRPO's reward functions, by the names that they were registered under."""
     reward_function_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments of each, by its name."""
+    """Further arguments for each reward function, by its name."""
     data_seed: NonNegativeInt = 42
-    """For the order of the rows, in place of `train.seed`."""
+    """The random seed for the order of the rows, in place of `train.seed`."""
     save_final_model: bool = True
-    """At the end, write the model into the run folder."""
+    """Export the model into the run folder when training ends."""
     peft_save_mode: PeftSaveMode = PeftSaveMode.ADAPTER_ONLY
-    """What that means under LoRA."""
+    """What that export holds after a LoRA run: the adapter, the base model too, or merged weights."""
     load_best_model_at_end: bool = False
-    """The final model is that of the best step by `checkpoint.best`."""
+    """Export the best step by `checkpoint.best`, and not the last one."""
     save_epoch: bool = False
-    """Set `checkpoint.every` to an epoch, unless it is set."""
+    """Save a checkpoint after each epoch, unless `checkpoint.every` is set."""
     eval_epoch: bool = False
-    """Set `train.validate_every` to an epoch, unless it is set."""
+    """Validate after each epoch, unless `train.validate_every` is set."""
     metrics_function: str | None = None
-    """A registered function of each validation's predictions."""
+    """The registered name of a function that computes metrics from each validation's predictions."""
     logging_steps: NonNegativeInt = 50
-    """Steps between the lines of `metrics_rank0000.jsonl`."""
+    """Write a line to `metrics_rank0000.jsonl` every N steps."""
     logging_strategy: Literal["steps", "epoch", "no"] = "steps"
-    """`epoch` writes those lines at the end of each epoch instead, and `no` only for validations."""
+    """When those lines are written: by `steps`, after each `epoch`, or (`no`) only for validations."""
     logging_first_step: bool = False
-    """Write one for step 1 too."""
+    """Also write a line for step 1."""
     include_performance_metrics: bool = False
-    """Also write `telemetry_rank0000.json`."""
+    """Also write performance figures to `telemetry_rank0000.json`."""
     log_model_summary: bool = False
-    """Print the model's modules."""
+    """Print the model's modules before training."""
     use_deterministic: bool = False
-    """Ask torch for deterministic CUDA kernels."""
+    """Ask torch to use deterministic CUDA kernels."""
     empty_device_cache_steps: NonNegativeInt | None = None
-    """Steps between releases of CUDA's cached memory."""
+    """Release CUDA's cached memory every N steps."""
     rows_per_pass: PositiveInt = 8
-    """For a custom model, in place of `train.micro_batch_tokens`."""
+    """For a custom model: the rows in one forward pass, in place of `train.micro_batch_tokens`."""
     from_script: bool = False
-    """Records that the model and the rows were a script's own objects."""
+    """Set by Bridge when the model and the data were objects that a script gave to the trainer."""
     rules: int = Field(default=1, ge=1, le=LATEST_RULES)
-    """From 2, DPO refers to a starting adapter, and Bridge's own layers train `lora_modules_to_save` and experts."""
+    """Set by Bridge: the version of the translation, so that an older run resumes as it began. From 2, DPO's reference
+    includes a starting adapter, and Bridge's own layers train `lora_modules_to_save` and experts."""
     notices: list[str] = Field(default_factory=list)
-    """What the translation changed. They are shown when training starts."""
+    """Set by Bridge: what it changed in translating the Oumi config. These are printed when training starts."""
 
 
 class OumiConfig(ConfigContainer):
-    can_add_tokens: ClassVar[bool] = False
+    """All the settings of a run that was described by an Oumi config."""
+
     path_keys: ClassVar[tuple[str, ...]] = (*ConfigContainer.path_keys, "oumi.tokenizer_name")
 
     task: str = "oumi"
+    model: FixedVocabularyModelConfig = Field(default_factory=FixedVocabularyModelConfig)
     data: OumiDataConfig = Field(default_factory=OumiDataConfig)
     oumi: OumiSettings = Field(default_factory=OumiSettings)
 
@@ -146,6 +158,7 @@ class OumiConfig(ConfigContainer):
         return {name: value for name, value in self.oumi if name in kind.__dataclass_fields__}
 
     def model_params(self) -> ModelParams:
+        """The model's settings as Oumi's `model` section."""
         return ModelParams(
             self.model.source or "",
             model_revision=self.model.revision,
@@ -155,6 +168,7 @@ class OumiConfig(ConfigContainer):
         )
 
     def peft_params(self) -> PeftParams:
+        """The LoRA settings as Oumi's `peft` section."""
         lora = self.lora
         assert lora.rank is not None
         return PeftParams(

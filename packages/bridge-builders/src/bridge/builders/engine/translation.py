@@ -32,7 +32,7 @@ from bridge.builders.templates import build_chat_template
 from bridge.builders.vision import processor_names, processor_options, uses_images
 from bridge.settings import user_path
 from bridge.training.checkpoint.folder import RunFolder
-from bridge.training.overrides import config_class, config_keys, override, read_yaml
+from bridge.training.overrides import accepted_keys, config_class, override, read_yaml
 
 
 def _model(made: Translation, config: TrainingConfig) -> None:
@@ -250,7 +250,7 @@ def translate(config: TrainingConfig, changes: Mapping[str, Any] | None = None, 
 
 def load_file(path: Path, changes: Mapping[str, Any], ranks: int) -> OumiConfig:
     """For `bridge.training.recipes.load_config`. An override is Oumi's where Oumi has that key, and else Bridge's."""
-    bridge_keys = {*config_keys(OumiConfig), "model.freeze", "model.processor_options"}
+    bridge_keys = {*accepted_keys(OumiConfig), "model.freeze", "model.processor_options"}
     theirs = {}
     ours = {}
     for key, value in changes.items():

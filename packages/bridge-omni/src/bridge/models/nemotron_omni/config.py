@@ -32,31 +32,36 @@ type Part = Literal["language", "vision", "audio", "vision_projector", "audio_pr
 
 
 class OmniModelConfig(MediaModelConfig):
+    """The encoders that are joined to a language model, and which parts are trained."""
+
     vision: Location | None = None
-    """A SigLIP or CLIP model whose vision tower is joined to the decoder."""
+    """A SigLIP or CLIP model, whose vision encoder is joined to the language model by a new projector."""
     audio: Location | None = None
-    """A Whisper or Parakeet model whose encoder is joined to the decoder."""
+    """A Whisper or Parakeet model, whose audio encoder is joined to the language model by a new projector."""
     vision_merge: PositiveInt | None = None
-    """Each square of this many patches a side becomes one token. Unset: 2."""
+    """Each square of this many image patches a side is merged into one token. Default: 2."""
     audio_merge: PositiveInt | None = None
-    """This many of the encoder's frames become one token. Unset: 4 for Whisper and 1 for Parakeet, or 80 ms."""
+    """This many frames of the audio encoder are merged into one token. Default: 4 for Whisper and 1 for Parakeet, which
+    is 80 ms of sound."""
     projector_width: PositiveInt | None = None
-    """The inner width of new projectors. Unset: twice the decoder's width."""
+    """The hidden size of new projectors. Default: twice the language model's hidden size."""
     freeze: Annotated[list[Part], BeforeValidator(split_commas)] = ["vision", "audio"]  # noqa: RUF012
-    """What is not trained: `language`, `vision`, `audio`, `vision_projector`, `audio_projector`."""
+    """The parts that are not trained, as a list or joined by commas."""
 
 
 class LrScales(Section):
+    """A learning rate for each part of the model, as a multiple of `optimizer.lr`."""
+
     language: PositiveFloat = 1.0
-    """The multiple of `optimizer.lr` at which the decoder learns."""
+    """The language model's learning rate, as a multiple of `optimizer.lr`."""
     vision: PositiveFloat = 1.0
-    """The same for the vision tower."""
+    """The vision encoder's learning rate, as a multiple of `optimizer.lr`."""
     audio: PositiveFloat = 1.0
-    """The same for the audio tower."""
+    """The audio encoder's learning rate, as a multiple of `optimizer.lr`."""
     vision_projector: PositiveFloat = 1.0
-    """The same for the vision projector."""
+    """The vision projector's learning rate, as a multiple of `optimizer.lr`."""
     audio_projector: PositiveFloat = 1.0
-    """The same for the audio projector."""
+    """The audio projector's learning rate, as a multiple of `optimizer.lr`."""
 
 
 class OmniOptimizerConfig(OptimizerConfig):
@@ -64,6 +69,8 @@ class OmniOptimizerConfig(OptimizerConfig):
 
 
 class OmniConfig(MediaConfig):
+    """All the settings of a run that trains Nemotron Omni, or a language model joined to new encoders."""
+
     path_keys: ClassVar[tuple[str, ...]] = (*ConfigContainer.path_keys, "model.vision", "model.audio")
 
     task: str = "omni"
