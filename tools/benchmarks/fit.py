@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.cluster import QWEN3_30B_A3B
 from benchmarks.gpu import bagel
-from benchmarks.gpu.qwen import QWEN3_8B
+from benchmarks.gpu.qwen import QWEN2_7B, QWEN3_8B
 from benchmarks.omni import decoder_of, shape_of
 from bridge.training.check import check_settings
 from bridge.training.fitting import GIB, Plan, Planner, spelt
@@ -23,6 +23,7 @@ _LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_laye
 _LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8}
 DECODERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Qwen3-8B": ("qwen3", QWEN3_8B),
+    "Qwen2.5-7B": ("qwen2", QWEN2_7B),
     "Llama-3.3-70B": ("llama", _LLAMA_70B),
     "Qwen3-30B-A3B": ("qwen3_moe", QWEN3_30B_A3B),
     # These two are their classes' defaults.
@@ -59,6 +60,7 @@ CASES = [
     Case("Qwen3-8B", 1, 8, 2048, QLORA),
     Case("Qwen3-8B", 1, 24, 2048, LORA),
     Case("Qwen3-8B", 1, 80, 400_000, QLORA),
+    Case("Qwen2.5-7B", 1, 79, 1024, {"optimizer.state": "bf16"}),  # what an "80 GB" H100 has free
     Case("Llama-3.3-70B", 1, 48, 2048, QLORA),
     Case("Qwen3-30B-A3B", 1, 24, 2048, QLORA | {"lora.targets": "all-linear,experts", "lora.expert_rank": 4}),
     Case("Qwen3-8B", 8, 80, 2048, SHARD),

@@ -11,6 +11,8 @@ from benchmarks.language import Job, run_bridge, run_trl
 from benchmarks.measuring import Timing
 
 _SHARED = {"head_dim": 128, "num_key_value_heads": 8, "vocab_size": 151_936, "max_position_embeddings": 40_960}
+QWEN2_7B = {"hidden_size": 3584, "intermediate_size": 18_944, "num_hidden_layers": 28, "vocab_size": 152_064}
+QWEN2_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4}
 QWEN3_8B = _SHARED | {"hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 36}
 QWEN3_8B |= {"num_attention_heads": 32, "tie_word_embeddings": False}
 QWEN3_1_7B = _SHARED | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28}

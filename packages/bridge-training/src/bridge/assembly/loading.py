@@ -62,7 +62,7 @@ class Loader:
         self._config = config
         self._runtime = runtime
         self._waiting = set(base)
-        self._sharder = Sharder(spec, base, runtime) if config.parallel.shard else None
+        self._sharder = Sharder(spec, base, runtime, config.optimizer.state) if config.parallel.shard else None
         self._hosts: dict[Tensor, list[Host | StackHost]] = {}
         for host in hosts.linear.values():
             self._hosts.setdefault(host.module.get_parameter("weight"), []).append(host)

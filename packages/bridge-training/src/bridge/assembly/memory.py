@@ -90,6 +90,7 @@ class _Tensors:
             weight_bytes = values * nf4.bytes_per_value(self._width)
 
         is_trained = spec.is_trained(name)
+        is_rounded = config.optimizer.state == "bf16"
         is_sharded = config.parallel.shard and replicas > 1 and spec.is_sharded(name, shape)
         if is_sharded:
             unit = _OUTSIDE_BLOCKS if spec.may_go_unused(name) else spec.block_of(name)
@@ -97,13 +98,15 @@ class _Tensors:
             self.reduced[unit] += round(values) if is_trained else 0
             if is_trained and unit == _OUTSIDE_BLOCKS:
                 self.head_gradient = max(self.head_gradient, weight_bytes)
-            weight_bytes = (4 * values if is_trained else weight_bytes) / replicas
+            is_own_master = is_trained and not is_rounded
+            weight_bytes = (4 * values if is_own_master else weight_bytes) / replicas
         self.state["weights"] += weight_bytes
         if is_trained:
-            has_master = self._width < 4 and not is_sharded
-            fp32_states = 2 + has_master + bool(config.ema.decay)  # Adam's two moments, and any moving average
+            moment_bytes = 2 if is_rounded else 4
+            master_bytes = 4 if self._width < 4 and not (is_sharded or is_rounded) else 0
+            average_bytes = 4 if config.ema.decay else 0
             self.state["gradients"] += 4 * values / (replicas if is_sharded else 1)
-            self.state["optimizer"] += 4 * fp32_states * values / replicas
+            self.state["optimizer"] += (2 * moment_bytes + master_bytes + average_bytes) * values / replicas
 
 
 def _largest_block(sizes: Counter[str]) -> int:

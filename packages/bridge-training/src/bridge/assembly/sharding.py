@@ -4,6 +4,7 @@ A block gathers its weights when it is called, so all ranks must call the same b
 out, such as a tower, is gathered with the embedding and the head for the whole pass.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
@@ -22,6 +23,7 @@ from bridge.nn.layers import mark
 from bridge.nn.nf4 import Nf4Weight
 from bridge.nn.pieces import Layout, Piece
 from bridge.nn.sharded import held_part, is_shard
+from bridge.training.config import Precision
 from bridge.training.runtime.distributed import Runtime
 
 
@@ -81,7 +83,7 @@ def _drop_gathered(model: Any, inputs: Any, output: Any) -> None:
 def _own_pieces(shard: Any, pieces: list[Piece]) -> list[Piece]:
     """Rows are dealt out in equal runs, and the last ranks may get fewer or none."""
     mesh = shard.device_mesh
-    rows_per_rank = -(-len(shard) // mesh.size())
+    rows_per_rank = math.ceil(len(shard) / mesh.size())
     start = mesh.get_local_rank() * rows_per_rank * shard.shape[1:].numel()
     stop = start + held_part(shard).numel()
     return [replace(box, start=box.start - start) for piece in pieces for box in piece.within(start, stop)]
@@ -90,13 +92,14 @@ def _own_pieces(shard: Any, pieces: list[Piece]) -> list[Piece]:
 class Sharder:
     """Takes a model's blocks one by one as they are loaded, and the model itself last."""
 
-    def __init__(self, spec: ModelSpec, layout: Layout, runtime: Runtime) -> None:
+    def __init__(self, spec: ModelSpec, layout: Layout, runtime: Runtime, state: Precision) -> None:
         """`layout` is kept up to date: a shard takes the place of its parameter."""
         self._spec = spec
         self._layout = layout
         self._runtime = runtime
         self._mesh = cache(lambda group: DeviceMesh.from_group(group, runtime.device.type))
-        # A trained shard is the fp32 master itself, and is rounded when it is gathered.
+        # A trained shard is the optimizer's own weight. An fp32 one is rounded when it is gathered.
+        self._trained_dtype = torch.float32 if state == "fp32" else runtime.dtype
         self._policy = MixedPrecisionPolicy(runtime.dtype, torch.float32, cast_forward_inputs=False)
 
     def shard_block(self, block: nn.Module) -> None:
@@ -156,7 +159,8 @@ class Sharder:
         before = {path: parameter for path, parameter in module.named_parameters() if parameter in chosen}
         ignored = {p for p in module.parameters() if p not in chosen and not is_shard(p)}
         for parameter in chosen:
-            parameter.data = (parameter.data.float() if parameter.requires_grad else parameter.data).contiguous()
+            dtype = self._trained_dtype if parameter.requires_grad else parameter.dtype
+            parameter.data = parameter.data.to(dtype).contiguous()
         if self._spec.overlap_problem is not None:
             _use_every_parameter(module, list(before))
         try:

@@ -30,6 +30,9 @@ GIB = 1 << 30
 _EFFICIENT_PACKS = (8192, 4096, 2048)
 _SMALL_PACKS = (1024, 512)
 _TRUSTED_SHARE = 0.9  # the estimate may be a tenth too low
+# Weights and their state are counted exactly. Where they leave little room, a fifth of that room is the margin.
+_COUNTED_USES = ("weights", "gradients", "optimizer")
+_TRUSTED_SHARE_OF_ROOM = 0.8
 _ADVISED_RANK = 16
 _ADVISED_EXPERT_RANKS = (4, 1)
 _MOST_ADVISED_RANKS = 512
@@ -121,7 +124,9 @@ class Planner:
         leanest = next(filter(None, (self._estimate(task, choice, ranks) for choice in reversed(choices))))
         if leanest.total > self._budget:
             return leanest
-        enough = max(_TRUSTED_SHARE * self._budget, leanest.total)
+        counted = sum(leanest.memory.get(use, 0) for use in _COUNTED_USES)
+        with_margin_of_room = counted + _TRUSTED_SHARE_OF_ROOM * (self._budget - counted)
+        enough = max(_TRUSTED_SHARE * self._budget, with_margin_of_room, leanest.total)
         plans = filter(None, (self._estimate(task, choice, ranks) for choice in choices))
         return next(plan for plan in plans if plan.total <= enough)
 
@@ -150,6 +155,8 @@ class Planner:
         """Each trains less, or less exactly, than the one before."""
         config = self._task.config
         yield {}
+        if config.optimizer.state == "fp32":
+            yield {"optimizer.state": "bf16"}
         lora = {} if config.lora.enabled else {"lora.rank": _ADVISED_RANK}
         if lora:
             yield lora
@@ -182,7 +189,7 @@ class Planner:
         on_these = next(filter(None, (self._first_that_fits(method, ranks) for method in self._methods())), None)
         remedies = [] if on_these is None else [on_these]
         keeps_the_run = on_these is not None and not any(
-            key.startswith(("lora", "model.q")) for key in on_these.changes
+            key.startswith(("lora", "model.quantize", "optimizer")) for key in on_these.changes
         )
         more = 2 * ranks
         while not keeps_the_run and more <= _MOST_ADVISED_RANKS:

@@ -1,10 +1,8 @@
 """An exponential moving average of the trained weights.
 
-Each rank averages the fp32 weights that its optimizer holds, so the average is sharded, saved and
+Each rank averages in fp32 the weights that its optimizer holds, so the average is sharded, saved and
 resharded like Adam's moments and needs no communication.
 """
-
-import torch
 
 from bridge.training.callbacks import Callback
 from bridge.training.config import EmaConfig
@@ -17,8 +15,5 @@ def ema_decay(config: EmaConfig, step: int) -> float:
 
 
 class Ema(Callback):
-    @torch.no_grad()
     def on_step_end(self, state: GlobalState) -> None:
-        averages, weights = state.optimizer.averages()
-        if averages:
-            torch._foreach_lerp_(averages, weights, 1 - ema_decay(state.cfg.ema, state.step))
+        state.optimizer.update_average(ema_decay(state.cfg.ema, state.step))
