@@ -1,4 +1,4 @@
-"""Turns a LoRA between diffusers' names and ComfyUI's.
+"""Converts a LoRA between diffusers' names and ComfyUI's.
 
 Where ComfyUI has one fused matrix, such as FLUX's `qkv`, the adapters of its parts become one of a higher rank:
 their As are stacked, and their Bs lie along a diagonal. The product is the same.
@@ -18,7 +18,7 @@ from bridge.nn.weights import StoredWeights
 
 _PREFIX = "diffusion_model."
 _KOHYA_PREFIX = "lora_unet_"
-_SPELLINGS = {A: B, "lora_down.weight": "lora_up.weight"}
+_SPELLINGS = {A: B, "lora_down.weight": "lora_up.weight"}  # what files call A, and what they then call B
 
 
 def _matrices(family: Family) -> dict[str, Shape]:
@@ -26,31 +26,37 @@ def _matrices(family: Family) -> dict[str, Shape]:
 
 
 def from_diffusers(tensors: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
-    """Takes an adapter whose scale is 1."""
+    """Converts an adapter whose scale is 1 to ComfyUI's names and fused matrices."""
     matrices = _matrices(family)
     rank = next(len(tensor) for name, tensor in tensors.items() if name.endswith(A))
     converted = {}
     for original, layers in by_original_name(matrices, family.original_names).items():
-        if any(f"{layer}.{A}" in tensors for layer in layers):
-            downs = [tensors.get(f"{layer}.{A}", torch.zeros(rank, matrices[layer][1])) for layer in layers]
-            ups = [tensors.get(f"{layer}.{B}", torch.zeros(matrices[layer][0], rank)) for layer in layers]
-            converted[f"{_PREFIX}{original}.{A}"] = torch.cat(downs)
-            converted[f"{_PREFIX}{original}.{B}"] = reordered(original, torch.block_diag(*ups))
+        if not any(f"{layer}.{A}" in tensors for layer in layers):
+            continue
+        downs = []
+        ups = []
+        for layer in layers:  # zeros stand for a part that has no adapter
+            outputs, inputs = matrices[layer]
+            downs.append(tensors.get(f"{layer}.{A}", torch.zeros(rank, inputs)))
+            ups.append(tensors.get(f"{layer}.{B}", torch.zeros(outputs, rank)))
+        converted[f"{_PREFIX}{original}.{A}"] = torch.cat(downs)
+        converted[f"{_PREFIX}{original}.{B}"] = reordered(original, torch.block_diag(*ups))
     return converted
 
 
 def _unfused(down: Tensor, up: Tensor, rows: list[int]) -> list[tuple[Tensor, Tensor]]:
-    """Each part's A and B. Other trainers adapt the fused matrix as one, and its parts then start with the same A."""
+    """Splits the adapter of a fused matrix into an A and a B for each part. `rows` counts each part's outputs."""
     ups = up.split(rows)
     if len(down) % len(rows) == 0:
         diagonal = [part.chunk(len(rows), dim=1)[place] for place, part in enumerate(ups)]
         if torch.equal(torch.block_diag(*diagonal), up):
             return list(zip(down.chunk(len(rows)), diagonal, strict=True))
+    # Other trainers adapt the fused matrix as one. Its parts then start with the same A.
     return [(down, part) for part in ups]
 
 
 def _take_pair(unread: dict[str, Tensor], stem: str, shape: Shape, place: str) -> tuple[Tensor, Tensor] | None:
-    """A and the scaled B of a layer of this shape, if the file adapts it."""
+    """Removes a layer's adapter from `unread`, and returns its A and its scaled B. None if it has no adapter."""
     for down_name, up_name in _SPELLINGS.items():
         if f"{stem}.{down_name}" not in unread or f"{stem}.{up_name}" not in unread:
             continue
@@ -66,18 +72,20 @@ def _take_pair(unread: dict[str, Tensor], stem: str, shape: Shape, place: str) -
 
 
 def to_diffusers(stored: StoredWeights, family: Family) -> dict[str, Tensor]:
-    """Gives an adapter whose scale is 1. Also reads kohya's spelling of the same names."""
+    """Converts a file with ComfyUI's or kohya's names to an adapter with diffusers' names and a scale of 1."""
     matrices = _matrices(family)
     unread = {name: stored.tensor(name) for name in stored.shapes}
     converted = {}
     for original, layers in by_original_name(matrices, family.original_names).items():
         rows = [matrices[layer][0] for layer in layers]
         shape = (sum(rows), matrices[layers[0]][1])
-        stems = (_PREFIX + original, _KOHYA_PREFIX + original.replace(".", "_"))
-        pair = next(filter(None, (_take_pair(unread, stem, shape, stored.name) for stem in stems)), None)
+        comfy_stem = _PREFIX + original
+        kohya_stem = _KOHYA_PREFIX + original.replace(".", "_")
+        pair = _take_pair(unread, comfy_stem, shape, stored.name) or _take_pair(unread, kohya_stem, shape, stored.name)
         if pair is None:
             continue
-        parts = _unfused(pair[0], reordered(original, pair[1]), rows)
+        fused_down, fused_up = pair
+        parts = _unfused(fused_down, reordered(original, fused_up), rows)
         for layer, (down, up) in zip(layers, parts, strict=True):
             if down.any():  # zeros stand for a part that has no adapter
                 converted[f"{layer}.{A}"] = down

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any, ClassVar
 from bridge.assembly.files import ModelFiles
 from bridge.errors import ModelError, some_of
 
-INDEX_FILE, DIFFUSERS_STEM = "model_index.json", "diffusion_pytorch_model"
+INDEX_FILE = "model_index.json"
+DIFFUSERS_STEM = "diffusion_pytorch_model"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -28,7 +30,13 @@ _TOKENIZER_FILES = (
 
 @dataclass(frozen=True)
 class Component(ModelFiles):
+    """The files of one part of a pipeline, such as its `vae` or its `tokenizer`."""
+
     stems: ClassVar[tuple[str, ...]] = (DIFFUSERS_STEM, "model")
+
+    def _existing_files(self, names: Iterable[str]) -> list[Path]:
+        paths = [self.file(name) for name in names]
+        return [path for path in paths if path is not None]
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -41,35 +49,38 @@ class Component(ModelFiles):
     @cached_property
     def model_files(self) -> list[Path]:
         """The config and the weights, all in one folder."""
-        _ = self.config
-        return [*filter(None, [self.file("config.json")]), *self.weight_files]
+        _ = self.config  # refuses a quantised model before its weights are downloaded
+        return [*self._existing_files(["config.json"]), *self.weight_files]
 
     @cached_property
     def tokenizer_files(self) -> list[Path]:
-        files = list(filter(None, map(self.file, _TOKENIZER_FILES)))
-        if not {path.name for path in files} & {"tokenizer.json", "spiece.model", "vocab.json"}:
+        files = self._existing_files(_TOKENIZER_FILES)
+        has_vocabulary = any(path.name in ("tokenizer.json", "spiece.model", "vocab.json") for path in files)
+        if not has_vocabulary:
             raise ModelError(f"{self.key}: {self} has no tokenizer.json. Save the tokenizer there.")
         return files
 
     @cached_property
     def processor_files(self) -> list[Path]:
-        files = list(filter(None, map(self.file, _PROCESSOR_FILES)))
+        files = self._existing_files(_PROCESSOR_FILES)
         if not files:
             raise ModelError(f"{self.key}: {self} has no {_PROCESSOR_FILES[0]}. Save the image processor there.")
         return files
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the config and the weights. Keys such as `_diffusers_version` are left out."""
         settings = {key: value for key, value in self.config.items() if not key.startswith("_")}
         described = json.dumps([settings, self.weights.fingerprint], sort_keys=True)
         return "sha256:" + hashlib.sha256(described.encode()).hexdigest()
 
     def load(self, kind: Any, **options: Any) -> Any:
-        """A frozen model of a class that Bridge chose, so that no file decides which code runs."""
+        """Loads the part as a frozen model of class `kind`. The caller chooses it, so no file decides what runs."""
         _ = self.weights  # for its messages about missing and damaged files
         with self.loading("the weights"):
             folder = self.model_files[0].parent
             model, report = kind.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
-        if missing := sorted(report["missing_keys"]):
+        missing = sorted(report["missing_keys"])
+        if missing:
             raise ModelError(f"{self.key}: {self} lacks weights that its config calls for: {some_of(missing)}.")
         return model.eval().requires_grad_(False)

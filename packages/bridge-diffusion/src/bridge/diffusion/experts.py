@@ -11,23 +11,26 @@ from bridge.errors import ModelError
 
 @dataclass(frozen=True)
 class Expert:
+    """One of a pipeline's transformers, and the timesteps that it denoises."""
+
     folder: str = "transformer"
     label: str = ""
     """Empty for a pipeline's only transformer."""
     timesteps: tuple[float, float] = (-math.inf, math.inf)
-    """It takes those from the first up to, and without, the second."""
+    """A half-open range."""
 
     @property
     def prefix(self) -> str:
-        """Of its tensors' names in a run."""
+        """What the names of its tensors start with in a run."""
         return f"{self.label}." if self.label else ""
 
     def takes(self, timestep: float) -> bool:
-        return self.timesteps[0] <= timestep < self.timesteps[1]
+        lowest, beyond = self.timesteps
+        return lowest <= timestep < beyond
 
 
 def experts_of(index: Mapping[str, Any], place: str) -> list[Expert]:
-    """From a pipeline's `model_index.json`."""
+    """The experts that a pipeline's `model_index.json` describes. `place` names the pipeline in errors."""
     ratio = index.get("boundary_ratio")
     if ratio is None:
         return [Expert()]
@@ -41,6 +44,7 @@ def experts_of(index: Mapping[str, Any], place: str) -> list[Expert]:
 
 
 def expert_at(experts: Sequence[Expert], timestep: float) -> Expert:
+    """The expert that denoises a timestep."""
     return next(expert for expert in experts if expert.takes(timestep))
 
 

@@ -28,7 +28,7 @@ def _write_config(path: Path, class_name: str, settings: dict[str, Any]) -> None
 
 
 def write_assets(source: PipelineSource, usual: SampleConfig, folder: Path) -> None:
-    """What stays the same throughout a run. `usual` is the size that its data has most of."""
+    """Writes the small files that stay the same throughout a run. `usual` is the commonest size in its data."""
     for expert in source.experts:
         _write_config(folder / expert.folder / "config.json", source.family.transformer_class, source.family.settings)
     Defaults(text_length=source.text_length, sample=usual).write(folder)
@@ -37,9 +37,14 @@ def write_assets(source: PipelineSource, usual: SampleConfig, folder: Path) -> N
 
 
 def write_settings(source: PipelineSource, chosen: SampleConfig, precision: Precision, folder: Path) -> None:
-    """Completes a copy of the assets with how to sample, which may change whenever the run resumes."""
-    sampler = Sampler.of(source, chosen, Defaults.read(Component(str(folder))).sample)
-    family, scheduler = source.family, sampler.scheduler
+    """Adds the scheduler, the sampling defaults and `model_index.json` to a copy of the assets.
+
+    These are not assets themselves, since they may change whenever the run resumes.
+    """
+    usual = Defaults.read(Component(str(folder))).sample
+    sampler = Sampler.of(source, chosen, usual)
+    family = source.family
+    scheduler = sampler.scheduler
     scheduler.save_config(folder / "scheduler")
     Defaults(text_length=source.text_length, precision=precision, sample=sampler.options).write(folder)
     parts: dict[str, Any] = {
@@ -53,32 +58,38 @@ def write_settings(source: PipelineSource, chosen: SampleConfig, precision: Prec
         parts[encoder.preprocessor_folder] = ["transformers", type(encoder.preprocessor).__name__]
         parts[encoder.model_folder] = ["transformers", encoder.class_name]
     options = {key: value for key, value in source.index.items() if isinstance(value, bool | int | float)}
-    _write_config(folder / INDEX_FILE, source.index.get("_class_name", family.pipeline_class), options | parts)
+    pipeline_class = source.index.get("_class_name", family.pipeline_class)
+    _write_config(folder / INDEX_FILE, pipeline_class, options | parts)
 
 
 def _frozen_parts(source: PipelineSource) -> Iterable[tuple[str, Component]]:
     yield "vae", source.autoencoder.component
-    yield from ((encoder.model_folder, encoder.model) for encoder in source.encoders)
+    for encoder in source.encoders:
+        yield encoder.model_folder, encoder.model
 
 
 def _expert_tensors(
     checkpoint: Trained, source: PipelineSource, expert: Expert, plan: AdapterPlan | None, dtype: torch.dtype
 ) -> Iterable[tuple[str, Tensor]]:
-    """An expert that the run did not train comes from the source."""
+    """An expert's tensors, one at a time. What the run did not train comes from the source."""
     family = source.family
-    tensor = trained_tensors(
-        checkpoint, lambda name: source.weights(expert).tensor(name.removeprefix(expert.prefix)), plan
-    )
-    return ((name, tensor(expert.prefix + name).to(family.dtype_for(name, dtype))) for name in sorted(family.shapes))
+
+    def from_source(name: str) -> Tensor:
+        return source.weights(expert).tensor(name.removeprefix(expert.prefix))
+
+    read = trained_tensors(checkpoint, from_source, plan)
+    return ((name, read(expert.prefix + name).to(family.dtype_for(name, dtype))) for name in sorted(family.shapes))
 
 
 def export_pipeline(
     checkpoint: Trained, source: PipelineSource, plan: AdapterPlan | None, dtype: torch.dtype, folder: Path, link: bool
 ) -> None:
     """Adds the weights to a copy of the assets. With `link` the frozen parts are symbolic links, not copies."""
-    source.check_weights([expert for expert in source.experts if plan or expert not in source.trained_experts])
+    read_from_source = [expert for expert in source.experts if plan or expert not in source.trained_experts]
+    source.check_weights(read_from_source)
     for expert in source.experts:
-        write_shards(_expert_tensors(checkpoint, source, expert, plan, dtype), folder / expert.folder, DIFFUSERS_STEM)
+        tensors = _expert_tensors(checkpoint, source, expert, plan, dtype)
+        write_shards(tensors, folder / expert.folder, DIFFUSERS_STEM)
     for name, component in _frozen_parts(source):
         (folder / name).mkdir()
         for file in component.model_files:

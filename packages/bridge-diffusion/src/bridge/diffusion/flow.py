@@ -4,7 +4,7 @@ Levels stay in fp32: bf16 cannot tell timestep 999 from 1000.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -21,22 +21,24 @@ _MOST_DRAWS = 10_000
 
 
 def shifted(level: Tensor, shift: float) -> Tensor:
-    """A shift above 1 moves levels towards noise, and leaves 0 and 1 where they are."""
+    """Applies the timestep shift. A shift above 1 moves levels towards noise, and leaves 0 and 1 where they are."""
     return shift * level / (1 + (shift - 1) * level)
 
 
 def noised(clean: Tensor, noise: Tensor, level: Tensor) -> Tensor:
-    """In fp32. `level` broadcasts against the other two."""
+    """Interpolates from `clean` at level 0 to `noise` at level 1, in fp32. `level` broadcasts against the two."""
     return torch.lerp(clean.float(), noise.float(), level.float())
 
 
 def velocity(clean: Tensor, noise: Tensor) -> Tensor:
+    """The training target, `noise - clean`, in fp32."""
     return noise.float() - clean.float()
 
 
 def sinusoids(values: Tensor, size: int = 256) -> Tensor:
-    """[n] to fp32 [n, size]: cosines, then sines, at frequencies falling from 1 towards 1/10000."""
-    exponents = torch.arange(size // 2, dtype=torch.float32, device=values.device) * -math.log(10_000) / (size // 2)
+    """Embeds [n] timesteps as fp32 [n, size]: cosines, then sines, at frequencies falling from 1 towards 1/10000."""
+    half = size // 2
+    exponents = torch.arange(half, dtype=torch.float32, device=values.device) * -math.log(10_000) / half
     angles = values.float()[:, None] * exponents.exp()
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
@@ -57,7 +59,7 @@ class Flow:
     """For training one expert: a level is drawn again until its timestep is in this half-open range."""
 
     def draw(self, generator: torch.Generator) -> Tensor:
-        """One sample's level, as an fp32 scalar."""
+        """Draws one sample's noise level, as an fp32 scalar."""
         lowest, beyond = self.timesteps
         for _ in range(_MOST_DRAWS):
             level = self._draw_any(generator)
@@ -67,8 +69,10 @@ class Flow:
 
     def _draw_any(self, generator: torch.Generator) -> Tensor:
         is_uniform = chance(self.mix_uniform_ratio, generator)
-        uniform, normal = torch.rand((), generator=generator), torch.randn((), generator=generator)
-        match "uniform" if is_uniform else self.sampler:
+        uniform = torch.rand((), generator=generator)
+        normal = torch.randn((), generator=generator)
+        sampler = "uniform" if is_uniform else self.sampler
+        match sampler:
             case "uniform":
                 drawn = uniform
             case "logit_normal":
@@ -79,9 +83,11 @@ class Flow:
                 drawn = 1 - uniform - _MODE_SCALE * ((math.pi / 2 * uniform).cos().square() - 1 + uniform)
             case unknown:
                 raise ValueError(f"{unknown!r} is not a sampler of noise levels")
-        return shifted(drawn.clamp(min=_LOWEST_DRAW), self.shift).clamp(self.sigma_min, self.sigma_max)
+        level = shifted(drawn.clamp(min=_LOWEST_DRAW), self.shift)
+        return level.clamp(self.sigma_min, self.sigma_max)
 
     def weight(self, level: Tensor) -> Tensor:
+        """What the loss of a sample at this noise level is multiplied by."""
         return 1 + self.shift * level if self.weighted else torch.ones_like(level)
 
 
@@ -93,8 +99,11 @@ PRESETS = {
 
 
 def configured(settings: FlowConfig, default_preset: str) -> Flow:
-    chosen = settings.model_dump(include=set(vars(Flow())), exclude_none=True)
+    """The `Flow` of a config's `flow` section: its preset, with the fields that the section sets replaced."""
+    field_names = {field.name for field in fields(Flow)}
+    chosen = settings.model_dump(include=field_names, exclude_none=True)
     flow = replace(PRESETS[settings.preset or default_preset], **chosen)
-    if flow.sampler != "logit_normal" and (unused := chosen.keys() & {"logit_mean", "logit_std"}):
+    unused = chosen.keys() & {"logit_mean", "logit_std"}
+    if unused and flow.sampler != "logit_normal":
         raise ConfigError(f"flow.{min(unused)} needs flow.sampler=logit_normal, and the sampler is {flow.sampler}.")
     return flow

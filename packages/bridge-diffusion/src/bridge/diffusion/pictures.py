@@ -18,16 +18,17 @@ _WIDEST = {".jpg": 65_500, ".jpeg": 65_500, ".webp": 16_383}
 
 def to_bytes(pixels: Tensor) -> Tensor:
     """[3, ..., height, width] in [-1, 1] to uint8 [..., height, width, 3] on the CPU."""
-    return ((pixels.float() / 2 + 0.5).clamp(0, 1) * 255).round().to("cpu", torch.uint8).movedim(0, -1)
+    brightness = (pixels.float() / 2 + 0.5).clamp(0, 1)
+    return (brightness * 255).round().to("cpu", torch.uint8).movedim(0, -1)
 
 
 def to_image(pixels: Tensor) -> Image.Image:
-    """From [3, height, width] in [-1, 1]."""
+    """Converts [3, height, width] in [-1, 1] to a Pillow image."""
     return Image.fromarray(to_bytes(pixels).numpy())
 
 
 def check_destination(path: Path | None, formats: tuple[str, ...] = STILL_FORMATS + MOVING_FORMATS) -> Path:
-    """To call before sampling, which may take minutes."""
+    """Returns the path of `--out`, or says why it cannot be written. Call it before sampling, which takes minutes."""
     if path is None:
         raise ConfigError(f"Say where to write the sample, as in --out sample{formats[0]}.")
     path = user_path(path)
@@ -40,8 +41,9 @@ def check_destination(path: Path | None, formats: tuple[str, ...] = STILL_FORMAT
 
 
 def check_strip(path: Path, width: int) -> None:
-    """`width` is that of all frames side by side."""
-    if width > (limit := _WIDEST.get(path.suffix.lower(), width)):
+    """Refuses a still format that cannot hold all frames side by side, which are `width` pixels wide together."""
+    limit = _WIDEST.get(path.suffix.lower())
+    if limit is not None and width > limit:
         raise ConfigError(f"--out {path}: the frames are {width:,} pixels wide, over its {limit:,}. Use .mp4 or .png.")
 
 
@@ -49,18 +51,21 @@ def _write_mp4(frames: Tensor, path: Path, fps: float) -> None:
     import av
 
     with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "17"})
+        rate = Fraction(fps).limit_denominator(1001)
+        stream = container.add_stream("libx264", rate, {"crf": "17"})
         codec = stream.codec_context
         codec.height, codec.width = frames.shape[1:3]
         codec.pix_fmt = "yuv420p"  # what browsers and phones play
         for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame.contiguous().numpy(), format="rgb24")))
-        container.mux(stream.encode())
+            picture = av.VideoFrame.from_ndarray(frame.contiguous().numpy(), format="rgb24")
+            container.mux(stream.encode(picture))
+        container.mux(stream.encode())  # flushes the encoder
 
 
 def write_sample(frames: Tensor, path: Path, fps: float = 16) -> None:
-    """Takes uint8 [height, width, 3] or [frames, height, width, 3]. A still format gets the frames side by side."""
-    frames, suffix = frames.reshape(-1, *frames.shape[-3:]).cpu(), path.suffix.lower()
+    """Writes uint8 [height, width, 3] or [frames, height, width, 3]. A still format gets the frames side by side."""
+    frames = frames.reshape(-1, *frames.shape[-3:]).cpu()
+    suffix = path.suffix.lower()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if suffix == ".mp4":
@@ -69,6 +74,7 @@ def write_sample(frames: Tensor, path: Path, fps: float = 16) -> None:
             first, *rest = (Image.fromarray(frame.numpy()) for frame in frames)
             first.save(path, save_all=True, append_images=rest, duration=1000 / fps, loop=0)
         else:
-            Image.fromarray(torch.cat(list(frames), dim=1).numpy()).save(path)
+            strip = torch.cat(list(frames), dim=1)
+            Image.fromarray(strip.numpy()).save(path)
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot write {path}: {error}.") from None

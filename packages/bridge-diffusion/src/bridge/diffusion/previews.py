@@ -22,12 +22,13 @@ from bridge.training.state import GlobalState
 
 
 def log_picture(state: GlobalState, name: str, path: Path, prompt: str) -> None:
-    """Takes a PNG or a GIF. TensorBoard plays a GIF among its images."""
+    """Logs a PNG or a GIF to TensorBoard and W&B. TensorBoard plays a GIF among its images."""
     if state.tensorboard_logger is not None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         image = Summary.Image(encoded_image_string=path.read_bytes())
-        state.tensorboard_logger.file_writer.add_summary(Summary(value=[{"tag": name, "image": image}]), state.step)
+        summary = Summary(value=[{"tag": name, "image": image}])
+        state.tensorboard_logger.file_writer.add_summary(summary, state.step)
     if state.wandb_logger is not None:
         import wandb
 
@@ -37,9 +38,10 @@ def log_picture(state: GlobalState, name: str, path: Path, prompt: str) -> None:
 
 
 class Previews(Callback):
-    """Every preview of a prompt starts from the same noise, so only the model changes between them.
+    """Draws a sample of each prompt before the first step, every so many steps, and at the end.
 
-    A LoRA run also keeps the adapter that drew each, so that the best-looking step can be used as it is.
+    Every preview of a prompt starts from the same noise, so only the model changes between them. A LoRA run also
+    keeps the adapter that drew each, so that the best-looking step can be used as it is.
     """
 
     def __init__(self, spec: DenoiserSpec, prompts: list[Prompt], every: int | None) -> None:
@@ -59,7 +61,7 @@ class Previews(Callback):
             self._draw(state)
 
     def on_train_end(self, state: GlobalState) -> None:
-        """Patience is found to have run out only after this callback's `on_step_end`."""
+        # Patience is found to have run out only after this callback's `on_step_end`.
         if state.is_out_of_patience and self._drawn_step != state.step:
             self._draw(state)
 
@@ -84,20 +86,27 @@ class Previews(Callback):
             self._keep_adapter(state)
 
     def _predict(self, state: GlobalState, stored: Predict, clip: Clip, timestep: Tensor, guidance: float) -> Tensor:
-        """`stored` runs an expert that this run does not hold. Only the rank whose sample is kept loads it."""
+        """The velocity from the model being trained.
+
+        `stored` runs an expert that this run does not train. Only the rank whose sample is kept loads that expert.
+        """
         runtime = state.runtime
-        if not any(expert.takes(float(timestep)) for expert in self._spec.source.trained_experts):
+        is_trained = any(expert.takes(float(timestep)) for expert in self._spec.source.trained_experts)
+        if not is_trained:
             return stored(clip, timestep, guidance) if runtime.is_main else torch.zeros_like(clip.latents)
         family = self._spec.family
         latents = clip.latents.cpu()
         example = Example(replace(clip, latents=latents), timestep.cpu(), latents)
-        own_tokens = state.model[0].module(self._spec.micro_batch([example], guidance, runtime).to(runtime.device))
+        batch = self._spec.micro_batch([example], guidance, runtime).to(runtime.device)
+        own_tokens = state.model[0].module(batch)
         tokens = tensor_parallel.gather_from_sequence_parallel_region(own_tokens, group=runtime.groups.cp)
-        return family.from_tokens(tokens[: family.tokens(latents.shape)].float(), family.grid(latents.shape))
+        unpadded = tokens[: family.tokens(latents.shape)]
+        return family.from_tokens(unpadded.float(), family.grid(latents.shape))
 
     def _publish(self, state: GlobalState, number: int, prompt: Prompt, latents: Tensor) -> None:
         frames = prompt.sampler.frames(latents)
-        path = state.folder.path / "previews" / f"step-{state.step}-{number}.{'gif' if len(frames) > 1 else 'png'}"
+        suffix = "gif" if len(frames) > 1 else "png"
+        path = state.folder.path / "previews" / f"step-{state.step}-{number}.{suffix}"
         with self._outage.tolerated():
             write_sample(frames, path, prompt.sampler.options.fps or 1)
             log_picture(state, f"preview/{number}", path, prompt.text)
@@ -121,10 +130,11 @@ class Previews(Callback):
 
 
 def _trained_tensors(state: GlobalState) -> dict[str, Tensor]:
-    """Whole and in fp32, from the shares that the ranks' optimizers hold."""
+    """Gathers the trained tensors, whole and in fp32, from the shares that the ranks' optimizers hold."""
     # As arrays, since megatron-core stops a pickled tensor from loading.
     own = [(held.piece, held.weight.float().cpu().numpy()) for held in state.optimizer.state_pieces()]
     tensors: dict[str, Tensor] = {}
     for piece, values in chain(*state.runtime.gather(own)):
-        tensors.setdefault(piece.name, torch.empty(piece.full_shape))[piece.box] = torch.from_numpy(values)
+        tensor = tensors.setdefault(piece.name, torch.empty(piece.full_shape))
+        tensor[piece.box] = torch.from_numpy(values)
     return tensors

@@ -77,5 +77,10 @@ def recognise(model: ModelConfig) -> DiffusionConfig | None:
         pipeline = str(Component(source, revision=model.revision).json(INDEX_FILE).get("_class_name"))
     except ModelError:
         return None
-    recipe = wan if pipeline.startswith("Wan") else flux if pipeline.startswith("Flux") else diffusion
-    return override(recipe(), {"model.source": model.source, "model.revision": model.revision})
+    if pipeline.startswith("Wan"):
+        recipe = wan()
+    elif pipeline.startswith("Flux"):
+        recipe = flux()
+    else:
+        recipe = diffusion()
+    return override(recipe, {"model.source": model.source, "model.revision": model.revision})

@@ -1,4 +1,4 @@
-"""From noise to a clip, with diffusers' schedulers and classifier-free guidance."""
+"""Samples a clip from noise, with diffusers' schedulers and classifier-free guidance."""
 
 import math
 import secrets
@@ -18,6 +18,7 @@ from bridge.diffusion.data.buckets import covering, read_pixels
 from bridge.diffusion.data.examples import Caption, Clip, Conditions
 from bridge.diffusion.experts import Expert, expert_at
 from bridge.diffusion.models.as_is import empty_transformer
+from bridge.diffusion.models.family import Family
 from bridge.diffusion.models.inputs import Inputs
 from bridge.diffusion.pictures import (
     MOVING_FORMATS,
@@ -49,10 +50,49 @@ def _picture_size(path: Path) -> tuple[int, int]:
 
 
 def _scaled(size: tuple[int, int], area: int, multiple: int) -> tuple[int, int]:
-    """The same shape, at no more than `area`."""
+    """A width and a height with the aspect ratio of `size` and about `area` pixels, rounded down to `multiple`."""
     scale = math.sqrt(area / math.prod(size))
-    width, height = (min(max(round(side * scale) // multiple, 1), MAX_SIDE // multiple) * multiple for side in size)
-    return width, height
+
+    def scaled_side(side: int) -> int:
+        patches = max(round(side * scale) // multiple, 1)
+        return min(patches, MAX_SIDE // multiple) * multiple
+
+    return scaled_side(size[0]), scaled_side(size[1])
+
+
+def _latent_shape(source: PipelineSource, width: int, height: int, frames: int) -> tuple[int, int, int, int]:
+    """The latents' [channels, frames, rows, columns]. Refuses a size that does not divide into them."""
+    vae = source.autoencoder
+    multiple = source.pixels_per_patch
+    for name, size in (("width", width), ("height", height)):
+        if size % multiple:
+            nearest = max(round(size / multiple), 1) * multiple
+            raise ConfigError(f"The sample's {name} must be a multiple of {multiple}, such as {nearest}.")
+    if frames > 1 and not source.family.makes_video:
+        raise ConfigError(f"{source.family.name} makes single images, so frames must be 1.")
+    later_frames, extra = divmod(frames - 1, vae.frame_stride)
+    if extra:
+        raise ConfigError(f"frames must be 1 more than a multiple of {vae.frame_stride}, such as {frames - extra}.")
+    return vae.channels, later_frames + 1, height // vae.stride, width // vae.stride
+
+
+def _check_guidance(source: PipelineSource, options: SampleConfig, chosen: SampleConfig) -> None:
+    """Refuses options that would have no effect. `chosen` are those of `options` that the user set."""
+    if options.embedded_guidance and not source.family.takes_guidance:
+        raise ConfigError("embedded_guidance is for FLUX-dev, and this model has no such input. Use guidance.")
+    if options.low_noise_guidance and (len(source.experts) == 1 or options.guidance == 1):
+        raise ConfigError("low_noise_guidance is for Wan 2.2's two experts, with a guidance above 1.")
+    if chosen.negative_prompt and options.guidance == 1:
+        raise ConfigError("negative_prompt has no effect unless guidance is above 1.")
+
+
+def _check_limits(family: Family, latent_shape: Sequence[int]) -> None:
+    tokens = family.tokens(latent_shape)
+    if tokens > MAX_TOKENS:
+        raise ConfigError(f"That sample would have {tokens:,} tokens; the limit is {MAX_TOKENS:,}. Ask for less.")
+    positions = family.settings.get("rope_max_seq_len", MAX_TOKENS)
+    if max(family.grid(latent_shape)) > positions:
+        raise ConfigError(f"That sample spans more than the model's {positions:,} positions on one axis. Ask for less.")
 
 
 @dataclass(frozen=True)
@@ -72,36 +112,26 @@ class Sampler:
         usual: SampleConfig | None = None,
         pictures: Sequence[Path] = (),
     ) -> Self:
-        """`usual` is what the data has most of. Unless a size is chosen, the sample has its first picture's shape."""
-        family, vae = source.family, source.autoencoder
+        """Completes the `chosen` options from `usual`, the commonest size in the data, then from the model's defaults.
+
+        Unless a size is chosen, the sample has the aspect ratio of its first picture.
+        """
+        family = source.family
         defaults = source.defaults.sample.over(family.sample_defaults)
-        options = chosen.over(usual.over(defaults) if usual else defaults)
-        width, height, frames = options.width or 0, options.height or 0, options.frames or 0
+        if usual:
+            defaults = usual.over(defaults)
+        options = chosen.over(defaults)
+        width = options.width or 0
+        height = options.height or 0
         pictures = tuple(map(user_path, pictures))
         sizes = list(map(_picture_size, pictures))
         if sizes and not (chosen.width or chosen.height):
             width, height = _scaled(sizes[0], width * height, source.pixels_per_patch)
             options = SampleConfig(width=width, height=height).over(options)
-        for name, size in (("width", width), ("height", height)):
-            if size % (multiple := source.pixels_per_patch):
-                nearest = max(round(size / multiple), 1) * multiple
-                raise ConfigError(f"The sample's {name} must be a multiple of {multiple}, such as {nearest}.")
-        if frames > 1 and not family.makes_video:
-            raise ConfigError(f"{family.name} makes single images, so frames must be 1.")
-        if extra := (frames - 1) % vae.frame_stride:
-            raise ConfigError(f"frames must be 1 more than a multiple of {vae.frame_stride}, such as {frames - extra}.")
-        if options.embedded_guidance and not family.takes_guidance:
-            raise ConfigError("embedded_guidance is for FLUX-dev, and this model has no such input. Use guidance.")
-        if options.low_noise_guidance and (len(source.experts) == 1 or options.guidance == 1):
-            raise ConfigError("low_noise_guidance is for Wan 2.2's two experts, with a guidance above 1.")
-        if chosen.negative_prompt and options.guidance == 1:
-            raise ConfigError("negative_prompt has no effect unless guidance is above 1.")
-        shape = vae.channels, (frames - 1) // vae.frame_stride + 1, height // vae.stride, width // vae.stride
-        if (tokens := family.tokens(shape)) > MAX_TOKENS:
-            raise ConfigError(f"That sample would have {tokens:,} tokens; the limit is {MAX_TOKENS:,}. Ask for less.")
-        if max(family.grid(shape)) > (most := family.settings.get("rope_max_seq_len", MAX_TOKENS)):
-            raise ConfigError(f"That sample spans more than the model's {most:,} positions on one axis. Ask for less.")
-        make_scheduler(source.scheduler_settings, options)
+        shape = _latent_shape(source, width, height, options.frames or 0)
+        _check_guidance(source, options, chosen)
+        _check_limits(family, shape)
+        make_scheduler(source.scheduler_settings, options)  # refuses an unknown scheduler now, before any model loads
         return cls(source, options, shape, pictures)
 
     @property
@@ -110,34 +140,41 @@ class Sampler:
 
     @property
     def scheduler(self) -> Any:
-        """A new one."""
+        """A new scheduler each time, since one keeps its position as it steps."""
         return make_scheduler(self.source.scheduler_settings, self.options)
 
     @cached_property
     def pixels(self) -> list[Tensor]:
-        """A first frame is cropped to the sample. A reference keeps its shape, and has at most the sample's area."""
+        """The given pictures, resized.
+
+        A first frame is cropped to the sample. A reference keeps its shape, and has at most the sample's area.
+        """
         family = self.source.family
         sample_size = (self.options.width or 0, self.options.height or 0)
         pixels = []
         for path in self.pictures:
-            own = _picture_size(path)
-            area = min(math.prod(own), math.prod(sample_size))
-            size = sample_size if family.makes_video else _scaled(own, area, self.source.pixels_per_patch)
+            own_size = _picture_size(path)
+            area = min(math.prod(own_size), math.prod(sample_size))
+            size = sample_size if family.makes_video else _scaled(own_size, area, self.source.pixels_per_patch)
             try:
-                pixels.append(read_pixels(path, covering(own, size)))
+                pixels.append(read_pixels(path, covering(own_size, size)))
             except BadRowError as error:
                 raise ConfigError(f"{path}: the request {error}.") from None
         return pixels
 
     def conditions(self) -> Conditions:
+        """The given pictures, encoded for the transformer."""
         return self.source.family.condition(self.source, self.pixels, self.options.frames or 1)
 
     def guidance_at(self, timestep: float) -> float:
+        """The scale of classifier-free guidance at a timestep."""
         is_low_noise = expert_at(self.source.experts, timestep).label == "low_noise"
-        return (self.options.low_noise_guidance if is_low_noise else None) or self.options.guidance or 1
+        if is_low_noise and self.options.low_noise_guidance:
+            return self.options.low_noise_guidance
+        return self.options.guidance or 1
 
     def frames(self, latents: Tensor) -> Tensor:
-        """uint8 [frames, height, width, 3]."""
+        """Decodes latents to uint8 [frames, height, width, 3]."""
         return to_bytes(self.source.autoencoder.decode_clip(latents))
 
 
@@ -153,7 +190,7 @@ class Prompt:
 
     @torch.no_grad()
     def denoise(self, predict: Predict, seed: int | None, show_progress: bool = False) -> Tensor:
-        """The noise is what diffusers' pipelines draw from a CPU generator with the same seed."""
+        """The sample's latents. The noise is what diffusers' pipelines draw from a CPU generator with the same seed."""
         sampler = self.sampler
         family = sampler.source.family
         device = hardware.device_type()
@@ -170,17 +207,20 @@ class Prompt:
             return predict(clip, timestep.float(), embedded)
 
         timesteps = scheduler.timesteps
-        for timestep in with_progress(timesteps, "Sampling", len(timesteps)) if show_progress else timesteps:
+        if show_progress:
+            timesteps = with_progress(timesteps, "Sampling", len(timesteps))
+        for timestep in timesteps:
             velocity = velocity_for(self.caption, latents, timestep)
             scale = sampler.guidance_at(float(timestep))
             if scale > 1:
-                velocity = family.guided(velocity, velocity_for(self.negative, latents, timestep), scale)
+                unguided = velocity_for(self.negative, latents, timestep)
+                velocity = family.guided(velocity, unguided, scale)
             latents = scheduler.step(velocity[None], timestep, latents[None]).prev_sample[0]
         return self.conditions.with_first_frame(latents)
 
 
 def in_diffusers(source: PipelineSource, dtype: torch.dtype) -> Predict:
-    """Through the source's weights in diffusers' own model, which needs no process group.
+    """Predicts with the source's weights in diffusers' own model, which needs no process group.
 
     An expert is loaded when its timesteps come, in place of the one before.
     """
@@ -203,8 +243,23 @@ def in_diffusers(source: PipelineSource, dtype: torch.dtype) -> Predict:
     return predict
 
 
+def _encoded_prompts(source: PipelineSource, requests: Sequence[Request], samplers: Sequence[Sampler]) -> list[Prompt]:
+    texts = [request.prompt for request in requests] + [sampler.negative_prompt for sampler in samplers]
+    distinct_texts = list(dict.fromkeys(texts))
+    captions = dict(zip(distinct_texts, source.captions.prompts(distinct_texts), strict=True))
+    prompts = []
+    for request, sampler in zip(requests, samplers, strict=True):
+        caption = captions[request.prompt]
+        negative = captions[sampler.negative_prompt]
+        prompts.append(Prompt(sampler, request.prompt, caption, negative, sampler.conditions()))
+    return prompts
+
+
 def write_samples(source: PipelineSource, defaults: SampleConfig, requests: Sequence[Request]) -> list[str]:
-    """The text encoders, the transformer and the autoencoder take turns in memory."""
+    """Writes an image or a video for each request, and returns the paths.
+
+    The text encoders, the transformer and the autoencoder take turns in memory.
+    """
     formats = MOVING_FORMATS + STILL_FORMATS if source.kind.makes_video else STILL_FORMATS
     paths = [check_destination(request.out, formats) for request in requests]
     if any(request.temperature or request.max_new_tokens != Request.max_new_tokens for request in requests):
@@ -214,23 +269,19 @@ def write_samples(source: PipelineSource, defaults: SampleConfig, requests: Sequ
         problem = source.kind.picture_problem(len(request.images))
         if problem:
             raise ConfigError(f"--image was given {len(request.images)} times, and {problem}.")
-        sampler = Sampler.of(source, SampleConfig(**request.options).over(defaults), pictures=request.images)
+        chosen = SampleConfig(**request.options).over(defaults)
+        sampler = Sampler.of(source, chosen, pictures=request.images)
         check_strip(path, (sampler.options.width or 0) * (sampler.options.frames or 0))
         samplers.append(sampler)
     source.check_weights(source.experts)
-    texts = list(dict.fromkeys([*(r.prompt for r in requests), *(sampler.negative_prompt for sampler in samplers)]))
-    captions = dict(zip(texts, source.captions.prompts(texts), strict=True))
-    prompts = [
-        Prompt(
-            sampler, request.prompt, captions[request.prompt], captions[sampler.negative_prompt], sampler.conditions()
-        )
-        for request, sampler in zip(requests, samplers, strict=True)
-    ]
+    prompts = _encoded_prompts(source, requests, samplers)
     source.release_encoders()
 
     predict = in_diffusers(source, source.dtype)
-    clips = [prompt.denoise(predict, r.seed, show_progress=True) for prompt, r in zip(prompts, requests, strict=True)]
-    del predict
+    clips = []
+    for prompt, request in zip(prompts, requests, strict=True):
+        clips.append(prompt.denoise(predict, request.seed, show_progress=True))
+    del predict  # frees the transformer
     for latents, sampler, path in zip(clips, samplers, paths, strict=True):
         if not latents.isfinite().all():
             raise NonFiniteError(f"The sample for {path} is not finite. Check the model's weights, or lower guidance.")

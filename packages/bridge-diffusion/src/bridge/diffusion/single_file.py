@@ -22,22 +22,33 @@ def is_single_file(source: str | None) -> bool:
 
 
 def holds_transformer(source: str) -> bool:
-    return any(name.endswith(_INPUT_LAYERS) for name in StoredWeights(source, [user_path(source)]).shapes)
+    """Whether a safetensors file has the input layer of a diffusion transformer."""
+    names = StoredWeights(source, [user_path(source)]).shapes
+    return any(name.endswith(_INPUT_LAYERS) for name in names)
+
+
+def _transformer_prefix(stored: StoredWeights) -> str:
+    for prefix in _PREFIXES:
+        if any(name.startswith(prefix) for name in stored.shapes):
+            return prefix
+    return ""
 
 
 def _transformer_in(stored: StoredWeights) -> StoredWeights:
-    """Without the encoders that an all-in-one file also holds."""
-    prefix = next((prefix for prefix in _PREFIXES if any(name.startswith(prefix) for name in stored.shapes)), "")
+    """The transformer's tensors, without the encoders that an all-in-one file also holds."""
+    prefix = _transformer_prefix(stored)
 
     def plain_names(name: str) -> list[str]:
+        if not name.startswith(prefix):
+            return []
         # FLUX's makers call the weight of a norm its scale.
-        return [name.removeprefix(prefix).replace("_norm.scale", "_norm.weight")] if name.startswith(prefix) else []
+        return [name.removeprefix(prefix).replace("_norm.scale", "_norm.weight")]
 
     return Renamed(stored, plain_names)
 
 
 class SingleFile(StoredWeights):
-    """Its tensors may have the original names, or diffusers'."""
+    """A transformer's weights in one file, whose tensors may have the original names or diffusers'."""
 
     def __init__(self, path: Path, family: Family) -> None:
         if not path.is_file():
@@ -55,6 +66,7 @@ class SingleFile(StoredWeights):
                 self._split(original, {name: family.shapes[name][0] for name in names})
 
     def _split(self, original: str, rows: dict[str, int]) -> None:
+        """Offers a fused tensor as diffusers' separate ones. `rows` gives the name and the length of each."""
         shape = self.shapes.pop(original)
         if shape[:1] != (sum(rows.values()),):
             raise ModelError(

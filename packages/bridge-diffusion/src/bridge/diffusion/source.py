@@ -29,7 +29,8 @@ from bridge.training.overrides import validated
 from bridge.training.runtime import hardware
 from bridge.training.versioned import require_format
 
-SCHEDULER_FILE, DEFAULTS_FILE = "scheduler_config.json", "bridge.json"
+SCHEDULER_FILE = "scheduler_config.json"
+DEFAULTS_FILE = "bridge.json"
 DEFAULTS_FORMAT = 1
 TEXT_LENGTH = 512
 
@@ -44,7 +45,8 @@ class Defaults(Section):
 
     @classmethod
     def read(cls, root: Component) -> Self:
-        stored, place = root.json(DEFAULTS_FILE), f"{root}/{DEFAULTS_FILE}"
+        stored = root.json(DEFAULTS_FILE)
+        place = f"{root}/{DEFAULTS_FILE}"
         require_format(place, stored.get("format"), DEFAULTS_FORMAT, ModelError)
         return validated(cls, stored, f"{place}: ")
 
@@ -52,8 +54,16 @@ class Defaults(Section):
         (folder / DEFAULTS_FILE).write_text(self.model_dump_json(indent=2, exclude_none=True))
 
 
+def _require_channels(producer: str, given: int, needed: int) -> None:
+    if given != needed:
+        raise ModelError(
+            f"{producer} with {given} channels, and the model takes {needed}. To train a new model for it, set "
+            "model.init=random and leave the channels out of model.architecture."
+        )
+
+
 class PipelineSource:
-    """Creating one reads nothing."""
+    """A pipeline's transformers, autoencoder, encoders and scheduler. Each is read only when it is first asked for."""
 
     def __init__(self, settings: DiffusionModelConfig, usual_kind: type[Family] | None = None) -> None:
         """`usual_kind` is the family of a new model, which has no pipeline to say so."""
@@ -88,11 +98,12 @@ class PipelineSource:
 
     @cached_property
     def index(self) -> dict[str, Any]:
-        """The pipeline's parts and options; nothing for a new model."""
+        """The pipeline's `model_index.json`, which lists its parts and options. Empty for a new model."""
         return self._root.json(INDEX_FILE) if self._root else {}
 
     @cached_property
     def kind(self) -> type[Family]:
+        """The class of the model's family. Unlike `family`, it needs no transformer's config."""
         if self._root is None:
             assert self._usual_kind is not None
             return self._usual_kind
@@ -109,7 +120,8 @@ class PipelineSource:
         return replace(self._root, subfolder=subfolder)
 
     def _has(self, part: str) -> bool:
-        return isinstance(entry := self.index.get(part), list) and any(entry)
+        entry = self.index.get(part)  # [library, class], or [null, null] for a part that is left out
+        return isinstance(entry, list) and any(entry)
 
     @cached_property
     def experts(self) -> list[Expert]:
@@ -117,6 +129,7 @@ class PipelineSource:
 
     @cached_property
     def trained_experts(self) -> list[Expert]:
+        """The expert that `model.expert` names, or all of them."""
         chosen = self.settings.expert
         if chosen is None:
             if len(self.experts) > 1 and is_single_file(self.settings.source):
@@ -134,7 +147,7 @@ class PipelineSource:
 
     @cached_property
     def _whole_family(self) -> Family:
-        """As it is stored, whatever `model.layers` keeps."""
+        """The transformer as it is stored, before `model.layers` drops any."""
         first, *others = (self.kind(part.config, part.key) for part in self._transformers.values())
         if any(other.settings != first.settings for other in others):
             raise ModelError(f"{self._root}: the two experts have different configs.")
@@ -142,51 +155,66 @@ class PipelineSource:
 
     @cached_property
     def single_file(self) -> SingleFile | None:
+        """The weights of `model.source`, if that is one safetensors file."""
         source = self.settings.source
-        return SingleFile(user_path(source), self._whole_family) if source and is_single_file(source) else None
+        if source is None or not is_single_file(source):
+            return None
+        return SingleFile(user_path(source), self._whole_family)
 
     def weights(self, expert: Expert) -> StoredWeights:
-        """Under diffusers' names."""
+        """An expert's starting weights, under diffusers' names."""
         if self.single_file and expert in self.trained_experts:
             return self.single_file
         return self._transformers[expert].weights
 
     @cached_property
     def autoencoder(self) -> Autoencoder:
-        own = self.settings.vae
-        return open_autoencoder(Component(own, key="model.vae") if own else self._part("vae"), hardware.device_type())
+        replacement = self.settings.vae
+        component = Component(replacement, key="model.vae") if replacement else self._part("vae")
+        return open_autoencoder(component, hardware.device_type())
 
     @cached_property
     def text_encoders(self) -> list[Encoder]:
+        """The main text encoder, then FLUX.1's CLIP if there is one."""
         kind = self.kind
-        own = self.settings.text_encoder
+        replacement = self.settings.text_encoder
         if kind.text_encoder_class is not None:
-            if own:
+            if replacement:
                 raise ConfigError(f"model.text_encoder replaces a T5, and {kind.name} has none. Unset it.")
-            parts = self._part("text_encoder"), self._part("tokenizer")
-            return [Encoder(*parts, kind.text_encoder_class, kind.tokenizer_class)]
+            model = self._part("text_encoder")
+            return [Encoder(model, self._part("tokenizer"), kind.text_encoder_class, kind.tokenizer_class)]
         suffix = kind.t5_suffix
-        if own:
-            component = Component(own, key="model.text_encoder")
-            encoders = [open_t5(component, component, suffix)]
+        if replacement:
+            model = Component(replacement, key="model.text_encoder")
+            tokenizer = model
         else:
-            encoders = [open_t5(self._part(f"text_encoder{suffix}"), self._part(f"tokenizer{suffix}"), suffix)]
+            model = self._part(f"text_encoder{suffix}")
+            tokenizer = self._part(f"tokenizer{suffix}")
+        encoders = [open_t5(model, tokenizer, suffix)]
         if suffix and self._has("text_encoder"):  # a new FLUX has no CLIP, and its pooled vector is zero
             encoders.append(Encoder(self._part("text_encoder"), self._part("tokenizer"), "CLIPTextModel"))
         return encoders
 
     @cached_property
     def image_encoder(self) -> Encoder | None:
-        if not (self.kind.pictures[-1] and self.kind.makes_video and self._has("image_encoder")):
+        """The CLIP vision model of an image-to-video pipeline that has one."""
+        takes_first_frame = self.kind.makes_video and max(self.kind.pictures) > 0
+        if not (takes_first_frame and self._has("image_encoder")):
             return None
-        folders = "image_encoder", "image_processor"
         return Encoder(
-            self._part(folders[0]), self._part(folders[1]), "CLIPVisionModel", "AutoImageProcessor", *folders
+            model=self._part("image_encoder"),
+            preprocessing=self._part("image_processor"),
+            class_name="CLIPVisionModel",
+            preprocessor_class="AutoImageProcessor",
+            model_folder="image_encoder",
+            preprocessor_folder="image_processor",
         )
 
     @property
     def encoders(self) -> list[Encoder]:
-        return [*self.text_encoders, *filter(None, [self.image_encoder])]
+        if self.image_encoder is None:
+            return list(self.text_encoders)
+        return [*self.text_encoders, self.image_encoder]
 
     @cached_property
     def _image_model(self) -> Any:
@@ -195,21 +223,23 @@ class PipelineSource:
 
     @torch.no_grad()
     def image_features(self, picture: Tensor) -> Tensor:
-        """[3, 1, height, width] to the input of the image encoder's last layer."""
+        """Encodes [3, 1, height, width], and returns the hidden states before the image encoder's last layer."""
         assert self.image_encoder is not None
         pixels = self.image_encoder.preprocessor(images=to_image(picture[:, 0]), return_tensors="pt").pixel_values
         model = self._image_model
-        return model(pixel_values=pixels.to(model.device), output_hidden_states=True).hidden_states[-2][0]
+        output = model(pixel_values=pixels.to(model.device), output_hidden_states=True)
+        return output.hidden_states[-2][0]
 
     def release_encoders(self) -> None:
-        """Frees their weights, before the transformer needs the memory."""
+        """Frees the encoders' weights, before the transformer needs the memory."""
         vars(self).pop("_image_model", None)
         self.captions.release()
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the text encoders, and of the transformer when it samples. bf16 is used only where it is fast."""
-        wanted = self.settings.precision or self.defaults.precision or ("bf16" if torch.cuda.is_available() else "fp32")
+        """The type of the text encoders, and of the transformer when it samples. bf16 is used only where it is fast."""
+        default: Precision = "bf16" if torch.cuda.is_available() else "fp32"
+        wanted = self.settings.precision or self.defaults.precision or default
         return hardware.dtype_of(wanted if hardware.is_fast_at_bf16() else "fp32")
 
     @cached_property
@@ -234,6 +264,7 @@ class PipelineSource:
 
     @cached_property
     def family(self) -> Family:
+        """The transformer that the run trains, after `model.init` and `model.layers`."""
         settings = self.settings
         family = self._new_family() if settings.init == "random" else self._whole_family
         layers = settings.layers
@@ -241,7 +272,8 @@ class PipelineSource:
             most = max(family.settings[key] for key in family.layer_keys)
             if layers > most:
                 raise ConfigError(f"model.layers is {layers}, but the model has {most}.")
-            family = self.kind(family.settings | {key: min(layers, family.settings[key]) for key in family.layer_keys})
+            depths = {key: min(layers, family.settings[key]) for key in family.layer_keys}
+            family = self.kind(family.settings | depths)
         self._check_encoders(family)
         return family
 
@@ -257,21 +289,16 @@ class PipelineSource:
         architecture = self.settings.architecture
         if not (self._root or architecture):
             raise ConfigError("A new model needs its sizes in model.architecture, or a model.source to take them from.")
-        shape = dict(self._part("transformer").config) if self._root else {}
-        shape |= self.kind.fitting(self.autoencoder.channels, self._t5_width or 0)
-        return self.kind(shape | architecture, "model.architecture" if architecture else "model.source")
+        sizes = dict(self._part("transformer").config) if self._root else {}
+        sizes |= self.kind.fitting(self.autoencoder.channels, self._t5_width or 0)
+        place = "model.architecture" if architecture else "model.source"
+        return self.kind(sizes | architecture, place)
 
     def _check_encoders(self, family: Family) -> None:
         vae = self.autoencoder
-        for what, given, needed in (
-            (f"{vae.component} makes latents with", vae.channels, family.channels),
-            (f"{self.text_encoders[0].model} makes text with", self._t5_width or family.text_width, family.text_width),
-        ):
-            if given != needed:
-                raise ModelError(
-                    f"{what} {given} channels, and the model takes {needed}. To train a new model for it, set "
-                    "model.init=random and leave the channels out of model.architecture."
-                )
+        text_width = self._t5_width or family.text_width
+        _require_channels(f"{vae.component} makes latents", vae.channels, family.channels)
+        _require_channels(f"{self.text_encoders[0].model} makes text", text_width, family.text_width)
         if family.image_width and self.image_encoder is None:
             raise ModelError(f"{self._root} lacks the image_encoder that its transformer needs.")
         if family.image_width and self.text_length != TEXT_LENGTH:
@@ -287,10 +314,13 @@ class PipelineSource:
     def check_weights(self, experts: list[Expert]) -> None:
         """Downloads these transformers, and compares them with their config."""
         for weights in map(self.weights, experts):
-            unused = [name for name in weights.shapes if name in self._whole_family.shapes or ".norm_added_q." in name]
-            weights.require_exactly(self.family.shapes, unused)
+            may_be_unused = [
+                name for name in weights.shapes if name in self._whole_family.shapes or ".norm_added_q." in name
+            ]
+            weights.require_exactly(self.family.shapes, may_be_unused)
 
     def frozen_identity(self) -> dict[str, Any]:
+        """Fingerprints of the autoencoder and the encoders, which decide what is in prepared shards."""
         identity = {
             "model.vae": self.autoencoder.component.fingerprint,
             "model.text_encoder": self.captions.fingerprint,
@@ -303,10 +333,13 @@ class PipelineSource:
     def _fingerprint(self) -> str:
         if self.single_file:
             return f"sha256:{self.single_file.fingerprint}"
-        first, *others = (self._transformers[expert].fingerprint for expert in self.trained_experts)
-        return "sha256:" + hashlib.sha256("".join([first, *others]).encode()).hexdigest() if others else first
+        fingerprints = [self._transformers[expert].fingerprint for expert in self.trained_experts]
+        if len(fingerprints) == 1:
+            return fingerprints[0]
+        return "sha256:" + hashlib.sha256("".join(fingerprints).encode()).hexdigest()
 
     def identity(self) -> dict[str, Any]:
+        """What must stay the same about the transformer for a run to resume."""
         settings = self.settings
         return {
             "model.init": settings.init,

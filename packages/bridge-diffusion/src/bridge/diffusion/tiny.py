@@ -19,23 +19,32 @@ _SIZES = (48, 48, 9), (32, 32, 5), (48, 32, 1), (32, 48, 9), (16, 16, 5), (48, 4
 
 
 def moving_square(width: int, height: int, frames: int, direction: str, colour: str, seed: int) -> Tensor:
-    """uint8 [frames, height, width, 3]. The square crosses half the picture, from a random start."""
-    generator, side, sizes = random.Random(seed), min(width, height) // 3, (width, height)
-    travels = [sign * size // 2 for sign, size in zip(DIRECTIONS[direction], sizes, strict=True)]
-    starts = [generator.randint(max(-t, 0), size - side - max(t, 0)) for t, size in zip(travels, sizes, strict=True)]
+    """A clip as uint8 [frames, height, width, 3], in which a square crosses half the picture from a random start."""
+    generator = random.Random(seed)
+    side = min(width, height) // 3
+
+    def path_along(size: int, sign: int) -> list[int]:
+        travel = sign * size // 2
+        start = generator.randint(max(-travel, 0), size - side - max(travel, 0))
+        return [start + round(travel * number / max(frames - 1, 1)) for number in range(frames)]
+
+    x_sign, y_sign = DIRECTIONS[direction]
+    lefts = path_along(width, x_sign)
+    tops = path_along(height, y_sign)
     clip = torch.full((frames, height, width, 3), 24, dtype=torch.uint8)
-    for number, frame in enumerate(clip):
-        x, y = (start + round(t * number / max(frames - 1, 1)) for start, t in zip(starts, travels, strict=True))
+    for frame, x, y in zip(clip, lefts, tops, strict=True):
         frame[y : y + side, x : x + side] = torch.tensor(COLOURS[colour])
     return clip
 
 
 def write_clips(folder: Path, sizes: list[tuple[int, int, int]], fps: float = 16) -> Path:
-    """One for each width, height and number of frames, with its caption beside it. A single frame is an image."""
-    for number, size in enumerate(sizes):
-        direction, colour = list(DIRECTIONS)[number % 4], list(COLOURS)[number // 4 % 4]
-        path = folder / f"{number:04d}.{'mp4' if size[2] > 1 else 'png'}"
-        write_sample(moving_square(*size, direction, colour, seed=number), path, fps)
+    """Writes a clip and its caption for each width, height and number of frames. A single frame is an image."""
+    for number, (width, height, frames) in enumerate(sizes):
+        direction = list(DIRECTIONS)[number % 4]
+        colour = list(COLOURS)[number // 4 % 4]
+        suffix = "mp4" if frames > 1 else "png"
+        path = folder / f"{number:04d}.{suffix}"
+        write_sample(moving_square(width, height, frames, direction, colour, seed=number), path, fps)
         path.with_suffix(".txt").write_text(f"a {colour} square moving {direction}\n")
     return folder
 
@@ -55,7 +64,8 @@ def t5_parts(width: int = _TEXT_WIDTH, model_type: str = "t5") -> tuple[Any, Any
 
     shape = {"vocab_size": 257, "d_model": width, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     kind = getattr(transformers, f"{model_type.upper()}EncoderModel")
-    return roughened(partial(kind, transformers.AutoConfig.for_model(model_type, **shape))), _tokenizer()
+    config = transformers.AutoConfig.for_model(model_type, **shape)
+    return roughened(partial(kind, config)), _tokenizer()
 
 
 def wan_pipeline() -> Any:
@@ -72,10 +82,7 @@ def wan_pipeline() -> Any:
 def image_autoencoder() -> Any:
     import diffusers
 
-    blocks = {
-        f"{way.lower()}_block_types": [f"{way}{role}Block2D"] * 4
-        for way, role in (("Down", "Encoder"), ("Up", "Decoder"))
-    }
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
     shape = {"block_out_channels": [8] * 4, "norm_num_groups": 2, "scaling_factor": 0.36, "shift_factor": 0.12}
     return roughened(partial(diffusers.AutoencoderKL, **blocks, **shape))
 
@@ -113,7 +120,7 @@ def flux_pipeline() -> Any:
 
 
 def language_settings(layers: int, width: int) -> dict[str, Any]:
-    """For a decoder that encodes text, with room for the bytes and a few special tokens."""
+    """The config of a toy language model that encodes text, with room for the bytes and a few special tokens."""
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     tokens = {"vocab_size": 272, "bos_token_id": 256, "eos_token_id": 257}
     return {"hidden_size": width, "intermediate_size": 8, "num_hidden_layers": layers, **heads, **tokens}
@@ -147,10 +154,11 @@ def tiny_files(name: str) -> Path:
         from bridge.diffusion.config import DiffusionConfig
         from bridge.training.task import create_task
 
-        pipeline = {"wan": wan_pipeline, "flux": flux_pipeline, "qwen-image": qwen_image_pipeline}[name]()
-        pipeline.save_pretrained(folder / "model")
+        makers = {"wan": wan_pipeline, "flux": flux_pipeline, "qwen-image": qwen_image_pipeline}
+        makers[name]().save_pretrained(folder / "model")
         sizes = [(width, height, frames if name == "wan" else 1) for width, height, frames in _SIZES]
-        paths = {"model": {"source": folder / "model"}, "data": {"train": write_clips(folder / "clips", sizes * 2)}}
-        create_task(DiffusionConfig.model_validate(paths)).write_shards(folder / "shards", None, ())
+        clips = write_clips(folder / "clips", sizes * 2)
+        config = DiffusionConfig.model_validate({"model": {"source": folder / "model"}, "data": {"train": clips}})
+        create_task(config).write_shards(folder / "shards", None, ())
 
     return cached_folder(f"{name}-tiny-1", write)

@@ -1,1 +1,1 @@
-"""Wan and FLUX: what each is, and its network on Megatron layers."""
+"""The diffusion model families, and the networks of Wan 2.1 and FLUX.1 on Megatron's layers."""

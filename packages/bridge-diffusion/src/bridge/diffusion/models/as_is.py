@@ -29,7 +29,7 @@ _OTHER_BYTES_PER_CHANNEL = 40
 
 
 def empty_transformer(family: Family, dtype: torch.dtype, device: torch.device | str) -> nn.Module:
-    """With the tables that it computes itself, and with weights that have yet to be filled."""
+    """diffusers' transformer with uninitialised weights. The buffers that it computes itself are ready."""
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
@@ -44,7 +44,7 @@ def empty_transformer(family: Family, dtype: torch.dtype, device: torch.device |
 
 @dataclass(frozen=True)
 class OneClip:
-    """A micro-batch. Its loss has the fields of a `Pack`'s."""
+    """A micro-batch of one clip. The loss reads the same three fields here as in a `Pack`."""
 
     example: Example
     guidance: float
@@ -58,6 +58,8 @@ class OneClip:
 
 
 class AsIsSpec(DenoiserSpec):
+    """Describes a model that trains in diffusers' own modules."""
+
     is_packed = False
     overlap_problem = "a model that runs in diffusers may leave some unused"
 
@@ -81,11 +83,10 @@ class AsIsSpec(DenoiserSpec):
         experts = self.source.trained_experts
         transformers = {expert: empty_transformer(self.family, runtime.dtype, runtime.device) for expert in experts}
         module = AsIsNetwork(megatron_config(config, runtime), self.source, transformers, runtime.device)
-        pieces = {
-            f"{expert.folder}.{name}": [whole(expert.prefix + name, shape)]
-            for expert in experts
-            for name, shape in self.family.shapes.items()
-        }
+        pieces = {}
+        for expert in experts:
+            for name, shape in self.family.shapes.items():
+                pieces[f"{expert.folder}.{name}"] = [whole(expert.prefix + name, shape)]
         blocks = repeated_blocks(module)
         return Network(module, pieces, blocks, compiled_blocks=blocks)
 
@@ -96,34 +97,35 @@ class AsIsSpec(DenoiserSpec):
         if example.clip.conditions.first_frame is not None:
             has_loss[0] = False
         tokens = has_loss.sum(dtype=torch.int32)
-        count = tokens.clamp(max=1) if family.averages_per_image else tokens
-        weights = has_loss.flatten() * (example.weight * count / tokens.clamp(min=1))
-        return OneClip(example, guidance, family.to_tokens(example.target), weights, count)
+        loss_count = tokens.clamp(max=1) if family.averages_per_image else tokens
+        token_weight = example.weight * loss_count / tokens.clamp(min=1)
+        weights = has_loss.flatten() * token_weight
+        return OneClip(example, guidance, family.to_tokens(example.target), weights, loss_count)
 
     @cached_property
-    def _block_layers(self) -> list[dict[str, Shape]]:
-        """The linear layers of each block, but for its modulations."""
-        return [
-            {
-                name: tuple(layer.weight.shape)
-                for name, layer in block.named_modules()
-                if isinstance(layer, nn.Linear) and not any(word in name for word in _MODULATIONS)
-            }
-            for block in repeated_blocks(self.family.skeleton)
-        ]
+    def _image_layers(self) -> list[list[Shape]]:
+        """For each block, the shapes of the linear layers that the image's tokens go through."""
+        return [_image_layers_of(block) for block in repeated_blocks(self.family.skeleton)]
 
     def forward_flops(self, tokens: int) -> tuple[float, float]:
-        """As if a caption's rows went through the image's layers, which are as large as their own."""
-        sizes = (outputs * inputs for block in self._block_layers for outputs, inputs in _image_layers(block))
-        return 2.0 * tokens * sum(sizes), 4.0 * self.family.blocks * self.family.width * tokens**2
+        """Counts a caption's rows as if they went through the image's layers, which are as large as their own."""
+        weights = sum(outputs * inputs for layers in self._image_layers for outputs, inputs in layers)
+        return 2.0 * tokens * weights, self._attention_flops(tokens)
 
     def stacks(self, config: ConfigContainer, pack_tokens: int, stage: int) -> list[Stack]:
         width = self.family.width
         size = value_bytes(config)
-        linear_values = [sum(map(sum, _image_layers(block))) for block in self._block_layers]
-        kept = [pack_tokens * (size * values + _OTHER_BYTES_PER_CHANNEL * width) for values in linear_values]
+        kept = []
+        for layers in self._image_layers:
+            linear_values = sum(outputs + inputs for outputs, inputs in layers)
+            kept.append(pack_tokens * (size * linear_values + _OTHER_BYTES_PER_CHANNEL * width))
         return [Stack(kept, pack_tokens * size * width, attended=0.0)]
 
 
-def _image_layers(block: dict[str, Shape]) -> list[Shape]:
-    return [shape for name, shape in block.items() if not any(word in name for word in _TEXT_LAYERS)]
+def _image_layers_of(block: nn.Module) -> list[Shape]:
+    shapes = []
+    for name, layer in block.named_modules():
+        is_for_others = any(word in name for word in _TEXT_LAYERS + _MODULATIONS)
+        if isinstance(layer, nn.Linear) and not is_for_others:
+            shapes.append(tuple(layer.weight.shape))
+    return shapes

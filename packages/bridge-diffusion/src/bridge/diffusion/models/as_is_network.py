@@ -14,6 +14,8 @@ from bridge.nn.single_stage import SingleStage
 
 
 class AsIsNetwork(SingleStage):
+    """The trained experts, each as diffusers' own transformer."""
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -34,5 +36,6 @@ class AsIsNetwork(SingleStage):
         example = batch.example
         dtype = self.config.params_dtype
         inputs = Inputs.of(example.clip, example.timestep, batch.guidance, self._text_length, dtype, self._device)
-        transformer = self.get_submodule(expert_at(self._experts, float(example.timestep)).folder)
-        return self._family.to_tokens(self._family.velocity(transformer, inputs))
+        expert = expert_at(self._experts, float(example.timestep))
+        velocity = self._family.velocity(self.get_submodule(expert.folder), inputs)
+        return self._family.to_tokens(velocity)

@@ -14,5 +14,5 @@ def families() -> list[type[Family]]:
 
 
 def family_of(index: Mapping[str, Any]) -> type[Family] | None:
-    """From a pipeline's `model_index.json`."""
+    """The family that a pipeline's `model_index.json` describes, if any does."""
     return next((family for family in families() if family.describes(index)), None)

@@ -71,7 +71,7 @@ class Family(ABC):
     obsolete_settings: ClassVar[tuple[str, ...]] = ()
     """Keys of a release's config that diffusers no longer reads."""
     layers_without_adapters: ClassVar[tuple[str, ...]] = ()
-    """How the names of those begin."""
+    """Prefixes of the names of the linear layers that LoRA leaves alone."""
     original_names: ClassVar[Mapping[str, str]] = {}
     """What single files and ComfyUI call the layers, where diffusers has renamed them."""
 
@@ -79,15 +79,18 @@ class Family(ABC):
     text_width: int
     pooled_width: int | None = None
     image_width: int | None = None
-    """Of the features that the model takes from the pipeline's image encoder."""
+    """The width of the features that the model takes from the pipeline's image encoder."""
     takes_guidance: bool = False
 
     def __init__(self, settings: dict[str, Any], place: str = "model.source") -> None:
+        """Checks a transformer's config against diffusers' class. `place` names the config in errors."""
         parameters = inspect.signature(self.diffusers_class(), eval_str=True).parameters
         defaults = {key: parameter.default for key, parameter in parameters.items()}
         skipped = ("_", "quantization_config", *self.obsolete_settings)
         given = {key: value for key, value in settings.items() if not key.startswith(skipped)}
-        for key in given.keys() - defaults.keys():
+        unknown = given.keys() - defaults.keys()
+        if unknown:
+            key = min(unknown)
             raise ModelError(f"{place}: {self.transformer_class} has no setting {key}. {did_you_mean(key, defaults)}")
         self.settings: dict[str, Any] = defaults | given
         for key, value in given.items():
@@ -98,7 +101,7 @@ class Family(ABC):
         try:
             if any(type(value) is int and value < 1 for value in self.settings.values()):
                 raise ValueError("every size must be at least 1")
-            _ = self.shapes
+            _ = self.shapes  # builds the skeleton, so that diffusers checks the settings too
             self.read_settings()
         except (ValueError, TypeError, RuntimeError) as error:
             reason = str(error).partition("\n")[0]
@@ -119,12 +122,12 @@ class Family(ABC):
 
     @classmethod
     def encode_text(cls, pipeline: Any, text: str, length: int) -> Tensor:
-        """[rows, width], from a pipeline that holds only its text encoder and tokenizer."""
+        """Encodes a caption to [rows, width]. The pipeline holds only its text encoder and tokenizer."""
         raise NotImplementedError
 
     @classmethod
     def text_tokens(cls, pipeline: Any, text: str) -> list[int]:
-        """All that count towards `model.text_length`, from a pipeline that holds only its tokenizer."""
+        """The tokens that count towards `model.text_length`. The pipeline holds only its tokenizer."""
         return list(pipeline.tokenizer(text, verbose=False).input_ids)
 
     def condition(self, source: PipelineSource, pictures: Sequence[Tensor], frames: int) -> Conditions:
@@ -132,16 +135,18 @@ class Family(ABC):
         return Conditions(tuple(source.autoencoder.encode_clip(picture) for picture in pictures))
 
     def guided(self, velocity: Tensor, unguided: Tensor, scale: float) -> Tensor:
+        """Applies classifier-free guidance to the velocities with and without the prompt."""
         return unguided + scale * (velocity - unguided)
 
     def timestep_options(self, scheduler: Any, steps: int, tokens: int) -> dict[str, Any]:
         """What the pipeline passes to `set_timesteps`."""
         if scheduler.config.get("use_flow_sigmas"):
             return {"num_inference_steps": steps}
-        return {"sigmas": np.linspace(1, 1 / steps, steps), "mu": self.log_shift(scheduler.config, steps, tokens)}
+        sigmas = np.linspace(1, 1 / steps, steps)
+        return {"sigmas": sigmas, "mu": self.log_shift(scheduler.config, steps, tokens)}
 
     def log_shift(self, scheduler_settings: Any, steps: int, tokens: int) -> float:
-        """Larger images get more shift, along a line through two points."""
+        """The scheduler's `mu`. It grows linearly with the tokens, so that larger images get more shift."""
         fewest = scheduler_settings.base_image_seq_len
         span = (tokens - fewest) / (scheduler_settings.max_image_seq_len - fewest)
         return float(scheduler_settings.base_shift * (1 - span) + scheduler_settings.max_shift * span)
@@ -153,6 +158,7 @@ class Family(ABC):
 
     @classmethod
     def diffusers_class(cls) -> Any:
+        """The transformer's class in diffusers."""
         import diffusers
 
         return getattr(diffusers, cls.transformer_class)
@@ -164,6 +170,7 @@ class Family(ABC):
         return cut.permute(1, 2, 4, 0, 3, 5).flatten(3).flatten(0, 2)
 
     def from_tokens(self, tokens: Tensor, grid: Grid) -> Tensor:
+        """The inverse of `to_tokens`."""
         cut = tokens.reshape(*grid, -1, *self.patch[1:])  # [frame, row, column, c, y, x]
         return cut.permute(3, 0, 1, 4, 2, 5).flatten(4, 5).flatten(2, 3)
 
@@ -191,30 +198,37 @@ class Family(ABC):
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of every weight, by its name in diffusers."""
+        """The shape of every weight, by its name in diffusers."""
         return {name: tuple(parameter.shape) for name, parameter in self.skeleton.named_parameters()}
 
     def dtype_for(self, name: str, dtype: torch.dtype) -> torch.dtype:
+        """The type of a weight in a model of type `dtype`. diffusers keeps some in fp32."""
         kept_in_fp32 = self.skeleton._keep_in_fp32_modules or ()
         return torch.float32 if set(name.split(".")).intersection(kept_in_fp32) else dtype
 
     def completed(self, caption: Caption) -> Caption:
-        """With zeros for a pooled vector that the model takes and the caption lacks."""
-        is_missing = self.pooled_width is not None and caption.pooled is None
-        return replace(caption, pooled=torch.zeros(self.pooled_width or 0)) if is_missing else caption
+        """The caption, with zeros for a pooled vector that the model takes and the caption lacks."""
+        if self.pooled_width is not None and caption.pooled is None:
+            return replace(caption, pooled=torch.zeros(self.pooled_width))
+        return caption
 
     def grid(self, latent_shape: Sequence[int]) -> Grid:
+        """How many patches latents of this shape have along each axis."""
         frames, rows, columns = (size // patch for size, patch in zip(latent_shape[1:], self.patch, strict=True))
         return frames, rows, columns
 
     def tokens(self, latent_shape: Sequence[int]) -> int:
+        """How many patches latents of this shape have in all."""
         return math.prod(self.grid(latent_shape))
 
     @classmethod
     def picture_problem(cls, count: int) -> str | None:
-        """What the model takes, if it cannot be given so many pictures."""
+        """None if a sample may be given `count` pictures, and otherwise a phrase that says how many it takes."""
         if count in cls.pictures:
             return None
         most = cls.pictures[-1]
-        amount = "none" if most == 0 else str(most) if len(cls.pictures) == 1 else f"at most {most}"
-        return f"{cls.name} takes {amount}"
+        if most == 0:
+            return f"{cls.name} takes none"
+        if len(cls.pictures) == 1:
+            return f"{cls.name} takes {most}"
+        return f"{cls.name} takes at most {most}"

@@ -15,6 +15,8 @@ from bridge.diffusion.models.inputs import Inputs, unrounded
 
 
 class Flux(Family):
+    """FLUX.1, from text to image."""
+
     name = "FLUX.1"
     pipeline_class = "FluxPipeline"
     transformer_class = "FluxTransformer2DModel"
@@ -45,7 +47,7 @@ class Flux(Family):
         assert inputs.pooled is not None
         images = [inputs.latents, *inputs.references]
         grids = [self.grid(image.shape) for image in images]
-        positions = torch.cat([frame_positions(frame, grid[1], grid[2]) for frame, grid in enumerate(grids)])
+        positions = [frame_positions(frame, rows, columns) for frame, (_, rows, columns) in enumerate(grids)]
         device = inputs.latents.device
         with unrounded(model.time_text_embed.time_proj, inputs.timestep, inputs.guidance * TIMESTEPS):
             output = model(
@@ -54,13 +56,16 @@ class Flux(Family):
                 inputs.pooled[None],
                 timestep=inputs.timestep / TIMESTEPS,
                 guidance=inputs.guidance if self.takes_guidance else None,
-                img_ids=positions.to(device),
+                img_ids=torch.cat(positions).to(device),
                 txt_ids=torch.zeros(len(inputs.text), 3, dtype=torch.int64, device=device),
             )
-        return self.from_tokens(output.sample[0, : self.tokens(inputs.latents.shape)], grids[0])
+        without_references = output.sample[0, : self.tokens(inputs.latents.shape)]
+        return self.from_tokens(without_references, grids[0])
 
 
 class FluxKontext(Flux):
+    """FLUX.1 Kontext, which edits one reference picture."""
+
     name = "FLUX.1 Kontext"
     pipeline_class = "FluxKontextPipeline"
     example_source = "black-forest-labs/FLUX.1-Kontext-dev"
@@ -68,5 +73,5 @@ class FluxKontext(Flux):
 
 
 def frame_positions(frame: int, rows: int, columns: int) -> Tensor:
-    """[rows * columns, (frame, row, column)]."""
+    """The frame, row and column of each patch of one image, as [rows * columns, 3]."""
     return torch.cartesian_prod(torch.tensor([frame]), torch.arange(rows), torch.arange(columns))

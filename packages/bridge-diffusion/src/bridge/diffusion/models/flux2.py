@@ -20,6 +20,8 @@ _FRAMES_BETWEEN_IMAGES = 10
 
 
 class Flux2(Family):
+    """FLUX.2, from text and up to ten reference pictures to an image."""
+
     name = "FLUX.2"
     pipeline_class = "Flux2Pipeline"
     transformer_class = "Flux2Transformer2DModel"
@@ -43,19 +45,24 @@ class Flux2(Family):
 
     @classmethod
     def encode_text(cls, pipeline: Any, text: str, length: int) -> Tensor:
-        return pipeline.encode_prompt(text, max_sequence_length=length)[0][0]
+        embeddings, *_ = pipeline.encode_prompt(text, max_sequence_length=length)
+        return embeddings[0]
 
     @classmethod
     def text_tokens(cls, pipeline: Any, text: str) -> list[int]:
         from diffusers.pipelines.flux2.pipeline_flux2 import format_input
 
         chats = format_input([text], pipeline.system_message)
-        return list(pipeline.tokenizer.apply_chat_template(chats, tokenize=True, return_dict=True)["input_ids"][0])
+        encoded = pipeline.tokenizer.apply_chat_template(chats, tokenize=True, return_dict=True)
+        return list(encoded["input_ids"][0])
 
     def velocity(self, model: Any, inputs: Inputs) -> Tensor:
         """Positions have four axes: an image's frame, row and column, and a text token's number."""
         images = [inputs.latents, *inputs.references]
-        frames = [frame_positions(_FRAMES_BETWEEN_IMAGES * n, *image.shape[2:]) for n, image in enumerate(images)]
+        frames = []
+        for number, image in enumerate(images):
+            rows, columns = image.shape[2:]
+            frames.append(frame_positions(_FRAMES_BETWEEN_IMAGES * number, rows, columns))
         image_positions = F.pad(torch.cat(frames), (0, 1))
         text_positions = F.pad(torch.arange(len(inputs.text))[:, None], (3, 0))
         embedder = model.time_guidance_embed
@@ -68,7 +75,8 @@ class Flux2(Family):
                 img_ids=image_positions.to(inputs.latents.device),
                 txt_ids=text_positions.to(inputs.latents.device),
             )
-        return self.from_tokens(output.sample[0, : len(frames[0])], self.grid(inputs.latents.shape))
+        without_references = output.sample[0, : len(frames[0])]
+        return self.from_tokens(without_references, self.grid(inputs.latents.shape))
 
     def log_shift(self, scheduler_settings: Any, steps: int, tokens: int) -> float:
         from diffusers.pipelines.flux2.pipeline_flux2 import compute_empirical_mu
@@ -77,6 +85,8 @@ class Flux2(Family):
 
 
 class Flux2Klein(Flux2):
+    """The smaller FLUX.2, whose text encoder is Qwen3."""
+
     name = "FLUX.2 klein"
     pipeline_class = "Flux2KleinPipeline"
     example_source = "black-forest-labs/FLUX.2-klein-base-4B"
@@ -96,6 +106,8 @@ class Flux2Klein(Flux2):
 
 
 class DistilledFlux2Klein(Flux2Klein):
+    """The klein that samples in four steps, with no classifier-free guidance."""
+
     example_source = "black-forest-labs/FLUX.2-klein-4B"
     sample_defaults = SampleConfig(steps=4).over(Flux2.sample_defaults)
 

@@ -18,7 +18,7 @@ _EPS = 1e-6
 
 @dataclass(frozen=True)
 class Places:
-    """Of some tokens."""
+    """For each token, the clip that it belongs to and its rotary embedding."""
 
     owners: Tensor
     rotation: Tensor
@@ -35,29 +35,40 @@ class Joint:
     inverse: Tensor
 
     def join(self, text: Tensor, image: Tensor) -> Tensor:
+        """Interleaves the text's rows and the image's."""
         return torch.cat([text, image]).index_select(0, self.order)
 
     def part(self, joined: Tensor) -> tuple[Tensor, ...]:
+        """The inverse of `join`."""
         return joined.index_select(0, self.inverse).split([len(self.text.owners), len(self.image.owners)])
 
 
 class Projection(nn.Module):
-    """To queries, keys and values."""
+    """Projects tokens to queries, keys and values, with QK-norm and the rotary embedding."""
 
     def __init__(self, parts: Parts, linears: tuple[str, str, str], norms: tuple[str, str]) -> None:
         super().__init__()
         self.heads = parts.family.heads
         self.linear_qkv = parts.column(*linears)
-        self.query_norm, self.key_norm = (parts.parameter(f"{name}.weight") for name in norms)
+        query_norm, key_norm = norms
+        self.query_norm = parts.parameter(f"{query_norm}.weight")
+        self.key_norm = parts.parameter(f"{key_norm}.weight")
 
     def forward(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        query, key, value = self.linear_qkv(x)[0].unflatten(1, (3, self.heads, -1)).unbind(1)
+        fused, _ = self.linear_qkv(x)
+        query, key, value = fused.unflatten(1, (3, self.heads, -1)).unbind(1)
         query = normalise_and_rotate(query, rotation, self.query_norm, _EPS)
-        return query, normalise_and_rotate(key, rotation, self.key_norm, _EPS), value
+        key = normalise_and_rotate(key, rotation, self.key_norm, _EPS)
+        return query, key, value
 
 
 def _image_projection(parts: Parts) -> Projection:
     return Projection(parts.within("attn"), ("to_q", "to_k", "to_v"), ("norm_q", "norm_k"))
+
+
+def _text_projection(parts: Parts) -> Projection:
+    linears = ("add_q_proj", "add_k_proj", "add_v_proj")
+    return Projection(parts.within("attn"), linears, ("norm_added_q", "norm_added_k"))
 
 
 class Stream(nn.Module):
@@ -66,53 +77,69 @@ class Stream(nn.Module):
     def __init__(self, parts: Parts, projection: Projection, output: str, suffix: str) -> None:
         super().__init__()
         self.modulation = parts.column(f"norm1{suffix}.linear")
-        self.projection, self.linear_proj = projection, parts.row(f"attn.{output}")
+        self.projection = projection
+        self.linear_proj = parts.row(f"attn.{output}")
         self.mlp = Mlp(parts.within(f"ff{suffix}.net"), "0.proj", "2", gelu)
 
     def begin(self, x: Tensor, condition: Tensor, places: Places) -> tuple[tuple[Tensor, ...], list[Tensor]]:
         """The inputs of attention, and the modulation that `finish` needs."""
-        shift, scale, *later = per_clip(self.modulation(condition)[0], 6)
-        return self.projection(modulate(x, places.owners, shift, scale, _EPS), places.rotation), later
+        modulation, _ = self.modulation(condition)
+        shift, scale, *later = per_clip(modulation, 6)
+        normed = modulate(x, places.owners, shift, scale, _EPS)
+        return self.projection(normed, places.rotation), later
 
     def finish(self, x: Tensor, attended: Tensor, modulation: list[Tensor], owners: Tensor) -> Tensor:
+        """Adds attention's output and then the MLP's to the residual stream."""
         gate, shift, scale, mlp_gate = modulation
-        x = add_gated(x, self.linear_proj(attended)[0], owners, gate)
-        return add_gated(x, self.mlp(modulate(x, owners, shift, scale, _EPS)), owners, mlp_gate)
+        projected, _ = self.linear_proj(attended)
+        x = add_gated(x, projected, owners, gate)
+        normed = modulate(x, owners, shift, scale, _EPS)
+        return add_gated(x, self.mlp(normed), owners, mlp_gate)
 
 
 class TwoStreamBlock(nn.Module):
+    """Text and image have weights of their own, and attend together."""
+
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        added = ("add_q_proj", "add_k_proj", "add_v_proj"), ("norm_added_q", "norm_added_k")
-        self.text = Stream(parts, Projection(parts.within("attn"), *added), "to_add_out", "_context")
+        self.text = Stream(parts, _text_projection(parts), "to_add_out", "_context")
         self.image = Stream(parts, _image_projection(parts), "to_out.0", "")
 
     def forward(self, text: Tensor, image: Tensor, condition: Tensor, joint: Joint) -> tuple[Tensor, Tensor]:
         text_inputs, text_modulation = self.text.begin(text, condition, joint.text)
         image_inputs, image_modulation = self.image.begin(image, condition, joint.image)
         query, key, value = map(joint.join, text_inputs, image_inputs)
-        for_text, for_image = joint.part(attend(query, key, value, joint.segments, causal=False).flatten(1))
-        return (
-            self.text.finish(text, for_text, text_modulation, joint.text.owners),
-            self.image.finish(image, for_image, image_modulation, joint.image.owners),
-        )
+        attended = attend(query, key, value, joint.segments, causal=False)
+        for_text, for_image = joint.part(attended.flatten(1))
+        text = self.text.finish(text, for_text, text_modulation, joint.text.owners)
+        image = self.image.finish(image, for_image, image_modulation, joint.image.owners)
+        return text, image
 
 
 class OneStreamBlock(nn.Module):
+    """Text and image share the weights. Attention and the MLP run side by side, into one output projection."""
+
     def __init__(self, parts: Parts) -> None:
         super().__init__()
-        self.modulation, self.projection = parts.column("norm.linear"), _image_projection(parts)
-        self.linear_fc1, self.linear_proj = parts.column("proj_mlp"), parts.row("proj_out")
+        self.modulation = parts.column("norm.linear")
+        self.projection = _image_projection(parts)
+        self.linear_fc1 = parts.column("proj_mlp")
+        self.linear_proj = parts.row("proj_out")
 
     def forward(self, x: Tensor, condition: Tensor, segments: Segments, rotation: Tensor) -> Tensor:
-        shift, scale, gate = per_clip(self.modulation(condition)[0], 3)
+        modulation, _ = self.modulation(condition)
+        shift, scale, gate = per_clip(modulation, 3)
         normed = modulate(x, segments.ids, shift, scale, _EPS)
         query, key, value = self.projection(normed, rotation)
-        branches = attend(query, key, value, segments, causal=False).flatten(1), gelu(self.linear_fc1(normed)[0])
-        return add_gated(x, self.linear_proj(torch.cat(branches, dim=1))[0], segments.ids, gate)
+        attended = attend(query, key, value, segments, causal=False).flatten(1)
+        hidden, _ = self.linear_fc1(normed)
+        projected, _ = self.linear_proj(torch.cat([attended, gelu(hidden)], dim=1))
+        return add_gated(x, projected, segments.ids, gate)
 
 
 class FluxNetwork(Denoiser):
+    """FLUX.1's transformer: two-stream blocks, then one-stream blocks."""
+
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         settings = parts.family.settings
@@ -121,18 +148,22 @@ class FluxNetwork(Denoiser):
             return Mlp(parts.within(f"time_text_embed.{name}_embedder"), "linear_1", "linear_2", F.silu)
 
         self.axes = settings["axes_dims_rope"]
-        self.time_embedder, self.pooled_embedder = embedder("timestep"), embedder("text")
+        self.time_embedder = embedder("timestep")
+        self.pooled_embedder = embedder("text")
         self.guidance_embedder = embedder("guidance") if parts.family.takes_guidance else None
-        self.text_embedder, self.patch_embedding = parts.column("context_embedder"), parts.column("x_embedder")
+        self.text_embedder = parts.column("context_embedder")
+        self.patch_embedding = parts.column("x_embedder")
         self.blocks = nn.ModuleList(
             TwoStreamBlock(parts.within(f"transformer_blocks.{n}")) for n in range(settings["num_layers"])
         )
         self.single_blocks = nn.ModuleList(
             OneStreamBlock(parts.within(f"single_transformer_blocks.{n}")) for n in range(settings["num_single_layers"])
         )
-        self.modulation, self.proj_out = parts.column("norm_out.linear"), parts.row("proj_out")
+        self.modulation = parts.column("norm_out.linear")
+        self.proj_out = parts.row("proj_out")
 
     def _condition(self, pack: Pack) -> Tensor:
+        """One vector for each image, from its timestep, the embedded guidance and its pooled caption."""
         assert pack.pooled is not None
         condition = self.time_embedder(sinusoids(pack.timesteps).to(self.dtype))
         if self.guidance_embedder is not None:
@@ -142,22 +173,26 @@ class FluxNetwork(Denoiser):
 
     def _joint(self, pack: Pack) -> Joint:
         # Every text token is at position 0, as it is when diffusers samples.
-        text = Places(pack.captions.ids, rotations(pack.positions.new_zeros(len(pack.text), 3), self.axes))
+        text_positions = pack.positions.new_zeros(len(pack.text), 3)
+        text = Places(pack.captions.ids, rotations(text_positions, self.axes))
         image = Places(pack.owners, rotations(pack.positions, self.axes))
-        lengths = [a + b for a, b in zip(pack.captions.lengths, pack.queries.lengths, strict=True)]
+        lengths = [sum(pair) for pair in zip(pack.captions.lengths, pack.queries.lengths, strict=True)]
         order = torch.cat([text.owners, image.owners]).argsort(stable=True)
         return Joint(text, image, Segments.of(lengths).to(order.device), order, order.argsort())
 
     def velocity(self, pack: Pack) -> Tensor:
-        condition, joint = self._condition(pack), self._joint(pack)
-        text, image = (
-            self.text_embedder(pack.text.to(self.dtype))[0],
-            self.patch_embedding(pack.tokens.to(self.dtype))[0],
-        )
+        condition = self._condition(pack)
+        joint = self._joint(pack)
+        text, _ = self.text_embedder(pack.text.to(self.dtype))
+        image, _ = self.patch_embedding(pack.tokens.to(self.dtype))
         for block in self.blocks:
             text, image = block(text, image, condition, joint)
-        x, rotation = joint.join(text, image), joint.join(joint.text.rotation, joint.image.rotation)
+        x = joint.join(text, image)
+        rotation = joint.join(joint.text.rotation, joint.image.rotation)
         for block in self.single_blocks:
             x = block(x, condition, joint.segments, rotation)
-        scale, shift = per_clip(self.modulation(condition)[0], 2)
-        return self.proj_out(modulate(joint.part(x)[1], pack.owners, shift, scale, _EPS))[0]
+        modulation, _ = self.modulation(condition)
+        scale, shift = per_clip(modulation, 2)
+        _, image = joint.part(x)
+        velocity, _ = self.proj_out(modulate(image, pack.owners, shift, scale, _EPS))
+        return velocity

@@ -1,6 +1,6 @@
 """The elementwise steps of a diffusion block. Each computes in fp32 and returns its input's type.
 
-Tokens are [tokens, width]. Shifts, scales and gates have a row for each clip, and `owners` gives each token's.
+Tokens are [tokens, width]. Shifts, scales and gates have a row for each clip, and `owners` gives each token's clip.
 """
 
 import math
@@ -15,11 +15,12 @@ from bridge.nn.compiling import fused
 from bridge.nn.functional import normalise
 
 _ROPE_BASE = 10_000.0
-_GELU_SLOPE, _GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
+_GELU_SLOPE = math.sqrt(8 / math.pi)
+_GELU_CUBIC = 0.044715
 
 
 class _Spread(torch.autograd.Function):
-    """Indexing, with a matrix product as its gradient: atomic adds into a few rows are slow and vary in order."""
+    """Gives each token its clip's row. The gradient is a matrix product, as atomic adds are slow and vary in order."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, owners: Tensor) -> Tensor:
@@ -29,22 +30,28 @@ class _Spread(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         rows, owners = ctx.saved_tensors
-        return (torch.arange(len(rows), device=grad.device)[:, None] == owners).to(grad.dtype) @ grad, None
+        clips = torch.arange(len(rows), device=grad.device)
+        membership = clips[:, None] == owners  # [clips, tokens]
+        return membership.to(grad.dtype) @ grad, None
 
 
 def per_clip(vectors: Tensor, count: int) -> tuple[Tensor, ...]:
-    """[clips, count * width] to `count` fp32 matrices."""
+    """Splits [clips, count * width] into `count` fp32 matrices of [clips, width]."""
     return vectors.float().unflatten(1, (count, -1)).transpose(0, 1).contiguous().unbind()
 
 
 @fused(token_arguments=4)
 def modulate(x: Tensor, owners: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
+    """Adaptive layer norm: normalises each token, then scales and shifts it by its clip's vectors."""
     normed = F.layer_norm(x.float(), x.shape[1:], eps=eps)
-    return torch.addcmul(_Spread.apply(shift, owners), normed, _Spread.apply(1 + scale, owners)).to(x.dtype)
+    token_shift = _Spread.apply(shift, owners)
+    token_scale = _Spread.apply(1 + scale, owners)
+    return torch.addcmul(token_shift, normed, token_scale).to(x.dtype)
 
 
 @fused(token_arguments=4)
 def add_gated(x: Tensor, branch: Tensor, owners: Tensor, gate: Tensor) -> Tensor:
+    """Adds a branch to the residual stream, times each token's gate."""
     return torch.addcmul(x.float(), branch.float(), _Spread.apply(gate, owners)).to(x.dtype)
 
 
@@ -59,13 +66,20 @@ def gelu(x: Tensor) -> Tensor:
     if not torch.compiler.is_compiling():
         return F.gelu(x, approximate="tanh")
     wide = x.float()
-    return (wide * (_GELU_SLOPE * wide * (1 + _GELU_CUBIC * wide.square())).sigmoid()).to(x.dtype)
+    scaled = _GELU_SLOPE * wide * (1 + _GELU_CUBIC * wide.square())
+    return (wide * scaled.sigmoid()).to(x.dtype)
 
 
 def rotations(positions: Tensor, axes: Sequence[int]) -> Tensor:
-    """[tokens, 1, head size / 2, (cos, sin)]. Each axis of `positions` turns its share of a head's channels."""
-    exponents = [torch.arange(0, size, 2, dtype=torch.float64, device=positions.device) / size for size in axes]
-    angles = torch.cat([positions[:, axis, None] * _ROPE_BASE**-shares for axis, shares in enumerate(exponents)], dim=1)
+    """The rotary embedding, as [tokens, 1, head size / 2, (cos, sin)].
+
+    `axes` gives the number of a head's channels that each axis of `positions` turns.
+    """
+    angles_by_axis = []
+    for axis, size in enumerate(axes):
+        exponents = torch.arange(0, size, 2, dtype=torch.float64, device=positions.device) / size
+        angles_by_axis.append(positions[:, axis, None] * _ROPE_BASE**-exponents)
+    angles = torch.cat(angles_by_axis, dim=1)
     return torch.stack([angles.cos(), angles.sin()], dim=-1).float()[:, None]
 
 
@@ -73,10 +87,10 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
     """Turns neighbouring channels of fp32 [tokens, heads, size]."""
     pairs = x.unflatten(-1, (-1, 2))
     if not torch.compiler.is_compiling():  # one pass, but Inductor has no complex numbers
-        return torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * torch.view_as_complex(rotation)).flatten(
-            2
-        )
-    (first, second), (cos, sin) = pairs.unbind(-1), rotation.unbind(-1)
+        turned = torch.view_as_complex(pairs.contiguous()) * torch.view_as_complex(rotation)
+        return torch.view_as_real(turned).flatten(2)
+    first, second = pairs.unbind(-1)
+    cos, sin = rotation.unbind(-1)
     return torch.stack([first * cos - second * sin, first * sin + second * cos], dim=-1).flatten(2)
 
 
@@ -92,11 +106,13 @@ def rescale(x: Tensor, factor: Tensor, weight: Tensor) -> Tensor:
 
 @fused(token_arguments=3)
 def rescale_and_rotate(x: Tensor, factor: Tensor, rotation: Tensor, weight: Tensor) -> Tensor:
-    """To [tokens, heads, size]."""
-    return _rotate((x * factor * weight).unflatten(1, (-1, 2 * rotation.shape[2])), rotation).to(x.dtype)
+    """`rescale`, then the rotary embedding. Returns [tokens, heads, size]."""
+    head_size = 2 * rotation.shape[2]
+    heads = (x * factor * weight).unflatten(1, (-1, head_size))
+    return _rotate(heads, rotation).to(x.dtype)
 
 
 @fused(token_arguments=2)
 def normalise_and_rotate(x: Tensor, rotation: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Each head of [tokens, heads, size] on its own."""
+    """RMSNorm over each head of [tokens, heads, size], then the rotary embedding."""
     return _rotate(normalise(x, weight, eps), rotation).to(x.dtype)

@@ -52,7 +52,10 @@ class Inputs:
 
 @contextmanager
 def unrounded(sinusoids: nn.Module, *values: Tensor) -> Iterator[None]:
-    """Gives a model's sinusoids these fp32 values in turn. diffusers would round timestep 999 to 1000 in bf16."""
+    """Replaces the input of a model's sinusoidal embedding with these fp32 values, one for each call.
+
+    In bf16, diffusers would round timestep 999 to 1000.
+    """
     remaining = iter(values)
     with sinusoids.register_forward_pre_hook(lambda *_: (next(remaining),)):
         yield

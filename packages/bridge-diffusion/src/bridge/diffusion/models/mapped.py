@@ -25,6 +25,8 @@ _FLUX_MLP_RATIO = 4
 
 
 class MappedSpec(DenoiserSpec):
+    """Describes a model that trains on Megatron's layers, with several clips in a pack."""
+
     @abstractmethod
     def _network(self, parts: Parts) -> nn.Module: ...
 
@@ -54,11 +56,13 @@ class MappedSpec(DenoiserSpec):
     def stacks(self, config: ConfigContainer, pack_tokens: int, stage: int) -> list[Stack]:
         family = self.family
         tokens = math.ceil(pack_tokens / config.parallel.ranks_per_replica)
-        width = value_bytes(config)
-        block = self._kept_values(tokens) * (width if config.model.compile is True else 4)
+        size = value_bytes(config)
+        block_value_size = size if config.model.compile is True else 4  # eager code keeps fp32 intermediates
+        block_bytes = self._kept_values(tokens) * block_value_size
         # With attention kept: the block's input, the queries, keys and values, and attention's output.
-        inputs = tokens * family.width * width * (5 if self.source.settings.keep_attention else 1)
-        return [Stack([block] * family.blocks, inputs)]
+        kept_tensors = 5 if self.source.settings.keep_attention else 1
+        input_bytes = kept_tensors * tokens * family.width * size
+        return [Stack([block_bytes] * family.blocks, input_bytes)]
 
 
 class WanSpec(MappedSpec):
@@ -82,8 +86,8 @@ class WanSpec(MappedSpec):
     def forward_flops(self, tokens: int) -> tuple[float, float]:
         """The caption is left out: its padding is not computed, and the rest is short."""
         family = self.family
-        per_token = family.width * (6 * family.width + 2 * family.settings["ffn_dim"])
-        return 2.0 * family.blocks * per_token * tokens, 4.0 * family.blocks * family.width * tokens**2
+        block_weights = family.width * (6 * family.width + 2 * family.settings["ffn_dim"])
+        return 2.0 * family.blocks * block_weights * tokens, self._attention_flops(tokens)
 
     def _kept_values(self, tokens: int) -> int:
         return tokens * (22 * self.family.width + 2 * self.family.settings["ffn_dim"])
@@ -100,8 +104,8 @@ class FluxSpec(MappedSpec):
 
     def forward_flops(self, tokens: int) -> tuple[float, float]:
         family = self.family
-        products = 2.0 * family.blocks * (4 + 2 * _FLUX_MLP_RATIO) * family.width**2 * tokens
-        return products, 4.0 * family.blocks * family.width * tokens**2
+        block_weights = (4 + 2 * _FLUX_MLP_RATIO) * family.width**2
+        return 2.0 * family.blocks * block_weights * tokens, self._attention_flops(tokens)
 
     def _kept_values(self, tokens: int) -> int:
         return tokens * (16 + 2 * _FLUX_MLP_RATIO) * self.family.width

@@ -129,5 +129,7 @@ def by_original_name(names: Iterable[str], table: Mapping[str, str]) -> dict[str
 
 
 def reordered(original: str, rows: Tensor) -> Tensor:
-    """From either order of a layer's outputs to the other. diffusers swapped the halves of FLUX's last modulation."""
-    return rows.roll(len(rows) // 2, dims=0) if original.startswith(_SHIFT_BEFORE_SCALE) else rows
+    """Converts a layer's outputs between the original order and diffusers', in either direction."""
+    if original.startswith(_SHIFT_BEFORE_SCALE):  # diffusers swapped the halves of FLUX's last modulation
+        return rows.roll(len(rows) // 2, dims=0)
+    return rows

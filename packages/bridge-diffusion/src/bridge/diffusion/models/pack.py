@@ -12,28 +12,35 @@ from bridge.diffusion.data.packing import NoisedSample
 from bridge.nn.segments import Segments, send
 
 
+def _boundaries(lengths: Tensor | None) -> Tensor:
+    assert lengths is not None
+    return torch.cat([lengths.new_zeros(1), lengths]).cumsum(0, dtype=torch.int32)
+
+
 def packed_seq_params(sample: DiffusionSample) -> dict[str, PackedSeqParams]:
     """Where a pack's queries and keys begin, without and with padding, for `self_attention` and `cross_attention`."""
 
-    def boundaries(side: str, of: str) -> dict[str, Tensor]:
-        lengths = {suffix: getattr(sample, f"seq_len_{of}{suffix}") for suffix in ("", "_padded")}
-        return {
-            f"cu_seqlens_{side}{suffix}": torch.cat([n.new_zeros(1), n]).cumsum(0, dtype=torch.int32)
-            for suffix, n in lengths.items()
-        }
+    def attending_to(key_lengths: Tensor | None, padded_key_lengths: Tensor | None) -> PackedSeqParams:
+        return PackedSeqParams(
+            qkv_format="thd",
+            cu_seqlens_q=_boundaries(sample.seq_len_q),
+            cu_seqlens_q_padded=_boundaries(sample.seq_len_q_padded),
+            cu_seqlens_kv=_boundaries(key_lengths),
+            cu_seqlens_kv_padded=_boundaries(padded_key_lengths),
+        )
 
     return {
-        name: PackedSeqParams(qkv_format="thd", **boundaries("q", "q"), **boundaries("kv", keys))
-        for name, keys in (("self_attention", "q"), ("cross_attention", "kv"))
+        "self_attention": attending_to(sample.seq_len_q, sample.seq_len_q_padded),
+        "cross_attention": attending_to(sample.seq_len_kv, sample.seq_len_kv_padded),
     }
 
 
 @dataclass(frozen=True)
 class Pack:
-    """Context-parallel ranks each hold a run of the tokens, and the whole captions of the clips in that run."""
+    """Several clips, end to end. A context-parallel rank holds a run of the tokens, and those clips' whole captions."""
 
     segments: Segments
-    """Of the whole pack. A clip's padding is a segment of its own, so no real token sees it."""
+    """The clips of the whole pack. A clip's padding is a segment of its own, so no real token sees it."""
     timesteps: Tensor
     pooled: Tensor | None
     guidance: float
@@ -46,7 +53,7 @@ class Pack:
     text: Tensor
     """For each of those clips its caption's rows, then one row that stands for all its zero padding."""
     text_repeats: Tensor
-    """How many rows each stands for."""
+    """How many rows each row of `text` stands for."""
     captions: Segments
     target: Tensor
     is_real: Tensor
@@ -55,16 +62,21 @@ class Pack:
 
     @classmethod
     def of(cls, sample: NoisedSample, guidance: float, context_rank: int = 0, context_ranks: int = 1) -> Self:
+        """Cuts one context-parallel rank's share out of a packed sample."""
         assert sample.pos_ids is not None
         assert sample.loss_mask is not None
         bounds = packed_seq_params(sample)["cross_attention"]
-        real, whole = bounds.cu_seqlens_q.diff().tolist(), bounds.cu_seqlens_q_padded.diff().tolist()
-        runs = [run for length, total in zip(real, whole, strict=True) for run in (length, total - length) if run]
-        size = sum(whole) // context_ranks
-        own = slice(context_rank * size, (context_rank + 1) * size)
-        owners = Segments.of(whole).ids[own]
-        clips, counts = (values.tolist() for values in owners.unique_consecutive(return_counts=True))
-        texts, repeats = zip(*(_distinct_text(sample, bounds, clip) for clip in clips), strict=True)
+        lengths = bounds.cu_seqlens_q.diff().tolist()
+        padded_lengths = bounds.cu_seqlens_q_padded.diff().tolist()
+        runs = []
+        for length, padded_length in zip(lengths, padded_lengths, strict=True):
+            runs += [run for run in (length, padded_length - length) if run]
+        share = sum(padded_lengths) // context_ranks
+        own = slice(context_rank * share, (context_rank + 1) * share)
+        owners = Segments.of(padded_lengths).ids[own]
+        clips, counts = owners.unique_consecutive(return_counts=True)
+        captions = [_distinct_text(sample, bounds, clip) for clip in clips.tolist()]
+        texts, repeats = zip(*captions, strict=True)
         return cls(
             segments=Segments.of(runs),
             timesteps=sample.timesteps,
@@ -73,7 +85,7 @@ class Pack:
             tokens=sample.video[own],
             owners=owners,
             positions=sample.pos_ids[own],
-            queries=Segments.of(counts),
+            queries=Segments.of(counts.tolist()),
             text=torch.cat(texts),
             text_repeats=torch.cat(repeats),
             captions=Segments.of(list(map(len, texts))),
@@ -84,15 +96,22 @@ class Pack:
         )
 
     def to(self, device: torch.device) -> Self:
-        moved: dict[str, Any] = {name: send(t, device) for name, t in vars(self).items() if isinstance(t, Tensor)}
-        moved |= {name: s.to(device) for name, s in vars(self).items() if isinstance(s, Segments)}
+        moved: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                moved[name] = send(value, device)
+            elif isinstance(value, Segments):
+                moved[name] = value.to(device)
         return replace(self, **moved)
 
 
 def _distinct_text(sample: NoisedSample, bounds: PackedSeqParams, clip: int) -> tuple[Tensor, Tensor]:
+    """A clip's caption with only one row of its padding, and how many rows each row stands for."""
     assert sample.context_mask is not None
-    start, length = int(bounds.cu_seqlens_kv_padded[clip]), int(bounds.cu_seqlens_kv.diff()[clip])
-    kept = min(int(sample.context_mask[start : start + length].sum()) + 1, length)
+    start = int(bounds.cu_seqlens_kv_padded[clip])
+    length = int(bounds.cu_seqlens_kv.diff()[clip])
+    real_rows = int(sample.context_mask[start : start + length].sum())
+    kept = min(real_rows + 1, length)
     repeats = torch.ones(kept)
     repeats[-1] += length - kept
     return sample.context_embeddings[start : start + kept], repeats

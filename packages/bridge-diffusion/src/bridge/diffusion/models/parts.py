@@ -21,7 +21,8 @@ class Replicated(nn.Module):
 
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter) -> None:
         super().__init__()
-        self.weight, self.bias = weight, bias
+        self.weight = weight
+        self.bias = bias
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x.to(self.weight.dtype), self.weight, self.bias)
@@ -29,7 +30,7 @@ class Replicated(nn.Module):
 
 @dataclass(frozen=True)
 class Parts:
-    """Every size is read from the shape of the tensor that is named."""
+    """Makes layers by their names in diffusers, with the shapes that they have there, and fills in `layout`."""
 
     layers: Layers
     family: Family
@@ -38,6 +39,7 @@ class Parts:
     prefix: str = ""
 
     def within(self, name: str) -> "Parts":
+        """The same, for the names inside the submodule `name`."""
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def _shape(self, name: str) -> tuple[int, ...]:
@@ -53,32 +55,43 @@ class Parts:
         return layer
 
     def parameter(self, name: str) -> nn.Parameter:
+        """A parameter that every tensor-parallel rank holds whole."""
         dtype = self.family.dtype_for(self.prefix + name, self.layers.config.params_dtype)
         return self._noted(replicated(self.layers.config, *self._shape(name), dtype=dtype), name)
 
     def sharded(self, name: str) -> nn.Parameter:
+        """A vector that is split over the tensor-parallel ranks."""
         return self._noted(self.layers.sharded(self._shape(name)), name)
 
     def replicated(self, name: str) -> Replicated:
+        """A layer whose weight and bias every tensor-parallel rank holds whole."""
         return Replicated(self.parameter(f"{name}.weight"), self.parameter(f"{name}.bias"))
 
     def column(self, *names: str) -> nn.Module:
-        """Several names are fused into one product."""
-        outputs, inputs = zip(*(self._shape(f"{name}.weight") for name in names), strict=True)
+        """A column-parallel linear layer. Several names are fused into one product."""
+        shapes = [self._shape(f"{name}.weight") for name in names]
+        outputs, inputs = zip(*shapes, strict=True)
         return self._noted_layer(self.layers.column_linear(inputs[0], outputs, bias=True), *names)
 
     def row(self, name: str) -> nn.Module:
+        """A row-parallel linear layer."""
         outputs, inputs = self._shape(f"{name}.weight")
         return self._noted_layer(self.layers.row_linear(inputs, outputs, bias=True), name)
 
 
 class Mlp(nn.Module):
+    """Two linear layers with an activation between them. `first` and `second` are their names in diffusers."""
+
     def __init__(self, parts: Parts, first: str, second: str, activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.linear_fc1, self.activation, self.linear_fc2 = parts.column(first), activation, parts.row(second)
+        self.linear_fc1 = parts.column(first)
+        self.activation = activation
+        self.linear_fc2 = parts.row(second)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.linear_fc2(self.activation(self.linear_fc1(x)[0]))[0]
+        hidden, _ = self.linear_fc1(x)
+        output, _ = self.linear_fc2(self.activation(hidden))
+        return output
 
 
 class Denoiser(SingleStage):
@@ -98,6 +111,12 @@ class Denoiser(SingleStage):
         raise NotImplementedError
 
     def real_values(self, like: Tensor) -> Callable[[Tensor], Tensor]:
-        """For inspection: how to cut the padding from a tensor, if it has a row for each of the pack's tokens."""
-        masks = {len(mask): mask for mask in (self._is_real, own_part(self._is_real, self.group))}
-        return lambda values: values[masks[len(values)]] if len(values) in masks else values
+        """For inspection: a function that cuts the padding from a tensor with a row for each of the pack's tokens."""
+        own_is_real = own_part(self._is_real, self.group)
+        masks_by_length = {len(self._is_real): self._is_real, len(own_is_real): own_is_real}
+
+        def without_padding(values: Tensor) -> Tensor:
+            mask = masks_by_length.get(len(values))
+            return values if mask is None else values[mask]
+
+        return without_padding

@@ -10,6 +10,8 @@ from bridge.diffusion.models.inputs import Inputs, unrounded
 
 
 class QwenImage(Family):
+    """Qwen-Image, whose text encoder is Qwen2.5-VL."""
+
     name = "Qwen-Image"
     pipeline_class = "QwenImagePipeline"
     transformer_class = "QwenImageTransformer2DModel"
@@ -30,7 +32,8 @@ class QwenImage(Family):
     @classmethod
     def encode_text(cls, pipeline: Any, text: str, length: int) -> Tensor:
         pipeline.tokenizer_max_length = length
-        return pipeline.encode_prompt(text, max_sequence_length=length)[0][0]
+        embeddings, *_ = pipeline.encode_prompt(text, max_sequence_length=length)
+        return embeddings[0]
 
     @classmethod
     def text_tokens(cls, pipeline: Any, text: str) -> list[int]:
@@ -46,7 +49,8 @@ class QwenImage(Family):
         return self.from_tokens(output.sample[0], grid)
 
     def guided(self, velocity: Tensor, unguided: Tensor, scale: float) -> Tensor:
-        """Guidance turns each token's velocity, and keeps its length."""
+        """Guidance changes the direction of each token's velocity, and keeps its length."""
         lengths = self.to_tokens(velocity).norm(dim=1, keepdim=True)
         turned = self.to_tokens(super().guided(velocity, unguided, scale))
-        return self.from_tokens(turned * lengths / turned.norm(dim=1, keepdim=True), self.grid(velocity.shape))
+        rescaled = turned * lengths / turned.norm(dim=1, keepdim=True)
+        return self.from_tokens(rescaled, self.grid(velocity.shape))

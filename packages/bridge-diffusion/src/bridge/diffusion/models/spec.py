@@ -1,4 +1,7 @@
-"""What both routes of a diffusion model tell the assembly line. Tensors have diffusers' names, after their expert's."""
+"""What both routes of a diffusion model tell the assembly line.
+
+A tensor's name is the one that it has in diffusers, after its expert's prefix.
+"""
 
 from __future__ import annotations
 
@@ -28,32 +31,39 @@ _MODULATIONS = ("time_proj.weight", ".linear.weight")
 
 
 class NewWeights:
-    """As for DiT: the output layer and the modulations start at zero. A tensor follows from the seed and its name."""
+    """Random starting weights, each decided by the seed and its name. As in DiT, output and modulations start at 0."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
 
     def read(self, piece: Piece) -> Tensor:
-        name, shape = piece.name, piece.full_shape
+        name = piece.name
+        shape = piece.full_shape
         is_output = name.endswith("proj_out.weight") and "blocks." not in name
         if is_output or name.endswith(("bias", *_MODULATIONS)):
             return torch.zeros(piece.shape)
         if len(shape) == 1:
             return torch.ones(piece.shape)
         values = torch.randn(shape, generator=generator_for(self._seed, name))
-        return values[piece.box] / values[0].numel() ** 0.5
+        fan_in = values[0].numel()
+        return values[piece.box] / fan_in**0.5
 
 
 class _ExpertWeights:
+    """Reads each tensor from the files of the expert that it belongs to."""
+
     def __init__(self, source: PipelineSource) -> None:
         self._source = source
 
     def read(self, piece: Piece) -> Tensor:
         expert = holder_of(self._source.experts, piece.name)
-        return self._source.weights(expert).read(replace(piece, name=piece.name.removeprefix(expert.prefix)))
+        name = piece.name.removeprefix(expert.prefix)
+        return self._source.weights(expert).read(replace(piece, name=name))
 
 
 class DenoiserSpec(ModelSpec):
+    """Describes a diffusion transformer to the assembly line."""
+
     can_keep_attention = False
 
     def __init__(self, source: PipelineSource, adapters: AdapterPlan | None) -> None:
@@ -62,15 +72,19 @@ class DenoiserSpec(ModelSpec):
         self.family = source.family
 
     @abstractmethod
-    def layout_problem(self, parallel: ParallelConfig) -> str | None: ...
+    def layout_problem(self, parallel: ParallelConfig) -> str | None:
+        """Why the model cannot run with this parallelism, or None if it can."""
 
     @abstractmethod
     def micro_batch(self, examples: Sequence[Example], guidance: float, runtime: Runtime) -> Any:
-        """What the network takes, with the `target`, `loss_weights` and `loss_count` of the tokens that it gives."""
+        """The network's input for some examples. It also has the `target`, `loss_weights` and `loss_count`."""
 
     @abstractmethod
     def forward_flops(self, tokens: int) -> tuple[float, float]:
-        """Of one clip in the blocks: products with weights, and attention."""
+        """The FLOPs of one clip's forward pass through the blocks: in linear layers, and in attention."""
+
+    def _attention_flops(self, tokens: int) -> float:
+        return 4.0 * self.family.blocks * self.family.width * tokens**2
 
     def _of_each_expert(self, shapes: dict[str, Shape]) -> dict[str, Shape]:
         return {expert.prefix + name: shape for expert in self.source.trained_experts for name, shape in shapes.items()}
@@ -81,10 +95,11 @@ class DenoiserSpec(ModelSpec):
 
     @cached_property
     def linear_layers(self) -> dict[str, Shape]:
-        plain = self.family.layers_without_adapters
-        modules = self.family.skeleton.named_modules()
-        layers = {name: module for name, module in modules if type(module) is nn.Linear and not name.startswith(plain)}
-        return self._of_each_expert({name: tuple(layer.weight.shape) for name, layer in layers.items()})
+        shapes = {}
+        for name, module in self.family.skeleton.named_modules():
+            if type(module) is nn.Linear and not name.startswith(self.family.layers_without_adapters):
+                shapes[name] = tuple(module.weight.shape)
+        return self._of_each_expert(shapes)
 
     def part_of(self, name: str) -> str:
         return holder_of(self.source.experts, name).label or "transformer"
@@ -98,6 +113,7 @@ class DenoiserSpec(ModelSpec):
         return super().check(config)
 
     def flops(self, lengths: Iterable[int]) -> float:
-        """Of the products that the blocks need: no padding and no recomputation. A frozen weight needs no gradient."""
+        """The FLOPs of training on clips of these lengths, without padding or recomputation."""
+        linear_passes = 2 if self.adapters else 3  # a frozen weight needs no gradient
         costs = map(self.forward_flops, lengths)
-        return sum((2 if self.adapters else 3) * products + 3 * attention for products, attention in costs)
+        return sum(linear_passes * linear + 3 * attention for linear, attention in costs)

@@ -71,8 +71,9 @@ class Wan(Family):
         return {"num_inference_steps": steps}
 
     def to_tokens(self, latents: Tensor) -> Tensor:
-        """Within a patch, the channel comes last."""
-        return super().to_tokens(latents).unflatten(1, (len(latents), -1)).transpose(1, 2).flatten(1)
+        """Wan orders a patch's values with the channel last."""
+        channels_first = super().to_tokens(latents).unflatten(1, (len(latents), -1))
+        return channels_first.transpose(1, 2).flatten(1)
 
     def from_tokens(self, tokens: Tensor, grid: Grid) -> Tensor:
         channels_first = tokens.unflatten(1, (self.patch[1] * self.patch[2], -1)).transpose(1, 2)
@@ -80,7 +81,7 @@ class Wan(Family):
 
 
 class WanImageToVideo(Wan):
-    """Further input channels hold the first frame. Wan 2.1 also attends to CLIP's features of it."""
+    """Image to video. Further input channels hold the first frame, and Wan 2.1 also attends to its CLIP features."""
 
     name = "Wan image-to-video"
     pipeline_class = "WanImageToVideoPipeline"
@@ -100,8 +101,10 @@ class WanImageToVideo(Wan):
     def condition(self, source: PipelineSource, pictures: Sequence[Tensor], frames: int) -> Conditions:
         """The reference is a whole clip, in which grey frames follow the first."""
         (picture,) = pictures
-        reference = source.autoencoder.encode_clip(F.pad(picture, (0, 0, 0, 0, 0, frames - 1)))
-        return Conditions((reference,), source.image_features(picture) if self.image_width else None)
+        clip = F.pad(picture, (0, 0, 0, 0, 0, frames - 1))
+        reference = source.autoencoder.encode_clip(clip)
+        features = source.image_features(picture) if self.image_width else None
+        return Conditions((reference,), features)
 
     def velocity(self, model: Any, inputs: Inputs) -> Tensor:
         is_given = inputs.latents.new_zeros(_MASK_CHANNELS, *inputs.latents.shape[1:])
@@ -111,7 +114,7 @@ class WanImageToVideo(Wan):
 
 
 class Wan5B(Wan):
-    """Wan 2.2's model for both jobs. A first frame is told from the others by its timestep of zero."""
+    """Wan 2.2's one model for text to video and image to video. A given first frame has a timestep of zero."""
 
     name = "Wan 2.2 5B"
     example_source = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"

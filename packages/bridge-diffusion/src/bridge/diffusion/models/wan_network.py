@@ -21,11 +21,12 @@ _EXTRA_CHANNELS = 8  # flash attention needs a multiple of this
 
 
 class WidthNorm(nn.Module):
-    """RMSNorm over all heads together, wherever they are held."""
+    """RMSNorm over all heads together, even when they are split over tensor-parallel ranks."""
 
     def __init__(self, parts: Parts, name: str) -> None:
         super().__init__()
-        self.weight, self.eps = parts.sharded(f"{name}.weight"), parts.family.settings["eps"]
+        self.weight = parts.sharded(f"{name}.weight")
+        self.eps = parts.family.settings["eps"]
         self.group: dist.ProcessGroup = parts.layers.groups.tp
 
     def forward(self, x: Tensor, rotation: Tensor | None = None) -> Tensor:
@@ -40,26 +41,34 @@ class WidthNorm(nn.Module):
 
 
 class SelfAttention(nn.Module):
+    """The projections before and after self-attention. They are apart so that a block can recompute around it."""
+
     def __init__(self, parts: Parts) -> None:
         super().__init__()
         self.context = parts.layers.groups.cp
         self.linear_qkv = parts.column("to_q", "to_k", "to_v")
-        self.norm_q, self.norm_k = WidthNorm(parts, "norm_q"), WidthNorm(parts, "norm_k")
+        self.norm_q = WidthNorm(parts, "norm_q")
+        self.norm_k = WidthNorm(parts, "norm_k")
         self.linear_proj = parts.row("to_out.0")
 
     def project(self, x: Tensor, rotation: Tensor) -> tuple[Tensor, ...]:
         """Queries, keys and values, for all of the pack's tokens and this rank's heads."""
-        query, key, value = self.linear_qkv(x)[0].chunk(3, dim=1)
-        query, key = self.norm_q(query, rotation), self.norm_k(key, rotation)
+        fused, _ = self.linear_qkv(x)
+        query, key, value = fused.chunk(3, dim=1)
+        query = self.norm_q(query, rotation)
+        key = self.norm_k(key, rotation)
         value = value.view(key.shape).contiguous()  # a copy, so that the fused product can be freed
         return tuple(to_all_tokens(part, self.context) for part in (query, key, value))
 
     def combine(self, attended: Tensor) -> Tensor:
-        return self.linear_proj(to_all_heads(attended, self.context).flatten(1))[0]
+        """Projects attention's output, for this rank's tokens."""
+        own_tokens = to_all_heads(attended, self.context)
+        output, _ = self.linear_proj(own_tokens.flatten(1))
+        return output
 
 
 class CrossAttention(nn.Module):
-    """Wan attends to its caption's padding too: hundreds of rows that are all the same.
+    """Attention from the video to its caption, and to the caption's padding: hundreds of rows that are all the same.
 
     n equal keys weigh as much as one whose score is raised by log n. That term rides in a few extra
     channels of each head, so the padding is computed once and any attention kernel gives the same result.
@@ -68,27 +77,41 @@ class CrossAttention(nn.Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
         self.head_size = parts.family.head_size
-        self.linear_q, self.linear_kv = parts.column("to_q"), parts.column("to_k", "to_v")
-        self.norm_q, self.norm_k = WidthNorm(parts, "norm_q"), WidthNorm(parts, "norm_k")
+        self.linear_q = parts.column("to_q")
+        self.linear_kv = parts.column("to_k", "to_v")
+        self.norm_q = WidthNorm(parts, "norm_q")
+        self.norm_k = WidthNorm(parts, "norm_k")
         self.linear_proj = parts.row("to_out.0")
 
     def forward(self, x: Tensor, text: Tensor, pack: Pack) -> Tensor:
-        size, wider = self.head_size, self.head_size + _EXTRA_CHANNELS
-        key, value = self.linear_kv(text)[0][: len(pack.text)].chunk(2, dim=1)
-        query, key, value = (
-            part.unflatten(1, (-1, size)) for part in (self.norm_q(self.linear_q(x)[0]), self.norm_k(key), value)
-        )
-        # The kernel divides by the root of the wider size. Two channels keep the term exact in bf16.
-        raised = pack.text_repeats.log()[:, None, None] * wider**0.5
-        rounded = raised.to(key.dtype)
-        extra = F.pad(torch.cat([rounded, (raised - rounded).to(key.dtype)], dim=2), (0, _EXTRA_CHANNELS - 2))
-        key = torch.cat([key * (wider / size) ** 0.5, extra.expand(-1, key.shape[1], -1)], dim=2)
-        query, value = F.pad(query, (0, _EXTRA_CHANNELS), value=1), F.pad(value, (0, _EXTRA_CHANNELS))
+        size = self.head_size
+        wider = size + _EXTRA_CHANNELS
+        fused, _ = self.linear_kv(text)
+        key, value = fused[: len(pack.text)].chunk(2, dim=1)
+        query, _ = self.linear_q(x)
+        query = self.norm_q(query).unflatten(1, (-1, size))  # [tokens, heads, size]
+        key = self.norm_k(key).unflatten(1, (-1, size))
+        value = value.unflatten(1, (-1, size))
+
+        # The kernel divides scores by the root of the wider size, which both the term and the keys make up for.
+        term = pack.text_repeats.log()[:, None, None] * wider**0.5
+        # Two channels keep the term exact in bf16: its rounded value, and what rounding lost.
+        rounded = term.to(key.dtype)
+        remainder = (term - rounded).to(key.dtype)
+        extra = F.pad(torch.cat([rounded, remainder], dim=2), (0, _EXTRA_CHANNELS - 2))
+        heads = key.shape[1]
+        key = torch.cat([key * (wider / size) ** 0.5, extra.expand(-1, heads, -1)], dim=2)
+        query = F.pad(query, (0, _EXTRA_CHANNELS), value=1)
+        value = F.pad(value, (0, _EXTRA_CHANNELS))
+
         attended = attend(query, key, value, pack.queries, causal=False, key_segments=pack.captions)
-        return self.linear_proj(attended[..., :size].flatten(1))[0]
+        output, _ = self.linear_proj(attended[..., :size].flatten(1))
+        return output
 
 
 class WanBlock(nn.Module):
+    """Self-attention, cross-attention to the caption, and an MLP."""
+
     def __init__(self, parts: Parts) -> None:
         super().__init__()
         self.eps = parts.family.settings["eps"]
@@ -118,16 +141,21 @@ class WanBlock(nn.Module):
         x = add_gated(x, self.self_attention.combine(attended), owners, gate)
         normed = layer_norm(x, self.cross_norm.weight, self.cross_norm.bias, self.eps)
         x = x + self.cross_attention(normed, text, pack)
-        return add_gated(x, self.mlp(modulate(x, owners, mlp_shift, mlp_scale, self.eps)), owners, mlp_gate)
+        normed = modulate(x, owners, mlp_shift, mlp_scale, self.eps)
+        return add_gated(x, self.mlp(normed), owners, mlp_gate)
 
 
 class WanNetwork(Denoiser):
+    """Wan 2.1's transformer, from text to video."""
+
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        family, conditions = parts.family, parts.within("condition_embedder")
-        self.eps, self.frequencies = family.settings["eps"], family.settings["freq_dim"]
+        family = parts.family
+        conditions = parts.within("condition_embedder")
+        self.eps = family.settings["eps"]
+        self.frequencies = family.settings["freq_dim"]
         spatial = 2 * (family.head_size // 6)
-        self.axes = family.head_size - 2 * spatial, spatial, spatial
+        self.axes = (family.head_size - 2 * spatial, spatial, spatial)  # a head's channels for frame, row and column
         self.patch_embedding = parts.replicated("patch_embedding")
         self.time_embedder = nn.Sequential(
             conditions.replicated("time_embedder.linear_1"), nn.SiLU(), conditions.replicated("time_embedder.linear_2")
@@ -139,16 +167,20 @@ class WanNetwork(Denoiser):
         self.proj_out = parts.replicated("proj_out")
 
     def velocity(self, pack: Pack) -> Tensor:
-        tokens, owners = own_part(pack.tokens, self.group), own_part(pack.owners, self.group)
+        tokens = own_part(pack.tokens, self.group)
+        owners = own_part(pack.owners, self.group)
         kernel = self.patch_embedding.weight.movedim(1, -1).flatten(1)  # stored as a convolution's
         x = F.linear(tokens.to(self.dtype), kernel, self.patch_embedding.bias)
-        text = F.pad(pack.text.to(self.dtype), (0, 0, 0, -len(pack.text) % self.group.size()))
+        padding = -len(pack.text) % self.group.size()  # so that the rows divide over the ranks
+        text = F.pad(pack.text.to(self.dtype), (0, 0, 0, padding))
         text = self.text_embedder(own_part(text, self.group))
         time = self.time_embedder(sinusoids(pack.timesteps, self.frequencies))
-        block_time, rotation = self.time_proj(F.silu(time)), functional.rotations(pack.positions, self.axes)
+        block_time = self.time_proj(F.silu(time))
+        rotation = functional.rotations(pack.positions, self.axes)
         for block in self.blocks:
             x = block(x, text, block_time, owners, rotation, pack)
-        shift, scale = per_clip((self.scale_shift_table + time[:, None]).flatten(1), 2)
+        modulation = self.scale_shift_table + time[:, None]
+        shift, scale = per_clip(modulation.flatten(1), 2)
         output = self.proj_out(modulate(x, owners, shift, scale, self.eps))
         # Every tensor-parallel rank then computes the same loss, and takes back its own tokens' gradient.
         return tensor_parallel.gather_from_sequence_parallel_region(output, False, self.group)
