@@ -7,11 +7,15 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
 
 GENERATION = "_moe_gen"
 """Ends the name of each module of the generation expert."""
-DECODER, VIT = "language_model.model", "vit_model.vision_model"
-LATENT_TABLE, VIT_TABLE = "latent_pos_embed.pos_embed", "vit_pos_embed.pos_embed"
+DECODER = "language_model.model"
+VIT = "vit_model.vision_model"
+LATENT_TABLE = "latent_pos_embed.pos_embed"
+VIT_TABLE = "vit_pos_embed.pos_embed"
 
 
 class DecoderShape(BaseModel):
+    """The decoder's sizes, from `llm_config.json`."""
+
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -23,7 +27,7 @@ class DecoderShape(BaseModel):
     rope_theta: PositiveFloat = 10_000.0
     initializer_range: PositiveFloat = 0.02
     qk_norm: bool = True
-    # What BAGEL's decoder cannot do otherwise.
+    # BAGEL's decoder has no other choice of these.
     hidden_act: Literal["silu"] = "silu"
     rope_type: Literal["default"] = "default"
     use_sliding_window: Literal[False] = False
@@ -31,7 +35,7 @@ class DecoderShape(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _with_rotary_settings(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """transformers 5 nests them, and earlier versions nest a scaling."""
+        """Flattens `rope_parameters` (transformers 5) or `rope_scaling` (earlier versions) into the config."""
         rope = {**(config.get("rope_parameters") or config.get("rope_scaling") or {})}
         return config | {"rope_type": rope.get("type", "default")} | rope
 
@@ -47,7 +51,7 @@ class DecoderShape(BaseModel):
 
 
 class VitShape(BaseModel):
-    """With SigLIP's defaults, which its configs leave out."""
+    """The ViT's sizes, from `vit_config.json`. The defaults are SigLIP's, which its configs leave out."""
 
     hidden_size: PositiveInt = 768
     intermediate_size: PositiveInt = 3072
@@ -69,9 +73,11 @@ class VitShape(BaseModel):
 
 @dataclass(frozen=True)
 class Architecture:
+    """All sizes of one BAGEL. A slot is a latent token: one patch of the autoencoder's output."""
+
     decoder: DecoderShape
     vit: VitShape
-    """With the number of layers that are used."""
+    """Its `num_hidden_layers` counts only the layers that BAGEL uses."""
     vit_grid: int
     latent_grid: int
     """Patches along a side of the largest image."""

@@ -1,4 +1,4 @@
-"""A step's arithmetic, from its samples and the rates that the model's shapes give."""
+"""Counts a step's FLOPs, from its samples and from the rates that the model's shapes give."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,32 +8,54 @@ from typing import Any
 from bridge.models.bagel.data.batches import PlacedSample
 from bridge.models.bagel.data.report import Counts
 
+_KERNEL = 9  # the weights of a 3 x 3 convolution, for each pair of channels
+_DELIMITERS = 2  # the tokens that start and end an image
+
 
 def _visible_pairs(sample: PlacedSample) -> int:
-    pairs = seen = 0
+    """How many pairs of a query and a key the sample's attention mask allows."""
+    pairs = 0
+    earlier_keys = 0
     for length, mode in zip(sample["split_lens"], sample["attn_modes"], strict=True):
-        pairs += length * seen + (length * (length + 1) // 2 if mode == "causal" else length**2)
-        seen += length * (mode != "noise")
+        within_split = length * (length + 1) // 2 if mode == "causal" else length**2
+        pairs += length * earlier_keys + within_split
+        if mode != "noise":  # later splits do not see a noised image
+            earlier_keys += length
     return pairs
 
 
 def encoder_rates(config: dict[str, Any], slot_pixels: int) -> dict[str, float]:
     """The FLOPs of an `AutoencoderKL`'s encoder for each latent token, and for each pair of an image's tokens."""
-    widths, blocks = config["block_out_channels"], config.get("layers_per_block", 1)
-    last, has_attention = widths[-1], config.get("mid_block_add_attention", True)
-    pixels = [slot_pixels**2 / 4**level for level in range(len(widths))]
-    products = 27 * widths[0] * pixels[0]
+    widths = config["block_out_channels"]
+    convolutions = 2 * config.get("layers_per_block", 1)  # at each level
+    pixels = [slot_pixels**2 / 4**level for level in range(len(widths))]  # of one latent token, at each level
+
+    products = _KERNEL * 3 * widths[0] * pixels[0]  # the input convolution, from RGB
     for level, (inputs, width) in enumerate(pairwise([widths[0], *widths])):
-        weights = (9 + (inputs != width)) * inputs * width + (18 * blocks - 9) * width**2
-        products += (weights + 9 * inputs**2 * (level > 0)) * pixels[level]
-    products += ((36 + 4 * has_attention) * last**2 + 18 * last * config.get("latent_channels", 4)) * pixels[-1]
-    return {"vae": 2 * products, "vae pairs": 4 * last * pixels[-1] ** 2 * has_attention}
+        weights = _KERNEL * (inputs * width + (convolutions - 1) * width**2)
+        if inputs != width:
+            weights += inputs * width  # the shortcut
+        if level > 0:
+            weights += _KERNEL * inputs**2  # the downsampling that leads to this level
+        products += weights * pixels[level]
+
+    last_width = widths[-1]
+    middle_weights = 4 * _KERNEL * last_width**2
+    output_weights = _KERNEL * last_width * 2 * config.get("latent_channels", 4)  # to a mean and a variance
+    pair_rate = 0.0
+    if config.get("mid_block_add_attention", True):
+        middle_weights += 4 * last_width**2
+        pair_rate = 4 * last_width * pixels[-1] ** 2
+    products += (middle_weights + output_weights) * pixels[-1]
+    return {"vae": 2 * products, "vae pairs": pair_rate}
 
 
 def step_flops(rates: Mapping[str, float], samples: Sequence[PlacedSample], counts: Counts) -> float:
+    """Multiplies each rate by how many of its unit, such as tokens or attended pairs, the step has."""
     pairs = Counter[str]()
-    for block in (block for sample in samples for block in sample["blocks"]):
-        pairs[block["type"]] += (block["length"] - 2) ** 2
+    for sample in samples:
+        for block in sample["blocks"]:
+            pairs[block["type"]] += (block["length"] - _DELIMITERS) ** 2
     amounts = {
         "understanding": counts.tokens - counts.slots,
         "generation": counts.slots,

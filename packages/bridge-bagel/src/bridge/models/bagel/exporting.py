@@ -37,17 +37,21 @@ def _write_json(path: Path, values: dict[str, Any]) -> None:
 
 
 def _stored_dtypes(source: BagelSource) -> dict[str, str]:
+    if source.stored is None:
+        return {}
     dtypes: dict[str, str] = {}
-    for path in source.weight_files if source.stored else ():
+    for path in source.weight_files:
         with safe_open(path, "pt") as file:
             dtypes |= {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
     return dtypes
 
 
 def save_assets(source: BagelSource, data: BagelDataConfig, folder: Path) -> None:
-    """All of an export but its weights, so that a fully trained run does not need its source again."""
-    described = filter(None, map(source.files.file, _COPIED)) if source.is_checkpoint else ()
-    for path in [*source.files.tokenizer_files, *described]:
+    """Writes all of an export but its weights, so that a fully trained run does not need its source again."""
+    copied = list(source.files.tokenizer_files)
+    if source.is_checkpoint:
+        copied += [path for path in map(source.files.file, _COPIED) if path is not None]
+    for path in copied:
         shutil.copyfile(path, folder / path.name)
     source.tokens.save(folder)
     _write_json(folder / LLM_CONFIG, source.llm_config)
@@ -65,36 +69,52 @@ def save_assets(source: BagelSource, data: BagelDataConfig, folder: Path) -> Non
 
 
 def trained_sizes(source: BagelSource) -> BagelDataConfig:
-    """The official ones, unless Bridge exported the model."""
+    """The image sizes that a model was trained at: those in its export, or else the official ones."""
     path = source.files.file(SIZES_FILE)
     stored = read_versioned(path, FORMAT) if path else {}
-    return validated(BagelDataConfig, {key: stored[key] for key in SIZE_KEYS & stored.keys()}, f"{path}: ")
+    sizes = {key: stored[key] for key in SIZE_KEYS & stored.keys()}
+    return validated(BagelDataConfig, sizes, f"{path}: ")
+
+
+def _safetensors_header(specs: dict[str, tuple[Shape, torch.dtype]]) -> bytes:
+    """The start of a file whose tensors follow in the order of `specs`."""
+    codes = {dtype: code for code, dtype in _DTYPES.items()}
+    header: dict[str, Any] = {"__metadata__": METADATA}
+    start = 0
+    for name, (shape, dtype) in specs.items():
+        end = start + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": [start, end]}
+        start = end
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def write_weights(path: Path, specs: dict[str, tuple[Shape, torch.dtype]], tensor: Callable[[str], Tensor]) -> None:
-    """One safetensors file, as the official loader expects. The library would hold all 29 GB in memory to write it."""
-    names = sorted(specs, key=lambda name: (-specs[name][1].itemsize, name))  # so that each is aligned
-    header: dict[str, Any] = {"__metadata__": METADATA}
-    codes, end = {dtype: code for code, dtype in _DTYPES.items()}, 0
-    for name in names:
-        shape, dtype = specs[name]
-        offsets = [end, end := end + math.prod(shape) * dtype.itemsize]
-        header[name] = {"dtype": codes[dtype], "shape": shape, "data_offsets": offsets}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    """Writes one safetensors file, as the official loader expects, a tensor at a time.
+
+    `specs` gives each tensor's shape and type. The library would hold all 29 GB in memory to write the file.
+    """
+    widest_first = sorted(specs, key=lambda name: (-specs[name][1].itemsize, name))  # so that each is aligned
+    ordered = {name: specs[name] for name in widest_first}
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            shape, dtype = specs[name]
-            file.write(tensor(name).detach().to(dtype).reshape(math.prod(shape)).view(torch.uint8).numpy().data)
+        file.write(_safetensors_header(ordered))
+        for name, (shape, dtype) in ordered.items():
+            values = tensor(name).detach().to(dtype).reshape(math.prod(shape))
+            file.write(values.view(torch.uint8).numpy().data)
 
 
 def export_model(
     weight: Callable[[str], Tensor], assets: Path, output: Path, chosen: torch.dtype | None, trained: torch.dtype
 ) -> None:
-    """Each tensor gets the `chosen` type, or else the one it had in the source, or else the one it was `trained` in."""
-    tensors = read_versioned(assets / TENSORS_FILE, FORMAT)["tensors"]
-    specs = {name: (tuple(t["shape"]), chosen or _DTYPES.get(t["dtype"], trained)) for name, t in tensors.items()}
+    """Writes an official checkpoint from a run's assets and its weights.
+
+    Each tensor gets the `chosen` type, or else the one it had in the source, or else the one it was `trained` in.
+    """
+    specs = {}
+    for name, described in read_versioned(assets / TENSORS_FILE, FORMAT)["tensors"].items():
+        dtype = chosen or _DTYPES.get(described["dtype"], trained)
+        specs[name] = (tuple(described["shape"]), dtype)
 
     def tensor(name: str) -> Tensor:
         if name not in (LATENT_TABLE, VIT_TABLE):

@@ -8,13 +8,16 @@ from bridge.training.state import GlobalState
 
 
 class StreamMetrics(Callback):
+    """Logs how many samples were packed and skipped, and drops the losses that a step does not have."""
+
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
 
     def on_step_end(self, state: GlobalState) -> None:
         # A step without labels or without noised latents has no mean of that loss.
-        for name in (prefix + loss for prefix in ("", "val_") for loss in state.task.reported):
-            if math.isnan(state.metrics.get(name, 0)):
-                del state.metrics[name]
+        for loss in state.task.reported:
+            for name in (loss, f"val_{loss}"):
+                if math.isnan(state.metrics.get(name, 0)):
+                    del state.metrics[name]
         counts = self._stream.states[state.step]["packer"]["counts"]
         state.metrics |= {"samples_packed": counts["packed"], "samples_skipped": counts["oversize"] + counts["lost"]}

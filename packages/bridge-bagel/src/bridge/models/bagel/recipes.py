@@ -37,11 +37,13 @@ def bagel_tiny() -> BagelConfig:
 
 
 def recognise(model: ModelConfig) -> BagelConfig | None:
-    """Claims a folder or a Hub model that has an `llm_config.json`."""
+    """The config for a folder or a Hub model that has an `llm_config.json`. None for any other model."""
     from bridge.diffusion.components import Component
 
     try:
         is_bagel = Component(str(model.source), revision=model.revision).file("llm_config.json")
     except UserError:
         return None
-    return BagelConfig(model=BagelModelConfig(source=model.source, revision=model.revision)) if is_bagel else None
+    if not is_bagel:
+        return None
+    return BagelConfig(model=BagelModelConfig(source=model.source, revision=model.revision))

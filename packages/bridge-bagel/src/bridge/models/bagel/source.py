@@ -22,9 +22,12 @@ from bridge.models.bagel.weights import AssembledWeights, FreshWeights, paramete
 from bridge.nn.pieces import Shape, Weights, whole
 from bridge.nn.weights import StoredWeights
 
-LLM_CONFIG, VIT_CONFIG, WEIGHTS_FILE = "llm_config.json", "vit_config.json", "ema.safetensors"
+LLM_CONFIG = "llm_config.json"
+VIT_CONFIG = "vit_config.json"
+WEIGHTS_FILE = "ema.safetensors"
 DECODER_TYPES = ("qwen2", "qwen3", "llama")
-_OFFICIAL_LATENT_GRID, _OFFICIAL_LATENT_PATCH = 64, 2
+_OFFICIAL_LATENT_GRID = 64
+_OFFICIAL_LATENT_PATCH = 2
 _VOCABULARY_MULTIPLE = 128
 
 
@@ -41,10 +44,13 @@ def _parsed[S: BaseModel](kind: type[S], config: dict[str, Any], files: Componen
 
 
 class BagelSource:
+    """The configs, the tokenizer, the autoencoder and the weights that a BAGEL run starts from."""
+
     def __init__(self, settings: BagelModelConfig, seed: int = 0) -> None:
         if settings.source is None:
             raise ConfigError("model.source is not set. Add model.source=NAME_OR_FOLDER.")
-        self.settings, self._seed = settings, seed
+        self.settings = settings
+        self._seed = seed
         self.files = Component(settings.source, revision=settings.revision)
         self.is_checkpoint = self.files.file(LLM_CONFIG) is not None
         if self.is_checkpoint and settings.vit:
@@ -67,9 +73,10 @@ class BagelSource:
 
     @cached_property
     def llm_config(self) -> dict[str, Any]:
-        """As an export should hold it."""
+        """The decoder's config, as an export should hold it."""
         config = self.files.json(LLM_CONFIG) if self.is_checkpoint else self.files.config
-        shape, layers = _parsed(DecoderShape, config, self.files), self.settings.layers
+        shape = _parsed(DecoderShape, config, self.files)
+        layers = self.settings.layers
         if layers and layers > shape.num_hidden_layers:
             raise ConfigError(f"model.layers is {layers}, but {self.files} has {shape.num_hidden_layers}.")
         is_short = shape.vocab_size < self.tokens.size
@@ -85,7 +92,7 @@ class BagelSource:
                 f"model.source: {self.files} is a {config.get('model_type')} model. BAGEL's decoder can start from "
                 f"{', '.join(DECODER_TYPES)}."
             )
-        grown = -(-self.tokens.size // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
+        grown = math.ceil(self.tokens.size / _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
         return shape.model_dump(exclude={"rope_type"}, exclude_none=True) | {
             "model_type": "qwen2",
             "vocab_size": grown if is_short else shape.vocab_size,
@@ -95,7 +102,7 @@ class BagelSource:
 
     @cached_property
     def vit_config(self) -> dict[str, Any]:
-        """By the official convention it counts SigLIP's last layer, which BAGEL leaves out."""
+        """The ViT's config. By the official convention it counts SigLIP's last layer, which BAGEL leaves out."""
         if self.is_checkpoint:
             return self.files.json(VIT_CONFIG)
         config = self._vit_files.config
@@ -106,7 +113,7 @@ class BagelSource:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        """A checkpoint's. Where there are both, the average is what the official code samples from."""
+        """A checkpoint's safetensors files. The moving average is preferred, as the official code samples from it."""
         average = self.files.file(WEIGHTS_FILE)
         return [average] if average else [path for path in self.files.weight_files if path.suffix == ".safetensors"]
 
@@ -117,8 +124,11 @@ class BagelSource:
             return None
         return StoredWeights(str(self.files), self.weight_files)
 
-    def _side(self, tensor: str, axis: int, per_cell: int, key: str | None, default: int) -> int:
-        """The side of the square that a stored tensor was made for, which a setting may not contradict."""
+    def _side(self, tensor: str, default: int, *, key: str | None = None, axis: int = 0, per_cell: int = 1) -> int:
+        """The side of the square that a stored tensor was made for: its `axis` has `per_cell` values for each cell.
+
+        The setting `key` may not contradict it. Without the tensor, that setting or the `default` decides.
+        """
         wanted: int | None = getattr(self.settings, key) if key else None
         if self.stored is None or len(self.stored.shapes.get(tensor, ())) != 2:
             return wanted or default
@@ -131,18 +141,20 @@ class BagelSource:
 
     @cached_property
     def architecture(self) -> Architecture:
-        vit, vae = _parsed(VitShape, self.vit_config, self._vit_files), ImageAutoencoder(self.vae_files)
+        vit = _parsed(VitShape, self.vit_config, self._vit_files)
+        vae = ImageAutoencoder(self.vae_files)
         last_layer = f"{VIT}.encoder.layers.{vit.num_hidden_layers - 1}.layer_norm1.weight"
-        used = vit.num_hidden_layers - (self.stored is None or last_layer not in self.stored.shapes)
-        cells = f"{VIT}.embeddings.position_embedding.weight"
+        has_last_layer = self.stored is not None and last_layer in self.stored.shapes
+        used_layers = vit.num_hidden_layers if has_last_layer else vit.num_hidden_layers - 1
+        vit_positions = f"{VIT}.embeddings.position_embedding.weight"
         shape = Architecture(
             decoder=_parsed(DecoderShape, self.llm_config, self.files),
-            vit=vit.model_copy(update={"num_hidden_layers": used}),
-            vit_grid=self._side(cells, 0, 1, None, vit.image_size // vit.patch_size),
-            latent_grid=self._side(LATENT_TABLE, 0, 1, "max_latent_size", _OFFICIAL_LATENT_GRID),
+            vit=vit.model_copy(update={"num_hidden_layers": used_layers}),
+            vit_grid=self._side(vit_positions, vit.image_size // vit.patch_size),
+            latent_grid=self._side(LATENT_TABLE, _OFFICIAL_LATENT_GRID, key="max_latent_size"),
             latent_channels=vae.channels,
             latent_patch_size=self._side(
-                "vae2llm.weight", 1, vae.channels, "latent_patch_size", _OFFICIAL_LATENT_PATCH
+                "vae2llm.weight", _OFFICIAL_LATENT_PATCH, key="latent_patch_size", axis=1, per_cell=vae.channels
             ),
             vae_stride=vae.stride,
         )
@@ -160,14 +172,16 @@ class BagelSource:
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
-        """Of all that an export holds: the parameters, and the position tables unless the checkpoint lacks them."""
-        shape, stored = self.architecture, self.stored
-        tables = {name: side for name, side in shape.tables.items() if stored is None or name in stored.shapes}
-        return self.parameter_shapes | {name: (side**2, shape.decoder.hidden_size) for name, side in tables.items()}
+        """The shapes of all that an export holds: the parameters, and the position tables if the source has them."""
+        shapes = dict(self.parameter_shapes)
+        for name, side in self.architecture.tables.items():
+            if self.stored is None or name in self.stored.shapes:
+                shapes[name] = (side**2, self.architecture.decoder.hidden_size)
+        return shapes
 
     @cached_property
     def weights(self) -> Weights:
-        """Downloaded and checked."""
+        """The starting weights, downloaded and checked against the configs."""
         layers = self.settings.layers
         if self.stored:
             self.stored.require_exactly(self.shapes, past_layers(self.stored, layers))
@@ -177,14 +191,18 @@ class BagelSource:
         return AssembledWeights(self.architecture, self._seed, self.files.weights, self._vit_files.weights, layers)
 
     def tensor(self, name: str) -> Tensor:
-        if side := self.architecture.tables.get(name):
+        """One whole starting tensor, by its official name."""
+        side = self.architecture.tables.get(name)
+        if side:
             return position_table(side, self.architecture.decoder.hidden_size)
         values = self.weights.read(whole(name, self.shapes[name]))
         assert values is not None
         return values
 
     def identity(self) -> dict[str, Any]:
-        settings, shape = self.settings, self.architecture
+        """What must stay the same about the model for a run to resume."""
+        settings = self.settings
+        shape = self.architecture
         is_assembled = isinstance(self.weights, AssembledWeights)
         sources = [self.files.weights, self._vit_files.weights] if is_assembled else [self.stored]
         weights = [source.fingerprint for source in sources if source]

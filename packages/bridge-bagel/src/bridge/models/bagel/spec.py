@@ -1,4 +1,4 @@
-"""Describes BAGEL. Tensors have their official names."""
+"""Describes BAGEL to the assembly line. Tensors have their official names."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _VAE_BYTES_PER_PIXEL = 3000  # of FLUX's, which holds about six fp32 maps of 128
 
 
 class BagelSpec(ModelSpec):
+    """BAGEL's tensors, their parts, and what they cost in memory and FLOPs."""
+
     def __init__(self, source: BagelSource, adapters: AdapterPlan | None, freeze: Collection[Part]) -> None:
         super().__init__(adapters)
         self._source = source
@@ -42,9 +44,13 @@ class BagelSpec(ModelSpec):
         return {layer: self.shapes[f"{layer}.weight"] for layer in adaptable(self.shapes)}
 
     def part_of(self, name: str) -> Part:
-        if name.startswith((VIT, "connector")):
-            return "vit" if name.startswith(VIT) else "connector"
-        return "understanding" if name.startswith("language_model") and GENERATION not in name else "generation"
+        if name.startswith(VIT):
+            return "vit"
+        if name.startswith("connector"):
+            return "connector"
+        if name.startswith("language_model") and GENERATION not in name:
+            return "understanding"
+        return "generation"
 
     def is_frozen(self, name: str) -> bool:
         return self.adapters is None and self.part_of(name) in self._freeze
@@ -67,8 +73,9 @@ class BagelSpec(ModelSpec):
         return self._source.weights
 
     def stacks(self, config: ConfigContainer, pack_tokens: int, stage: int) -> list[Stack]:
-        """For a micro-batch of ViT patches alone, which cost the most."""
-        decoder, vit = self._source.architecture.decoder, self._source.architecture.vit
+        """Estimates for a micro-batch of ViT patches alone, which cost the most."""
+        decoder = self._source.architecture.decoder
+        vit = self._source.architecture.vit
         per_channel = value_bytes(config) * pack_tokens / config.parallel.tensor
         kept = per_channel * (1 if config.model.compile is True else 2)  # eager norms and activations keep fp32 copies
         decoder_layer = kept * (9 * decoder.hidden_size + 3 * decoder.intermediate_size)
@@ -80,25 +87,40 @@ class BagelSpec(ModelSpec):
 
     def other_memory(self, config: ConfigContainer, pack_tokens: int, stage: int, device: str) -> dict[str, float]:
         assert isinstance(config, BagelConfig)
-        shape, ranks = self._source.architecture, config.parallel.tensor
+        shape = self._source.architecture
+        ranks = config.parallel.tensor
         head_gradient = 4 * math.prod(self.shapes[_HEAD]) / ranks if self.is_trained(_HEAD) else 0
-        largest_image = min(sizing(config.data, "latent_sides", shape).longest ** 2, config.data.max_pixels)
+        longest_side = sizing(config.data, "latent_sides", shape).longest
+        largest_image = min(longest_side**2, config.data.max_pixels)
         return {
             "head": logit_bytes(config, device, pack_tokens * shape.decoder.vocab_size / ranks) + head_gradient,
             "autoencoder": _VAE_BYTES_PER_PIXEL * largest_image,
         }
 
+    def _flop_unit(self, name: str) -> str:
+        """The tokens that a matrix is applied to, as `costs.step_flops` names them."""
+        if name == _HEAD:
+            return "labels"
+        if "llm2vae" in name:
+            return "noised"
+        return self.part_of(name)
+
     def flop_rates(self) -> Counter[str]:
-        """By what they are counted over: 2 for each product forwards, and 2 for each gradient that is needed."""
+        """The FLOPs of training for each token of a kind, and for each attended pair of tokens."""
         vit_learns = "vit" in self.trainable_parameters
         rates = Counter[str]()
         for name, shape in (self.shapes | self.adapter_shapes).items():
-            if len(shape) == 2 and "embed_tokens" not in name and "position_embedding" not in name:
-                part = self.part_of(name)
-                unit = "labels" if name == _HEAD else "noised" if "llm2vae" in name else part
-                passes = 1 + (part != "vit" or vit_learns) + self.is_trained(name)
-                rates[unit] += 2 * passes * math.prod(shape)
-        decoder, vit = self._source.architecture.decoder, self._source.architecture.vit
+            is_lookup = "embed_tokens" in name or "position_embedding" in name
+            if len(shape) != 2 or is_lookup:
+                continue
+            products = 1  # the forward pass
+            if self.part_of(name) != "vit" or vit_learns:
+                products += 1  # the input's gradient
+            if self.is_trained(name):
+                products += 1  # the weight's gradient
+            rates[self._flop_unit(name)] += 2 * products * math.prod(shape)
+        decoder = self._source.architecture.decoder
+        vit = self._source.architecture.vit
         rates["pairs"] = 12 * decoder.num_hidden_layers * decoder.num_attention_heads * decoder.head_size
         rates["vit pairs"] = (12 if vit_learns else 4) * vit.num_hidden_layers * vit.hidden_size
         return rates

@@ -16,17 +16,25 @@ SPECIAL_TOKENS = {
 }
 
 
+def _open_tokenizer(files: Component) -> tuple[Tokenizer, Path]:
+    """The tokenizer, and the file that has its vocabulary."""
+    whole = files.file("tokenizer.json")
+    if whole:
+        return Tokenizer.from_file(str(whole)), whole
+    vocabulary = files.file("vocab.json")
+    if vocabulary and files.file("merges.txt"):
+        from transformers import Qwen2Tokenizer
+
+        return Qwen2Tokenizer.from_pretrained(files.tokenizer_files[0].parent).backend_tokenizer, vocabulary
+    raise ModelError(f"{files.key}: {files} has no tokenizer.json. Save the model's tokenizer there.")
+
+
 class Tokens:
+    """A model's tokenizer, with BAGEL's four special tokens added. `special` has their ids."""
+
     def __init__(self, files: Component) -> None:
         with files.loading("the tokenizer"):
-            if path := files.file("tokenizer.json"):
-                self._tokenizer = Tokenizer.from_file(str(path))
-            elif (path := files.file("vocab.json")) and files.file("merges.txt"):
-                from transformers import Qwen2Tokenizer
-
-                self._tokenizer = Qwen2Tokenizer.from_pretrained(files.tokenizer_files[0].parent).backend_tokenizer
-            else:
-                raise ModelError(f"{files.key}: {files} has no tokenizer.json. Save the model's tokenizer there.")
+            self._tokenizer, path = _open_tokenizer(files)
         self.fingerprint = hashlib.sha256(path.read_bytes()).hexdigest()
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
