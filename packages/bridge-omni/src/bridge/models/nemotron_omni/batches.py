@@ -1,4 +1,4 @@
-"""Lays rows end to end in the batch format of `docs/omni.md`."""
+"""Collates rows into one packed batch, in the format that `nemotron_omni_step.forward_step` takes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +14,15 @@ from bridge.nn.segments import Segments
 IGNORED = -100
 
 
+def _has_batch_axis(name: str, value: Tensor) -> bool:
+    if name.startswith("pixel_values"):
+        return value.ndim == 5
+    return name.endswith("_grid_thw") and value.ndim == 3
+
+
 @dataclass
 class GenericVisualInputs:
-    """What any processor may give for pictures and video. Nemotron Omni reads `pixel_values` alone."""
+    """The tensors that a processor may give for pictures and video. Nemotron Omni reads `pixel_values` alone."""
 
     pixel_values: Tensor | None = None
     pixel_values_videos: Tensor | None = None
@@ -28,22 +34,52 @@ class GenericVisualInputs:
     mm_token_type_ids: Tensor | None = None
 
     def as_model_kwargs(self) -> dict[str, Tensor]:
+        """The fields that are set, by name."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def normalized_for_model(self) -> dict[str, Tensor]:
-        """As `as_model_kwargs`, with the batch axis of pixels and grids merged into their first."""
+        """Like `as_model_kwargs`, with the batch axis of pixels and grids merged into the axis after it."""
+        return {
+            name: value.flatten(0, 1) if _has_batch_axis(name, value) else value
+            for name, value in self.as_model_kwargs().items()
+        }
 
-        def is_batched(name: str, value: Tensor) -> bool:
-            return (
-                value.ndim == 5 if name.startswith("pixel_values") else name.endswith("_grid_thw") and value.ndim == 3
-            )
 
-        return {name: t.flatten(0, 1) if is_batched(name, t) else t for name, t in self.as_model_kwargs().items()}
+def _vision_entries(features: list[Features], dtype: torch.dtype) -> dict[str, Any]:
+    pixels = []
+    frame_sizes = []
+    frame_counts = []
+    for item in features:
+        if item.patches is not None:
+            pixels.append(item.patches.flatten(0, 1).to(dtype))
+            frame_sizes += [item.size] * len(item.patches)
+            frame_counts.append(len(item.patches))
+    if not pixels:
+        return {}
+    return {
+        "visual_inputs": GenericVisualInputs(pixel_values=torch.cat(pixels)[None]),
+        "imgs_sizes": torch.tensor(frame_sizes),
+        "num_frames": torch.tensor(frame_counts),
+    }
+
+
+def _sound_entries(features: list[Features], dtype: torch.dtype) -> dict[str, Any]:
+    mels = [mel.to(dtype) for item in features for mel in item.mels]
+    if not mels:
+        return {}
+    return {
+        "sound_clips": nn.utils.rnn.pad_sequence(mels, batch_first=True),
+        "sound_length": torch.tensor([len(mel) for mel in mels]),
+    }
 
 
 def collate(sequences: list[Sequence], features: list[Features], dtype: torch.dtype) -> dict[str, Any]:
-    """One packed row. `features` are those of the sequences' media, or none for a stage that has no towers."""
-    sequences = sequences or [Sequence(np.zeros(2, np.int32), np.zeros(2, bool))]  # a rank with nothing left to do
+    """Lays sequences end to end as a batch of one packed row.
+
+    `features` are those of the sequences' media, in order. They are empty on a pipeline stage that has no towers.
+    """
+    if not sequences:  # a rank with nothing left to do runs two tokens without labels
+        sequences = [Sequence(np.zeros(2, np.int32), np.zeros(2, bool))]
     segments = Segments.of([len(sequence) for sequence in sequences])
     tokens = torch.from_numpy(np.concatenate([sequence.tokens for sequence in sequences])).long()
     # No sequence's first token is trained, so no label reaches across a boundary.
@@ -58,12 +94,4 @@ def collate(sequences: list[Sequence], features: list[Features], dtype: torch.dt
         "max_seqlen": torch.tensor([[max(segments.lengths)]]),
         "row_weights": [float(sequence.trained.sum()) for sequence in sequences],
     }
-    if seen := [(item.patches, item.size) for item in features if item.patches is not None]:
-        pixels = torch.cat([patches.flatten(0, 1).to(dtype) for patches, _ in seen])
-        batch["visual_inputs"] = GenericVisualInputs(pixel_values=pixels[None])
-        batch["imgs_sizes"] = torch.tensor([size for patches, size in seen for _ in patches])
-        batch["num_frames"] = torch.tensor([len(patches) for patches, _ in seen])
-    if mels := [mel.to(dtype) for item in features for mel in item.mels]:
-        batch["sound_clips"] = nn.utils.rnn.pad_sequence(mels, batch_first=True)
-        batch["sound_length"] = torch.tensor([len(mel) for mel in mels])
-    return batch
+    return batch | _vision_entries(features, dtype) | _sound_entries(features, dtype)

@@ -8,7 +8,8 @@ type Grid = tuple[int, int]
 
 
 def parts_of(length: int, size: int) -> int:
-    return -(-length // size)
+    """How many parts of `size` it takes to cover `length`."""
+    return (length + size - 1) // size
 
 
 def patchify(pixels: Tensor, size: int) -> Tensor:
@@ -19,10 +20,13 @@ def patchify(pixels: Tensor, size: int) -> Tensor:
 
 def pixel_shuffle(features: Tensor, grid: Grid, merge: int) -> Tensor:
     """Joins each square of `merge` x `merge` features, row by row. Zeros fill a grid that does not divide."""
-    padded = F.pad(features.unflatten(0, grid), (0, 0, 0, -grid[1] % merge, 0, -grid[0] % merge))
-    return padded.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2).flatten(2).flatten(0, 1)
+    rows, columns = grid
+    padded = F.pad(features.unflatten(0, grid), (0, 0, 0, -columns % merge, 0, -rows % merge))
+    squares = padded.unflatten(1, (-1, merge)).unflatten(0, (-1, merge))  # row, y, column, x, channel
+    return squares.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
 def stack_frames(features: Tensor, merge: int) -> Tensor:
     """Joins each run of `merge` features. Zeros fill the last."""
-    return F.pad(features, (0, 0, 0, -len(features) % merge)).unflatten(0, (-1, merge)).flatten(1)
+    padded = F.pad(features, (0, 0, 0, -len(features) % merge))
+    return padded.unflatten(0, (-1, merge)).flatten(1)

@@ -1,9 +1,10 @@
-"""Weights under other names than they are stored by.
+"""How the names of a run's tensors relate to the names that they are stored by.
 
 A run names every tensor as transformers' Nemotron Omni class does once loaded, whatever it was composed from.
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -45,8 +46,12 @@ _NEMOTRON = {
 
 
 def nemotron_names(stored: str) -> list[str]:
-    """The tensors that a stored one holds, one above the other."""
-    name = next((new + stored.removeprefix(old) for old, new in _NEMOTRON.items() if stored.startswith(old)), stored)
+    """A run's names for a tensor of the released checkpoint. A fused `qkv` has three, in the order of its rows."""
+    name = stored
+    for old_prefix, new_prefix in _NEMOTRON.items():
+        if stored.startswith(old_prefix):
+            name = new_prefix + stored.removeprefix(old_prefix)
+            break
     if ".attn.qkv." in name:
         return [name.replace(".attn.qkv.", f".attention.{role}_proj.") for role in "qkv"]
     return [name.replace(".attn.proj.", ".attention.o_proj.")]
@@ -54,18 +59,21 @@ def nemotron_names(stored: str) -> list[str]:
 
 @dataclass(frozen=True)
 class TrainedPart:
+    """One part of a checkpoint, such as a tower, with the part's prefix taken off its tensors' names."""
+
     checkpoint: Trained
     prefix: str
 
+    def _within[T](self, by_name: Mapping[str, T]) -> dict[str, T]:
+        return {name.removeprefix(self.prefix): by_name[name] for name in by_name if name.startswith(self.prefix)}
+
     @cached_property
     def weights(self) -> dict[str, Shape]:
-        held = self.checkpoint.weights
-        return {name.removeprefix(self.prefix): held[name] for name in held if name.startswith(self.prefix)}
+        return self._within(self.checkpoint.weights)
 
     @cached_property
     def quantised(self) -> dict[str, torch.dtype]:
-        held = getattr(self.checkpoint, "quantised", {})
-        return {name.removeprefix(self.prefix): held[name] for name in held if name.startswith(self.prefix)}
+        return self._within(getattr(self.checkpoint, "quantised", {}))
 
     def weight(self, name: str) -> Tensor:
         return self.checkpoint.weight(self.prefix + name)

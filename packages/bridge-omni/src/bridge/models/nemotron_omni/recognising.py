@@ -15,6 +15,7 @@ COMPOSITION_FILE = "omni.json"
 
 
 def recognise(model: ModelConfig) -> MediaConfig | None:
+    """The `omni` or `vlm` config for a model that takes media. None for any other model."""
     is_composed = user_path(Path(str(model.source), COMPOSITION_FILE)).is_file()
     kind = NEMOTRON_OMNI if is_composed else image_text_type(model)
     if kind is None:

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from bridge.errors import ConfigError, ModelError, some_of
 from bridge.models.language.config_files import NEMOTRON_OMNI
 from bridge.models.language.families import require
 from bridge.models.language.source import ModelSource
-from bridge.models.nemotron_omni.config import OmniModelConfig
+from bridge.models.nemotron_omni.config import OmniModelConfig, Part
 from bridge.models.nemotron_omni.names import PREFIXES, UNUSED, nemotron_names
 from bridge.models.nemotron_omni.recognising import COMPOSITION_FILE, FORMAT
 from bridge.models.nemotron_omni.towers import KINDS, RADIO, Sense, Tower
@@ -37,15 +37,19 @@ def folder_of(part: str) -> str:
 
 
 class OmniSource(ABC):
+    """The decoder and the towers that a run starts from."""
+
     decoder: ModelSource
     towers: dict[Sense, Tower]
 
     @abstractmethod
     def fingerprints(self) -> dict[str, Any]:
-        """By config key, for all but the decoder."""
+        """What must stay the same about the towers for a run to resume, by config key."""
 
 
 class WholeNemotron(ModelSource):
+    """A Nemotron Omni checkpoint as one model, as transformers loads it."""
+
     auto_class = "AutoModelForImageTextToText"
 
     @cached_property
@@ -58,6 +62,8 @@ class WholeNemotron(ModelSource):
 
 
 class _NemotronDecoder(ModelSource):
+    """The language model inside a Nemotron Omni checkpoint, as if it were a model of its own."""
+
     def __init__(self, whole: WholeNemotron) -> None:
         super().__init__(whole.settings)
         self._whole = whole
@@ -66,7 +72,8 @@ class _NemotronDecoder(ModelSource):
     @cached_property
     def config(self) -> Any:
         config = copy.deepcopy(self._whole.config.text_config)
-        config.name_or_path, config.num_nextn_predict_layers = self.name, 0  # transformers does not run them either
+        config.name_or_path = self.name
+        config.num_nextn_predict_layers = 0  # transformers does not run them either
         return config
 
     @cached_property
@@ -78,31 +85,57 @@ class _NemotronDecoder(ModelSource):
 
 
 class NemotronSource(OmniSource):
+    """A Nemotron Omni checkpoint, taken apart into its decoder and its towers."""
+
     def __init__(self, settings: OmniModelConfig) -> None:
-        self.settings, self.whole = settings, WholeNemotron(settings)
-        self.decoder, config = _NemotronDecoder(self.whole), self.whole.config
-        if given := [key for key in COMPOSING_KEYS if getattr(settings, key)]:
-            raise ConfigError(f"model.{given[0]} is for composing a model, and {self.whole.name} is a whole one.")
+        self.settings = settings
+        self.whole = WholeNemotron(settings)
+        self.decoder = _NemotronDecoder(self.whole)
+        config = self.whole.config
+        for key in COMPOSING_KEYS:
+            if getattr(settings, key):
+                raise ConfigError(f"model.{key} is for composing a model, and {self.whole.name} is a whole one.")
         if settings.init == "random" or settings.backend == "transformers":
             raise ConfigError("Nemotron Omni takes neither model.init=random nor model.backend=transformers.")
         require(config.vision_config, "use_swiglu_ffn", False)
+        self.towers = {"vision": self._vision_tower()}
+        if config.audio_config is not None:
+            self.towers["audio"] = self._audio_tower()
 
-        def tower(part: Any, sense: Sense, processor: Any, token: int, merge: int, width: int, **more: Any) -> Tower:
-            def opener(prefix: str) -> Any:
-                return lambda: under(self.weights, prefix)
+    def _vision_tower(self) -> Tower:
+        config = self.whole.config
+        return Tower(
+            config=config.vision_config,
+            processor=self.processor.image_processor,
+            token=self._token("image"),
+            merge=round(1 / config.downsample_ratio),
+            projector_width=config.projector_hidden_size,
+            output_width=config.text_config.hidden_size,
+            open_weights=partial(self._weights_of, "vision"),
+            open_projector=partial(self._weights_of, "vision_projector"),
+        )
 
-            openers = opener(PREFIXES[sense]), opener(PREFIXES[f"{sense}_projector"])  # type: ignore[index]
-            return Tower(part, processor, token, merge, width, config.text_config.hidden_size, *openers, **more)
+    def _audio_tower(self) -> Tower:
+        config = self.whole.config
+        return Tower(
+            config=config.audio_config,
+            processor=self.processor.feature_extractor,
+            token=self._token("audio"),
+            merge=1,
+            projector_width=config.audio_config.projection_hidden_size,
+            output_width=config.text_config.hidden_size,
+            open_weights=partial(self._weights_of, "audio"),
+            open_projector=partial(self._weights_of, "audio_projector"),
+            projector_bias=config.audio_config.projection_bias,
+        )
 
-        processor, merge = self.processor, round(1 / config.downsample_ratio)
-        pictures = processor.image_processor, self._token("image"), merge, config.projector_hidden_size
-        self.towers = {"vision": tower(config.vision_config, "vision", *pictures)}
-        if (sound := config.audio_config) is not None:
-            clips = processor.feature_extractor, self._token("audio"), 1, sound.projection_hidden_size
-            self.towers["audio"] = tower(sound, "audio", *clips, projector_bias=sound.projection_bias)
+    def _weights_of(self, part: Part) -> StoredWeights:
+        return under(self.weights, PREFIXES[part])
 
     def _token(self, kind: str) -> int:
-        text, token = getattr(self.processor, f"{kind}_token"), getattr(self.whole.config, f"{kind}_token_id")
+        """The id of the placeholder for `image` or `audio`, on which the config and the tokenizer must agree."""
+        text = getattr(self.processor, f"{kind}_token")
+        token = getattr(self.whole.config, f"{kind}_token_id")
         if token is None or self.decoder.tokenizer.get_added_vocab().get(text) != token:
             raise ModelError(f"{self.whole.name} has {kind}_token_id={token}, which is not its tokenizer's {text}.")
         return int(token)
@@ -110,32 +143,36 @@ class NemotronSource(OmniSource):
     def _stored(self, name: str) -> dict[str, Any]:
         return self.whole.files.json(name) if self.whole.file(name) else {}
 
+    def _processor_part(self, part: str, kind: Any, stored: dict[str, Any], **fixed: Any) -> Any:
+        """The `image_processor` or the `video_processor`, from its stored settings and the run's options."""
+        config = self.whole.config
+        options = self.settings.processor_options
+        settings = stored | options_for(part, options)
+        require_known_options(options.get(part, {}), option_names(kind) - _SET_BY_THE_MODEL)
+        known = option_names(kind) | {"norm_mean", "norm_std"}
+        chosen = {key: value for key, value in settings.items() if key in known and value is not None}
+        geometry = {"patch_size": config.vision_config.patch_size, "downsample_ratio": config.downsample_ratio}
+        return kind(**chosen | geometry | fixed)
+
     @cached_property
     def processor(self) -> Any:
-        """Made part by part, since a checkpoint may describe only some, or name classes from its own code."""
+        """transformers' processor, made part by part. A checkpoint may describe only some, or name its own classes."""
         from transformers.models import nemotron_h_omni as omni
 
-        config, nested = self.whole.config, self._stored("processor_config.json")
-        classes = omni.NemotronH_Omni_Reasoning_V3ImageProcessor, omni.NemotronH_Omni_Reasoning_V3VideoProcessor
-        options, older = self.settings.processor_options, self._stored("preprocessor_config.json")
-        require_known_options(
-            shared_options(options),
-            (option_names(classes[0]) | option_names(classes[1]) | {"max_frames"}) - _SET_BY_THE_MODEL,
-        )
+        config = self.whole.config
+        nested = self._stored("processor_config.json")
+        older = self._stored("preprocessor_config.json")
+        image_class = omni.NemotronH_Omni_Reasoning_V3ImageProcessor
+        video_class = omni.NemotronH_Omni_Reasoning_V3VideoProcessor
+        known = option_names(image_class) | option_names(video_class) | {"max_frames"}
+        require_known_options(shared_options(self.settings.processor_options), known - _SET_BY_THE_MODEL)
 
-        def build(kind: Any, settings: dict[str, Any], **fixed: Any) -> Any:
-            part = "image_processor" if kind is classes[0] else "video_processor"
-            settings = settings | options_for(part, options)
-            require_known_options(options.get(part, {}), option_names(kind) - _SET_BY_THE_MODEL)
-            known = option_names(kind) | {"norm_mean", "norm_std"}
-            chosen = {key: value for key, value in settings.items() if key in known and value is not None}
-            geometry = {"patch_size": config.vision_config.patch_size, "downsample_ratio": config.downsample_ratio}
-            return kind(**chosen | geometry | fixed)
-
-        images = build(classes[0], nested.get("image_processor", older))
+        images = self._processor_part("image_processor", image_class, nested.get("image_processor", older))
         frames = nested.get("video_processor") or self._stored("video_preprocessor_config.json") or older
         colours = {"norm_mean": list(images.image_mean), "norm_std": list(images.image_std)}
-        videos = build(classes[1], colours | frames, temporal_patch_size=config.video_temporal_patch_size)
+        videos = self._processor_part(
+            "video_processor", video_class, colours | frames, temporal_patch_size=config.video_temporal_patch_size
+        )
         mels = {"feature_size": getattr(config.audio_config, "num_mel_bins", 128)}
         sound = transformers.ParakeetFeatureExtractor.from_dict(nested.get("feature_extractor", {}) | mels)
         tokenizer = self.decoder.tokenizer
@@ -151,9 +188,13 @@ class NemotronSource(OmniSource):
 
     @cached_property
     def weights(self) -> StoredWeights:
-        weights, prefixes = Renamed(self.whole.weights, nemotron_names), [PREFIXES["language"]]
-        prefixes += [PREFIXES[part] for tower in self.towers.values() for part in tower.parts]
-        if strays := [name for name in weights.shapes if not (name.startswith(tuple(prefixes)) or UNUSED.search(name))]:
+        """All of the checkpoint's tensors, under a run's names."""
+        weights = Renamed(self.whole.weights, nemotron_names)
+        prefixes = [PREFIXES["language"]]
+        for tower in self.towers.values():
+            prefixes += [PREFIXES[part] for part in tower.parts]
+        strays = [name for name in weights.shapes if not (name.startswith(tuple(prefixes)) or UNUSED.search(name))]
+        if strays:
             raise ModelError(f"{self.whole.name} has weights that its config does not explain: {some_of(strays)}.")
         return weights
 
@@ -162,14 +203,19 @@ class NemotronSource(OmniSource):
 
 
 class _TowerSource(ModelSource):
+    """The model that `model.vision` or `model.audio` names. The tower may be only a part of it."""
+
     def __init__(self, sense: Sense, place: str, trust_remote_code: bool) -> None:
-        self.key, self.sense = f"model.{sense}", sense
+        self.key = f"model.{sense}"
+        self.sense = sense
         super().__init__(ModelConfig(source=place, trust_remote_code=trust_remote_code))
 
     @cached_property
     def tower_config(self) -> Any:
-        config = getattr(self.config, "vision_config" if self.sense == "vision" else "encoder_config", self.config)
-        if config.model_type not in KINDS or config.model_type == RADIO or KINDS[config.model_type].sense != self.sense:
+        inner_key = "vision_config" if self.sense == "vision" else "encoder_config"
+        config = getattr(self.config, inner_key, self.config)
+        kind = KINDS.get(config.model_type)
+        if kind is None or kind.sense != self.sense or config.model_type == RADIO:
             wanted = "SigLIP or CLIP" if self.sense == "vision" else "Whisper or Parakeet"
             raise ModelError(f"{self.key} takes a {wanted} model, and {self.name} is a {self.config.model_type}.")
         return config
@@ -181,24 +227,29 @@ class _TowerSource(ModelSource):
 
     def tower_weights(self) -> StoredWeights:
         anchor = KINDS[self.tower_config.model_type].anchor
-        if not (found := [name for name in self.weights.shapes if f".{name}".endswith(f".{anchor}")]):
+        found = [name for name in self.weights.shapes if name == anchor or name.endswith(f".{anchor}")]
+        if not found:
             raise ModelError(f"{self.name} lacks weights that its config calls for: {anchor}.")
-        return under(self.weights, min(found, key=len).removesuffix(anchor))
+        prefix = min(found, key=len).removesuffix(anchor)
+        return under(self.weights, prefix)
 
 
 class ComposedSource(OmniSource):
-    """`model.source` is a decoder, or an earlier export, which may gain the tower that it lacks."""
+    """A decoder joined to towers. `model.source` is the decoder, or an earlier export, which may gain a tower."""
 
     def __init__(self, settings: OmniModelConfig) -> None:
-        self.settings, self._folder = settings, user_path(str(settings.source))
+        self.settings = settings
+        self._folder = user_path(str(settings.source))
         is_export = (self._folder / COMPOSITION_FILE).is_file()
         self._saved = read_versioned(self._folder / COMPOSITION_FILE, FORMAT, ModelError) if is_export else {}
         changes = {"source": str(self._folder / folder_of("language"))} if is_export else {}
-        self.decoder, self._sources = ModelSource(settings.model_copy(update=changes)), dict[Sense, _TowerSource]()
+        self.decoder = ModelSource(settings.model_copy(update=changes))
+        self._sources: dict[Sense, _TowerSource] = {}
         if any(getattr(self.decoder.config, key, None) for key in TOWER_KEYS):
             raise ModelError(f"{self.decoder.name} has towers of its own. Use the vlm recipe.")
         self.decoder.tokenizer.add_tokens(list(FEATURE_TOKENS.values()), special_tokens=True)
-        self.towers = {sense: tower for sense in SENSES if (tower := self._tower(sense))}
+        towers = {sense: self._tower(sense) for sense in SENSES}
+        self.towers = {sense: tower for sense, tower in towers.items() if tower is not None}
         if not self.towers:
             raise ConfigError(
                 f"{self.decoder.name} takes text alone. "
@@ -207,24 +258,28 @@ class ComposedSource(OmniSource):
         if settings.projector_width and all(tower.open_projector for tower in self.towers.values()):
             raise ConfigError(f"model.projector_width is for new projectors, and {self._folder} brings its own.")
         vision = self.towers.get("vision")
-        require_known_options(settings.processor_options, option_names(vision and vision.processor))
+        image_processor = vision.processor if vision else None
+        require_known_options(settings.processor_options, option_names(image_processor))
 
     def _tower(self, sense: Sense) -> Tower | None:
-        place, merge = getattr(self.settings, sense), getattr(self.settings, f"{sense}_merge")
-        saved, width, hidden_size = (
-            self._saved.get(sense),
-            self.settings.projector_width,
-            self.decoder.config.hidden_size,
-        )
+        """The tower that the export has, or else the one that the settings name, if any."""
+        place = getattr(self.settings, sense)
+        merge = getattr(self.settings, f"{sense}_merge")
+        width = self.settings.projector_width
+        hidden_size = self.decoder.config.hidden_size
+        saved = self._saved.get(sense)
         if saved and (place or merge):
             raise ConfigError(f"{self._folder} has its {sense} tower already. Unset model.{sense} and its merge.")
         if saved:
-            place, (merge, width) = self._folder / folder_of(sense), self._saved_sizes(saved)
+            place = self._folder / folder_of(sense)
+            merge = self._saved_size(saved, "merge")
+            width = self._saved_size(saved, "projector_width")
         elif place is None and merge:
             raise ConfigError(f"model.{sense}_merge needs model.{sense}.")
         elif place is None:
             return None
-        source = self._sources[sense] = _TowerSource(sense, place, self.settings.trust_remote_code)
+        source = _TowerSource(sense, place, self.settings.trust_remote_code)
+        self._sources[sense] = source
 
         def open_projector() -> StoredWeights:
             stored = StoredWeights(str(self._folder), [self._folder / PROJECTORS_FILE])
@@ -241,11 +296,11 @@ class ComposedSource(OmniSource):
             open_projector=open_projector if saved else None,
         )
 
-    def _saved_sizes(self, saved: Any) -> list[int]:
-        sizes = [saved.get(key) if isinstance(saved, dict) else None for key in ("merge", "projector_width")]
-        if len(valid := [size for size in sizes if isinstance(size, int) and size > 0]) < len(sizes):
+    def _saved_size(self, saved: Any, key: str) -> int:
+        size = saved.get(key) if isinstance(saved, dict) else None
+        if not isinstance(size, int) or size < 1:
             raise ModelError(f"{self._folder / COMPOSITION_FILE} is damaged. Export the run again.")
-        return valid
+        return size
 
     def fingerprints(self) -> dict[str, Any]:
         described: dict[str, Any] = dict.fromkeys(f"model.{sense}" for sense in SENSES)
@@ -257,6 +312,7 @@ class ComposedSource(OmniSource):
 
 
 def open_source(settings: OmniModelConfig) -> OmniSource:
+    """The source that `model.source` calls for: a whole Nemotron Omni, or a composition."""
     is_export = settings.source and user_path(Path(settings.source, COMPOSITION_FILE)).is_file()
     is_nemotron = not is_export and ModelSource(settings).config.model_type == NEMOTRON_OMNI
     return NemotronSource(settings) if is_nemotron else ComposedSource(settings)

@@ -26,12 +26,13 @@ if TYPE_CHECKING:
 
 
 def _split(name: str) -> tuple[Part, str]:
-    """A tensor's part, and its name there."""
+    """The part that a tensor belongs to, and its name within that part."""
     part = next(part for part, prefix in PREFIXES.items() if name.startswith(prefix))
     return part, name.removeprefix(PREFIXES[part])
 
 
 def _joined(by_part: Mapping[Part, Mapping[str, Shape]]) -> dict[str, Shape]:
+    """The tensors of several parts, each under its part's prefix."""
     return {PREFIXES[part] + name: shape for part, shapes in by_part.items() for name, shape in shapes.items()}
 
 
@@ -46,6 +47,8 @@ class _PartWeights:
 
 
 class OmniSpec(ModelSpec):
+    """Adds towers and projectors to the description of a decoder."""
+
     overlap_problem = "a rank's rows may leave a tower unused"
     whole_parts = ("vision_projector", "audio_projector")
 
@@ -72,7 +75,7 @@ class OmniSpec(ModelSpec):
         by_part: dict[Part, Mapping[str, Shape]] = {"language": self._decoder.shapes}
         for tower in self._towers.values():
             encoder, projector = tower.parts
-            by_part[encoder] = {name: tuple(each.shape) for name, each in tower.skeleton.named_parameters()}
+            by_part[encoder] = {name: tuple(weight.shape) for name, weight in tower.skeleton.named_parameters()}
             by_part[projector] = tower.projector_shapes
         return _joined(by_part)
 
@@ -91,7 +94,8 @@ class OmniSpec(ModelSpec):
         return _joined({"language": self._decoder.expert_stacks})
 
     def part_of(self, name: str) -> str:
-        return _split(name)[0]
+        part, _ = _split(name)
+        return part
 
     def is_frozen(self, name: str) -> bool:
         part, own = _split(name)
@@ -99,7 +103,9 @@ class OmniSpec(ModelSpec):
             return True
         if part == "language":
             return self._decoder.is_frozen(own)
-        return (part == "vision" or part == "audio") and not self._towers[part].can_learn(own)
+        if part == "vision" or part == "audio":
+            return not self._towers[part].can_learn(own)
+        return False
 
     def is_saved(self, name: str) -> bool:
         part = self.part_of(name)
@@ -129,26 +135,31 @@ class OmniSpec(ModelSpec):
                 network.pieces[f"{place}.{path}"] = [replace(piece, name=PREFIXES[part] + piece.name) for piece in own]
 
         include("language", "language_model", decoder.pieces)
+        if not model.pre_process:  # only the first pipeline stage has towers
+            return network
         layers = Layers(model.config, runtime.groups)
-        for sense, tower in self._towers.items() if model.pre_process else ():
+        for sense, tower in self._towers.items():
+            _, projector_part = tower.parts
             model.towers[sense], pieces = build_encoder(tower, layers, runtime.device)
             include(sense, f"towers.{sense}", pieces)
             model.projectors[sense], pieces = build_projector(tower, layers)
-            include(tower.parts[1], f"projectors.{sense}", pieces)
+            include(projector_part, f"projectors.{sense}", pieces)
             network.blocks += repeated_blocks(model.towers[sense])
         return network
 
     def open_weights(self, config: ConfigContainer, needed: dict[str, Shape]) -> Weights:
-        def needed_of(part: Part) -> dict[str, Shape]:
-            return {_split(name)[1]: shape for name, shape in needed.items() if self.part_of(name) == part}
+        needed_by_part: dict[Part, dict[str, Shape]] = {part: {} for part in PREFIXES}
+        for name, shape in needed.items():
+            part, own = _split(name)
+            needed_by_part[part][own] = shape
 
-        parts: dict[Part, Weights | None] = {"language": self._decoder.open_weights(config, needed_of("language"))}
+        parts: dict[Part, Weights | None] = {"language": self._decoder.open_weights(config, needed_by_part["language"])}
         for tower in self._towers.values():
-            for part, weights in zip(
-                tower.parts, (tower.weights, tower.projector_weights(config.train.seed)), strict=True
-            ):
+            sources = (tower.weights, tower.projector_weights(config.train.seed))
+            for part, weights in zip(tower.parts, sources, strict=True):
                 if isinstance(weights, StoredWeights):
-                    weights.require_exactly(needed_of(part), filter(UNUSED.search, weights.shapes))
+                    unused = [name for name in weights.shapes if UNUSED.search(name)]
+                    weights.require_exactly(needed_by_part[part], unused)
                 parts[part] = weights
         return _PartWeights(parts)
 
@@ -176,27 +187,40 @@ class OmniSpec(ModelSpec):
     def _trained_parts(self) -> set[str]:
         return set(self.trainable_parameters)
 
+    def _tower_stack(self, config: ConfigContainer, pack_tokens: int, sense: Sense) -> Stack:
+        tower = self._towers[sense]
+        shape = tower.shape
+        features = pack_tokens * tower.features_per_token / (config.parallel.tensor * config.parallel.context)
+        per_channel = features * value_bytes(config)
+        kept = [(8 * shape.width + 2 * shape.mlp_width) * per_channel] * shape.layers
+        return Stack(kept, shape.width * per_channel, has_backward=self._learns(sense))
+
     def stacks(self, config: ConfigContainer, pack_tokens: int, stage: int) -> list[Stack]:
-        """As if all of the pack's tokens were features of the costliest tower."""
-        towers = []
-        for sense, tower in self._towers.items() if stage == 0 else ():
-            shape, parallel = tower.shape, config.parallel
-            features = pack_tokens * tower.features_per_token / (parallel.tensor * parallel.context)
-            per_channel = features * value_bytes(config)
-            kept = [(8 * shape.width + 2 * shape.mlp_width) * per_channel] * shape.layers
-            towers.append(Stack(kept, shape.width * per_channel, has_backward=self._learns(sense)))
-        costliest = sorted(towers, key=lambda stack: (stack.has_backward, sum(stack.kept)))[-1:]
-        return self._decoder.stacks(config, pack_tokens, stage) + costliest
+        """Estimates as if all of the pack's tokens were features of the costliest tower."""
+        decoder = self._decoder.stacks(config, pack_tokens, stage)
+        if stage > 0:
+            return decoder
+        towers = [self._tower_stack(config, pack_tokens, sense) for sense in self._towers]
+        towers.sort(key=lambda stack: (stack.has_backward, sum(stack.kept)))
+        return decoder + towers[-1:]
 
     def other_memory(self, config: ConfigContainer, pack_tokens: int, stage: int, device: str) -> dict[str, float]:
         return self._decoder.other_memory(config, pack_tokens, stage, device)
 
     def tower_flops(self, tower: Tower, runs: Iterable[int]) -> float:
-        """For pictures or clips of so many tokens each. A weight costs 2 per feature, 4 under LoRA and 6 if trained."""
+        """The FLOPs of a tower and its projector in training. `runs` has the tokens of each picture or clip."""
         learns, projector_learns = map(self._learns, tower.parts)
-        per_weight = 2 if not learns else 4 if self.adapters else 6
-        per_pair = (12 if learns else 4) * tower.shape.width * tower.shape.layers
+        # A weight costs 2 for each feature in the forward pass, and 2 more for each gradient that is needed.
+        per_weight = 2
+        if learns:
+            per_weight = 4 if self.adapters else 6
         per_projector_weight = 2 + 2 * projector_learns + 2 * (projector_learns or learns)
+        projector_weights = sum(map(math.prod, tower.projector_shapes.values()))
         per_token = per_weight * tower.layer_weights * tower.features_per_token
-        per_token += per_projector_weight * sum(map(math.prod, tower.projector_shapes.values()))
-        return float(sum(n * per_token + per_pair * (n * tower.features_per_token) ** 2 for n in runs))
+        per_token += per_projector_weight * projector_weights
+        per_pair = (12 if learns else 4) * tower.shape.width * tower.shape.layers
+        flops = 0
+        for tokens in runs:
+            features = tokens * tower.features_per_token
+            flops += tokens * per_token + features**2 * per_pair
+        return float(flops)

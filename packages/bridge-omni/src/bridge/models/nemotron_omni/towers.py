@@ -1,4 +1,4 @@
-"""What is known of an encoder of pictures or sound before it is built. Each kind is one row of `KINDS`."""
+"""Describes a tower, an encoder of pictures or sound, before it is built. Each kind is one row of `KINDS`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,28 +20,28 @@ from bridge.nn.weights import RandomWeights, StoredWeights
 
 type Sense = Literal["vision", "audio"]
 
-RADIO, SIGLIP, CLIP, WHISPER, PARAKEET = (
-    "radio",
-    "siglip_vision_model",
-    "clip_vision_model",
-    "whisper",
-    "parakeet_encoder",
-)
+RADIO = "radio"
+SIGLIP = "siglip_vision_model"
+CLIP = "clip_vision_model"
+WHISPER = "whisper"
+PARAKEET = "parakeet_encoder"
 PROJECTOR_EPS = 1e-5
 _NOISE = ("dropout", "drop_path_rate", "encoder_layerdrop")
 
 
 @dataclass(frozen=True)
 class TowerKind:
+    """What all towers of one model type have in common."""
+
     sense: Sense
     model_class: str
-    """In `transformers.models`."""
+    """Its class's path within `transformers.models`."""
     anchor: str
     """A weight whose stored name shows where the tower is in a larger model."""
     merge: int
     """The default number of features, along each axis, that make a token."""
     names: Mapping[str, str | tuple[str, ...]]
-    """From a module or parameter here to transformers'. Those of a layer are relative to `names["layers"]`."""
+    """transformers' name for each of our modules and parameters. A layer's are relative to `names["layers"]`."""
 
 
 def _attention(module: str, output: str) -> dict[str, str | tuple[str, ...]]:
@@ -100,7 +100,7 @@ KINDS = {
 
 @dataclass(frozen=True)
 class EncoderShape:
-    """Of a stack of pre-norm transformer layers."""
+    """The sizes of a stack of pre-norm transformer layers."""
 
     width: int
     layers: int
@@ -113,12 +113,15 @@ class EncoderShape:
 
 @dataclass(frozen=True)
 class Tower:
+    """One model's vision or audio encoder, with the projector that joins it to the decoder."""
+
     config: Any
     processor: Any
     """transformers' image processor or feature extractor."""
     token: int
-    """The placeholder of one feature."""
+    """The id of the placeholder that its features replace."""
     merge: int
+    """How many features, along each axis, make a token."""
     projector_width: int
     output_width: int
     open_weights: Callable[[], StoredWeights]
@@ -136,6 +139,7 @@ class Tower:
 
     @property
     def parts(self) -> tuple[Part, Part]:
+        """The names of the encoder and the projector, as `model.freeze` takes them."""
         return ("vision", "vision_projector") if self.kind.sense == "vision" else ("audio", "audio_projector")
 
     @property
@@ -148,20 +152,34 @@ class Tower:
         return self.open_weights()
 
     def projector_weights(self, seed: int) -> StoredWeights | RandomWeights:
+        """The projector's stored weights, or random ones if it is new."""
         if self.open_projector:
             return self.open_projector()
-        return RandomWeights(2 * seed + (self.kind.sense == "audio"), SimpleNamespace(initializer_range=0.02))
+        own_seed = 2 * seed + int(self.kind.sense == "audio")  # so that the two projectors differ
+        return RandomWeights(own_seed, SimpleNamespace(initializer_range=0.02))
 
     @cached_property
     def shape(self) -> EncoderShape:
-        c = self.config
+        config = self.config
         if self.model_type == WHISPER:
-            sizes = c.d_model, c.encoder_layers, c.encoder_attention_heads, c.encoder_ffn_dim
-            return EncoderShape(*sizes, c.activation_function, biases="qv")
-        mlp_width = int(c.hidden_size * c.mlp_ratio) if self.model_type == RADIO else c.intermediate_size
-        sizes = c.hidden_size, c.num_hidden_layers, c.num_attention_heads, mlp_width
-        biases: Literal["qkv", ""] = "qkv" if getattr(c, "qkv_bias", True) else ""
-        return EncoderShape(*sizes, c.hidden_act, getattr(c, "layer_norm_eps", 1e-5), biases)
+            return EncoderShape(
+                width=config.d_model,
+                layers=config.encoder_layers,
+                heads=config.encoder_attention_heads,
+                mlp_width=config.encoder_ffn_dim,
+                activation=config.activation_function,
+                biases="qv",
+            )
+        is_radio = self.model_type == RADIO
+        return EncoderShape(
+            width=config.hidden_size,
+            layers=config.num_hidden_layers,
+            heads=config.num_attention_heads,
+            mlp_width=int(config.hidden_size * config.mlp_ratio) if is_radio else config.intermediate_size,
+            activation=config.hidden_act,
+            eps=getattr(config, "layer_norm_eps", 1e-5),
+            biases="qkv" if getattr(config, "qkv_bias", True) else "",
+        )
 
     @property
     def features_per_token(self) -> int:
@@ -169,30 +187,34 @@ class Tower:
 
     @property
     def projector_shapes(self) -> dict[str, tuple[int, ...]]:
-        inputs, width, outputs = self.shape.width * self.features_per_token, self.projector_width, self.output_width
-        shapes = {
+        inputs = self.shape.width * self.features_per_token
+        shapes: dict[str, tuple[int, ...]] = {
             "layer_norm.weight": (inputs,),
-            "linear_1.weight": (width, inputs),
-            "linear_2.weight": (outputs, width),
+            "linear_1.weight": (self.projector_width, inputs),
+            "linear_2.weight": (self.output_width, self.projector_width),
         }
-        return {**shapes, **({"linear_1.bias": (width,), "linear_2.bias": (outputs,)} if self.projector_bias else {})}
+        if self.projector_bias:
+            shapes["linear_1.bias"] = (self.projector_width,)
+            shapes["linear_2.bias"] = (self.output_width,)
+        return shapes
 
     @cached_property
     def skeleton(self) -> Any:
+        """transformers' encoder on the meta device, with shapes and no values."""
         with torch.device("meta"):
             return self.model_class(self.config)
 
     @cached_property
     def layer_weights(self) -> int:
-        """The weights that every feature meets."""
-        products = (nn.Linear, nn.Conv1d)
-        modules = self.skeleton.named_modules()
-        return sum(
-            module.weight.numel() for name, module in modules if isinstance(module, products) and "layer" in name
-        )
+        """The number of weights that every feature is multiplied by."""
+        count = 0
+        for name, module in self.skeleton.named_modules():
+            if isinstance(module, nn.Linear | nn.Conv1d) and "layer" in name:
+                count += module.weight.numel()
+        return count
 
     def can_learn(self, name: str) -> bool:
-        """Not so a table that is fixed, or a part of transformers' class that only its own outputs need."""
+        """False for a fixed table, and for a part of transformers' class that only its own outputs need."""
         if self.model_type == WHISPER and name == self.kind.names["positions"]:
             return False
         return not UNUSED.search(name) or name.startswith(f"{self.kind.names.get('final_norm')}.")
@@ -201,22 +223,31 @@ class Tower:
         """The lengths of the runs of this tower's placeholder."""
         is_feature = np.concatenate([[False], tokens == self.token, [False]])
         edges = np.flatnonzero(is_feature[1:] != is_feature[:-1])
-        return (edges[1::2] - edges[::2]).tolist()
+        starts = edges[::2]
+        ends = edges[1::2]
+        return (ends - starts).tolist()
 
     def picture_tokens(self, grid: Grid) -> int:
-        return parts_of(grid[0], self.merge) * parts_of(grid[1], self.merge)
+        rows, columns = grid
+        return parts_of(rows, self.merge) * parts_of(columns, self.merge)
 
     def sound_features(self, frames: int) -> int:
-        """For Parakeet, transformers' count, which takes in the empty frame that ends its mel tensor."""
-        return parts_of(frames, 2) if self.model_type == WHISPER else frames // self.config.subsampling_factor + 1
+        """How many features the encoder makes of a clip with so many mel frames."""
+        if self.model_type == WHISPER:
+            return parts_of(frames, 2)
+        # transformers' count for Parakeet takes in the empty frame that ends its mel tensor.
+        return frames // self.config.subsampling_factor + 1
 
     def sound_tokens(self, frames: int) -> int:
         return parts_of(self.sound_features(frames), self.merge)
 
     def require_no_noise(self, name: str) -> None:
-        settings = {} if self.model_type == PARAKEET else vars(self.config)
-        if noisy := [key for key, value in settings.items() if value and any(word in key for word in _NOISE)]:
-            raise ModelError(
-                f"{name} has {noisy[0]}={settings[noisy[0]]}, which Megatron layers lack. "
-                "Set model.dropout=false to train without it, or freeze the tower."
-            )
+        """Refuses dropout and stochastic depth, which only Parakeet, in transformers' own layers, can apply."""
+        if self.model_type == PARAKEET:
+            return
+        for key, value in vars(self.config).items():
+            if value and any(word in key for word in _NOISE):
+                raise ModelError(
+                    f"{name} has {key}={value}, which Megatron layers lack. "
+                    "Set model.dropout=false to train without it, or freeze the tower."
+                )

@@ -1,4 +1,4 @@
-"""RADIO, SigLIP and CLIP."""
+"""The vision towers: RADIO, SigLIP and CLIP."""
 
 from functools import cache
 from itertools import batched, islice
@@ -21,13 +21,21 @@ class Picture(NamedTuple):
     """[patches, values] each."""
     grid: Grid
 
+    @property
+    def is_tubelet(self) -> bool:
+        return len(self.frames) > 1
+
 
 class VisionEncoder(PackedEncoder):
+    """A ViT on packed pictures of any size. Called with pictures, it gives the features of their tokens, in order."""
+
     def __init__(self, layers: Layers, tower: Tower) -> None:
         super().__init__(layers, tower)
-        config, kind, width = tower.config, tower.model_type, tower.shape.width
-        self.patch_size, self.tubelet_size = config.patch_size, getattr(config, "video_temporal_patch_size", None) or 1
-        patch = config.num_channels, self.patch_size, self.patch_size
+        config = tower.config
+        kind = tower.model_type
+        width = tower.shape.width
+        self.patch_size = config.patch_size
+        self.tubelet_size = getattr(config, "video_temporal_patch_size", None) or 1
         if kind == RADIO:
             self.table_side = config.max_img_size // self.patch_size
             self.patch_weight = replicated(layers.config, width, config.patch_dim)
@@ -35,63 +43,84 @@ class VisionEncoder(PackedEncoder):
             self.positions = replicated(layers.config, 1, self.table_side**2, width)
         else:
             self.table_side = config.image_size // self.patch_size
-            self.patch_weight = replicated(layers.config, width, *patch)
-            self.positions = replicated(layers.config, self.table_side**2 + (kind == CLIP), width)
+            self.patch_weight = replicated(layers.config, width, config.num_channels, self.patch_size, self.patch_size)
+            class_positions = 1 if kind == CLIP else 0
+            self.positions = replicated(layers.config, class_positions + self.table_side**2, width)
         self.patch_bias = replicated(layers.config, width) if kind == SIGLIP else None
         class_shape = (config.num_summary_tokens, width) if kind == RADIO else (width,)
         self.class_tokens = None if kind == SIGLIP else replicated(layers.config, *class_shape)
 
     def items(self, images: Tensor | None, sizes: Tensor | None, num_frames: Tensor | None) -> list[Picture]:
-        """`images` are all frames' patches in order, or [frames, channels, height, width]."""
+        """Splits a batch into pictures. `images` are all frames' patches, or [frames, channels, height, width]."""
         if images is None or not images.numel():
             return []
         if images.ndim > 3:
             images = images.flatten(0, -4)
-            sizes, images = torch.tensor([images.shape[-2:]] * len(images)), patchify(images, self.patch_size)
+            sizes = torch.tensor([images.shape[-2:]] * len(images))
+            images = patchify(images, self.patch_size)
         if sizes is None:
             raise ValueError("patches need imgs_sizes, the height and width of each frame")
-        grids: list[Grid] = [(h // self.patch_size, w // self.patch_size) for h, w in sizes.view(-1, 2).tolist()]
+        grids: list[Grid] = [(rows, columns) for rows, columns in (sizes.view(-1, 2) // self.patch_size).tolist()]
         counts = [1] * len(grids) if num_frames is None else num_frames.flatten().tolist()
-        patches, lengths = images.flatten(0, -2).to(self.patch_weight.dtype), [rows * cols for rows, cols in grids]
+        patches = images.flatten(0, -2).to(self.patch_weight.dtype)
+        lengths = [rows * columns for rows, columns in grids]
         if sum(lengths) != len(patches) or sum(counts) != len(grids) or not all(lengths):
             raise ValueError(f"{len(patches)} patches and {sum(counts)} frames do not fit the patch grids {grids}")
-        frames, pictures = zip(patches.split(lengths), grids, strict=True), []
+        remaining_frames = zip(patches.split(lengths), grids, strict=True)
+        pictures = []
         for count in counts:
             size = self.tubelet_size if count > 1 else 1
-            for tubelet in batched(islice(frames, count), size):
-                filled = tubelet + tubelet[-1:] * (size - len(tubelet))
-                pictures.append(Picture(tuple(frame for frame, _ in filled), tubelet[0][1]))
+            for tubelet in batched(islice(remaining_frames, count), size):
+                frames, frame_grids = zip(*tubelet, strict=True)
+                filler = frames[-1:] * (size - len(frames))  # a video's last frame repeats to fill its tubelet
+                pictures.append(Picture(frames + filler, frame_grids[0]))
         return pictures
 
     def tokens(self, picture: Picture) -> int:
         return self.tower.picture_tokens(picture.grid)
 
     def _square_of_positions(self, side: int) -> Tensor:
-        table = self.positions.flatten(0, -2)[-(self.table_side**2) :].unflatten(0, (self.table_side, -1))
+        """The position embeddings, resized to [side, side, width]."""
+        without_class_token = self.positions.flatten(0, -2)[-(self.table_side**2) :]
+        table = without_class_token.unflatten(0, (self.table_side, -1))
         if side == self.table_side:
             return table
         resized = F.interpolate(table.permute(2, 0, 1)[None].float(), (side, side), mode="bilinear")
         return resized[0].permute(1, 2, 0).to(table.dtype)
 
     def _embed_patches(self, pictures: list[Picture]) -> list[Tensor]:
-        """One product for the images and one for the tubelets."""
+        """Embeds each picture's patches, in one product for the images and one for the tubelets."""
         embedded: dict[int, Tensor] = {}
-        for is_video in sorted({len(picture.frames) > 1 for picture in pictures}):
-            chosen = {n: torch.cat(p.frames, 1) for n, p in enumerate(pictures) if (len(p.frames) > 1) == is_video}
-            weight = self.tubelet_weight if is_video else self.patch_weight.flatten(1)
-            outputs = F.linear(torch.cat(list(chosen.values())), weight, self.patch_bias)
-            embedded |= zip(chosen, outputs.split([len(patches) for patches in chosen.values()]), strict=True)
+        for is_tubelet in (False, True):
+            numbers = [number for number, picture in enumerate(pictures) if picture.is_tubelet == is_tubelet]
+            if not numbers:
+                continue
+            patches = [torch.cat(pictures[number].frames, dim=1) for number in numbers]
+            weight = self.tubelet_weight if is_tubelet else self.patch_weight.flatten(1)
+            outputs = F.linear(torch.cat(patches), weight, self.patch_bias)
+            embedded.update(zip(numbers, outputs.split([len(own) for own in patches]), strict=True))
         return [embedded[number] for number in range(len(pictures))]
 
+    def _opening(self) -> list[Tensor]:
+        """The class tokens that come before each picture's patches, if the tower has any."""
+        if self.class_tokens is None:
+            return []
+        if self.tower.model_type == CLIP:
+            return [self.class_tokens + self.positions[:1]]
+        return [self.class_tokens]
+
     def forward(self, pictures: list[Picture]) -> Tensor:
-        """[tokens, the width of the features that each joins]."""
-        square, opening = cache(self._square_of_positions), []
-        if self.class_tokens is not None:
-            is_placed = self.tower.model_type == CLIP
-            opening = [self.class_tokens + self.positions[:1] if is_placed else self.class_tokens]
-        items = [
-            [*opening, patches + square(max(rows, columns))[:rows, :columns].flatten(0, 1)]
-            for patches, (_, (rows, columns)) in zip(self._embed_patches(pictures), pictures, strict=True)
-        ]
-        skipped, encoded = sum(map(len, opening)), zip(self.encode(items), pictures, strict=True)
-        return torch.cat([pixel_shuffle(x[skipped:], picture.grid, self.tower.merge) for x, picture in encoded])
+        """Returns [tokens, merge * merge * width]."""
+        square_of_positions = cache(self._square_of_positions)
+        opening = self._opening()
+        items = []
+        for picture, patches in zip(pictures, self._embed_patches(pictures), strict=True):
+            rows, columns = picture.grid
+            positions = square_of_positions(max(rows, columns))[:rows, :columns]
+            items.append([*opening, patches + positions.flatten(0, 1)])
+
+        class_count = sum(map(len, opening))
+        tokens = []
+        for picture, features in zip(pictures, self.encode(items), strict=True):
+            tokens.append(pixel_shuffle(features[class_count:], picture.grid, self.tower.merge))
+        return torch.cat(tokens)

@@ -5,15 +5,23 @@ A small model spends most of a step in its tower: about two thirds, for SmolVLM-
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
-type _Entry = tuple[list[Any], TreeSpec]
-"""The leaves of a tower's output for one item, and how they are nested."""
+
+class _Entry(NamedTuple):
+    """A tower's output for one item."""
+
+    leaves: list[Tensor | None]
+    nesting: TreeSpec
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.leaves if leaf is not None)
 
 
 def _is_batch(value: object, size: int) -> bool:
@@ -21,7 +29,7 @@ def _is_batch(value: object, size: int) -> bool:
 
 
 def _batch_size(arguments: list[Any]) -> int:
-    """0 unless the tower gets its items stacked. Qwen-VL's gets all their patches in one run, for example."""
+    """How many items the tower is given, or 0 if they are not stacked. Qwen-VL's gets all patches in one run."""
     tensors = [value for value in arguments if not isinstance(value, bool | int | float | str | None)]
     if not tensors or not isinstance(tensors[0], Tensor) or tensors[0].ndim < 3:
         return 0
@@ -30,6 +38,7 @@ def _batch_size(arguments: list[Any]) -> int:
 
 
 def _key(tower: str, arguments: dict[int | str, Any], item: int) -> bytes:
+    """A hash of one item's share of the tower's arguments."""
     digest = xxhash.xxh3_128(tower.encode())
     for name, value in arguments.items():
         if isinstance(value, Tensor):
@@ -40,12 +49,16 @@ def _key(tower: str, arguments: dict[int | str, Any], item: int) -> bytes:
     return digest.digest()
 
 
-def _bytes_of(entry: _Entry) -> int:
-    return sum(leaf.nbytes for leaf in entry[0] if isinstance(leaf, Tensor))
+def _stacked(entries: list[_Entry], device: torch.device) -> Any:
+    """The output that the tower would give for these items together."""
+    leaves = []
+    for of_each_item in zip(*(entry.leaves for entry in entries), strict=True):
+        leaves.append(None if of_each_item[0] is None else torch.stack(of_each_item).to(device))
+    return tree_unflatten(leaves, entries[0].nesting)
 
 
 class FeatureCache:
-    """In host memory, by the content of the tower's input. What was used longest ago makes room."""
+    """A least-recently-used cache of towers' outputs in host memory, keyed by the content of their input."""
 
     def __init__(self, most_bytes: float) -> None:
         self._room = most_bytes
@@ -54,15 +67,16 @@ class FeatureCache:
         """Whether each tower's outputs are stacked like its inputs. Only a batch of several items can show that."""
 
     def watch(self, name: str, tower: nn.Module) -> None:
-        """Copies of one tower go by one `name`."""
+        """Sends the tower's calls through the cache. Copies of one tower share a `name`, and so their entries."""
         encode = tower.forward
         tower.forward = lambda *args, **kwargs: self._forward(name, encode, args, kwargs)
 
     def _store(self, key: bytes, entry: _Entry) -> None:
         self._entries[key] = entry
-        self._room -= _bytes_of(entry)
+        self._room -= entry.nbytes
         while self._room < 0:
-            self._room += _bytes_of(self._entries.popitem(last=False)[1])
+            _, oldest = self._entries.popitem(last=False)
+            self._room += oldest.nbytes
 
     def _forward(self, name: str, encode: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
@@ -71,6 +85,7 @@ class FeatureCache:
             return encode(*args, **kwargs)
         device = next(value.device for value in arguments.values() if isinstance(value, Tensor))
         keys = [_key(name, arguments, item) for item in range(size)]
+        # The first batch of several items is encoded whole, to learn whether the tower keeps them apart.
         is_trial = size > 1 and name not in self._keeps_items_apart
         entries = {key: self._entries[key] for key in keys if key in self._entries}
         for key in entries:
@@ -80,7 +95,9 @@ class FeatureCache:
         items = list(range(size)) if is_trial else list(new.values())
         if items:
             chosen = {key: value[items] if isinstance(value, Tensor) else value for key, value in arguments.items()}
-            output = encode(*(chosen[place] for place in range(len(args))), **{key: chosen[key] for key in kwargs})
+            chosen_args = [chosen[place] for place in range(len(args))]
+            chosen_kwargs = {key: chosen[key] for key in kwargs}
+            output = encode(*chosen_args, **chosen_kwargs)
             leaves, nesting = tree_flatten(output)
             if not all(leaf is None or _is_batch(leaf, len(items)) for leaf in leaves):
                 self._keeps_items_apart[name] = False
@@ -90,9 +107,6 @@ class FeatureCache:
             for key, item in new.items():
                 place = items.index(item)
                 own = [None if leaf is None else leaf[place].detach().to("cpu", copy=True) for leaf in leaves]
-                entries[key] = own, nesting
+                entries[key] = _Entry(own, nesting)
                 self._store(key, entries[key])
-
-        by_leaf = zip(*(entries[key][0] for key in keys), strict=True)
-        stacked = [None if parts[0] is None else torch.stack(parts).to(device) for parts in by_leaf]
-        return tree_unflatten(stacked, entries[keys[0]][1])
+        return _stacked([entries[key] for key in keys], device)

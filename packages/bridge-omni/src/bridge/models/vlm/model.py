@@ -18,6 +18,8 @@ from bridge.nn.segments import send
 
 @dataclass(kw_only=True)
 class ImageTextPack(Pack):
+    """A pack whose rows have media."""
+
     batches: list[tuple[list[int], dict[str, Tensor]]] = field(default_factory=list)
     """Rows that go through the model together, and what the processor made of their media."""
 
@@ -25,30 +27,37 @@ class ImageTextPack(Pack):
 def with_media(
     pack: Pack, sequences: list[Sequence], frontend: ProcessorFrontend, abilities: Abilities
 ) -> ImageTextPack:
-    """Many processors cannot stack videos, so a row with one goes alone. Padded rows have the same kinds of media."""
+    """Divides a pack's rows into batches for the model, and processes each batch's media."""
     lengths = pack.segments.lengths
     tokens = pack.tokens.split(lengths)
     media = [[span.media for span in sequence.media] for sequence in sequences] or [[]]
     is_packed = abilities.batching == "packed"
 
-    def company(row: int) -> tuple[int, list[str]]:
-        has_video = any(item.kind == "video" for item in media[row])
-        return row if has_video else -1, [] if is_packed else sorted({item.kind for item in media[row]})
+    def batch_key(row: int) -> tuple[int, list[str]]:
+        """Rows with equal keys may share a batch."""
+        kinds = {item.kind for item in media[row]}
+        # Many processors cannot stack videos, so a row with one goes alone.
+        alone = row if "video" in kinds else -1
+        # Padded rows must have the same kinds of media.
+        return alone, [] if is_packed else sorted(kinds)
 
     batches = []
-    for _, group in groupby(sorted(range(len(lengths)), key=company), key=company):
+    for _, group in groupby(sorted(range(len(lengths)), key=batch_key), key=batch_key):
         alike = list(group)
         for places in abilities.batches([lengths[row] for row in alike]):
             rows = [alike[place] for place in places]
             own = [tokens[row] for row in rows]
             joined = torch.cat(own)[None] if is_packed else nn.utils.rnn.pad_sequence(own, batch_first=True)
-            batches.append((rows, frontend.model_inputs([media[row] for row in rows], joined)))
+            inputs = frontend.model_inputs([media[row] for row in rows], joined)
+            batches.append((rows, inputs))
     return ImageTextPack(**vars(pack), batches=batches)
 
 
 class ImageTextModel(WrappedModel):
+    """A wrapped transformers model that is given each batch's media, and keeps frozen modules in eval mode."""
+
     frozen: tuple[nn.Module, ...] = ()
-    """One by one, since a frozen tower may hold a projector that is trained."""
+    """Every frozen module is listed itself, since a frozen tower may hold a projector that is trained."""
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -61,4 +70,4 @@ class ImageTextModel(WrappedModel):
         dtype = self.config.params_dtype
         for rows, inputs in pack.batches:
             sent = {name: send(value, pack.tokens.device) for name, value in inputs.items()}
-            yield rows, {name: t.to(dtype) if t.is_floating_point() else t for name, t in sent.items()}
+            yield rows, {name: value.to(dtype) if value.is_floating_point() else value for name, value in sent.items()}

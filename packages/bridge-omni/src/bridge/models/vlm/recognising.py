@@ -1,4 +1,4 @@
-"""Tells an image-text model by its files, and keeps an export's video settings."""
+"""Recognises an image-text model by its files, and stores the video settings of an export."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +22,7 @@ def save_video_settings(data: MediaDataConfig, folder: Path) -> None:
 
 
 def saved_video_settings(model: ModelConfig) -> dict[str, Any]:
+    """The `data` settings for video that an export was trained with. Empty for any other model."""
     file = user_path(Path(str(model.source), MEDIA_FILE))
     if not file.is_file():
         return {}
@@ -37,7 +38,7 @@ def _stored(model: ModelConfig, name: str) -> dict[str, Any]:
 
 
 def image_text_type(model: ModelConfig) -> str | None:
-    """The model's type, if it takes media and has what is needed to give it some."""
+    """The model's type, if it takes media and has a processor for them. Otherwise None."""
     config = _stored(model, "config.json")
     if config.keys().isdisjoint(TOWER_KEYS):
         return None

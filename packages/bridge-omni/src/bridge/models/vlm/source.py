@@ -20,33 +20,36 @@ from bridge.models.vlm.thinker import ThinkerClass
 
 
 class ImageTextSource(ModelSource):
+    """The model, the processor and the tokenizer that a `vlm` run starts from."""
+
     auto_class = "AutoModelForImageTextToText"
     settings: VlmModelConfig
     applies_every_option = True
 
     @property
     def has_thinker(self) -> bool:
+        """Whether it is one of Qwen's omni models, of which only the thinker is trained."""
         return hasattr(self.config, "thinker_config")
 
     @property
     def _auto_class(self) -> Any:
         if self.has_thinker:
             return ThinkerClass
-        takes_only_sound = (
-            MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.keys() - MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys()
-        )
-        return (
-            transformers.AutoModelForMultimodalLM if self.config.model_type in takes_only_sound else super()._auto_class
-        )
+        kind = self.config.model_type
+        takes_images = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        if kind in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES and not takes_images:
+            return transformers.AutoModelForMultimodalLM
+        return super()._auto_class
 
     @cached_property
     def family(self) -> None:
-        """The transformers model itself is trained."""
+        """None, since the transformers model itself is trained, and not a mapping to Megatron's layers."""
 
     @cached_property
     def config(self) -> Any:
         config = super().config
-        kind, is_stock = config.model_type, type(config).__module__.startswith("transformers.")
+        kind = config.model_type
+        is_stock = type(config).__module__.startswith("transformers.")
         if kind == NEMOTRON_OMNI:
             raise ModelError(f"{self.name} is a Nemotron Omni model. Use the omni recipe.")
         if (is_stock and kind not in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES) or config.is_encoder_decoder:
@@ -89,18 +92,23 @@ class ImageTextSource(ModelSource):
 
 
 class EarlierImageTextSource(ImageTextSource):
-    """For a run that began when `model.processor_options` were only handed to transformers."""
+    """The source of a run that began when `model.processor_options` were only handed to transformers."""
 
     applies_every_option = False
 
 
 def find_modules(model: Any, names: list[str], towers_keep_projectors: bool = False) -> set[nn.Module]:
-    """Every module within the named ones. A name is a part, or a path from the model or from its base."""
+    """The modules that `model.freeze` names, and all within them.
+
+    A name is a part such as `vision`, or a path from the model or from its base model.
+    """
 
     def within(modules: list[nn.Module]) -> set[nn.Module]:
         return {inner for module in modules for inner in module.modules()}
 
-    known = {name: [module] for root in (model.base_model, model) for name, module in root.named_modules() if name}
+    known: dict[str, list[nn.Module]] = {}
+    for root in (model.base_model, model):
+        known |= {path: [module] for path, module in root.named_modules() if path}
     parts = parts_of(model)
     if len(parts) > 1:
         known |= parts
@@ -110,6 +118,8 @@ def find_modules(model: Any, names: list[str], towers_keep_projectors: bool = Fa
         if name not in known and not is_absent_tower:
             nearby = [name for name in known if "." not in name]
             raise ConfigError(f"model.freeze: the model has no part {name}. {did_you_mean(name, nearby)}")
-        is_bare_tower = name in TOWERS and not towers_keep_projectors
-        found |= within(known.get(name, [])) - within(parts.get(PROJECTOR, []) if is_bare_tower else [])
+        modules = within(known.get(name, []))
+        if name in TOWERS and not towers_keep_projectors:
+            modules -= within(parts.get(PROJECTOR, []))
+        found |= modules
     return found

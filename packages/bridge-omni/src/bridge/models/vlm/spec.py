@@ -43,10 +43,13 @@ def _noise(width: int, height: int) -> Media:
 
 def _hiss(seconds: float) -> Media:
     samples = round(_PROBE_RATE * seconds)
-    return Media("audio", as_wav(np.random.default_rng(samples).uniform(-0.5, 0.5, samples), _PROBE_RATE))
+    wave = np.random.default_rng(samples).uniform(-0.5, 0.5, samples)
+    return Media("audio", as_wav(wave, _PROBE_RATE))
 
 
 class ImageTextSpec(AsIsSpec):
+    """Adds frozen towers, their learning rates and their cache to the description of a transformers model."""
+
     overlap_problem = "a rank's rows may leave a tower unused"
 
     def __init__(
@@ -69,11 +72,14 @@ class ImageTextSpec(AsIsSpec):
         return probe_with_media(self.source.skeleton, super().abilities, self._examples)
 
     def _examples(self) -> Examples:
+        """Rows with made-up media, on which the probe finds out whether the model can be packed."""
         kinds = self._frontend.placeholders
         media: list[list[Media]] = [[] for _ in _PROBE_IMAGES]
         for items, size, seconds in zip(media, _PROBE_IMAGES, _PROBE_SECONDS, strict=True):
-            items += [_noise(*size)] if size and "image" in kinds else []
-            items += [_hiss(seconds)] if seconds and "audio" in kinds else []
+            if size and "image" in kinds:
+                items.append(_noise(*size))
+            if seconds and "audio" in kinds:
+                items.append(_hiss(seconds))
         rows = []
         for words, items in zip(text_examples(self.source.skeleton).tokens, media, strict=True):
             expansions = self._frontend.expand(items) if items else []
@@ -81,10 +87,10 @@ class ImageTextSpec(AsIsSpec):
             placeholders = self.source.tokenizer(expansion, add_special_tokens=False)["input_ids"]
             rows.append(torch.cat([words[:2], torch.tensor(placeholders, dtype=torch.long), words[2:]]))
 
-        def further(numbers: list[int], joined: Tensor) -> dict[str, Tensor]:
+        def media_inputs(numbers: list[int], joined: Tensor) -> dict[str, Tensor]:
             return self._frontend.model_inputs([media[number] for number in numbers], joined)
 
-        return Examples(rows, further)
+        return Examples(rows, media_inputs)
 
     def _is_in_frozen_part(self, name: str) -> bool:
         return self.module_of(name) in self._frozen_modules
@@ -103,9 +109,10 @@ class ImageTextSpec(AsIsSpec):
         return ImageTextModel
 
     def _is_fixed(self, tower: nn.Module, path: str) -> bool:
-        """Whether it gives the same features all through a run, and for DPO's reference."""
+        """Whether a tower gives the same features all through a run, and for DPO's reference, so it may be cached."""
         paths = {name for name, _ in tower.named_modules(prefix=path)}
-        return paths <= self._frozen_modules and not any(name.startswith(f"{path}.") for name in self.adapter_shapes)
+        has_adapters = any(name.startswith(f"{path}.") for name in self.adapter_shapes)
+        return paths <= self._frozen_modules and not has_adapters
 
     def finish(self, network: Network, config: ConfigContainer) -> None:
         from bridge.nn.layers import mark
