@@ -1,4 +1,4 @@
-"""The scores that have a name of their own. All but `pattern` look at what follows a reply's reasoning."""
+"""The built-in scores. All but `pattern` look at what follows a reply's reasoning."""
 
 import json
 import re
@@ -25,7 +25,7 @@ _SYMBOLIC = re.compile(r"\\(?:sqrt|pi|[dt]?frac|log|ln|sin|cos|tan|infty)(?![a-z
 
 
 def _said(group: Group, text: str) -> str:
-    """Without the reasoning, and without the template's header."""
+    """The answer in a text: what follows the reasoning and the template's header."""
     said = _END_OF_REASONING.split(text)[-1]
     return (said.rpartition(group.header)[2] if group.header else said).strip()
 
@@ -44,23 +44,29 @@ def _plain_fraction(latex: re.Match[str]) -> str:
 
 
 def final_number(text: str) -> Fraction | None:
-    """The first after the last `####`, `\\boxed{` or `<answer>`, or else the last of all. A formula is no number."""
-    plain = _LATEX_THOUSANDS.sub(",", text.replace("\N{MINUS SIGN}", "-"))
-    *before_mark, rest = _MARKED_ANSWER.split(_LATEX_FRACTION.sub(_plain_fraction, plain))
+    """A text's final answer as a number, or None if it has none or the answer is a formula.
+
+    That is the first number after the last `####`, `\\boxed{` or `<answer>`, or else the last number of all.
+    """
+    plain = text.replace("\N{MINUS SIGN}", "-")
+    plain = _LATEX_THOUSANDS.sub(",", plain)
+    plain = _LATEX_FRACTION.sub(_plain_fraction, plain)
+    *before_mark, rest = _MARKED_ANSWER.split(plain)
     numbers = list(_NUMBER.finditer(rest))
     if not numbers:
         return None
-    chosen = numbers[0 if before_mark else -1]
-    surrounding_word = (
-        rest[: chosen.start() + 1].split()[-1] + rest[chosen.start() + 1 :].split(" ")[0].partition("\n")[0]
-    )
-    if _SYMBOLIC.search(surrounding_word):
+    chosen = numbers[0] if before_mark else numbers[-1]
+    cut = chosen.start() + 1
+    word_start = rest[:cut].split()[-1]
+    word_end = rest[cut:].partition(" ")[0].partition("\n")[0]
+    if _SYMBOLIC.search(word_start + word_end):
         return None
     numerator, _, denominator = re.sub("[,$€£]", "", chosen[0]).partition("/")
     return Fraction(numerator) / Fraction(denominator or 1)
 
 
 def exact(group: Group, text: str) -> Score:
+    """1 if the reply is the expected text."""
     return Score(float(_said(group, text) == _expected(group, "exact")))
 
 
@@ -78,6 +84,7 @@ def _expected_number(group: Group) -> Fraction:
 
 
 def number(group: Group, text: str) -> Score:
+    """1 if the reply's final number is the expected one."""
     return Score(float(final_number(_said(group, text)) == _expected_number(group)))
 
 
@@ -86,7 +93,7 @@ def _refuse_constant(name: str) -> None:
 
 
 def valid_json(group: Group, text: str) -> Score:
-    """An object or an array: a bare number is JSON too, and a reward would teach just that."""
+    """1 if the reply is a JSON object or array. A bare number is JSON too, but a reward would teach just that."""
     try:
         value = json.loads(_said(group, text), parse_constant=_refuse_constant)
     except (ValueError, RecursionError):
@@ -95,22 +102,24 @@ def valid_json(group: Group, text: str) -> Score:
 
 
 def tool_call(group: Group, text: str) -> Score:
-    return Score(float(makes_the_calls(_said(group, text), _expected(group, "tool_call"), group.expected_calls)))
+    """1 if the reply makes the expected tool calls."""
+    is_right = makes_the_calls(_said(group, text), _expected(group, "tool_call"), group.expected_calls)
+    return Score(float(is_right))
 
 
 def word_errors(group: Group, text: str) -> Score:
-    """Case and punctuation do not count."""
+    """The word error rate, as errors and expected words. Case and punctuation do not count."""
     import jiwer
 
-    steps = [jiwer.ToLowerCase(), jiwer.RemovePunctuation()]
-    expected, written = (
-        " ".join(jiwer.Compose(steps)(side).split()) for side in (_expected(group, "wer"), _said(group, text))
-    )
+    normalise = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation()])
+    expected = " ".join(normalise(_expected(group, "wer")).split())
+    written = " ".join(normalise(_said(group, text)).split())
     edits = jiwer.process_words(expected, written)
     return Score(edits.substitutions + edits.deletions + edits.insertions, len(expected.split()))
 
 
 def matches(pattern: re.Pattern[str], group: Group, text: str) -> Score:
+    """1 if the pattern occurs anywhere in the reply, its reasoning included."""
     return Score(float(pattern.search(text) is not None))
 
 

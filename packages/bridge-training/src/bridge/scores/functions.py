@@ -33,18 +33,24 @@ def _arguments(group: Group) -> dict[str, Any]:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since clients and locks belong to a loop. On a thread, since a notebook runs one already."""
+    """The loop that runs async functions.
+
+    There is one for all calls, since clients and locks belong to a loop. It has a thread, since a notebook runs one.
+    """
     loop = asyncio.new_event_loop()
     Thread(target=loop.run_forever, name="bridge-scores", daemon=True).start()
     return loop
 
 
 def _called(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Calls a plain or an async function with those of the arguments that it takes."""
     parameters = inspect.signature(function).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         arguments = {name: value for name, value in arguments.items() if name in parameters}
     result = function(**arguments)
-    return asyncio.run_coroutine_threadsafe(result, _event_loop()).result() if inspect.iscoroutine(result) else result
+    if inspect.iscoroutine(result):
+        return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+    return result
 
 
 def _as_score(value: Any, name: str, group: Group, text: str) -> Score | None:
@@ -60,6 +66,7 @@ def _as_score(value: Any, name: str, group: Group, text: str) -> Score | None:
 
 
 def scores_from(function: Callable[..., Any], name: str, group: Group) -> list[Score | None]:
+    """The score that a user's function gives each reply of a group. `name` is what errors call the function."""
     try:
         result = _called(function, _arguments(group))
     except Exception as error:  # the user's own code

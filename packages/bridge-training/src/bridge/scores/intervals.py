@@ -15,7 +15,8 @@ _RESAMPLES = 2000
 def _resampled_means(scores: NDArray[np.float64]) -> NDArray[np.float64]:
     """From [rows, models, total and weight] to [resamples, models]. Every model gets the same rows."""
     generator = np.random.default_rng(0)
-    sums = np.stack([scores[generator.integers(len(scores), size=len(scores))].sum(0) for _ in range(_RESAMPLES)])
+    resamples = (generator.integers(len(scores), size=len(scores)) for _ in range(_RESAMPLES))
+    sums = np.stack([scores[rows].sum(0) for rows in resamples])
     totals, weights = np.moveaxis(sums, -1, 0)
     return totals / np.where(weights == 0, 1, weights)
 
@@ -26,9 +27,12 @@ def _middle(values: NDArray[np.float64]) -> Interval:
 
 
 def interval_of_mean(scores: Sequence[Score]) -> Interval:
-    return _middle(_resampled_means(np.array(scores, np.float64)[:, None])[:, 0])
+    """The 95% bootstrap interval of one model's mean score."""
+    of_one_model = np.array(scores, np.float64)[:, None]
+    return _middle(_resampled_means(of_one_model)[:, 0])
 
 
 def interval_of_difference(before_and_after: Sequence[tuple[Score, Score]]) -> Interval:
+    """The 95% paired bootstrap interval of the second model's mean score less the first's."""
     means = _resampled_means(np.array(before_and_after, np.float64))
     return _middle(means[:, 1] - means[:, 0])

@@ -71,12 +71,13 @@ def _with_distinct_names(scorers: list[Scorer], taken: Sequence[str] = ()) -> li
 
 
 def load_metrics(names: Sequence[Named], key: str = "eval.metrics") -> list[Scorer]:
-    """The loss is always measured, so it may be listed and needs no scorer."""
+    """A scorer for each metric's name or function. The loss may be listed, and gets none as it is always measured."""
     wanted = [name for name in dict.fromkeys(names) if name != "loss"]
     return _with_distinct_names([_scorer(name, key) for name in wanted], _RESERVED)
 
 
 def load_rewards(names: Sequence[Named], weights: Sequence[float] | None) -> list[Scorer]:
+    """A scorer for each reward's name or function, with its weight. By default each weighs 1."""
     if weights is not None and len(weights) != len(names):
         raise ConfigError(f"grpo.reward_weights has {len(weights)} weights for {len(names)} rewards.")
     rewards = []

@@ -11,7 +11,7 @@ REWARD = "reward"
 
 
 class Score(NamedTuple):
-    """Over many rows, totals and counts are added before they are divided, as a word error rate needs."""
+    """A score as a total and its weight. Over many rows both are added before dividing, as a word error rate needs."""
 
     total: float
     weight: float = 1.0
@@ -42,9 +42,11 @@ class Group:
 
 @dataclass(frozen=True)
 class Scorer:
+    """A metric or a reward, under the name that it is logged by."""
+
     name: str
     score: Callable[[Group], list[Score | None]]
-    """None for a reply to which it does not apply."""
+    """Gives a score for each reply of a group, or None for a reply to which it does not apply."""
     reward_weight: float | None = None
     """Set for a reward."""
     is_built_in: bool = False
@@ -59,7 +61,9 @@ def score_group(group: Group, scorers: list[Scorer]) -> list[dict[str, Score]]:
                 scores[scorer.name] = score
 
     weights = {scorer.name: scorer.reward_weight for scorer in scorers if scorer.reward_weight is not None}
-    for scores in by_reply if weights else ():
+    if not weights:
+        return by_reply
+    for scores in by_reply:
         earned = [weight * scores[name].mean for name, weight in weights.items() if name in scores]
         if not earned:
             raise DataError(f"{group.origin}: every reward gave None, so nothing says how good the reply is.")
@@ -68,6 +72,7 @@ def score_group(group: Group, scorers: list[Scorer]) -> list[dict[str, Score]]:
 
 
 def mean_scores(rows: Iterable[dict[str, Score]]) -> dict[str, float]:
+    """The mean of each score over all rows that have it."""
     sums: dict[str, Score] = {}
     for scores in rows:
         for name, score in scores.items():

@@ -14,7 +14,7 @@ _OPENS_A_CALL = re.compile(
 
 
 def _canonical(value: Any) -> str:
-    """The order of keys does not count, and 2.0 is 2."""
+    """JSON text that is the same for equal values: the order of keys does not count, and 2.0 is 2."""
 
     def whole_if_possible(text: str) -> float | int:
         number = float(text)
@@ -41,6 +41,7 @@ def _pieces(text: str) -> Iterator[Any]:
 
 
 def _as_call(value: Any) -> str | None:
+    """The canonical text of a JSON value's name and arguments, if it is a tool call."""
     if not isinstance(value, dict):
         return None
     call = value["function"] if isinstance(value.get("function"), dict) else value
@@ -54,19 +55,24 @@ def _as_call(value: Any) -> str | None:
 
 
 def _calls_among(values: list[Any]) -> list[str]:
-    members = [member for value in values for member in (value if isinstance(value, list) else [value])]
+    members = []
+    for value in values:
+        members += value if isinstance(value, list) else [value]
     return sorted(filter(None, map(_as_call, members)))
 
 
 def _spelling(text: str) -> list[str]:
-    """From the first call on, apart from the spacing around words."""
+    """A text's pieces from its first call on, in a form that ignores the spacing around words."""
     opening = _OPENS_A_CALL.search(text)
     pieces = _pieces(text[opening.start() :] if opening else text)
     return [" ".join(piece.split()) if isinstance(piece, str) else _canonical(piece) for piece in pieces]
 
 
 def makes_the_calls(text: str, expected_text: str, expected_calls: list[dict[str, Any]]) -> bool:
-    """`expected_text` is the right reply as the template writes it. Where no call is expected, none may be made."""
+    """Whether `text` makes the expected calls, or none if none is expected.
+
+    `expected_text` is the right reply as the template writes it.
+    """
     made = _calls_among(list(_pieces(text)))
     spelt = _calls_among(list(_pieces(expected_text)))
     wanted = _calls_among(expected_calls) or spelt  # a row may hold its call as the text of its reply

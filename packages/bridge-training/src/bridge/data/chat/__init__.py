@@ -1,4 +1,4 @@
-"""From a chat to its text, and the characters of it that the model must write.
+"""Renders a chat as text, and finds the characters of it that the model must write.
 
 template (renders) -> stops (what ends a turn) -> locating (where each message went) -> masks (what is trained)
 """

@@ -7,6 +7,7 @@ nothing that a message says can move a label. A template that reacts to the tags
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -39,7 +40,7 @@ class Passage:
 
 
 class Tagged:
-    """A chat with tags around its passages, or around passage number `only`."""
+    """A copy of a chat with numbered tags around its passages, or around passage number `only`."""
 
     def __init__(self, chat: Chat, only: int | None = None) -> None:
         self.passages: list[Passage] = []
@@ -47,6 +48,7 @@ class Tagged:
         self.chat = Chat([self._message(turn, message) for turn, message in enumerate(chat.messages)], chat.tools)
 
     def up_to(self, turn: int) -> Chat:
+        """The tagged chat before message number `turn`."""
         return Chat(self.chat.messages[:turn], self.chat.tools)
 
     def _tag(self, turn: int, kind: PassageKind, text: str) -> str:
@@ -67,7 +69,7 @@ class Tagged:
             self.passages[-1].words = ""
             return stand_in if MARKER in stand_in else content
         pieces = _DIVIDER.split(content)
-        for place in range(0, len(pieces), 2):
+        for place in range(0, len(pieces), 2):  # the odd places hold the dividers
             is_reasoning = message["role"] == "assistant" and THINK_TAGS[1] in pieces[place + 1 :]
             pieces[place] = self._tag(turn, "reasoning" if is_reasoning else "text", pieces[place])
         return "".join(pieces)
@@ -93,9 +95,12 @@ def without_tags(text: str) -> str:
     return _TAG.sub("", text)
 
 
-def shared_prefix(first: str, second: str) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((place for place, (a, b) in pairs if a != b), min(len(first), len(second)))
+def shared_prefix(first: Sequence[str], second: Sequence[str]) -> int:
+    """How many characters two texts, or how many items two lists, have in common at their start."""
+    for place, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return place
+    return min(len(first), len(second))
 
 
 def _shared_suffix(first: str, second: str) -> int:
@@ -113,7 +118,9 @@ def _tag_places(tagged_text: str) -> dict[str, list[int]]:
 
 
 def _read_tags(passage: Passage, number: int, places: dict[str, list[int]], text: str) -> None:
-    starts, stops = places[f"{number}("], places[f"{number})"]
+    """Sets a passage's spans from its tags. A template that cut the passage has kept only one of the two."""
+    starts = places[f"{number}("]
+    stops = places[f"{number})"]
     length = len(passage.words)
     passage.is_whole = bool(starts and stops)
     if passage.is_whole:
@@ -127,8 +134,12 @@ def _read_tags(passage: Passage, number: int, places: dict[str, list[int]], text
 
 
 def _locate_by_difference(passage: Passage, text: str, tagged_text: str | None, earliest: int) -> None:
-    """For a passage whose tags change more than themselves, or that the template refuses with tags."""
-    start, stop = earliest, len(text)
+    """Places a passage by where its tags change the text.
+
+    This is for a passage whose tags change more than themselves, or that the template refuses with tags.
+    """
+    start = earliest
+    stop = len(text)
     if tagged_text is not None:
         start = shared_prefix(text, tagged_text)
         stop -= _shared_suffix(text[start:], tagged_text[start:])
@@ -141,7 +152,7 @@ def _locate_by_difference(passage: Passage, text: str, tagged_text: str | None, 
 
 
 def locate(template: ChatTemplate, chat: Chat, text: str) -> Tagged:
-    """Fills in where each passage is in `text`, which is the rendered chat."""
+    """The chat's passages, each with its places in `text`, which is the rendered chat."""
     tagged = Tagged(chat)
     tagged_text = template.try_render(tagged.chat)
     if tagged_text is not None and without_tags(tagged_text) == text:

@@ -26,7 +26,8 @@ _NEEDED_TOKENS = re.compile(r"\{#- Needs the tokens: (.*?) -#\}")
 def _named_template(name: str, tokenizer: "PreTrainedTokenizerFast") -> str:
     source = NAMED_TEMPLATES[name].read_text("utf-8")
     needed = " ".join(_NEEDED_TOKENS.findall(source)).split()
-    if missing := [token for token in needed if token not in tokenizer.get_added_vocab()]:
+    missing = [token for token in needed if token not in tokenizer.get_added_vocab()]
+    if missing:
         listed = ", ".join(f'"{token}"' for token in missing)
         raise ConfigError(
             f"data.chat_template={name} needs tokens that this tokenizer lacks. Add 'model.add_tokens=[{listed}]'."
@@ -35,7 +36,7 @@ def _named_template(name: str, tokenizer: "PreTrainedTokenizerFast") -> str:
 
 
 def chat_template_source(tokenizer: "PreTrainedTokenizerFast", config: DataConfig, tools: bool = False) -> str:
-    """`tools` picks the template for chats with tools, where the tokenizer has one of its own for those."""
+    """The Jinja source of a run's template. `tools` picks the tokenizer's one for chats with tools, if it has one."""
     if config.chat_template is None:
         if tokenizer.chat_template is None:
             return PLAIN_TEMPLATE

@@ -33,7 +33,10 @@ class _Closing:
 
 
 class Stops:
-    """Most templates close a turn with a token. Some, such as GLM's, let the next role's token do it."""
+    """The tokens that end a turn under a template, as `tokens` and as a `pattern`.
+
+    Most templates close a turn with a token. Some, such as GLM's, let the next role's token do it.
+    """
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
@@ -64,7 +67,7 @@ class Stops:
 
     @property
     def turn_tokens(self) -> set[str]:
-        """Those with which a message could forge a turn."""
+        """The tokens with which a message's text could forge a turn."""
         exchange = self._template.try_render(self._template.accepted_probe([_USER, _REPLY, _USER])) or ""
         return {*self._tokens(exchange), *self.tokens} - set(THINK_TAGS)
 
@@ -82,25 +85,32 @@ class Stops:
         return text.partition(_FROM)[2].partition(_TO)[0]
 
     def _tokens_within(self, turn: Message) -> list[str]:
-        """Nothing for a template that leaves a piece of the turn out."""
+        """The tokens between two pieces of one turn. Empty for a template that leaves a piece out."""
         text = self._template.try_render(self._template.accepted_probe([_USER, turn])) or ""
         between, found, _ = text.partition(_FROM)[2].partition(_TO)
         return self._tokens(between) if found else []
 
     def _closing(self, turn: Message, following: Message) -> _Closing:
-        return _Closing(self._between(_USER, turn), self._between(_USER, turn, following | {"content": _TO}))
+        last = self._between(_USER, turn)
+        followed = self._between(_USER, turn, following | {"content": _TO})
+        return _Closing(last, followed)
 
     def _stops_in(self, closing: _Closing, passed_over: set[str]) -> set[str]:
+        """The stop tokens in what closes a turn. The model writes those that are `passed_over`, and goes on."""
         last = [token for token in self._tokens(closing.last) if token not in passed_over]
         followed = [token for token in self._tokens(closing.followed) if token not in passed_over]
         if self._always_prompts(closing):
             last = last[:1]
-        agreeing = next((n for n, (a, b) in enumerate(zip(last, followed, strict=False)) if a != b), len(followed))
-        if in_both := last[:agreeing]:
+        in_both = last[: shared_prefix(last, followed)]
+        if in_both:
             return {self._final(in_both)}
         # The last turn ends with another token than earlier ones, or with none.
-        stops = {token for token in followed[:1] if token not in self.within_turn}
-        return stops | {self._final(last)} if last else stops
+        stops = set()
+        if followed and followed[0] not in self.within_turn:
+            stops.add(followed[0])
+        if last:
+            stops.add(self._final(last))
+        return stops
 
     def _always_prompts(self, closing: _Closing) -> bool:
         """Some templates open a new reply at the end of every chat."""
@@ -108,9 +118,11 @@ class Stops:
         return self._user_closing == self.prompt_ending and self._tokens(closing.last)[-1:] == header
 
     def _final(self, tokens: list[str]) -> str:
+        """The one of several closing tokens that stops generation."""
         return self._eos if self._eos in tokens else tokens[-1]
 
     def _missing_stop(self, closing: _Closing) -> str:
+        """The text up to the stop token, for a template that writes it only once another message follows."""
         stop = self.pattern.search(closing.followed)
         if stop is None or self.pattern.search(closing.last):
             return ""

@@ -39,6 +39,7 @@ _PROBE_TOOL = {
 
 
 def probe_call(number: int, value: str) -> dict[str, Any]:
+    """A made-up tool call, for finding out how a template writes one."""
     function = {"name": "probe", "arguments": {"key": value}}
     return {"id": f"call{number:05}", "type": "function", "function": function}  # Mistral wants nine characters
 
@@ -88,7 +89,10 @@ def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
 
 
 class ChatTemplate:
-    """`date` is what the template takes for today."""
+    """A Jinja chat template, which has been probed for the form of messages that it reads.
+
+    `date` is what the template takes for today.
+    """
 
     def __init__(
         self, source: str, variables: dict[str, Any], added_tokens: Iterable[str], date: datetime.date | None = None
@@ -124,10 +128,16 @@ class ChatTemplate:
     def accepted_probe(self, messages: list[Message]) -> Chat:
         """A made-up chat, with a system message or tools if the template insists on them."""
         system = {"role": "system", "content": "x"}
-        chats = [Chat(opening + messages, tools) for tools in (None, [_PROBE_TOOL]) for opening in ([], [system])]
+        chats = [
+            Chat(list(messages)),
+            Chat([system, *messages]),
+            Chat(list(messages), [_PROBE_TOOL]),
+            Chat([system, *messages], [_PROBE_TOOL]),
+        ]
         return next((chat for chat in chats if self.try_render(chat) is not None), chats[0])
 
     def _spelt(self, message: Message) -> Message:
+        """The message in the form that this template reads."""
         message = self._call_spelling.apply(message)
         if "reasoning_content" in message:
             message = message | dict.fromkeys(("thinking", "reasoning"), message["reasoning_content"])
@@ -136,6 +146,7 @@ class ChatTemplate:
         return message
 
     def render(self, chat: Chat, add_generation_prompt: bool = False, show_blocks: bool = False) -> str:
+        """The chat's text. Raises `BadRowError` if the template refuses the chat."""
         messages = [self._spelt(message) for message in chat.messages]
         try:
             rendered = render_jinja_template(
@@ -152,7 +163,7 @@ class ChatTemplate:
         return str(rendered[0][0])
 
     def try_render(self, chat: Chat, add_generation_prompt: bool = False, show_blocks: bool = False) -> str | None:
-        """For chats of Bridge's making, whose refusal is no fault of the row."""
+        """`render`, or None if the template refuses. For chats of Bridge's making, where that is not a row's fault."""
         try:
             return self.render(chat, add_generation_prompt, show_blocks)
         except BadRowError:
@@ -160,7 +171,10 @@ class ChatTemplate:
 
 
 class PartsTemplate(ChatTemplate):
-    """For a model with media. A template that knows typed parts gets them, and its placeholders become marks again."""
+    """The template of a model with media.
+
+    If it knows typed parts, it gets media as those, and the placeholders that it writes become Bridge's marks again.
+    """
 
     _GUARD = "\U0010fff9"  # goes into words that spell a placeholder
 
@@ -183,12 +197,15 @@ class PartsTemplate(ChatTemplate):
         )
         super()._learn_spellings()
 
+    def _guarded(self, placeholder: str) -> str:
+        return placeholder[0] + self._GUARD + placeholder[1:]
+
     def _for_template(self, message: Message) -> Message:
         content = message["content"]
         if not isinstance(content, str):
             return message
-        for text in self._placeholders.values():
-            content = content.replace(text, text[0] + self._GUARD + text[1:])
+        for placeholder in self._placeholders.values():
+            content = content.replace(placeholder, self._guarded(placeholder))
         return message | {"content": as_parts(content) if ANY_MARK.search(content) else content}
 
     def render(self, chat: Chat, add_generation_prompt: bool = False, show_blocks: bool = False) -> str:
@@ -198,5 +215,5 @@ class PartsTemplate(ChatTemplate):
         text = super().render(typed, add_generation_prompt, show_blocks)
         for kind, placeholder in self._placeholders.items():
             text = text.replace(placeholder, MARKS[kind])
-            text = text.replace(placeholder[0] + self._GUARD + placeholder[1:], placeholder)
+            text = text.replace(self._guarded(placeholder), placeholder)
         return text

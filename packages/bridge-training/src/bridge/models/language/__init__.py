@@ -1,1 +1,1 @@
-"""Causal language models: fine-tuning, pretraining and DPO."""
+"""Causal language models: their families and layers, their objectives, and generation."""

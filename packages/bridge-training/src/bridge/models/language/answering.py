@@ -30,6 +30,8 @@ _ROWS_CHECKED_TOGETHER = 4096
 
 @dataclass(frozen=True)
 class Answer:
+    """One reply of the model to a row, as tokens and as text, with its scores."""
+
     row: Sample
     reply: Reply
     text: str
@@ -42,8 +44,9 @@ class Answer:
 
     def as_result(self) -> RowResult:
         assert self.row.details is not None
-        said = [message["content"] for message in _readable(self.row.details.prompt)] or [""]
-        return RowResult(self.row.origin, self.scores, said[-1], self.text, self.expected, self.reply.is_cut_off)
+        messages = _readable(self.row.details.prompt)
+        question = messages[-1]["content"] if messages else ""
+        return RowResult(self.row.origin, self.scores, question, self.text, self.expected, self.reply.is_cut_off)
 
     def as_sample(self, kind: str) -> dict[str, Any]:
         """A line of `samples.jsonl`, without its step."""
@@ -53,10 +56,13 @@ class Answer:
 def chat_of(row: Sample, messages: list[Message]) -> Chat:
     """The first messages of a row, with the media that they mark."""
     assert row.details is not None
-    by_kind = {kind: deque(span.media for span in row.sequences[0].media if span.media.kind == kind) for kind in MARKS}
+    row_media = [span.media for span in row.sequences[0].media]
+    if not row_media:
+        return Chat(messages, row.details.tools, [])
+    remaining = {kind: deque(item for item in row_media if item.kind == kind) for kind in MARKS}
     media: list[Media] = []
-    for message in messages if row.sequences[0].media else ():
-        media += [by_kind[kind].popleft() for _, kind in split_at_marks(message["content"]) if kind]
+    for message in messages:
+        media += [remaining[kind].popleft() for _, kind in split_at_marks(message["content"]) if kind]
     return Chat(messages, row.details.tools, media)
 
 
@@ -73,14 +79,14 @@ def prompt_of_row(task: LanguageTask, row: Sample) -> Sequence:
 
 
 def _readable(messages: list[Message]) -> list[Message]:
-    """With `<image>` and the like for the reserved characters that mark media."""
+    """The messages, with `<image>` and the like in place of the reserved characters that mark media."""
     names = {mark: f"<{kind}>" for kind, mark in MARKS.items()}
     spell = partial(ANY_MARK.sub, lambda mark: names[mark[0]])
     return [message | {"content": spell(message["content"])} for message in messages]
 
 
 def _expected_text(row: Sample, details: Details, encoder: Encoder) -> str | None:
-    """A reply with calls is spelt as the model would have to write it."""
+    """The row's own reply, unless it is an unwanted one. Tool calls are spelt as the model would have to write them."""
     if details.reply is None or details.labels == [False]:
         return None
     if "tool_calls" not in details.reply:
@@ -110,10 +116,13 @@ def _group(row: Sample, replies: list[Reply], encoder: Encoder, step: int) -> Gr
 
 
 def require_scorable(task: LanguageTask, dataset: Dataset) -> None:
-    """Finds a row whose answer a built-in score cannot use, before a run reaches it. Media are too slow to read."""
+    """Refuses a row whose answer a built-in score cannot use, before a run reaches it.
+
+    Rows with media are not checked, as they are too slow to read.
+    """
     encoder = task.encoder_in_use
-    trained = task.scorers if task.answers_prompts else task.objective.rewards
-    for stream, scorers in ((dataset.train, trained), (dataset.validation, task.scorers)):
+    train_scorers = task.scorers if task.answers_prompts else task.objective.rewards
+    for stream, scorers in ((dataset.train, train_scorers), (dataset.validation, task.scorers)):
         built_in = [scorer for scorer in scorers if scorer.is_built_in]
         if stream is None or not built_in or encoder.media:
             continue
@@ -132,7 +141,7 @@ def score_replies(
     runtime: Runtime,
     step: int = 0,
 ) -> list[list[Answer]]:
-    """The ranks share the work, since a scorer may be slow or random, and all get every score."""
+    """Scores each row's replies. The ranks share the work, as a scorer may be slow or random. All get the result."""
     own: dict[int, tuple[Group, list[dict[str, Score]]]] = {}
     with runtime.together():
         for number in range(runtime.rank, len(rows), runtime.size):

@@ -40,12 +40,13 @@ def native_type(stored: Stored) -> str:
 
 
 def _part_key(stored: Stored, key: str) -> str:
+    """The key under which `stored` has a part's config: transformers' own, or the one that it was released under."""
     released = _OMNI_PARTS[key][0] if key in _OMNI_PARTS else key
     return released if key not in stored and released in stored else key
 
 
 def with_native_types(stored: Stored) -> Stored:
-    """A copy that transformers reads without the model's own code."""
+    """A copy of a stored config that transformers reads without the model's own code."""
     stored = copy.deepcopy(stored)
     if native_type(stored) != NEMOTRON_OMNI:
         return stored
@@ -57,12 +58,13 @@ def with_native_types(stored: Stored) -> Stored:
     vision = stored.get("vision_config")
     if isinstance(vision, dict):  # transformers wants this in both places, and a release has it in one
         frames = vision.get("video_temporal_patch_size") or stored.get("video_temporal_patch_size") or 2
-        vision["video_temporal_patch_size"] = stored["video_temporal_patch_size"] = frames
+        vision["video_temporal_patch_size"] = frames
+        stored["video_temporal_patch_size"] = frames
     return stored
 
 
 def read_config(name: str, **options: Any) -> Any:
-    """`options` are those of `from_pretrained`."""
+    """Loads a model's config, also from Nemotron Omni's released keys. `options` are those of `from_pretrained`."""
     stored, _ = transformers.PreTrainedConfig.get_config_dict(name, revision=options.get("revision"))
     if native_type(stored) != NEMOTRON_OMNI:
         return transformers.AutoConfig.from_pretrained(name, **options)
@@ -76,13 +78,13 @@ def _parts(config: Any) -> dict[str, Any]:
 
 
 def _settings(config: Any) -> Stored:
-    """As JSON values, without its parts."""
+    """A config's own values as JSON, without the configs of its parts."""
     values = json.loads(config.to_json_string(use_diff=False))
     return {key: value for key, value in values.items() if key not in (*_NOT_SETTINGS, *_parts(config))}
 
 
 def _update(stored: Stored, read: Any, wanted: Any, add_keys: bool) -> None:
-    """Changes `stored`, which transformers has `read`, where that differs from the `wanted` config."""
+    """Changes `stored` so that transformers reads it as the `wanted` config. `read` is what it reads now."""
     before = _settings(read)
     after = _settings(wanted)
     changed = {key: value for key, value in after.items() if before.get(key) != value}
@@ -109,8 +111,11 @@ def _code_files(files: ModelFiles, module: str, found: dict[str, Path | None]) -
     name = f"{module}.py"
     if name in found:
         return
-    path = found[name] = files.file(name)
-    for imported in get_relative_imports(path) if path else ():
+    path = files.file(name)
+    found[name] = path
+    if path is None:
+        return
+    for imported in get_relative_imports(path):
         if imported.isidentifier():
             _code_files(files, imported, found)
 
@@ -142,7 +147,7 @@ def _forget_quantisation(stored: Stored) -> None:
 
 
 def write_config(config: Any, files: ModelFiles, folder: Path) -> None:
-    """`config` is that of `files`, with a run's changes."""
+    """Writes `config`, which is that of `files` with a run's changes, in the keys that `files` has."""
     if not type(config).__module__.startswith("transformers."):
         config.save_pretrained(folder)  # its own class knows its keys, and copies its code
         return

@@ -1,4 +1,4 @@
-"""What a model makes of held-out rows: in a run's validation, and for `bridge eval`."""
+"""Measures a model on held-out rows: in a run's validation, and for `bridge eval`."""
 
 from __future__ import annotations
 
@@ -45,9 +45,11 @@ def _answers(
 
 
 def validation_scores(task: LanguageTask, state: GlobalState) -> dict[str, float]:
+    """The mean scores of the model's replies to the validation rows. The first few go to `state.samples`."""
     settings = task.config.eval
     assert task.dataset.validation is not None
-    sampling = Sampling(settings.max_new_tokens or task.objective.max_new_tokens or Sampling.max_new_tokens)
+    max_new_tokens = settings.max_new_tokens or task.objective.max_new_tokens or Sampling.max_new_tokens
+    sampling = Sampling(max_new_tokens)
     scores: list[dict[str, Score]] = []
     for answer in _answers(task, task.dataset.validation, state.model[0], state.runtime, sampling, state.step):
         if len(scores) < settings.samples:
@@ -61,10 +63,12 @@ def validation_scores(task: LanguageTask, state: GlobalState) -> dict[str, float
 
 
 def row_replies(task: LanguageTask, model: nn.Module, runtime: Runtime, sampling: Sampling) -> list[RowResult]:
+    """The model's scored reply to each row of `data.train`."""
     return [answer.as_result() for answer in _answers(task, task.dataset.train, model, runtime, sampling)]
 
 
 def row_losses(task: LanguageTask, model: nn.Module, runtime: Runtime) -> list[RowResult]:
+    """The model's loss on each row of `data.train`."""
     from bridge.models.language.forward_only import run_packs, sequence_sums
 
     own: dict[int, RowResult] = {}
@@ -80,7 +84,8 @@ def row_losses(task: LanguageTask, model: nn.Module, runtime: Runtime) -> list[R
     for rows in task.dataset.train.in_batches(_ROWS_PER_RANK * runtime.groups.dp.size()):
         samples = [rows[place] for place in range(len(rows))]
         names = [(number, sample.origin) for number, sample in enumerate(samples, done)]
-        run_packs(model, batch_of_samples(task, samples, runtime, names).micro_batches, runtime, keep)
+        batch = batch_of_samples(task, samples, runtime, names)
+        run_packs(model, batch.micro_batches, runtime, keep)
         done += len(rows)
     gathered = {number: result for held in runtime.gather(own) for number, result in held.items()}
     return [gathered[number] for number in range(done)]

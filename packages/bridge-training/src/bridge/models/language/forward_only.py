@@ -52,6 +52,7 @@ def run_packs(model: nn.Module, packs: list[Pack], runtime: Runtime, use: Callab
 
 
 def sequence_sums(pack: Pack, per_label: Tensor, runtime: Runtime) -> Tensor:
-    """Over each sequence's labels. In fp64, as preference losses are small differences of these large sums."""
-    totals = per_label.new_zeros(pack.sequences - pack.shared_prompts, dtype=torch.float64)
-    return summed(totals.index_add(0, pack.label_segments, per_label.double()), runtime.groups.cp)
+    """Sums a value over each sequence's labels. In fp64, as preference losses are small differences of large sums."""
+    zeros = per_label.new_zeros(pack.sequences - pack.shared_prompts, dtype=torch.float64)
+    own_sums = zeros.index_add(0, pack.label_segments, per_label.double())
+    return summed(own_sums, runtime.groups.cp)

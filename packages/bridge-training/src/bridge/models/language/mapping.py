@@ -10,45 +10,62 @@ from bridge.nn.layers import fused_parts, mark, pieces_of
 from bridge.nn.pieces import Layout, Piece, in_sequence
 
 _LAYERS = "decoder.layers."
-_VOCABULARY_WEIGHTS = ("embedding.word_embeddings.weight", "output_layer.weight")
+_EMBEDDING = "embedding.word_embeddings.weight"
+_HEAD = "output_layer.weight"
 
 
 def _source_names(decoder: Decoder, family: Family, path: str) -> list[str]:
+    """What the source calls the parameter at `path`. A fused parameter has several names."""
     prefix = ""
     if path.startswith(_LAYERS):
         place, _, path = path.removeprefix(_LAYERS).partition(".")
-        prefix = (
-            f"{family.layers}.{decoder.architecture.block_of(decoder.decoder.layers[int(place)].layer_number - 1)}."
-        )
-    module, _, kind = path.rpartition(".")
-    names, suffix = (family.names[path], "") if path in family.names else (family.names[module], f".{kind}")
-    return [prefix + name + suffix for name in ([names] if isinstance(names, str) else names)]
+        layer_number = decoder.decoder.layers[int(place)].layer_number  # from 1, over all pipeline stages
+        block = decoder.architecture.block_of(layer_number - 1)
+        prefix = f"{family.layers}.{block}."
+    if path in family.names:
+        names = family.names[path]
+        suffix = ""
+    else:
+        module, _, kind = path.rpartition(".")
+        names = family.names[module]
+        suffix = f".{kind}"
+    if isinstance(names, str):
+        names = (names,)
+    return [prefix + name + suffix for name in names]
 
 
 def _pieces(decoder: Decoder, parameter: nn.Parameter, names: list[str]) -> list[Piece]:
     if "{expert}" not in names[0]:
         return pieces_of(parameter, names, decoder.pg_collection.tp)
-    (count, _, *rest), rank = parameter.shape, decoder.pg_collection.ep.rank()
-    own = ([name.format(expert=number) for name in names] for number in range(rank * count, (rank + 1) * count))
-    return in_sequence(part for expert in own for part in fused_parts(expert, vars(parameter)["fused_sizes"], (*rest,)))
+    # This rank's experts are stacked in one parameter, and the source has a tensor for each.
+    own_experts, _, *trailing_shape = parameter.shape
+    first = decoder.pg_collection.ep.rank() * own_experts
+    parts = []
+    for expert in range(first, first + own_experts):
+        expert_names = [name.format(expert=expert) for name in names]
+        parts += fused_parts(expert_names, vars(parameter)["fused_sizes"], tuple(trailing_shape))
+    return in_sequence(parts)
 
 
 def _vocabulary_piece(decoder: Decoder, parameter: nn.Parameter, name: str) -> Piece:
-    """Leaves out the padding that makes the vocabulary divide."""
-    (rows, width), size = parameter.shape, decoder.architecture.vocab_size
+    """This rank's rows of the embedding or the head, without the padding that makes the vocabulary divide."""
+    rows, width = parameter.shape
+    size = decoder.architecture.vocab_size
     first = decoder.pg_collection.tp.rank() * rows
     return Piece(name, (size, width), (first, 0), (min(rows, size - first), width))
 
 
 def map_decoder(decoder: Decoder, family: Family) -> Layout:
+    """The pieces of the source's tensors that each of the decoder's parameters holds."""
     layout: Layout = {}
     for path, parameter in decoder.named_parameters():
-        if path not in _VOCABULARY_WEIGHTS:
+        if path not in (_EMBEDDING, _HEAD):
             layout[parameter] = _pieces(decoder, parameter, _source_names(decoder, family, path))
             continue
         # With tied embeddings, only a last pipeline stage has an output weight: its copy of the first stage's.
-        is_copy = decoder.architecture.tied_embeddings and path == _VOCABULARY_WEIGHTS[1]
-        (name,) = _source_names(decoder, family, _VOCABULARY_WEIGHTS[0] if is_copy else path)
-        layout[parameter] = [replace(_vocabulary_piece(decoder, parameter, name), is_copy=is_copy)]
-        mark(parameter, unpadded_size=layout[parameter][0].stop)
+        is_copy = decoder.architecture.tied_embeddings and path == _HEAD
+        (name,) = _source_names(decoder, family, _EMBEDDING if is_copy else path)
+        piece = replace(_vocabulary_piece(decoder, parameter, name), is_copy=is_copy)
+        layout[parameter] = [piece]
+        mark(parameter, unpadded_size=piece.stop)
     return layout

@@ -38,8 +38,10 @@ _MULTIMODAL_CLASSES = {
 
 
 class ModelSource:
+    """A transformers model's config, tokenizer and weights, in a folder or on the Hub. Each is read on first use."""
+
     auto_class: str | None = None
-    """Unset, the one for the class that the config names, so that a multimodal model keeps its towers."""
+    """The name of transformers' auto class. Unset, it suits the config, so that a multimodal model keeps its towers."""
     key = "model.source"
     """The setting that messages name."""
     untied: tuple[str, ...] = ()
@@ -48,12 +50,17 @@ class ModelSource:
     def __init__(self, settings: ModelConfig) -> None:
         if settings.source is None:
             raise ConfigError("model.source is not set. Add model.source=NAME_OR_FOLDER.")
-        self.settings, path = settings, user_path(settings.source)
+        self.settings = settings
+        path = user_path(settings.source)
         if path.is_dir() and not (path / "config.json").is_file():
-            hint = " To start from a run, export it first." if (path / "run.json").exists() else ""
-            hint = " For an adapter, use lora.adapter." if (path / "adapter_config.json").exists() else hint
+            hint = ""
+            if (path / "adapter_config.json").exists():
+                hint = " For an adapter, use lora.adapter."
+            elif (path / "run.json").exists():
+                hint = " To start from a run, export it first."
             raise ModelError(f"{self.key}: {path} has no config.json.{hint}")
-        self.name, self.files = str(path), ModelFiles(settings.source, revision=settings.revision, key=self.key)
+        self.name = str(path)
+        self.files = ModelFiles(settings.source, revision=settings.revision, key=self.key)
         self._options: dict[str, Any] = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
 
     @cached_property
@@ -72,6 +79,7 @@ class ModelSource:
 
     @cached_property
     def config(self) -> Any:
+        """The transformers config of the model that the run trains, with its added tokens and untied weights."""
         config = self._stored_config
         if self.growth is not None:
             config = copy.deepcopy(config)
@@ -84,17 +92,18 @@ class ModelSource:
 
     @property
     def quantisation(self) -> dict[str, Any] | None:
-        """That which the files were published in."""
+        """The quantisation that the files were published in, if the run starts from them."""
         return self.files.quantisation if self.starts_from_files else None
 
     @property
     def tied_names(self) -> tuple[str, ...]:
-        """Of the embedding, if it is also the head."""
+        """The names of the embedding's weight, if it is also the head's."""
         table = getattr(self.skeleton.get_input_embeddings(), "weight", None)
         names = tuple(name for name, each in self.skeleton.named_parameters(remove_duplicate=False) if each is table)
         return names if len(names) > 1 else ()
 
     def untie_for(self, plan: AdapterPlan | None) -> None:
+        """Gives the embedding and the head a tensor each, if the adapter plan trains them apart."""
         if plan is not None and plan.train_whole and plan.unties(self.tied_names):
             self.untied = self.tied_names
             for derived in ("config", "skeleton", "architecture", "weights", "_module_paths"):
@@ -110,7 +119,8 @@ class ModelSource:
                 vars(part).pop("quantization_config", None)
         elif getattr(config.get_text_config(), "quantization_config", None):
             raise ModelError(f"{self.name} is quantised in part. Train the unquantised model.")
-        if (layers := self.settings.layers) is not None:
+        layers = self.settings.layers
+        if layers is not None:
             text = config.get_text_config()
             if layers > text.num_hidden_layers:
                 raise ConfigError(f"model.layers is {layers}, but {self.name} has {text.num_hidden_layers}.")
@@ -121,7 +131,8 @@ class ModelSource:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self._tokenizer_and_new_ids[0]
+        tokenizer, _ = self._tokenizer_and_new_ids
+        return tokenizer
 
     @cached_property
     def growth(self) -> Growth | None:
@@ -140,11 +151,12 @@ class ModelSource:
         # Given no files, transformers makes up a tokenizer that knows only special tokens.
         if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
             raise ModelError(f"{self.name} has no tokenizer.json. Save the model's tokenizer beside it.")
-        return tokenizer, add_tokens(tokenizer, self.settings.add_tokens) if self.settings.add_tokens else range(0)
+        new_ids = add_tokens(tokenizer, self.settings.add_tokens) if self.settings.add_tokens else range(0)
+        return tokenizer, new_ids
 
     @cached_property
     def family(self) -> Family | None:
-        """None when the transformers model itself is trained."""
+        """The mapping onto Megatron's layers. None when the transformers model itself is trained."""
         if self.settings.backend == "transformers":
             return None
         is_stock = type(self.config).__module__.startswith("transformers.")
@@ -159,7 +171,8 @@ class ModelSource:
     def architecture(self) -> Architecture | None:
         if self.family is None:
             return None
-        if self.settings.dropout and (noisy := [key for key in _NOISE if getattr(self.config, key, 0)]):
+        noisy = [key for key in _NOISE if getattr(self.config, key, 0)]
+        if self.settings.dropout and noisy:
             raise ModelError(
                 f"{self.name} has {noisy[0]}={getattr(self.config, noisy[0])}, which Megatron layers lack. "
                 "Set model.dropout=false to train without it, or model.backend=transformers."
@@ -168,23 +181,22 @@ class ModelSource:
 
     @property
     def _auto_class(self) -> Any:
-        named = self.config.architectures or ()
-        fitting = (
-            auto for auto, classes in _MULTIMODAL_CLASSES.items() if classes.get(self.config.model_type) in named
-        )
-        default = "AutoModelForCausalLM"
-        return getattr(
-            transformers, self.auto_class or (default if self.config.is_encoder_decoder else next(fitting, default))
-        )
+        if self.auto_class:
+            return getattr(transformers, self.auto_class)
+        if not self.config.is_encoder_decoder:
+            for auto_class, model_classes in _MULTIMODAL_CLASSES.items():
+                if model_classes.get(self.config.model_type) in (self.config.architectures or ()):
+                    return getattr(transformers, auto_class)
+        return transformers.AutoModelForCausalLM
 
     @property
     def _attention(self) -> dict[str, str]:
-        """transformers' default attention ignores a soft cap."""
+        """The option for eager attention, if the model has a soft cap. transformers' default ignores that."""
         is_capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         return {"attn_implementation": "eager"} if is_capped else {}
 
     def new_model(self, dtype: torch.dtype) -> Any:
-        """With new weights, and a config of its own."""
+        """A transformers model with random weights, and a copy of the config."""
         with self._loading("model class"):
             options = {"dtype": dtype, "trust_remote_code": self._model_options["trust_remote_code"], **self._attention}
             return self._auto_class.from_config(copy.deepcopy(self.config), **options)
@@ -204,7 +216,7 @@ class ModelSource:
         return {module: path for path, module in self.skeleton.named_modules()}
 
     def whole_model_name(self, name: str) -> str:
-        """A multimodal model also has a class for text alone. Takes a tensor's name in either class."""
+        """A tensor's name in the whole multimodal model, from its name there or in the class for text alone."""
         if not self.is_multimodal or self.family:
             return name
         decoder = self._module_paths[self.skeleton.get_decoder().base_model]
@@ -224,25 +236,27 @@ class ModelSource:
 
     @property
     def renaming(self) -> tuple[str, str] | None:
+        """A prefix of stored names that transformers replaces on loading, and its replacement."""
         return self.family.loaded_prefix if self.family else None
 
     @cached_property
     def weights(self) -> StoredWeights:
+        """The stored tensors, downloaded if need be."""
         if not self.untied or self.family is None:
             return self.files.weights
         embedding, head = (f"{self.family.names[key]}.weight" for key in ("embedding.word_embeddings", "output_layer"))
         return Repeated(self.files.weights, embedding, head)
 
     def generation_settings(self, chats: Encoder | None) -> dict[str, Any]:
-        """The source's, stopping where a turn of `chats` ends: a base model's do not know their template."""
+        """The source's generation config. With `chats` it stops where their turns end, which a base model's do not."""
         with self._loading(GENERATION_FILE):
             stored = self.file(GENERATION_FILE)
             settings: dict[str, Any] = json.loads(stored.read_bytes()) if stored else {}
-        own = settings.get("eos_token_id", getattr(self.config.get_text_config(), "eos_token_id", None))
-        if chats is None:
-            return settings | {"eos_token_id": own, "_from_model_config": False}
-        stops = chats.stop_tokens(own)
-        return settings | {"eos_token_id": stops[0] if len(stops) == 1 else stops or None, "_from_model_config": False}
+        stops = settings.get("eos_token_id", getattr(self.config.get_text_config(), "eos_token_id", None))
+        if chats is not None:
+            tokens = chats.stop_tokens(stops)
+            stops = tokens[0] if len(tokens) == 1 else tokens or None
+        return settings | {"eos_token_id": stops, "_from_model_config": False}
 
     def is_left_out(self, name: str) -> bool:
         """Whether a stored tensor is no part of the model being trained."""
@@ -252,12 +266,14 @@ class ModelSource:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the config and the weights, by which a run knows its source when it resumes."""
         stored = self.files.json("config.json")
         config = {key: value for key, value in stored.items() if key not in _NOT_THE_MODEL}
         weights = self.weights.fingerprint if self.settings.init == "source" else "random"
         return "sha256:" + hashlib.sha256(json.dumps([config, weights], sort_keys=True).encode()).hexdigest()
 
     def load_in_transformers(self, dtype: torch.dtype, seed: int = 0) -> Any:
+        """The starting model in transformers' own class. `seed` decides the weights under `model.init=random`."""
         if self.settings.init == "random":
             with seeded(seed):
                 return self.new_model(dtype)
@@ -269,10 +285,11 @@ class ModelSource:
             model_class = type(self.skeleton)
             place = None
             options = {"state_dict": {name: weights.tensor(name).to(dtype) for name in weights.shapes}}
+        is_changed = self.growth is not None or bool(self.untied)
         with self._loading("weights"):
             loaded: Any = model_class.from_pretrained(
                 place,
-                config=self.config if self.growth is None and not self.untied else copy.deepcopy(self._stored_config),
+                config=copy.deepcopy(self._stored_config) if is_changed else self.config,
                 dtype=dtype,
                 use_safetensors=True,
                 output_loading_info=True,
@@ -280,9 +297,11 @@ class ModelSource:
                 **options,
             )
         model, report = loaded
-        if missing := sorted(report["missing_keys"]):
+        missing = sorted(report["missing_keys"])
+        if missing:
             raise ModelError(f"{self.name} lacks weights that its config calls for: {some_of(missing)}.")
-        if unexpected := sorted(name for name in report["unexpected_keys"] if not self.is_left_out(name)):
+        unexpected = sorted(name for name in report["unexpected_keys"] if not self.is_left_out(name))
+        if unexpected:
             raise ModelError(f"{self.name} has weights that its config does not explain: {some_of(unexpected)}.")
         if self.growth is not None:
             self.growth.apply(model)

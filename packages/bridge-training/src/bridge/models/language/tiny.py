@@ -29,7 +29,7 @@ _SHAPE = {
 
 
 def write_model(folder: Path, model_type: str = "llama", seed: int = 0, **settings: Any) -> Path:
-    """A roughened model of any transformers type. None omits a setting."""
+    """Writes a toy model of any transformers type, with its tokenizer. A setting of None is left out of the config."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     tokenizer = byte_tokenizer()
@@ -49,8 +49,13 @@ def write_model(folder: Path, model_type: str = "llama", seed: int = 0, **settin
 def exercises(count: int, seed: int = 0) -> list[tuple[str, str]]:
     """Questions and answers whose lengths vary widely."""
     generator = random.Random(seed)
-    ranges = [(generator.randrange(20), (1, 30, 2, 12, 4)[row % 5]) for row in range(count)]
-    return [(f"Count {n} from {start}.", " ".join(map(str, range(start, start + n)))) for start, n in ranges]
+    pairs = []
+    for row in range(count):
+        start = generator.randrange(20)
+        length = (1, 30, 2, 12, 4)[row % 5]
+        answer = " ".join(str(number) for number in range(start, start + length))
+        pairs.append((f"Count {length} from {start}.", answer))
+    return pairs
 
 
 def tiny_files() -> Path:
@@ -67,7 +72,7 @@ def tiny_files() -> Path:
 
 
 def more_tiny_files() -> Path:
-    """Another, with `teacher` and `labelled.jsonl`. The first stays as it is, since runs record its path."""
+    """A second folder, with `teacher` and `labelled.jsonl`. The first stays as it is, since runs record its path."""
 
     def write(folder: Path) -> None:
         write_model(folder / "teacher", seed=1, hidden_size=96)

@@ -18,7 +18,7 @@ _ROWS_AT_ONCE = 4096
 
 
 def add_tokens(tokenizer: Any, tokens: list[str]) -> range:
-    """Returns the ids that are new. A token that the tokenizer has keeps its id."""
+    """Adds special tokens, and returns the ids that are new. A token that the tokenizer has keeps its id."""
     before = max(tokenizer.get_vocab().values()) + 1
     known = tokenizer.get_added_vocab()
     tokenizer.add_tokens([token for token in tokens if token not in known], special_tokens=True)
@@ -32,7 +32,7 @@ def vocabulary_modules(model: Any) -> tuple[str, ...]:
 
 
 def vocabulary_tensors(model: Any) -> dict[str, Tensor]:
-    """Those with a row for each token, by name. A tied one comes under both of its names."""
+    """The tensors with a row for each token, by name. A tied one comes under both of its names."""
     return {
         f"{path}.{name}": tensor
         for path in vocabulary_modules(model)
@@ -42,6 +42,8 @@ def vocabulary_tensors(model: Any) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class Growth:
+    """How new tokens change the embedding and the head."""
+
     stored_size: int
     """The rows that the source has. Some models have spare ones, which the new tokens take."""
     new_ids: range
@@ -56,12 +58,12 @@ class Growth:
 
     @property
     def new_rows(self) -> range:
-        """With any tokens that the tokenizer had, and the model had no row for."""
+        """The rows of the new tokens, and of any that the tokenizer had and the model had no row for."""
         return range(self.known_rows, self.new_ids.stop)
 
     @torch.no_grad()
     def apply(self, model: Any) -> None:
-        """To a transformers model that has the source's weights."""
+        """Resizes a transformers model that has the source's weights, and fills its new rows."""
         if self.size > self.stored_size:
             model.resize_token_embeddings(self.size, mean_resizing=False)
         for tensor in vocabulary_tensors(model).values():
@@ -83,8 +85,9 @@ class GrownWeights(StoredWeights):
 
     def _rows(self, name: str, start: int, stop: int) -> Tensor:
         shape = self._stored.shapes[name]
-        corner = (start, *[0] * len(shape[1:]))
-        return self._stored.read(Piece(name, shape, corner, (stop - start, *shape[1:])))
+        row_shape = shape[1:]
+        corner = (start,) + (0,) * len(row_shape)
+        return self._stored.read(Piece(name, shape, corner, (stop - start, *row_shape)))
 
     def _mean_row(self, name: str) -> Tensor:
         count = self._growth.known_rows

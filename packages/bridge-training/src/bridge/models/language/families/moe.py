@@ -9,8 +9,13 @@ from bridge.models.language.families.llama import NAMES, biases, llama_like, win
 
 
 def _routing(config: Any, width: int, normalise: bool) -> Moe:
-    counts = config.num_local_experts, config.num_experts_per_tok
-    return Moe(*counts, Mlp(width), normalise=normalise, balance_weight=config.router_aux_loss_coef)
+    return Moe(
+        experts=config.num_local_experts,
+        active=config.num_experts_per_tok,
+        expert=Mlp(width),
+        normalise=normalise,
+        balance_weight=config.router_aux_loss_coef,
+    )
 
 
 def _mixtral(config: Any) -> Architecture:

@@ -21,7 +21,7 @@ _NOT_DRAWN_HERE = -1
 
 
 class CachedBatch:
-    """One data-parallel rank's replies. All ranks make the same passes, since they may share experts or weights."""
+    """Writes one data-parallel rank's replies. All ranks make the same passes, as they may share experts or weights."""
 
     def __init__(self, model: nn.Module, runtime: Runtime, packer: Packer, prompts: list[Prompt], rules: Rules) -> None:
         self._model = model
@@ -34,10 +34,10 @@ class CachedBatch:
         self._written: list[list[int]] = [[] for _ in self._seeds]
         self._cache = Cache(self._prompt_lengths, rules.max_new_tokens, runtime.device)
         self._going = list(range(len(self._seeds)))
-        """The reply in each row of the cache."""
+        """For each row of the cache, the number of the unfinished reply in it."""
 
     def replies(self, prompt_packs: list[list[int]]) -> list[Reply]:
-        """`prompt_packs` says which of the prompts go through the model together."""
+        """Prefills the prompts, then decodes to the end. `prompt_packs` says which prompts share a forward pass."""
         self._pass(self._packs_of_prompts(prompt_packs), position=0)
         position = 1
         while self._runtime.any(bool(self._going)):
@@ -46,12 +46,17 @@ class CachedBatch:
         return [self._rules.reply_of(tokens) for tokens in self._written]
 
     def _predicting_after_each_segment(self, pack: Pack, rows: list[slice]) -> Pack:
-        """`rows` are those of the cache that continue each segment."""
+        """The pack, set to predict a token after each segment. `rows` has the cache's rows that continue each."""
         share = len(pack.tokens)
-        ends = pack.segments.boundaries[1 : len(rows) + 1].long() - 1 - self._runtime.groups.cp.rank() * share
-        own = [number for number, end in enumerate(ends.tolist()) if 0 <= end < share]
-        segments = [number for number in own for _ in range(rows[number].start, rows[number].stop)]
-        own_rows = [row for number in own for row in range(rows[number].start, rows[number].stop)]
+        last_tokens = pack.segments.boundaries[1 : len(rows) + 1].long() - 1
+        ends = last_tokens - self._runtime.groups.cp.rank() * share  # as places in this rank's share
+        segments = []
+        own_rows: list[int] = []
+        for number, end in enumerate(ends.tolist()):
+            if 0 <= end < share:
+                continuing = range(rows[number].start, rows[number].stop)
+                segments += [number] * len(continuing)
+                own_rows += continuing
         places = ends[segments]
         return replace(pack, label_places=places, labels=torch.zeros_like(places), sample_values=own_rows)
 
@@ -67,6 +72,7 @@ class CachedBatch:
         return packs
 
     def _pack_of_new_tokens(self) -> Pack:
+        """A pack with the newest token of each unfinished reply, at its position after the prompt."""
         untrained = np.zeros(1, np.bool_)
         newest = [np.array(self._written[reply][-1:], np.int32) for reply in self._going]
         pack = self._packer([Sample([Sequence(token, untrained)], "a reply") for token in newest])

@@ -27,13 +27,18 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Batch:
+    """Prompts that one rank answers together."""
+
     max_new_tokens: int
     numbers: list[int]
-    """Of its prompts, longest first."""
+    """The numbers of its prompts, longest first."""
     rows: int = 0
+    """How many replies they ask for."""
 
 
 class LiveGenerator:
+    """Generates replies with the model being trained, on whatever layout it has."""
+
     def __init__(self, task: LanguageTask, model: nn.Module, runtime: Runtime) -> None:
         self._task = task
         self.model = model
@@ -61,15 +66,18 @@ class LiveGenerator:
 
         own: dict[int, list[Reply]] = {}
         for side_by_side in batched(self._batches(prompts, max_new_tokens), replicas.size()):
-            batches = [*side_by_side, *[_Batch(1, [])] * (replicas.size() - len(side_by_side))]
+            idle_ranks = replicas.size() - len(side_by_side)
+            batches = [*side_by_side, *(_Batch(1, []) for _ in range(idle_ranks))]
             dealt = [[prompts[number] for number in batch.numbers] for batch in batches]
             batch = batches[replicas.rank()]
             replies = iter(generate(dealt, replace(rules, max_new_tokens=batch.max_new_tokens)))
-            own |= {number: [next(replies) for _ in prompts[number].seeds] for number in batch.numbers}
+            for number in batch.numbers:
+                own[number] = [next(replies) for _ in prompts[number].seeds]
         gathered = {number: replies for held in self._runtime.gather(own) for number, replies in held.items()}
         return [gathered[number] for number in range(len(prompts))]
 
     def _room_after(self, prompt: Prompt, max_new_tokens: int) -> int:
+        """The most tokens that a reply to this prompt may have."""
         positions = getattr(self._task.source.config.get_text_config(), "max_position_embeddings", None)
         if positions is not None and len(prompt.sequence) >= positions:
             raise DataError(
@@ -79,7 +87,7 @@ class LiveGenerator:
         return max_new_tokens if positions is None else min(max_new_tokens, positions - len(prompt.sequence))
 
     def _batches(self, prompts: list[Prompt], max_new_tokens: int) -> list[_Batch]:
-        """Prompts of similar length go together, as many as `train.cache_tokens` allows and no rank has to wait for."""
+        """Groups prompts of similar length, as many as `train.cache_tokens` allows, up to a rank's fair share."""
         lengths = [len(prompt.sequence) for prompt in prompts]
         may_differ = len(set(lengths)) < 2 or self._batches_unequal_prompts
         fair_share = math.ceil(sum(len(prompt.seeds) for prompt in prompts) / self._runtime.groups.dp.size())
@@ -101,14 +109,17 @@ class LiveGenerator:
         return batches
 
     def _cached(self, dealt: list[list[Prompt]], rules: Rules) -> list[Reply]:
+        """This rank's replies on Megatron's layers. `dealt` has every data-parallel rank's prompts."""
         capacity = hardware.micro_batch_tokens(self._task.config)
         plans = [plan_packs([len(prompt.sequence) for prompt in prompts], capacity, 1)[0] for prompts in dealt]
         replica = self._runtime.groups.dp.rank()
-        empty_packs: list[list[int]] = [[]] * (max(map(len, plans)) - len(plans[replica]))
+        most_packs = max(map(len, plans))  # every rank must make as many passes
+        empty_packs: list[list[int]] = [[]] * (most_packs - len(plans[replica]))
         batch = CachedBatch(self.model, self._runtime, self._packer, dealt[replica], rules)
         return batch.replies(plans[replica] + empty_packs)
 
     def _padded(self, dealt: list[list[Prompt]], rules: Rules) -> list[Reply]:
+        """This rank's replies in transformers' own modules."""
         prompts = dealt[self._runtime.groups.dp.rank()]
         samples = [Sample([prompt.sequence], prompt.origin) for prompt in prompts for _ in prompt.seeds]
         seeds = [seed for prompt in prompts for seed in prompt.seeds]

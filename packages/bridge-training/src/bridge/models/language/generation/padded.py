@@ -1,6 +1,6 @@
 """Generation in transformers' own modules, by the library's `generate` and whichever cache the model has."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,20 +24,35 @@ def pad_left(rows: Sequence[Tensor]) -> Tensor:
 
 
 def padded_inputs(rows: Sequence[Tensor], argument: str = "input_ids") -> dict[str, Tensor]:
+    """The model's arguments for rows that are padded on the left."""
     mask = pad_left([torch.ones(len(row), dtype=torch.long, device=row.device) for row in rows])
     return {argument: pad_left(rows), "attention_mask": mask}
 
 
 def cache_options(model: Any) -> dict[str, bool]:
-    """transformers keeps a cache's length in its attention layers, and the first layers of a hybrid may have none."""
+    """Turns the cache off for a hybrid cut to layers without attention, where transformers keeps its length."""
     kinds = getattr(model.config.get_text_config(), "layers_block_type", None)
     lacks_attention = kinds and set(kinds) <= {"linear_attention", "mamba", "mlp", "moe"}
     return {"use_cache": False} if lacks_attention else {}
 
 
+def generate_tokens(
+    model: Any, inputs: dict[str, Any], max_new_tokens: int, stop_tokens: list[int], **options: Any
+) -> Tensor:
+    """Calls transformers' `generate`, with any further `options` of its own. Returns the prompts and their replies."""
+    return model.generate(
+        **inputs,
+        **cache_options(model),
+        max_new_tokens=max_new_tokens,
+        eos_token_id=stop_tokens or None,
+        pad_token_id=stop_tokens[0] if stop_tokens else 0,
+        **options,
+    )
+
+
 @contextmanager
 def _as_published(model: Any) -> Iterator[None]:
-    """With its own attention, uncompiled, and without the source's sampling defaults, such as a repetition penalty."""
+    """Runs the model with its own attention, uncompiled, and without sampling defaults such as a repetition penalty."""
     defaults = model.generation_config
     model.generation_config = GenerationConfig()
     try:
@@ -47,25 +62,21 @@ def _as_published(model: Any) -> Iterator[None]:
         model.generation_config = defaults
 
 
-def _generate(model: Any, inputs: dict[str, Any], choose: Any, tokens: int, stop_tokens: list[int]) -> None:
-    """`choose` gets each step's logits, and gives the tokens to go on with."""
+def _generate(
+    model: Any, inputs: dict[str, Any], choose: Callable[[Tensor], Tensor], tokens: int, stop_tokens: list[int]
+) -> None:
+    """Generates with Bridge's own sampling: `choose` gets each step's logits, and gives the tokens to go on with."""
 
     def force(_: Tensor, logits: Tensor) -> Tensor:
-        return torch.full_like(logits, -torch.inf).scatter_(1, choose(logits)[:, None], 0.0)
+        chosen = choose(logits)
+        return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)
 
     with _as_published(model):
-        model.generate(
-            **inputs,
-            **cache_options(model),
-            logits_processor=[force],
-            max_new_tokens=tokens,
-            eos_token_id=stop_tokens or None,
-            pad_token_id=stop_tokens[0] if stop_tokens else 0,
-            synced_gpus=False,
-        )
+        generate_tokens(model, inputs, tokens, stop_tokens, logits_processor=[force], synced_gpus=False)
 
 
 def padded_replies(model: Any, inputs: dict[str, Any], seeds: list[tuple[int, ...]], rules: Rules) -> list[Reply]:
+    """A reply to each row of a left-padded batch."""
     steps: list[Tensor] = []
 
     def choose(logits: Tensor) -> Tensor:
@@ -77,6 +88,7 @@ def padded_replies(model: Any, inputs: dict[str, Any], seeds: list[tuple[int, ..
 
 
 def _first_logits(model: Any, rows: Sequence[Tensor]) -> Tensor:
+    """The logits of the first few steps, when each row goes on by repeating its own first token."""
     steps: list[Tensor] = []
 
     def choose(logits: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from bridge.data.index import Sample
 from bridge.data.sequence import Sequence
 from bridge.data.uses import RowKind
 from bridge.models.language.batching import batch_of_rows
-from bridge.training.batch import LOSS, Batch
+from bridge.training.batch import LOSS, Batch, summed_loss_function
 from bridge.training.config import ConfigContainer
 
 if TYPE_CHECKING:
@@ -26,12 +26,14 @@ if TYPE_CHECKING:
     from bridge.training.state import GlobalState
 
 type Loss = tuple[Tensor, Tensor, dict[str, Tensor]]
-"""As a `LossFunction` gives it."""
+"""The summed loss, the count to divide it by, and the sums and counts to log: what a `LossFunction` returns."""
 
 _VALIDATION_ROWS_PER_RANK = 64
 
 
 class Objective(ABC):
+    """What a language model learns from its rows: how they are read and batched, and the loss."""
+
     reported: ClassVar[tuple[str, ...]] = ()
     """The names of the means that are logged beside the loss."""
     has_validation_loss: ClassVar[bool] = True
@@ -45,25 +47,27 @@ class Objective(ABC):
 
     @property
     def row_kind(self) -> RowKind:
+        """What the objective reads each row as."""
         return "replies"
 
     @property
     def model_copies(self) -> int:
+        """How many copies of the model's weights it holds. A reference model makes two."""
         return 1
 
     @property
     def max_new_tokens(self) -> int:
-        """Of the replies that the model writes in a step, if it writes any."""
+        """The longest reply that the model writes in a step, or 0 if it writes none."""
         return 0
 
     @property
     def rewards(self) -> list[Scorer]:
-        """Scored at each validation, beside `eval.metrics`."""
+        """The rewards, which are scored at each validation beside `eval.metrics`."""
         return []
 
     @property
     def banned_tokens(self) -> list[int]:
-        """Those that the model may not write."""
+        """The tokens that the model may not write."""
         return []
 
     def check(self) -> list[str]:
@@ -71,9 +75,11 @@ class Objective(ABC):
         return []
 
     def identity(self) -> dict[str, Any]:
+        """What must stay the same about the objective for a run to resume."""
         return {}
 
     def further_memory(self, ranks: int, pack_tokens: int) -> dict[str, int]:
+        """The bytes that it needs on each rank beside the model's, by name."""
         return {}
 
     def build(self, model: nn.Module, runtime: Runtime) -> None:  # noqa: B027
@@ -84,11 +90,11 @@ class Objective(ABC):
         return float(sequence.trained.sum())
 
     def validation_rows(self, runtime: Runtime) -> int:
-        """In each batch."""
+        """How many rows each validation batch has."""
         return _VALIDATION_ROWS_PER_RANK * int(runtime.groups.dp.size())
 
     def batch(self, rows: Rows[Sample], step: int | None, runtime: Runtime) -> Batch:
-        """`step` is None in validation. Runs on another thread, ahead of the step."""
+        """Packs a step's rows. `step` is None in validation. Runs on another thread, ahead of the step."""
         return batch_of_rows(self.task, rows, runtime)
 
     def before_pass(self, state: GlobalState, batch: Batch) -> None:  # noqa: B027
@@ -100,7 +106,7 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, pack: Pack, runtime: Runtime, output: Tensor) -> Loss:
-        """From what `head` gave."""
+        """Turns what `head` gave into a micro-batch's loss."""
 
     def reference_loss(self, model: Path | None, step: int) -> float | None:
         """As `Task.reference_loss`."""
@@ -108,14 +114,16 @@ class Objective(ABC):
 
 
 def loss_over_sequences(losses: Tensor, others: dict[str, Tensor], runtime: Runtime) -> Loss:
-    """For a loss with one value for each sequence or pair. `others` are logged, and have as many."""
+    """The `Loss` of one value for each sequence or pair. `others` have as many values, and their means are logged."""
     count = torch.full((), len(losses), dtype=torch.float32, device=losses.device)
     means = {LOSS: losses, **others}
     report = {name: torch.stack([values.detach().sum().float(), count]) for name, values in means.items()}
     # Context-parallel ranks all see a sequence's loss, and Megatron adds up their counts.
-    return losses.sum().float(), (count * (runtime.groups.cp.rank() == 0)).int(), report
+    own_count = count if runtime.groups.cp.rank() == 0 else torch.zeros_like(count)
+    return losses.sum().float(), own_count.int(), report
 
 
 def loss_over_tokens(pack: Pack, summed: Tensor) -> Loss:
+    """The `Loss` of a sum over the pack's labels."""
     count = torch.full((), len(pack.labels), dtype=torch.int32, device=summed.device)
-    return summed, count, {LOSS: torch.stack([summed.detach(), count.float()])}
+    return summed_loss_function(count, summed)

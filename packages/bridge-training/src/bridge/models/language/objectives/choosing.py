@@ -19,7 +19,7 @@ OBJECTIVES: dict[str, type[Objective]] = {"sft": CrossEntropy, "dpo": Dpo, "kto"
 
 
 def require_used_settings(task: LanguageTask) -> None:
-    """`dpo` keys are not among them, since the released recipes accept those."""
+    """Refuses settings of another objective than the run's. `dpo` keys pass, since the released recipes accept them."""
     config = task.config
     chosen = task.objective_name
     for section in ("kto", "grpo", "distill"):

@@ -23,10 +23,15 @@ type TokenLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 class CrossEntropy(Objective):
+    """The objective of fine-tuning and pretraining."""
+
     @cached_property
     def own_loss(self) -> TokenLoss | None:
+        """The function that replaces cross entropy, from `train()` or `train.loss`."""
+        if self.task.given_loss:
+            return self.task.given_loss
         name = self.config.train.loss
-        return self.task.given_loss or (load_function(name, "train.loss") if name else None)
+        return load_function(name, "train.loss") if name else None
 
     def check(self) -> list[str]:
         _ = self.own_loss  # a wrong name shows before the data is read

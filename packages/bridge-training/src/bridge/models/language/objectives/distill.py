@@ -35,10 +35,13 @@ _TEACHER = "teacher"
 
 
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """KL(p || q), summed over tokens."""
     return (log_p.exp() * (log_p - log_q)).sum()
 
 
 class Distill(Objective):
+    """Minimises a divergence from the teacher, on the rows' replies or on the student's own."""
+
     _teacher_model: nn.Module
     _teacher_head: Predictions | None = None
 
@@ -60,7 +63,9 @@ class Distill(Objective):
     @property
     def banned_tokens(self) -> list[int]:
         """The rows that pad the student's embedding beyond the teacher's, which the teacher could not read."""
-        return list(range(self.teacher.decoder.architecture.vocab_size, self.task.decoder.architecture.vocab_size))
+        teacher_size = self.teacher.decoder.architecture.vocab_size
+        student_size = self.task.decoder.architecture.vocab_size
+        return list(range(teacher_size, student_size))
 
     def check(self) -> list[str]:
         teacher = self.teacher
@@ -79,7 +84,8 @@ class Distill(Objective):
                 f"its vocabulary ({len(theirs):,} tokens) is not the student's ({len(own):,}); they differ in "
                 f"{some_of(map(repr, differing), shown=3)}. Choose a teacher with the same tokenizer."
             )
-        if problem := teacher.layout_problem(self.config.parallel):
+        problem = teacher.layout_problem(self.config.parallel)
+        if problem:
             raise ConfigError(f"it is divided over the ranks as the student is, and {problem}.")
         room = teacher.learned_positions
         longest = min(self.config.data.max_length + self.max_new_tokens, self.task.learned_positions or math.inf)
@@ -102,10 +108,17 @@ class Distill(Objective):
     def build(self, model: nn.Module, runtime: Runtime) -> None:
         self._teacher_model = self.teacher.build_reference(runtime).requires_grad_(False)
 
-    def batch(self, rows: Rows[Sample], step: int | None, runtime: Runtime) -> Batch:
-        """Validation is on the rows' own replies, where the run reads those."""
+    def _is_on_policy(self, step: int | None) -> bool:
+        """Whether the student writes the step's replies. Validation uses the rows' own, if the run reads any."""
         share = self.config.distill.on_policy
-        if share == 1 or (step and np.random.default_rng([self.config.train.seed, step]).random() < share):
+        if share == 1:
+            return True
+        if not step:
+            return False
+        return np.random.default_rng([self.config.train.seed, step]).random() < share
+
+    def batch(self, rows: Rows[Sample], step: int | None, runtime: Runtime) -> Batch:
+        if self._is_on_policy(step):
             return rollout_batch(self.task, rows, step, replies=1)
         return super().batch(rows, step, runtime)
 
@@ -123,6 +136,7 @@ class Distill(Objective):
         run_packs(self._teacher_model, batch.micro_batches, state.runtime, self._keep)
 
     def _keep(self, pack: Pack, predictions: Predictions) -> None:
+        """Leaves the teacher's last hidden states in the pack, and keeps its head for making logits of them."""
         pack.earlier[_TEACHER] = predictions.hidden.cpu()  # a step may have many packs
         if self._teacher_head is None:
             assert predictions.weight is not None
@@ -132,7 +146,7 @@ class Distill(Objective):
             self._teacher_head = replace(predictions, weight=weight, finish=replace(predictions.finish, bias=bias))
 
     def _divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
-        """Summed over tokens, from log probabilities."""
+        """The divergence that `distill.loss` names, summed over tokens. Both arguments are log probabilities."""
         settings = self.config.distill
         if settings.loss == "forward_kl":
             return _kl(teacher, student)

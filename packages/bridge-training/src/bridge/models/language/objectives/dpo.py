@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 
 def _trained_prompt(sequence: Sequence) -> Sequence:
+    """A sequence's prompt alone, with all but its first token and its media trained."""
     prompt = sequence.window(0, sequence.prompt_length)
     trained = np.arange(len(prompt)) > 0
     for _, start, stop in prompt.media:
@@ -47,6 +48,8 @@ def _log_odds(log_probs: Tensor) -> Tensor:
 
 
 class Dpo(Objective):
+    """Raises the probability of each chosen reply over that of its rejected one."""
+
     reported = ("reward_margin", "reward_accuracy")
 
     @property
@@ -59,7 +62,9 @@ class Dpo(Objective):
 
     @cached_property
     def _reference(self) -> Reference | None:
-        return Reference(self.task, self._refers_to_adapter) if self.config.dpo.loss in ("sigmoid", "ipo") else None
+        if self.config.dpo.loss not in ("sigmoid", "ipo"):
+            return None
+        return Reference(self.task, self._refers_to_adapter)
 
     @property
     def _sequences_per_pair(self) -> int:
@@ -97,8 +102,13 @@ class Dpo(Objective):
         pairs = [rows[place] for place in range(len(rows))]
         if self.config.dpo.loss != "orpo":
             return batch_of_samples(self.task, pairs, runtime)
-        triples = [replace(pair, sequences=[*pair.sequences, _trained_prompt(pair.sequences[0])]) for pair in pairs]
-        imitated = sum(int(sequence.trained.sum()) for triple in triples for sequence in triple.sequences[::2])
+        triples = []
+        imitated = 0
+        for pair in pairs:
+            chosen, rejected = pair.sequences
+            prompt = _trained_prompt(chosen)
+            triples.append(replace(pair, sequences=[chosen, rejected, prompt]))
+            imitated += int(chosen.trained.sum()) + int(prompt.trained.sum())
         # The step's loss is divided by its pairs, and this term is a mean over its tokens.
         return batch_of_samples(self.task, triples, runtime, [len(pairs) / imitated] * len(pairs))
 
@@ -113,12 +123,15 @@ class Dpo(Objective):
         """Each pair's loss and margin, from [pairs, 2]. Without a reference, `log_ratios` are log probabilities."""
         settings = self.config.dpo
         scores = log_ratios if settings.loss == "sigmoid" else log_ratios / lengths
-        gap = scores[:, 0] - scores[:, 1]
+        chosen, rejected = scores.unbind(1)
+        gap = chosen - rejected
         margins = settings.beta * gap
         if settings.loss == "ipo":
-            return (gap - 1 / (2 * settings.beta)).square(), settings.beta * (log_ratios[:, 0] - log_ratios[:, 1])
+            losses = (gap - 1 / (2 * settings.beta)).square()
+            return losses, settings.beta * (log_ratios[:, 0] - log_ratios[:, 1])
         if settings.loss == "orpo":
-            return -settings.beta * F.logsigmoid(_log_odds(scores[:, 0]) - _log_odds(scores[:, 1])), margins
+            log_odds_ratio = _log_odds(chosen) - _log_odds(rejected)
+            return -settings.beta * F.logsigmoid(log_odds_ratio), margins
         wanted_margin = settings.margin if settings.loss == "simpo" else 0.0
         return -F.logsigmoid(margins - wanted_margin), margins
 
@@ -129,11 +142,14 @@ class Dpo(Objective):
             return sequence_sums(pack, per_label, runtime).view(-1, self._sequences_per_pair)
 
         log_probs = -by_pair(output)
-        log_ratios = log_probs + by_pair(pack.earlier[REFERENCE_LOSSES]) if self._reference else log_probs
+        log_ratios = log_probs
+        if self._reference:
+            log_ratios = log_probs + by_pair(pack.earlier[REFERENCE_LOSSES])
         lengths = by_pair(torch.ones_like(output))
         losses, margins = self._pair_losses(log_ratios[:, :2], lengths[:, :2])
         if self.config.dpo.loss == "orpo":
-            losses = losses - log_probs[:, ::2].sum(1) * log_probs.new_tensor(pack.sample_values)
+            imitated_log_probs = log_probs[:, ::2].sum(1)  # of the chosen reply and its prompt
+            losses = losses - imitated_log_probs * log_probs.new_tensor(pack.sample_values)
         return loss_over_sequences(losses, {"reward_margin": margins, "reward_accuracy": margins > 0}, runtime)
 
     def reference_loss(self, model: Path | None, step: int) -> float | None:

@@ -38,12 +38,19 @@ _SPREAD_FLOOR = 1e-4
 
 
 class Grpo(Objective):
+    """Samples a group of replies to each prompt, and weights each by its reward's advantage within the group."""
+
     has_validation_loss = False
 
     @property
     def reported(self) -> tuple[str, ...]:  # type: ignore[override]
-        parts = tuple(reward.name for reward in self.rewards) if len(self.rewards) > 1 else ()
-        return (REWARD, "reward_std", *parts, "reply_length", "cut_off", *(["kl"] if self._reference else []))
+        names = [REWARD, "reward_std"]
+        if len(self.rewards) > 1:
+            names += [reward.name for reward in self.rewards]
+        names += ["reply_length", "cut_off"]
+        if self._reference:
+            names.append("kl")
+        return tuple(names)
 
     @property
     def row_kind(self) -> RowKind:
@@ -104,11 +111,12 @@ class Grpo(Objective):
             if logged:
                 state.report(name, torch.tensor([sum(logged), len(logged)], device=state.runtime.device))
         ranked = sorted(groups[0], key=lambda answer: answer.reward)
-        state.samples += [answer.as_sample("rollout") for answer in (ranked[-1], ranked[0])]
+        best_and_worst = (ranked[-1], ranked[0])
+        state.samples += [answer.as_sample("rollout") for answer in best_and_worst]
 
     def _advantages(self, rewards: NDArray[np.float64]) -> NDArray[np.float64]:
-        """[prompts, replies]. Rounding must not give a group of equal rewards any."""
-        is_informative = np.ptp(rewards, axis=1, keepdims=True) > 0
+        """Each reply's advantage, from rewards of [prompts, replies]."""
+        is_informative = np.ptp(rewards, axis=1, keepdims=True) > 0  # or rounding would favour one of equal rewards
         centred = (rewards - rewards.mean(1, keepdims=True)) * is_informative
         if not self.config.grpo.scales_rewards:
             return centred
@@ -124,17 +132,22 @@ class Grpo(Objective):
         return is_learnt / max(int(lengths[is_learnt].sum()), 1)
 
     def _packed(self, batch: RolloutBatch, groups: list[list[Answer]], runtime: Runtime) -> Batch:
+        """Packs the replies that have a gradient, each with its advantage and its weight."""
         lengths = np.array([[len(answer.reply.tokens) for answer in group] for group in groups])
         is_cut_off = np.array([[answer.reply.is_cut_off for answer in group] for group in groups])
-        advantages = self._advantages(np.array([[answer.reward for answer in group] for group in groups]))
-        weights = self._token_weights(lengths, ~(is_cut_off & self.config.grpo.skip_cut_off))
+        rewards = np.array([[answer.reward for answer in group] for group in groups])
+        advantages = self._advantages(rewards)
+        is_skipped = is_cut_off & self.config.grpo.skip_cut_off
+        weights = self._token_weights(lengths, is_learnt=~is_skipped)
 
         # A reply without an advantage has no gradient, unless another term of the loss gives it one.
         has_other_terms = self._reference is not None or self.task.decoder.balances_experts
         is_needed = (weights != 0) & ((advantages != 0) | has_other_terms)
-        is_needed[0, 0] |= not is_needed.any()  # every step has a pass
+        if not is_needed.any():  # every step has a pass
+            is_needed[0, 0] = True
         weights = weights * is_needed.sum()  # the engine divides by the sequences that it sees
 
+        # A sample is some replies that share one copy of their prompt, as many as fit in a pack.
         samples: list[Sample] = []
         values: list[list[tuple[float, float]]] = []
         capacity = hardware.micro_batch_tokens(self.config)

@@ -40,6 +40,7 @@ class _KtoBatch(Batch):
 
 
 def _mismatched(own: Sample, other: Sample, most_tokens: int | None) -> Sample:
+    """The prompt of `own`, followed by the reply of `other`."""
     (sequence,) = own.sequences
     (replied,) = other.sequences
     reply = slice(replied.prompt_length, None)
@@ -49,6 +50,8 @@ def _mismatched(own: Sample, other: Sample, most_tokens: int | None) -> Sample:
 
 
 class Kto(Objective):
+    """Raises the reward of wanted replies above the step's baseline, and lowers that of unwanted ones below it."""
+
     reported = ("kl", "reward_margin", "reward_accuracy")
 
     @property
@@ -104,7 +107,8 @@ class Kto(Objective):
         total = torch.zeros((), dtype=torch.float64, device=runtime.device)
 
         def add_log_ratios(pack: Pack, predictions: Predictions) -> None:
-            total.add_((pack.earlier[REFERENCE_LOSSES].double() - predictions.token_losses()).sum())
+            log_ratios = pack.earlier[REFERENCE_LOSSES].double() - predictions.token_losses()
+            total.add_(log_ratios.sum())
 
         run_packs(state.model[0], batch.mismatched, runtime, add_log_ratios)
         dist.all_reduce(total, group=runtime.groups.dp_cp)

@@ -32,7 +32,7 @@ def _with_values(values: dict[nn.Parameter, Tensor]) -> Iterator[None]:
 
 
 class Reference:
-    """Under LoRA it is the model itself, with its adapters off or as they started. Otherwise it is a second copy."""
+    """The reference model. Under LoRA it is the model itself, with adapters off or as they started; else a copy."""
 
     def __init__(self, task: LanguageTask, has_starting_adapter: bool) -> None:
         self._task = task
@@ -42,7 +42,7 @@ class Reference:
 
     @property
     def is_a_copy(self) -> bool:
-        """With its adapters turned off a model is its own reference, unless some of its weights are trained too."""
+        """Whether it needs weights of its own. Turning adapters off is not enough if other weights are trained too."""
         task = self._task
         if task.adapters is None:
             return True
@@ -51,6 +51,7 @@ class Reference:
         return bool(task.spec.trained_sizes.keys() - task.spec.adapter_shapes.keys())
 
     def build(self, model: nn.Module, runtime: Runtime) -> None:
+        """Loads the copy, or remembers the adapter that `model` starts with."""
         if self.is_a_copy:
             self._copy = self._task.build_reference(runtime).requires_grad_(False)
         elif self._has_starting_adapter:
@@ -58,6 +59,7 @@ class Reference:
             self._starting_values = {parameter: parameter.detach().clone() for parameter in trained}
 
     def _in_place_of(self, model: nn.Module) -> AbstractContextManager[None]:
+        """A context within which `model` acts as the reference, if there is no copy."""
         from bridge.nn.lora import adapters_disabled
 
         if self._copy is not None:
@@ -65,7 +67,7 @@ class Reference:
         return _with_values(self._starting_values) if self._has_starting_adapter else adapters_disabled(model)
 
     def score(self, state: GlobalState, packs: list[Pack], temperature: float = 1.0) -> None:
-        """Leaves each label's loss in its pack, under `REFERENCE_LOSSES`."""
+        """Runs the reference on the packs, and leaves each label's loss in `pack.earlier[REFERENCE_LOSSES]`."""
         from bridge.models.language.forward_only import run_packs
 
         def keep(pack: Pack, predictions: Predictions) -> None:

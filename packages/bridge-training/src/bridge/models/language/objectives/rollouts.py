@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class RolloutBatch(Batch):
+    """A batch of prompts, which has no packs until the model has answered them."""
+
     rows: list[Sample] = field(default_factory=list)
     prompts: list[Prompt] = field(default_factory=list)
     is_filled: bool = False
@@ -31,14 +33,15 @@ class RolloutBatch(Batch):
 
 
 def rollout_batch(task: LanguageTask, rows: Rows[Sample], step: int | None, replies: int) -> RolloutBatch:
-    """A reply's randomness follows from the seed, the step, its row's place and its own number, on any layout."""
+    """A batch that asks for so many `replies` to each row.
+
+    A reply's randomness follows from the seed, the step, its row's place and its own number, on any layout.
+    """
     samples = [rows[place] for place in range(len(rows))]
-    # A validation row has no place in a step, and keeps its seeds however the rows are batched.
-    places = (
-        [(0, place) for place in range(len(rows))]
-        if step
-        else zip(rows.sources.tolist(), rows.rows.tolist(), strict=True)
-    )
+    if step:
+        places = [(0, place) for place in range(len(rows))]
+    else:  # a validation row has no place in a step, and keeps its seeds however the rows are batched
+        places = list(zip(rows.sources.tolist(), rows.rows.tolist(), strict=True))
     prompts = []
     for sample, place in zip(samples, places, strict=True):
         seeds = tuple((task.config.train.seed, step or 0, *place, number) for number in range(replies))
@@ -47,4 +50,5 @@ def rollout_batch(task: LanguageTask, rows: Rows[Sample], step: int | None, repl
 
 
 def with_reply(prompt: Prompt, reply: Reply) -> Sequence:
+    """The prompt and the reply as one sequence, in which the reply is trained."""
     return prompt.sequence.followed_by(np.array(reply.tokens, np.int32))
