@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+from importlib.metadata import EntryPoints
 
 import pytest
 
@@ -137,11 +138,28 @@ def bridge(monkeypatch, capsys, tmp_path):
     return call
 
 
+@pytest.fixture
+def uninstall(monkeypatch):
+    """Hides a package's entry points from this process."""
+    from bridge.training import plugins
+
+    def hide(package):
+        installed = plugins.installed
+
+        def remaining(group):
+            return EntryPoints(point for point in installed(group) if point.dist.name != package)
+
+        monkeypatch.setattr(plugins, "installed", remaining)
+
+    return hide
+
+
 @pytest.fixture(scope="session")
 def workers():
     from harness.ranks import Ranks
 
-    yield (ranks := Ranks())
+    ranks = Ranks()
+    yield ranks
     ranks.close()
 
 

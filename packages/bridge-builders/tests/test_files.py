@@ -15,7 +15,6 @@ import transformers
 from bridge.builders import build_dataset_mixture, build_model, build_peft_model, configs
 from bridge.builders.registry import RegistryType, register, register_dataset
 from bridge.errors import ConfigError, UserError
-from bridge.training import recipes
 from bridge.training.check import check
 from bridge.training.recipes import load_config
 from bridge.training.schedule import learning_rate
@@ -139,13 +138,17 @@ def test_the_batch_is_per_device_and_bridges_keys_apply(oumi_file, rows):
     assert check(changed).data.sources[0].path.endswith("alpaca.jsonl")
 
 
-def test_without_the_package_the_file_names_it(oumi_file, monkeypatch, tmp_path):
+def test_without_the_package_the_file_names_it(oumi_file, uninstall):
     path = oumi_file()
-    monkeypatch.setattr(recipes, "find_addon", lambda name: None)
+    uninstall("bridge-builders")
     with pytest.raises(ConfigError, match=r"Oumi config.*bridge-builders"):
         load_config(path)
+
+
+def test_a_bridge_file_that_misspells_train_is_not_taken_for_oumi(tmp_path):
+    path = tmp_path / "run.yaml"
     path.write_text("model: {source: a}\ntraining: {steps: 1}")
-    with pytest.raises(ConfigError, match="Did you mean train"):
+    with pytest.raises(ConfigError, match=r"Did you mean train\?$"):
         load_config(path)
 
 

@@ -6,7 +6,6 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from bridge.errors import ConfigError
-from bridge.training import addons
 from bridge.training.callbacks import Callback
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.overrides import override
@@ -146,7 +145,7 @@ def test_a_role_that_the_layers_never_have_is_noted_once(configure, run, capsys)
     assert capsys.readouterr().out.count("nothing to log for the output") == 1
 
 
-def test_without_the_package_the_install_command_is_given(configure, run, monkeypatch):
-    monkeypatch.setattr(addons, "GROUP", "nothing.installed")
+def test_without_the_package_the_install_command_is_given(configure, run, uninstall):
+    uninstall("bridge-inspect")
     with pytest.raises(ConfigError, match="pip install packages/bridge-inspect"):
         run(configure(inspected()))

@@ -42,7 +42,7 @@ def test_overrides_take_the_type_of_their_key():
         ("optimizer.schedule=cos", "'constant', 'linear', 'cosine', 'cosine_restarts' or 'wsd'"),
         ("lora.alpha=4", "set lora.rank"),
         ("model.fp8=mxfp8", "needs model.backend=te"),
-        ("data.train=[{path: a, wieght: 2}]", "subset, not wieght"),
+        ("data.train=[{path: a, wieght: 2}]", "an entry takes path, weight, .*, not wieght"),
         ("data.train=[a, {path: b, weight: 2}]", "every source a weight"),
         ("data.train=[a", "not a YAML list"),
         ("train.colour=1", r"Unknown key train\.colour\. Choose from: train\.batch_size"),
@@ -166,6 +166,9 @@ def test_a_users_recipe_by_import_path(tmp_path, monkeypatch):
     source = "from bridge.training.config import ConfigContainer\ndef mine(): return ConfigContainer(output='mine')"
     (tmp_path / "my_recipes.py").write_text(source)
     assert load_config("my_recipes:mine") == ConfigContainer(output="mine")
+    assert load_config("my_recipes.mine") == load_config("my_recipes.py:mine") == ConfigContainer(output="mine")
+    with pytest.raises(ConfigError, match=r"my_recipes:yours is no file.*cannot be imported"):
+        load_config("my_recipes:yours")
     with pytest.raises(ConfigError, match="Did you mean sft-tiny"):
         load_config("sft_tiny")
 

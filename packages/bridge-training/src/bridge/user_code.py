@@ -27,8 +27,8 @@ def _from_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def load_function(name: str, key: str) -> Any:
-    """A module may also lie in the working directory. `key` is the setting that messages name."""
+def load_object(name: str, key: str) -> Any:
+    """Imports `module:name`, also from the working directory, or `file.py:name`. Messages start with `key`."""
     module_name, _, attribute = name.rpartition(":")
     if not (module_name and attribute):
         raise ConfigError(f"{key}: write {name} as module:name or file.py:name.")
@@ -36,11 +36,16 @@ def load_function(name: str, key: str) -> Any:
     try:
         is_file = module_name.endswith(".py")
         module = _from_file(user_path(module_name)) if is_file else importlib.import_module(module_name)
-        function = getattr(module, attribute)
+        return getattr(module, attribute)
     except Exception as error:  # whatever the module's own code raises
         raise ConfigError(f"{key}: {name} cannot be imported ({type(error).__name__}: {error}).") from None
     finally:
         sys.path.remove(str(Path.cwd()))
+
+
+def load_function(name: str, key: str) -> Any:
+    """Like `load_object`, for something that can be called."""
+    function = load_object(name, key)
     if not callable(function):
         raise ConfigError(f"{key}: {name} is a {type(function).__name__}, and not a function or a class.")
     return function

@@ -26,7 +26,8 @@ PREPARING_KEYS = (
 )
 """The keys of `data` that only `bridge prepare` reads."""
 
-_TRAINING_KEYS = ("train", "validation", "validation_share", "max_bad_rows", "pack", "shuffle", "stream")
+_TRAINING_KEYS = ("train", "validation", "validation_share", "max_bad_rows", "pack", "shuffle")
+_STREAMING_KEYS = ("stream", "shuffle_buffer", "readers")
 _NO_EFFECT = "has no effect on a diffusion model"
 
 type Sampler = Literal["uniform", "logit_normal", "lognorm", "mix", "mode"]
@@ -86,7 +87,7 @@ class CaptionColumns(ColumnsConfig, only=(), reason=_NO_EFFECT):
     """For an editing model: the column with the path of the reference picture, or a list of paths."""
 
 
-class DiffusionDataConfig(DataConfig, only=(*_TRAINING_KEYS, *PREPARING_KEYS), reason=_NO_EFFECT):
+class DiffusionDataConfig(DataConfig, only=(*_TRAINING_KEYS, *_STREAMING_KEYS, *PREPARING_KEYS), reason=_NO_EFFECT):
     """Shards of latents to train on, and how `bridge prepare` makes them from images and videos."""
 
     columns: CaptionColumns = Field(default_factory=CaptionColumns)

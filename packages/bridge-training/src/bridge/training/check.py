@@ -11,7 +11,7 @@ from rich.text import Text
 
 from bridge.data.report import SPELT_OUT, DataReport, Example
 from bridge.errors import ConfigError
-from bridge.training.addons import require_addon
+from bridge.training.addons import require_addons
 from bridge.training.best import require_validation
 from bridge.training.checkpoint import MAX_PART_BYTES
 from bridge.training.config import ConfigContainer
@@ -75,8 +75,7 @@ class Report:
 
 def check_settings(task: Task, ranks: int) -> list[str]:
     """Everything that `train` refuses without reading weights. Returns notices."""
-    if task.config.tensor_inspect.enabled:
-        require_addon("tensor_inspect", "bridge-inspect")
+    require_addons(task.config)
     check_layout(task, ranks)
     require_validation(task.config)
     return task.check_settings()

@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from bridge.errors import ConfigError, DataError, UserError
+from bridge.training import plugins, startup
 from bridge.training.console import printable, say, say_error
 
 if TYPE_CHECKING:
     from bridge.training.config import ConfigContainer
+
+_COMMANDS = "bridge.commands"
 
 app = typer.Typer(
     help="Train Hugging Face models on Megatron Core.",
@@ -41,9 +44,21 @@ class Precision(StrEnum):
 
 
 def _config(recipe: str, overrides: list[str] | None, ranks: int | None = None) -> "ConfigContainer":
-    from bridge.training.recipes import load_config
+    with startup.importing():
+        from bridge.training.recipes import load_config
 
-    return load_config(recipe, overrides or (), ranks)
+        return load_config(recipe, overrides or (), ranks)
+
+
+def _import_task(config: "ConfigContainer") -> None:
+    """Imports the task's code, and with it torch and transformers. `create_task` reports a task that is unknown."""
+    with startup.importing():
+        from bridge.training.runtime.quiet import silence_libraries
+        from bridge.training.task import GROUP
+
+        silence_libraries()
+        for point in plugins.installed(GROUP).select(name=config.task):
+            point.load()
 
 
 @app.command()
@@ -53,12 +68,14 @@ def train(
     nproc: Annotated[int, typer.Option(min=1, help="Processes to start on this machine, one per GPU.")] = 1,
 ) -> None:
     """Train, or resume if `output` holds a checkpoint."""
-    from bridge.training.runtime.process import train_as_process
     from bridge.training.runtime.slurm import find_step
 
     step = find_step()
     ranks = nproc * (step.tasks if step else 1)
     config = _config(recipe, overrides, ranks if ranks > 1 else None)
+    _import_task(config)
+    from bridge.training.runtime.process import train_as_process
+
     raise typer.Exit(train_as_process(config, nproc))
 
 
@@ -66,13 +83,15 @@ def train(
 def recipes(
     name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None,
     overrides: Overrides = None,
-    source: Annotated[Path | None, typer.Option("--from", help="Print the config that this Oumi YAML becomes.")] = None,
+    source: Annotated[Path | None, typer.Option("--from", help="Print what another tool's YAML file becomes.")] = None,
 ) -> None:
     """List the recipes, or print one as YAML to edit."""
     from bridge.training.recipes import summaries
 
     if source is not None:
-        name, overrides = str(source.absolute()), [*filter(None, [name]), *(overrides or ())]
+        if name is not None:  # with --from, the first argument is already an override
+            overrides = [name, *(overrides or ())]
+        name = str(source.absolute())
     if name is not None:
         print(_config(name, overrides).to_yaml(), end="")
         return
@@ -91,6 +110,7 @@ def check(
 ) -> None:
     """Report on data, loss masks and memory, without training."""
     config = _config(recipe, overrides, nproc)
+    _import_task(config)
     from bridge.training import check as checking
 
     report = checking.check(config, nproc, samples, gpu_memory)
@@ -101,6 +121,7 @@ def check(
     if report.data.error:
         raise DataError(f"Training would stop here. {report.data.error}")
     report.require_fit()
+    startup.skip_teardown()
 
 
 @app.command()
@@ -112,10 +133,16 @@ def verify(
     rows: Annotated[int, typer.Option(min=2, help="Most rows per step.")] = 4,
 ) -> None:
     """Test that import, packing, sharding, resuming and export do not change this run."""
-    config = _config(recipe, [*(overrides or ()), *([f"model.layers={layers}"] if layers else ())])
+    changes = list(overrides or ())
+    if layers:
+        changes.append(f"model.layers={layers}")
+    config = _config(recipe, changes)
+    _import_task(config)
     from bridge.training import verify as verifying
 
-    raise typer.Exit(0 if verifying.show(verifying.verify(config, nproc, rows)) else 1)
+    results = verifying.verify(config, nproc, rows)
+    has_passed = verifying.show(results)
+    raise typer.Exit(0 if has_passed else 1)
 
 
 @app.command()
@@ -246,21 +273,28 @@ def generate(
     images, clips, videos = (tuple(files or ()) for files in (image, audio, video))
     settings = parse_overrides(options or ())
     request = Request(prompt, images, clips, videos, out, max_new_tokens, temperature, seed, settings)
-    print(printable(generate(run_or_model, [request], ema=ema, trust_remote_code=trust_remote_code)[0]))
+    (reply,) = generate(run_or_model, [request], ema=ema, trust_remote_code=trust_remote_code)
+    print(printable(reply))
 
 
-@app.command()
-def inspect(
-    run: Annotated[list[Path], typer.Argument(metavar="RUN...", help="A run's output folder, or several to compare.")],
-    out: Annotated[Path | None, typer.Option(help="Default: in the first run's inspect folder.")] = None,
-) -> None:
-    """Write one HTML page of curves, scores, samples, speed, settings and layers."""
-    from bridge.training.addons import load_addon
+def _add_missing_command(name: str, package: str) -> None:
+    @app.command(name, hidden=True, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+    def refuse() -> None:
+        raise ConfigError(f"bridge {name} {plugins.how_to_install(package)}")
 
-    say(f"Wrote {load_addon('inspect_report', 'bridge-inspect')(run, out)}")
+
+def _add_commands_of_packages() -> None:
+    for point in plugins.installed(_COMMANDS):
+        app.command(point.name)(point.load())
+    for name, package in plugins.not_installed(_COMMANDS).items():
+        _add_missing_command(name, package)
+
+
+_add_commands_of_packages()
 
 
 def main() -> None:
+    """Runs the command in `sys.argv`, and raises `SystemExit` with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that is not UTF-8 is no reason to fail
     try:
@@ -274,5 +308,11 @@ def main() -> None:
         sys.exit(128 + signal.SIGINT)
 
 
-if __name__ == "__main__":
+def main_in_own_process() -> None:
+    """The `bridge` executable."""
+    startup.own_process()
     main()
+
+
+if __name__ == "__main__":
+    main_in_own_process()

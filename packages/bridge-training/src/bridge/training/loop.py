@@ -6,14 +6,12 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
-from itertools import chain
 
 import torch
 
-from bridge.errors import NonFiniteError, some_of
-from bridge.training.addons import find_addon
 from bridge.training.callbacks import Callback
 from bridge.training.callbacks.validation import is_validated, validate
+from bridge.training.non_finite import non_finite_error
 from bridge.training.passes import run_pass, take_means
 from bridge.training.rescue import saving_on_error
 from bridge.training.schedule import learning_rate
@@ -23,6 +21,7 @@ from bridge.training.timing import COMMUNICATION, COMPUTE, DATA, OPTIMIZER
 
 
 def run_loop(state: GlobalState, callbacks: Sequence[Callback]) -> None:
+    """Trains from `state.step` to the last step, or until asked to stop. A thread prepares the next batch."""
     runtime = state.runtime
     timer = runtime.timer
     with ExitStack() as cleanup:
@@ -63,6 +62,7 @@ def run_loop(state: GlobalState, callbacks: Sequence[Callback]) -> None:
 
 
 def validate_baseline(state: GlobalState, callbacks: Sequence[Callback]) -> None:
+    """Validates the starting weights, as step 0."""
     state.metrics = {"step": 0}
     validate(state)
     if is_validated(state):
@@ -71,7 +71,7 @@ def validate_baseline(state: GlobalState, callbacks: Sequence[Callback]) -> None
 
 
 def compute_gradients(state: GlobalState, batch: Batch) -> None:
-    """Calling it again repeats the same step, random draws included."""
+    """The forward and backward passes of a step. Calling it again repeats the same step, random draws included."""
     seed_generators(state.cfg.train.seed, state.step + 1, state.runtime.rank)
     with state.runtime.timer.phase(OPTIMIZER):
         state.optimizer.zero_grad()
@@ -80,7 +80,9 @@ def compute_gradients(state: GlobalState, batch: Batch) -> None:
 
 
 def train_step(state: GlobalState, batch: Batch, callbacks: Sequence[Callback]) -> dict[str, float]:
-    step, timer = state.step + 1, state.runtime.timer
+    """One optimizer step on a batch. Returns its metrics."""
+    step = state.step + 1
+    timer = state.runtime.timer
     # The weights are sound until the update, but a rank that fails here leaves the others inside a collective.
     with saving_on_error(state, callbacks) if state.runtime.size == 1 else nullcontext():
         compute_gradients(state, batch)
@@ -91,14 +93,7 @@ def train_step(state: GlobalState, batch: Batch, callbacks: Sequence[Callback]) 
         for callback in callbacks:
             callback.before_update(state)
     if not (math.isfinite(means["loss"]) and math.isfinite(grad_norm)):
-        trace = find_addon("trace_non_finite")
-        origin = (
-            trace(state) if trace else f"Its rows: {some_of(chain(*batch.origins))}. bridge-inspect finds the layer."
-        )
-        raise NonFiniteError(
-            f"Step {step} has loss {means['loss']} and gradient norm {grad_norm}, so its update was not applied. "
-            f"{state.folder.describe_latest()} {origin} If the weights and rows are sound, lower optimizer.lr."
-        )
+        raise non_finite_error(state, callbacks, means["loss"], grad_norm)
     lr = learning_rate(state.cfg.optimizer, step, state.total_steps)
     with timer.phase(OPTIMIZER):
         state.optimizer.update(lr, grad_norm)
@@ -108,4 +103,5 @@ def train_step(state: GlobalState, batch: Batch, callbacks: Sequence[Callback]) 
 
 def seed_generators(seed: int, step: int, rank: int) -> None:
     """A step's random draws follow from its number, so a checkpoint needs no generator state to repeat them."""
-    torch.manual_seed(int.from_bytes(hashlib.sha256(f"{seed}/{step}/{rank}".encode()).digest()[:7]))
+    digest = hashlib.sha256(f"{seed}/{step}/{rank}".encode()).digest()
+    torch.manual_seed(int.from_bytes(digest[:7]))

@@ -1,7 +1,6 @@
 """Reads configs from YAML and applies `key=value` overrides, with errors that name the key."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,8 @@ from pydantic_core import ErrorDetails
 
 from bridge.errors import ConfigError, did_you_mean
 from bridge.settings import accepted_fields, left_out_keys
+from bridge.training import plugins
 from bridge.training.config import ConfigContainer
-from bridge.training.plugins import PACKAGES, how_to_install
 from bridge.training.spelling import is_section, kinds_in, nested, read_as
 from bridge.yaml_values import NULL_WORDS, YamlError, parse_words, without_words
 
@@ -38,12 +37,14 @@ def accepted_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 
 def config_class(task: object) -> type[ConfigContainer]:
-    installed = entry_points(group=GROUP)
-    if isinstance(task, str) and task in installed.names:
+    """The config class of a task. `task` is whatever a file holds under that key, which may be no name at all."""
+    if not isinstance(task, str):
+        return ConfigContainer
+    installed = plugins.installed(GROUP)
+    if task in installed.names:
         kind: type[ConfigContainer] = installed[task].load()
         return kind
-    if isinstance(task, str) and task in PACKAGES and task not in entry_points(group="bridge.tasks").names:
-        raise ConfigError(f"task={task} {how_to_install(PACKAGES[task])}")
+    plugins.refuse_if_not_installed("bridge.tasks", task, subject=f"task={task}")
     return ConfigContainer
 
 

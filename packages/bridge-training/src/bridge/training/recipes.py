@@ -1,14 +1,15 @@
 """Finds a run's config: a recipe's name, a user's function, or a YAML file.
 
 Packages offer recipes under the entry point group `bridge.recipes`; each loads only when asked for.
+
+They may also read the config files of other programs. Each function in the group `bridge.config_readers` is given the
+path of a YAML file that names no `task`, the overrides and the number of ranks. It returns a config with the overrides
+applied, or None if the file is not of its kind.
 """
 
-import importlib
 import inspect
 import os
-import sys
-from collections.abc import Callable, Iterable, Mapping
-from importlib.metadata import entry_points
+from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,98 +17,96 @@ from typing import Any
 from bridge.errors import ConfigError, did_you_mean
 from bridge.scores.loading import is_built_in
 from bridge.settings import user_path
-from bridge.training.addons import find_addon
+from bridge.training import plugins
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer
 from bridge.training.overrides import override, parse_overrides, read_mapping, read_yaml
-from bridge.training.plugins import PACKAGES, how_to_install
+from bridge.user_code import load_object
 
 GROUP = "bridge.recipes"
-_OUMI_SECTIONS = frozenset({"training", "peft", "fsdp", "deepspeed"})
-
-type Recipe = Callable[[], ConfigContainer]
+_READERS = "bridge.config_readers"
 
 
 def summaries() -> dict[str, str]:
     """The first line of each installed recipe's docstring, by name."""
-    points = sorted(entry_points(group=GROUP), key=lambda point: point.name)
+    points = sorted(plugins.installed(GROUP), key=lambda point: point.name)
     return {point.name: (inspect.getdoc(point.load()) or "").partition("\n")[0] for point in points}
 
 
-def _imported(path: str) -> Recipe:
-    module, _, function = path.rpartition(":" if ":" in path else ".")
-    sys.path.append(str(Path.cwd()))
-    try:
-        recipe: Recipe = getattr(importlib.import_module(module), function)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise ConfigError(f"{path} is no file, and cannot be imported as module:function ({error}).") from None
-    finally:
-        sys.path.pop()
-    return recipe
+def load_config(
+    recipe_or_yaml: str | Path, overrides: Iterable[str] | Mapping[str, Any] = (), ranks: int | None = None
+) -> ConfigContainer:
+    """The config of a recipe, a YAML file or a user's `module:function`, with `overrides` applied.
+
+    `overrides` are `key=value` strings, or a mapping from dotted keys to values. `ranks` is the size of the job, by
+    default torchrun's. It matters only for another program's file, whose batch size may be per device.
+    """
+    name = str(recipe_or_yaml)
+    path = user_path(name)
+    changes = overrides if isinstance(overrides, Mapping) else parse_overrides(overrides)
+    recipes = plugins.installed(GROUP)
+    if name in recipes.names:
+        config = _call_recipe(recipes[name].load(), name)
+        # Spelt out, so that a printed recipe leaves it to the GPU too.
+        config = override(config, {"model.recompute": config.model.wanted_recompute})
+        return override(config, changes)
+    if path.is_file() or path.suffix in (".yaml", ".yml"):
+        return _load_file(path, changes, ranks or int(os.environ.get("WORLD_SIZE", 1)))
+    plugins.refuse_if_not_installed(GROUP, name, subject=f"The recipe {name}")
+    is_import_path = "=" not in name and (":" in name or "." in name)
+    if not is_import_path:
+        raise ConfigError(f"{name} is neither a recipe nor a YAML file. {did_you_mean(name, recipes.names)}")
+    return override(_call_recipe(_imported(name), name), changes)
 
 
-def _base_config(name: str) -> ConfigContainer:
-    installed, path = entry_points(group=GROUP), user_path(name)
-    if name in installed.names:
-        recipe = installed[name].load()
-    elif path.is_file() or path.suffix in (".yaml", ".yml"):
-        return read_yaml(path)
-    elif (package := PACKAGES.get(name.removesuffix("-tiny"))) and not name.startswith("oumi"):
-        raise ConfigError(f"The recipe {name} {how_to_install(package)}")
-    elif "=" not in name and (":" in name or "." in name):
-        recipe = _imported(name)
-    else:
-        raise ConfigError(f"{name} is neither a recipe nor a YAML file. {did_you_mean(name, installed.names)}")
+def _imported(name: str) -> Any:
+    """Takes `module.function` as well as `module:function`."""
+    spelt = name if ":" in name else ":".join(name.rsplit(".", 1))
+    return load_object(spelt, key=f"{name} is no file")
+
+
+def _call_recipe(recipe: Any, name: str) -> ConfigContainer:
+    """A recipe is a function that returns a config, or else the config itself."""
     config = recipe() if callable(recipe) else recipe
     if not isinstance(config, ConfigContainer):
         raise ConfigError(f"The recipe {name} should return a ConfigContainer, not {type(config).__name__}.")
     return config
 
 
-def _is_oumi_file(name: str) -> bool:
-    path = user_path(name)
-    if name in entry_points(group=GROUP).names or not path.is_file():
-        return False
-    if not isinstance(values := read_mapping(path), dict) or "task" in values:
-        return False
-    model = section if isinstance(section := values.get("model"), dict) else {}
-    # A Bridge config that misspells `train` as `training` is still told so.
-    return "model_name" in model or ("source" not in model and not _OUMI_SECTIONS.isdisjoint(values))
+def _load_file(path: Path, changes: Mapping[str, Any], ranks: int) -> ConfigContainer:
+    values = read_mapping(path)
+    may_be_foreign = isinstance(values, dict) and "task" not in values
+    if may_be_foreign:
+        for read in plugins.offered(_READERS):
+            translated: ConfigContainer | None = read(path, changes, ranks)
+            if translated is not None:
+                return translated
+    try:
+        config = read_yaml(path)
+    except ConfigError as error:
+        if may_be_foreign and "Unknown key" in str(error):
+            raise ConfigError(f"{error}{_suggest_readers()}") from None
+        raise
+    _refuse_code_of_a_run(path, config, changes)
+    return override(config, changes)
 
 
-def _refuse_code_of_a_run(name: str, config: ConfigContainer, changes: Mapping[str, Any]) -> None:
+def _suggest_readers() -> str:
+    missing = plugins.not_installed(_READERS)
+    return "".join(f" To read {kind} configs, Bridge {plugins.how_to_install(missing[kind])}" for kind in missing)
+
+
+def _refuse_code_of_a_run(path: Path, config: ConfigContainer, changes: Mapping[str, Any]) -> None:
     """A run folder may be someone else's, so the functions that its config names are imported only if named again."""
-    path = user_path(name)
     run = RunFolder(path.parent)
     if not (path == run.config and run.marker.is_file()):
         return
     for key in config.code_keys:
         value = attrgetter(key)(config) or []
-        named = [
-            each for each in ([value] if isinstance(value, str) else value) if ":" in each and not is_built_in(each)
-        ]
-        if named and key not in changes:
+        names = [value] if isinstance(value, str) else value
+        imported = [name for name in names if ":" in name and not is_built_in(name)]
+        if imported and key not in changes:
             raise ConfigError(
-                f"{name} belongs to a run, and its {key} would import {named[0]}. "
+                f"{path} belongs to a run, and its {key} would import {imported[0]}. "
                 f"If you trust that code, repeat {key}=... on the command line."
             )
-
-
-def load_config(
-    recipe_or_yaml: str | Path, overrides: Iterable[str] | Mapping[str, Any] = (), ranks: int | None = None
-) -> ConfigContainer:
-    """`overrides` are `key=value` strings, or a mapping from dotted keys to values.
-
-    `ranks` is the size of the job, by default torchrun's. Only an Oumi file needs it: its batch size is per device.
-    """
-    name, changes = str(recipe_or_yaml), overrides if isinstance(overrides, Mapping) else parse_overrides(overrides)
-    if not _is_oumi_file(name):
-        base = _base_config(name)
-        _refuse_code_of_a_run(name, base, changes)
-        if name in entry_points(group=GROUP).names:  # spelt out, so that a printed recipe leaves it to the GPU too
-            base = override(base, {"model.recompute": base.model.wanted_recompute})
-        return override(base, changes)
-    if (translate := find_addon("oumi_config")) is None:
-        raise ConfigError(f"{name} is an Oumi config, which {how_to_install('bridge-builders')}")
-    config: ConfigContainer = translate(user_path(name), changes, ranks or int(os.environ.get("WORLD_SIZE", 1)))
-    return config

@@ -6,8 +6,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from bridge.nn.compiling import compiled_kernels
+from bridge.nn.kernel_checks import plain_kernels
 from bridge.settings import user_path
-from bridge.training.addons import load_addon
+from bridge.training import addons, startup
 from bridge.training.best import Best, starting_record
 from bridge.training.callbacks import Callback
 from bridge.training.callbacks.best import FollowBest
@@ -27,10 +28,11 @@ from bridge.training.checkpoint.folder import RunFolder, write_atomically
 from bridge.training.checkpoint.resuming import checkpoint_to_resume, require_agreement, require_shared
 from bridge.training.config import ConfigContainer
 from bridge.training.console import say
+from bridge.training.data_parallel import DataParallelModel
 from bridge.training.fitting import fit_to_devices
 from bridge.training.layouts import describe
 from bridge.training.loop import run_loop
-from bridge.training.optimizer import Optimizer, distribute
+from bridge.training.optimizer import Optimizer
 from bridge.training.overrides import override, read_yaml
 from bridge.training.runtime.distributed import Runtime, start_runtime
 from bridge.training.state import GlobalState
@@ -59,14 +61,15 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
                 say(f"{folder.path} has finished its {task.steps} steps. Raise train.steps to continue it.")
             return checkpoint.step, None, best
 
-        if config.tensor_inspect.enabled:
-            inspection = load_addon("tensor_inspect", "bridge-inspect")(config, runtime, folder)
-            held.callback(inspection.end)
-            callbacks = [inspection, *callbacks]
+        held.enter_context(plain_kernels(config.model.plain_kernels))
+        from_addons = held.enter_context(addons.attached(config, runtime, folder))
         fit_to_devices(task, runtime)
         state = _build(task, runtime, folder)
         state.best = best
-        callbacks = [*task.callbacks(), *callbacks]
+        may_read_weights = callbacks or any(map(_acts_after_step, from_addons))
+        if config.parallel.overlap is True and not may_read_weights:
+            state.model[0].overlap_gathering()
+        callbacks = [*task.callbacks(), *from_addons, *callbacks]
         if checkpoint:
             with runtime.together():
                 checkpoint.restore(state.optimizer)
@@ -82,6 +85,7 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
 
         held.enter_context(compiled_kernels(config.model.compile is True))
         run_loop(state, _callbacks(config, identity, callbacks))
+        state.model[0].wait_for_weights()
         stop_signal = next(filter(None, runtime.gather(state.stop_signal)), None)
         outcome = state.step, stop_signal, state.best
     del state
@@ -91,9 +95,10 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
 
 def _build(task: Task, runtime: Runtime, folder: RunFolder) -> GlobalState:
     config = task.config
-    with runtime.building():
+    # megatron-core imports more of its modules as the model is built.
+    with runtime.building(), startup.deferring_megatron_compiles(config.model.compile is True):
         module, layout = task.build_model(runtime)
-        model = distribute(module, runtime, overlap=config.parallel.overlap is True)
+        model = DataParallelModel(module, runtime, overlap=config.parallel.overlap is True)
         optimizer = Optimizer(model, layout, config.optimizer, runtime, ema=config.ema.decay is not None)
     return GlobalState(config, task, runtime, folder, [model], layout, optimizer, task.steps)
 
@@ -101,8 +106,10 @@ def _build(task: Task, runtime: Runtime, folder: RunFolder) -> GlobalState:
 def _callbacks(config: ConfigContainer, identity: dict[str, Any], extra: Sequence[Callback]) -> list[Callback]:
     """Those that add metrics come before those that log them, and a step is logged before it is saved."""
     loggers = [MetricsFile(), SamplesFile(), ProgressReport()]
-    loggers += [TensorBoard()] if config.logging.tensorboard else []
-    loggers += [WeightsAndBiases()] if config.logging.wandb_project else []
+    if config.logging.tensorboard:
+        loggers.append(TensorBoard())
+    if config.logging.wandb_project:
+        loggers.append(WeightsAndBiases())
     averaging = [Ema()] if config.ema.decay else []
     profiling = [Profiling()] if config.logging.trace_steps else []
     return [
@@ -111,13 +118,20 @@ def _callbacks(config: ConfigContainer, identity: dict[str, Any], extra: Sequenc
         *profiling,
         Validation(),
         *extra,
-        FollowBest(follows_others=bool(extra)),
+        FollowBest(follows_others=any(map(_acts_after_step, extra))),
         *loggers,
         Saving(identity, extra),
     ]
 
 
+def _acts_after_step(callback: Callback) -> bool:
+    """Such a callback may add metrics of its own, and may read any weight."""
+    kind = type(callback)
+    return kind.on_step_end is not Callback.on_step_end or kind.on_validation is not Callback.on_validation
+
+
 def _identity(task: Task) -> dict[str, Any]:
+    """The settings that may not change between a checkpoint and its resumption."""
     config = task.config
     return {
         "task": config.task,

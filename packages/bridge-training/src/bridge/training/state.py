@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from megatron.core.distributed import DistributedDataParallel
 from torch import Tensor, nn
 
 from bridge.nn.pieces import Layout
@@ -12,6 +11,7 @@ from bridge.training.batch import Batch, LossFunction
 from bridge.training.best import Best
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.config import ConfigContainer
+from bridge.training.data_parallel import DataParallelModel
 from bridge.training.optimizer import Optimizer
 from bridge.training.runtime.distributed import Runtime
 
@@ -50,7 +50,7 @@ class GlobalState:
     """The run's `Task`."""
     runtime: Runtime
     folder: RunFolder
-    model: list[DistributedDataParallel]
+    model: list[DataParallelModel]
     layout: Layout
     """The parameters that a checkpoint holds."""
     optimizer: Optimizer

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from bridge.data.in_memory import stored_rows
 from bridge.errors import ConfigError
 from bridge.scores.loading import as_list
+from bridge.training import startup
 from bridge.training.best import Best
 from bridge.training.callbacks.own import load_callbacks
 from bridge.training.check import check_settings
@@ -96,7 +97,9 @@ def train(
     for notice in preflight(task, current_ranks()):
         say(f"Note: {notice}")
 
-    from bridge.training.setup import run_task  # megatron-core takes seconds to import, so mistakes come first
+    # megatron-core takes seconds to import, so mistakes come first.
+    with startup.importing(), startup.deferring_megatron_compiles(task.config.model.compile is True):
+        from bridge.training.setup import run_task
 
     assert task.config.output is not None
     folder = RunFolder(task.config.output)

@@ -30,7 +30,8 @@ MAX_GRID = 1024
 type Part = Literal["understanding", "generation", "vit", "connector"]
 
 _NO_MEANING = "has no meaning for BAGEL"
-_DATA_KEYS = ("encoding", "max_bad_rows", "media_root", "pack", "shuffle", "stream", "workers")
+_DATA_KEYS = ("encoding", "max_bad_rows", "media_root", "pack", "shuffle", "workers")
+_STREAMING_KEYS = ("stream", "shuffle_buffer", "readers", "decode_media")
 
 
 def split_commas(value: object) -> object:
@@ -96,7 +97,7 @@ class GroupConfig(SourceConfig):
     """The JSON index of the official BAGEL code. Parquet files that it does not list are not read."""
 
 
-class BagelDataConfig(DataConfig, only=_DATA_KEYS, reason=_NO_MEANING):
+class BagelDataConfig(DataConfig, only=(*_DATA_KEYS, *_STREAMING_KEYS), reason=_NO_MEANING):
     """The groups of data that BAGEL mixes, and the sizes of their images."""
 
     train: Location | list[Location | GroupConfig] | None = None  # type: ignore[assignment]

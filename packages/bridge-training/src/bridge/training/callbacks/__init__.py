@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 
 class Callback:
+    """Subclass it, and override the hooks that you need."""
+
     def on_train_start(self, state: GlobalState) -> None:
         """The model is built, and `state.step` is the step resumed from, or 0."""
 
@@ -19,8 +21,12 @@ class Callback:
     def before_update(self, state: GlobalState) -> None:
         """Gradients are reduced and not yet clipped. They may be non-finite, in which case no update follows."""
 
+    def explain_non_finite(self, state: GlobalState) -> str | None:
+        """The step's loss or gradient is NaN or infinite. Returns a sentence on the cause for the error, or None."""
+        return None
+
     def on_step_end(self, state: GlobalState) -> None:
-        """`state.metrics` describes the step just completed."""
+        """`state.metrics` describes the step just completed. The update has zeroed its gradients."""
 
     def on_validation(self, state: GlobalState) -> None:
         """`state.metrics` has its `val_` entries. Comes before this callback's `on_step_end`, and also at step 0."""

@@ -76,8 +76,9 @@ class Runtime:
             return False
 
     def synchronize(self) -> None:
+        """Waits for the computation. Weights that are being gathered may still be on their way."""
         if self.device.type == "cuda":
-            torch.cuda.synchronize()
+            torch.cuda.current_stream().synchronize()
 
     @contextmanager
     def together(self) -> Iterator[None]:
