@@ -3,6 +3,8 @@
 `scores` are [tokens, experts], and `ids` give each of those tokens' rows.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,31 @@ def choice_counts(scores: Tensor, chosen: Tensor, ids: Tensor, rows: int) -> Ten
     return picks.new_zeros(rows, scores.shape[1]).index_add_(0, ids, picks)
 
 
+def token_weights(segments: Segments, row_weights: Tensor) -> Tensor:
+    """[tokens]: each row's weight over the square of its length, since the loss multiplies two of its means."""
+    return (row_weights / segments.boundaries.diff().float().square())[segments.ids]
+
+
+def weighted_imbalance(scores: Tensor, counts: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """One layer's loss over these tokens, given their `token_weights`."""
+    return (scores * counts[ids] * weights[:, None]).sum() * scores.shape[1]
+
+
 def imbalance(scores: Tensor, counts: Tensor, ids: Tensor, segments: Segments, row_weights: Tensor) -> Tensor:
-    """One layer's loss over these tokens, summed over rows by their weights."""
-    per_row = row_weights / segments.boundaries.diff().float().square()
-    return (scores * (counts * per_row[:, None])[ids]).sum() * scores.shape[1]
+    """One layer's loss over all tokens of a pack, summed over rows by their weights."""
+    return weighted_imbalance(scores, counts, ids, token_weights(segments, row_weights))
+
+
+class _WithLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.new_ones((), dtype=torch.float32)
+
+
+def with_loss(x: Tensor, loss: Tensor) -> Tensor:
+    """`x` again. The backward pass that reaches it also minimises `loss`, on whichever pipeline stage that is."""
+    return _WithLoss.apply(x, loss)
