@@ -14,7 +14,7 @@ from bridge.data.encoder import Encoder
 from bridge.data.index import Index, IndexFindings, Sample
 from bridge.data.order import Integers, Mixture, cycle, permute
 from bridge.data.scan import bad_rows_error
-from bridge.data.sources import Part, find_parts
+from bridge.data.sources import Part, expand_sources, find_parts
 from bridge.errors import ConfigError, DataError
 
 
@@ -130,10 +130,11 @@ class Splits[S]:
         self._notices: list[str] = []
         self._trained_parts: set[str] = set()
 
-        sources = as_list(self.config.train)
+        sources = expand_sources(as_list(self.config.train))
         train = [Selection(index, self._held_out(index)) for index in (self._open(s, False) for s in sources)]
         held = [Selection(s.index, s.held_out, is_validation=True) for s in train if s.held_out]
-        held += [Selection(self._open(source, True)) for source in as_list(self.config.validation)]
+        held_sources = expand_sources(as_list(self.config.validation), validation=True)
+        held += [Selection(self._open(source, True)) for source in held_sources]
         if self.config.validation_share and not held:
             raise DataError("data.validation_share needs a source with at least two rows.")
         weights = [source.weight for source in sources if source.weight] or None

@@ -1,6 +1,6 @@
 """Finds a group's files and reads their rows. Each image is replaced by its place, from which it can be read again."""
 
-import glob
+import base64
 import json
 import re
 import tarfile
@@ -16,13 +16,23 @@ import pyarrow.parquet as pq
 
 from bridge.data import media
 from bridge.data.attachments import Extent, Media
+from bridge.data.energon.rules import ShardRules
+from bridge.data.energon.stores import StorePath, data_path, local_copies
 from bridge.data.formats import read_file, reader_for
-from bridge.data.formats.shard_checksums import DamagedShardError, open_shard
-from bridge.data.formats.shards import ENERGON_FOLDER, MAX_MEDIA_SIZE, energon_shards, tar_samples
+from bridge.data.formats.shard_checksums import DamagedShardError
+from bridge.data.formats.shards import MAX_MEDIA_SIZE, Member, mapped_members, shard_samples
 from bridge.data.formats.text import text_chunks
 from bridge.data.json_values import parse_json, unpack_json
 from bridge.data.rows import MAX_ROW_SIZE, MAX_ROW_SIZE_TEXT, BadRowError, ReadOptions, origin_of, plain_name
-from bridge.data.sources import File, held_out_notices
+from bridge.data.sources import (
+    HUB_PREFIX,
+    File,
+    held_out_notices,
+    matching_files,
+    ready_files,
+    shards_of,
+    visible_files,
+)
 from bridge.errors import DataError, some_of
 from bridge.models.bagel.config import GroupConfig
 from bridge.models.bagel.data import edits
@@ -35,7 +45,10 @@ MAX_ROW_GROUP_BYTES = 4 << 30
 _IMAGE_MEMBER = re.compile(r"image(\d*)(\.\w+)?")
 
 type Place = dict[str, Any]
-"""A `file`, and within it nothing, a `start` and `size`, or a `row_group`, `row`, `column` and `item`."""
+"""A `file`, and within it nothing, a `start` and `size`, or a `row_group`, `row`, `column` and `item`.
+
+A stream cannot go back to a row group, so there the place holds the image itself, as `base64`.
+"""
 
 
 class Picture(NamedTuple):
@@ -84,36 +97,43 @@ def _listed(files: list[Path], listing: Path, notices: list[str]) -> list[Path]:
     return [file for file in files if file.name in names]
 
 
-def find_files(group: GroupConfig, validation: bool, notices: list[str]) -> list[Path]:
-    """In a fixed order. Each is a file of rows, or an image with its caption beside it."""
-    path = user_path(group.path)
-    if "://" in group.path or group.subset:
-        raise DataError(f"{group.path}: BAGEL reads local files only. Download the data and give its path.")
-    if (path / ENERGON_FOLDER).is_dir():
-        return energon_shards(path, group.split or ("val" if validation else "train"))
-    if group.split:
-        raise DataError(f"{path}: `split` applies to Energon datasets only.")
-    if path.is_dir():
-        found = [file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts)]
-    else:
-        found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if linked := sorted(str(folder) for folder in found if folder.is_symlink() and folder.is_dir()):
+def _found_files(path: Path, notices: list[str], streamed: bool) -> list[Path]:
+    if not path.is_dir():
+        return matching_files(path)
+    if isinstance(path, StorePath):
+        return visible_files(path) if streamed else local_copies(visible_files(path))
+    found = [file for file in path.rglob("*") if not any(p.startswith(".") for p in file.relative_to(path).parts)]
+    linked = sorted(str(folder) for folder in found if folder.is_symlink() and folder.is_dir())
+    if linked:
         notices.append(f"links to folders are not searched for rows; name them as groups: {some_of(linked)}")
-    found = sorted(file for file in found if file.is_file())
+    return found
+
+
+def find_files(group: GroupConfig, validation: bool, notices: list[str], streamed: bool = False) -> list[File]:
+    """In a fixed order. Each is a file of rows, or an image with its caption beside it."""
+    if group.path.startswith(HUB_PREFIX) or group.subset:
+        raise DataError(f"{group.path}: BAGEL reads no Hub data sets. Download the data and give its path.")
+    shards = shards_of(group, validation, notices, streamed)
+    if shards:
+        return shards
+    path = data_path(group.path)
+    found = sorted(file for file in _found_files(path, notices, streamed) if file.is_file())
     files = _preferred(found)
     companions = () if any(map(_is_image, files)) else (*media.IMAGE_SUFFIXES, *media.VIDEO_SUFFIXES, ".idx")
     accounted = {*files, *(file.with_suffix(".txt") for file in files if _is_image(file))}
-    if others := [file.name for file in found if file not in accounted and file.suffix.lower() not in companions]:
+    others = [file.name for file in found if file not in accounted and file.suffix.lower() not in companions]
+    if others:
         notices.append(f"{path}: not read as rows: {some_of(others)}")
     files = _listed(files, user_path(group.parquet_info), notices) if group.parquet_info else files
     if not files:
         raise DataError(f"{path} matches no Parquet, tar, JSON Lines or CSV file, and no images with captions.")
     notices += [] if validation else held_out_notices(path, [file for file in files if not _is_image(file)])
-    return files
+    return ready_files(list(map(File, files)), streamed)
 
 
-def files_read(files: list[Path]) -> list[Path]:
-    return [part for file in files for part in [file, *[file.with_suffix(".txt")] * _is_image(file)]]
+def files_read(files: list[File]) -> list[Path]:
+    paths = [file.path for file in files]
+    return [part for path in paths for part in ([path, path.with_suffix(".txt")] if _is_image(path) else [path])]
 
 
 def _file_picture(path: Path) -> Picture:
@@ -143,7 +163,7 @@ def _add_media_of_messages(cells: dict[str, Any], folder: Path) -> None:
         cells[kind] = _pictures(named, folder, None)
 
 
-def _cells(value: Any, folder: Path, embedded: Place | None) -> dict[str, Any] | BadRowError:
+def cells_of(value: Any, folder: Path, embedded: Place | None) -> dict[str, Any] | BadRowError:
     if not isinstance(value, dict):
         return value if isinstance(value, BadRowError) else BadRowError("is no object with named columns")
     columns: dict[str, str] = {}
@@ -172,13 +192,15 @@ def _parquet_rows(path: Path, folder: Path, options: ReadOptions) -> Iterator[Ra
     for number, value in read_file(path, options):
         group = bisect_right(starts, number - 1) - 1
         place = {"file": file, "row_group": group, "row": number - 1 - starts[group]}
-        yield RawRow(f"{path}, row {number}", _cells(value, folder, place), (file, group))
+        yield RawRow(f"{path}, row {number}", cells_of(value, folder, place), (file, group))
 
 
-def _shard_sample(path: Path, members: Iterator[tuple[str, tarfile.TarInfo]]) -> dict[str, Any]:
+def shard_cells(members: list[Member], rules: ShardRules) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     images = []
-    for ending, member in members:
+    for member in mapped_members(members, rules):
+        ending = member.field
+        extent = member.extent
         numbered, suffix = _IMAGE_MEMBER.fullmatch(ending), f".{ending}"
         is_video = ending == "video" or suffix.endswith(media.VIDEO_SUFFIXES)
         is_text = ending in ("json", "txt")
@@ -192,10 +214,11 @@ def _shard_sample(path: Path, members: Iterator[tuple[str, tarfile.TarInfo]]) ->
             or suffix.endswith(media.IMAGE_SUFFIXES)
         ):
             raise BadRowError(f"{member.name} is no JSON, text, image or video, and nothing else is decoded")
-        if member.size > (limit := MAX_ROW_SIZE if is_text else MAX_MEDIA_SIZE):
+        limit = MAX_ROW_SIZE if is_text else MAX_MEDIA_SIZE
+        if extent.size > limit:
             raise BadRowError(f"{member.name} is over the limit of {limit >> 20:,} MiB")
-        place = {"file": str(path.absolute()), "start": member.offset_data, "size": member.size}
-        content = _extent(place)
+        place = {"file": str(extent.path.absolute()), "start": extent.start, "size": extent.size}
+        content = member.read()
         if is_video:
             cells.setdefault("video", []).append(Picture(place, content))
         elif is_of_edit:
@@ -215,19 +238,18 @@ def _shard_sample(path: Path, members: Iterator[tuple[str, tarfile.TarInfo]]) ->
     return cells | {"image": [picture for _, picture in sorted(images, key=lambda pair: pair[0])]}
 
 
-def _shard_rows(path: Path) -> Iterator[RawRow]:
-    with open_shard(path) as archive:
-        for number, members in enumerate(tar_samples(archive), 1):
-            origin = f"{path}, row {number}"
-            try:
-                yield RawRow(origin, _shard_sample(path, members))
-            except BadRowError as error:
-                yield RawRow(origin, error)
-            except UnicodeDecodeError:
-                yield RawRow(origin, BadRowError("has text that is not UTF-8"))
+def _shard_rows(file: File) -> Iterator[RawRow]:
+    for number, members in shard_samples(file.path, file.rules):
+        origin = f"{file.path}, row {number}"
+        try:
+            yield RawRow(origin, shard_cells(members, file.rules))
+        except BadRowError as error:
+            yield RawRow(origin, error)
+        except UnicodeDecodeError:
+            yield RawRow(origin, BadRowError("has text that is not UTF-8"))
 
 
-def _captioned_image(path: Path, options: ReadOptions) -> dict[str, Any] | BadRowError:
+def captioned_image(path: Path, options: ReadOptions) -> dict[str, Any] | BadRowError:
     if not (caption := path.with_suffix(".txt")).is_file():
         return BadRowError(f"has no caption; write it in {caption.name}")
     if caption.stat().st_size > MAX_ROW_SIZE:
@@ -236,20 +258,20 @@ def _captioned_image(path: Path, options: ReadOptions) -> dict[str, Any] | BadRo
     return {"image": [_file_picture(path)], "caption": text.strip()}
 
 
-def read_rows(path: Path, images: Path | None, options: ReadOptions) -> Iterator[RawRow]:
+def read_rows(file: File, images: Path | None, options: ReadOptions) -> Iterator[RawRow]:
     """Damage to the file as a whole ends it with one bad row. Paths are relative to `images`, or to the file."""
+    path = file.path
     folder = images or path.parent
     try:
         if _is_image(path):
-            yield RawRow(str(path), _captioned_image(path, options))
+            yield RawRow(str(path), captioned_image(path, options))
         elif path.suffix.lower() == ".tar":
-            yield from _shard_rows(path)
+            yield from _shard_rows(file)
         elif path.suffix.lower() == ".parquet":
             yield from _parquet_rows(path, folder, options)
         else:
-            place = File(path).place
             for number, value in read_file(path, options):
-                yield RawRow(origin_of(place, number), _cells(value, folder, None))
+                yield RawRow(origin_of(file.place, number), cells_of(value, folder, None))
     except DamagedShardError:
         raise
     except (DataError, OSError, UnicodeError, tarfile.TarError, pa.ArrowException) as error:
@@ -259,7 +281,7 @@ def read_rows(path: Path, images: Path | None, options: ReadOptions) -> Iterator
 
 
 def _extent(place: Place) -> bytes:
-    content = Media("image", Extent(Path(place["file"]), place["start"], place["size"])).source()
+    content = Media("image", Extent(data_path(place["file"]), place["start"], place["size"])).source()
     assert isinstance(content, bytes)
     return content
 
@@ -287,10 +309,12 @@ class Fetcher:
         return source
 
     def _source(self, place: Place) -> media.Source:
+        if "base64" in place:
+            return base64.b64decode(place["base64"])
         if "start" in place:
             return _extent(place)
         if "row_group" not in place:
-            return Path(place["file"])
+            return data_path(place["file"])
         try:
             cell = self._column(place["file"], place["row_group"], place["column"])[place["row"]].as_py()
             item = cell[place["item"]] if isinstance(cell, list) else cell

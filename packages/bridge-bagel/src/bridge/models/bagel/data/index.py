@@ -92,7 +92,7 @@ class Index:
                 for row in read_rows(file, self._images, options):
                     yield row
                 if row is None:
-                    options.notify(f"{file.name} has no rows")
+                    options.notify(f"{file.path.name} has no rows")
 
         with ThreadPoolExecutor(worker_count(self._data)) as pool:
             for some in batched(rows(), _ROWS_AT_ONCE):
