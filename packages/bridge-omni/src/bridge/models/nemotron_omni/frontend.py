@@ -28,7 +28,10 @@ _SHAPING_KEYS = ("model_type", "image_size", "patch_size", "max_source_positions
 
 @dataclass
 class Features:
+    """One image, video or recording, ready for its tower."""
+
     text: str
+    """What stands for it in the row: a placeholder for each token, with any delimiters and time labels."""
     patches: Tensor | None = None
     """[frames, patches, values]."""
     size: tuple[int, int] = (0, 0)
@@ -40,38 +43,47 @@ class Features:
 
 
 class Frontend:
-    """For a composed model. A video is a series of pictures, each after its time."""
+    """Prepares media for a composed model. A video is a series of pictures, each after a label with its time."""
 
     adds_bos = False
     reserved: tuple[str, ...] = ()
-    _sound_frame = "", ""
+    _sound_delimiters = ("", "")
 
     def __init__(self, source: OmniSource, data: MediaDataConfig) -> None:
-        self._towers, self._data = source.towers, data
-        texts: dict[Kind, str] = dict.fromkeys(("image", "video"), FEATURE_TOKENS["vision"])
-        self.placeholders = self._of_towers(texts | {"audio": FEATURE_TOKENS["audio"]})
+        self._towers = source.towers
+        self._data = data
+        picture = FEATURE_TOKENS["vision"]
+        self.placeholders = self._placeholders(image=picture, video=picture, audio=FEATURE_TOKENS["audio"])
         self.sampler = FrameSampler(data)
 
-    def _of_towers(self, texts: dict[Kind, str]) -> dict[Kind, str]:
-        return {
-            kind: text for kind, text in texts.items() if ("audio" if kind == "audio" else "vision") in self._towers
-        }
+    def _placeholders(self, image: str, video: str, audio: str) -> dict[Kind, str]:
+        """The placeholder of each kind of media that the model has a tower for."""
+        placeholders: dict[Kind, str] = {}
+        if "vision" in self._towers:
+            placeholders["image"] = image
+            placeholders["video"] = video
+        if "audio" in self._towers:
+            placeholders["audio"] = audio
+        return placeholders
 
     @property
     def identity(self) -> Any:
-        towers = [
-            [[getattr(tower.config, key, None) for key in _SHAPING_KEYS], tower.merge, settings_of(tower.processor)]
-            for tower in self._towers.values()
-        ]
+        """All that the number of a file's tokens depends on."""
+        towers = []
+        for tower in self._towers.values():
+            sizes = [getattr(tower.config, key, None) for key in _SHAPING_KEYS]
+            towers.append([sizes, tower.merge, settings_of(tower.processor)])
         return towers, self._data.model_dump(include=VIDEO_SETTINGS)
 
     def expand(self, media: list[Media]) -> list[str]:
+        """The text that stands for each item in a row."""
         return [self.features(item).text for item in media]
 
     def features(self, item: Media) -> Features:
-        """A soundtrack follows its video's frames."""
+        """Decodes and processes one file. With `data.video_sound`, a soundtrack follows its video's frames."""
+        readers = {"image": self._image, "video": self._video, "audio": self._audio}
         with refusing_failures():
-            features = {"image": self._image, "video": self._video, "audio": self._audio}[item.kind](item)
+            features = readers[item.kind](item)
             if item.kind == "video" and self._data.video_sound and has_soundtrack(item):
                 sound = self._audio(item)
                 return replace(features, text=features.text + sound.text, mels=sound.mels)
@@ -80,52 +92,60 @@ class Frontend:
     def _pictures(self, pictures: Any, labels: list[str]) -> Features:
         tower = self._towers["vision"]
         pixels = tower.processor(images=pictures, input_data_format="channels_first", return_tensors="pt").pixel_values
-        if pixels.shape[-2:] != (side := tower.config.image_size, side):
+        side = tower.config.image_size
+        if pixels.shape[-2:] != (side, side):
             raise ModelError(
                 f"The vision tower takes {side} x {side} pixels; its processor gives {tuple(pixels.shape[-2:])}."
             )
         patch = tower.config.patch_size
         tokens = self.placeholders["image"] * tower.picture_tokens((side // patch, side // patch))
-        return Features("".join(label + tokens for label in labels), patchify(pixels, patch), (side, side), [], pixels)
+        text = "".join(label + tokens for label in labels)
+        return Features(text, patchify(pixels, patch), size=(side, side), processed=pixels)
 
     def _image(self, item: Media) -> Features:
-        return self._pictures([np.array(read_picture(item)).transpose(2, 0, 1)], [""])
+        channels_first = np.array(read_picture(item)).transpose(2, 0, 1)
+        return self._pictures([channels_first], labels=[""])
 
     def _video(self, item: Media) -> Features:
         frames, metadata = self.sampler(item)
         return self._pictures(list(frames), [f"[{time:.1f} s]" for time in metadata.timestamps])
 
     def _audio(self, item: Media) -> Features:
-        """Equal chunks, so that none is a sliver. No chunk is padded."""
+        """Cuts a long recording into equal chunks, so that none is a sliver. No chunk is padded."""
         tower = self._towers["audio"]
         seconds = recording_seconds(item)
-        extractor, rate = tower.processor, tower.processor.sampling_rate
-        if (tokens := tower.sound_tokens(int(seconds * rate) // extractor.hop_length)) > self._data.max_length:
+        extractor = tower.processor
+        rate = extractor.sampling_rate
+        tokens = tower.sound_tokens(int(seconds * rate) // extractor.hop_length)
+        if tokens > self._data.max_length:
             raise BadRowError(
                 f"has a recording of {seconds:,.0f} s, whose {tokens:,} tokens are more than "
                 f"data.max_length={self._data.max_length} (raise it, or split the recording)"
             )
-        is_whisper, wave, mels = tower.model_type == WHISPER, read_audio(item.source(), rate, item.excerpt), []
+        wave = read_audio(item.source(), rate, item.excerpt)
+        is_whisper = tower.model_type == WHISPER
         longest = 2 * tower.config.max_source_positions * extractor.hop_length if is_whisper else CHUNK_SECONDS * rate
+        mels = []
         for chunk in np.array_split(wave, parts_of(len(wave), longest)):
             mel = extractor(chunk, sampling_rate=rate, padding="longest", truncation=False, return_tensors="pt")
             frames = mel.input_features[0].T if is_whisper else mel.input_features[0]
             mels.append(frames[: len(chunk) // extractor.hop_length])
         count = sum(tower.sound_tokens(len(mel)) for mel in mels)
-        return Features((self.placeholders["audio"] * count).join(self._sound_frame), mels=mels)
+        opening, closing = self._sound_delimiters
+        return Features(opening + self.placeholders["audio"] * count + closing, mels=mels)
 
 
 class NemotronFrontend(Frontend):
-    """Sizes, frame labels and delimiters are those of the model's processor."""
+    """Prepares media for Nemotron Omni. Sizes, frame labels and delimiters are those of its processor."""
 
     adds_bos = True
 
     def __init__(self, source: NemotronSource, data: MediaDataConfig) -> None:
         super().__init__(source, data)
-        processor = self._processor = source.processor
-        texts: dict[Kind, str] = {"image": processor.image_token, "video": processor.video_token}
-        self.placeholders = self._of_towers(texts | {"audio": processor.audio_token})
-        self._sound_frame = processor.audio_start_token, processor.audio_end_token
+        processor = source.processor
+        self._processor = processor
+        self.placeholders = self._placeholders(processor.image_token, processor.video_token, processor.audio_token)
+        self._sound_delimiters = (processor.audio_start_token, processor.audio_end_token)
         self._patch = processor.image_processor.patch_size
         self.sampler = FrameSampler(data, processor.video_processor)
 
@@ -137,7 +157,7 @@ class NemotronFrontend(Frontend):
         processed = self._processor.image_processor(images=read_picture(item), return_tensors="pt")
         height, width = (processed.image_grid_hw[0] * self._patch).tolist()
         text = self._processor.replace_image_token(processed, 0)
-        return Features(text, processed.pixel_values[None], (height, width), [], processed)
+        return Features(text, processed.pixel_values[None], size=(height, width), processed=processed)
 
     def _video(self, item: Media) -> Features:
         frames, metadata = self.sampler(item)
@@ -151,7 +171,7 @@ class NemotronFrontend(Frontend):
         # Back to frames, the last repeated to fill its tubelet. So a one-frame video is not taken for an image.
         pixels = processed.pixel_values_videos[0].unflatten(1, (-1, 3)).flatten(0, 1)
         text = self._processor.replace_video_token(processed, 0)
-        return Features(text, patchify(pixels, self._patch), pixels.shape[-2:], [], processed)
+        return Features(text, patchify(pixels, self._patch), size=pixels.shape[-2:], processed=processed)
 
 
 def frontend_of(source: OmniSource, data: MediaDataConfig) -> Frontend:

@@ -34,18 +34,19 @@ def _frames_at(video: media.VideoInfo, moments: NDArray[Any]) -> list[int]:
 
 
 def _middles(length: float, count: int) -> NDArray[Any]:
+    """The middle of each of `count` equal parts of `length`."""
     return (np.arange(count) + 0.5) * length / count
 
 
 def frame_numbers(video: media.VideoInfo, data: MediaDataConfig) -> list[int]:
-    """The frame in the middle of each of some equal parts. A long video gets fewer a second, and is not cut."""
+    """Bridge's own choice: the middle frame of each of some equal parts. A long video is thinned out, and not cut."""
     by_rate = min(max(round(video.seconds * data.video_fps), 1), data.video_max_frames)
     count = min(data.video_num_frames or by_rate, video.frames)
     return _frames_at(video, _middles(video.seconds, count))
 
 
 def _excerpt_of(video: media.VideoInfo, excerpt: media.Excerpt) -> tuple[int, media.VideoInfo]:
-    """Its first frame's number, and the excerpt as a video of its own."""
+    """The number of an excerpt's first frame, and the excerpt as a video of its own."""
     if excerpt == WHOLE:
         return 0, video
     excerpt.require_within(video.seconds)
@@ -61,7 +62,7 @@ def _excerpt_of(video: media.VideoInfo, excerpt: media.Excerpt) -> tuple[int, me
 
 
 def _sampled(processor: Any, settings: dict[str, Any], video: VideoMetadata) -> list[int]:
-    """Nothing, where the processor refuses these settings or so short a video."""
+    """The frames that the processor picks with these settings. Empty if it refuses them, or so short a video."""
     changed = copy.copy(processor)
     vars(changed).update(settings)
     try:
@@ -71,19 +72,29 @@ def _sampled(processor: Any, settings: dict[str, Any], video: VideoMetadata) -> 
 
 
 def _sampling_settings(processor: Any, data: MediaDataConfig) -> dict[str, Any]:
-    """Processors differ in what they call a limit, and some have none. So each spelling is tried on a long video."""
+    """The settings that give a processor the run's rate and limit of frames.
+
+    Processors differ in what they call a limit, and some have none. So each spelling is tried on a long video.
+    """
     limit = data.video_num_frames or data.video_max_frames
     by_rate = {"fps": data.video_fps, "num_frames": None}
-    spellings: list[dict[str, Any]] = [{"fps": None, "num_frames": limit}] if data.video_num_frames else []
+    spellings: list[dict[str, Any]] = []
+    if data.video_num_frames:
+        spellings.append({"fps": None, "num_frames": limit})
     if "max_frames" in option_names(processor):
         spellings.append(by_rate | {"max_frames": limit})
     spellings.append({"fps": data.video_fps, "num_frames": limit})
-    fitting = (settings for settings in spellings if 0 < len(_sampled(processor, settings, _AN_HOUR)) <= limit)
-    return next(fitting, by_rate)
+    for settings in spellings:
+        if 0 < len(_sampled(processor, settings, _AN_HOUR)) <= limit:
+            return settings
+    return by_rate
 
 
 class FrameSampler:
-    """`processor` is the model's for videos, if it has one. `multiple` is what it rounds a frame's sides to."""
+    """Called with a video, decodes the frames that the model sees.
+
+    `processor` is the model's video processor, if it has one. `multiple` is what that rounds a frame's sides to.
+    """
 
     def __init__(self, data: MediaDataConfig, processor: Any = None, multiple: int = 1) -> None:
         self._data = data
@@ -112,6 +123,7 @@ class FrameSampler:
         return max(round(width / shrink), 1), max(round(height / shrink), 1)
 
     def _by_processor(self, metadata: VideoMetadata, data: MediaDataConfig) -> list[int]:
+        """The frames that the model's processor picks. Empty if there is none, or if it passes the limit."""
         if self._processor is None:
             return []
         limit = data.video_num_frames or data.video_max_frames
@@ -139,7 +151,7 @@ class FrameSampler:
         return media.read_frames(source, [first + number for number in numbers], size), metadata
 
     def _of_list(self, item: Media, data: MediaDataConfig) -> Frames:
-        """Its frames were sampled already, `data.video_fps` a second. All are kept, up to the limit."""
+        """A video given as pictures, which are taken to be `data.video_fps` a second. All are kept, up to the limit."""
         fps = data.video_fps
         times = tuple(number / fps for number in range(len(item.files)))
         width, height = media.image_size(item.files[0].source())

@@ -43,6 +43,7 @@ _PADDING = threading.Lock()
 
 
 def _placeholders(processor: Any, template: str) -> dict[Kind, str]:
+    """The placeholder of each kind of media that the processor takes."""
     found: dict[Kind, str] = {}
     for kind, part in _PARTS.items():
         token = getattr(processor, f"{kind}_token", None)
@@ -50,7 +51,8 @@ def _placeholders(processor: Any, template: str) -> dict[Kind, str]:
             found[kind] = str(token)
     if "video" in found:
         # Some processors drop the delimiters that their template puts around a video, so they must see them.
-        opening, closing = (getattr(processor, f"vision_{side}_token", "") for side in ("start", "end"))
+        opening = getattr(processor, "vision_start_token", "")
+        closing = getattr(processor, "vision_end_token", "")
         delimited = f"{opening}{found['video']}{closing}"
         if delimited in template:
             found["video"] = delimited
@@ -58,6 +60,8 @@ def _placeholders(processor: Any, template: str) -> dict[Kind, str]:
 
 
 class ProcessorFrontend:
+    """Prepares media with a model's own processor: the text that stands for them, and the tensors that go with it."""
+
     adds_bos = True
 
     def __init__(self, processor: Any, data: MediaDataConfig) -> None:
@@ -68,9 +72,8 @@ class ProcessorFrontend:
         if not self.placeholders or self._tokenizer.eos_token is None:
             raise ModelError(f"{type(processor).__name__} names no media token or no EOS token, so vlm cannot use it.")
         named = vars(processor) | self._tokenizer.special_tokens_map
-        self.reserved = tuple(
-            sorted({str(text) for name, text in named.items() if _MEDIA_TOKEN.fullmatch(name) and text})
-        )
+        media_tokens = {str(text) for name, text in named.items() if _MEDIA_TOKEN.fullmatch(name) and text}
+        self.reserved = tuple(sorted(media_tokens))
         if data.video_sound and not hasattr(processor, "load_audio_from_video"):
             raise ConfigError(f"data.video_sound: {type(processor).__name__} does not take a video with its sound.")
         videos = getattr(processor, "video_processor", None)
@@ -79,6 +82,7 @@ class ProcessorFrontend:
 
     @property
     def identity(self) -> Any:
+        """All that the number of a file's tokens depends on."""
         parts = (getattr(self.processor, name, None) for name in _PARTS.values())
         return settings_of(self.processor, *parts), self._data.model_dump(include=VIDEO_SETTINGS)
 
@@ -97,6 +101,7 @@ class ProcessorFrontend:
         return [item for item in items if item.kind == "audio" or item in sounding]
 
     def _arguments(self, rows: list[list[Media]]) -> dict[str, Any]:
+        """The decoded media of some rows, as the processor's keyword arguments."""
         items = [item for row in rows for item in row]
         arguments: dict[str, Any] = {}
         if any(item.kind == "image" for item in items):
@@ -107,8 +112,8 @@ class ProcessorFrontend:
             arguments |= {"videos": list(frames), "video_metadata": list(metadata), "do_sample_frames": False}
         heard = self._heard(items)
         if heard:
-            arguments |= {"audio": list(map(self._wave, heard))}
-            arguments |= {"sampling_rate": self.processor.feature_extractor.sampling_rate}
+            arguments["audio"] = [self._wave(item) for item in heard]
+            arguments["sampling_rate"] = self.processor.feature_extractor.sampling_rate
         if any(item.kind == "video" for item in heard):
             numbers = count()
             arguments["audio_from_video_indices"] = [next(numbers) if item.kind == "video" else None for item in heard]
@@ -123,6 +128,7 @@ class ProcessorFrontend:
         return arguments
 
     def _process(self, rows: list[list[Media]], padding: bool) -> Mapping[str, Any]:
+        """Runs the processor on texts that hold only the rows' placeholders, between separators."""
         separator = self._tokenizer.eos_token
         texts = [separator.join(["", *(self.placeholders[item.kind] for item in row), ""]) for row in rows]
         arguments = self._arguments(rows)
@@ -134,10 +140,15 @@ class ProcessorFrontend:
             frames_per_grid = self.processor.video_processor.temporal_patch_size
             seconds = [frames_per_grid / metadata.sampled_fps for metadata in arguments["video_metadata"]]
             outputs[_SECONDS_PER_GRID] = torch.tensor(seconds)
-        return outputs | ({"use_audio_in_video": True} if "load_audio_from_video" in arguments else {})
+        if "load_audio_from_video" in arguments:
+            outputs["use_audio_in_video"] = True
+        return outputs
 
     def _require_whole(self, item: Media) -> None:
-        """Whisper's feature extractor cuts what passes its window, unless the processor divides it first."""
+        """Refuses a recording that would be cut to the window of Whisper's feature extractor.
+
+        Some processors divide it first. That shows in its getting more tokens than its opening alone.
+        """
         seconds = recording_seconds(item)
         window = getattr(self.processor.feature_extractor, "chunk_length", None)
         if not window or seconds <= window:
@@ -152,8 +163,10 @@ class ProcessorFrontend:
             )
 
     def expand(self, media: list[Media]) -> list[str]:
+        """The text that stands for each item in a row."""
         sizes = [image_size(item.source()) for item in media if item.kind == "image"]
-        if 3 * sum(min(math.prod(size), MOST_PICTURE_PIXELS) for size in sizes) > MAX_DECODED_BYTES:
+        pixels = sum(min(math.prod(size), MOST_PICTURE_PIXELS) for size in sizes)
+        if 3 * pixels > MAX_DECODED_BYTES:
             raise BadRowError(f"has images that would decode to more than the limit of {MAX_DECODED_BYTES >> 30} GiB")
         for item in self._heard(media):
             self._require_whole(item)
@@ -162,27 +175,35 @@ class ProcessorFrontend:
         if len(separators) != len(media) + 1:
             raise ModelError(f"{type(self.processor).__name__} rewrites the text around media, so vlm cannot use it.")
         decode = self._tokenizer.backend_tokenizer.decode
-        return [decode(ids[a + 1 : b].tolist(), skip_special_tokens=False) for a, b in pairwise(separators)]
+        between = [ids[start + 1 : end].tolist() for start, end in pairwise(separators)]
+        return [decode(expansion, skip_special_tokens=False) for expansion in between]
 
     def delimited(self, item: Media, expansion: str) -> str:
-        """As a chat template would write it, for a model that finds its media by the tokens around them."""
+        """An expansion between the tokens that a chat template would put around it. Some models find media by those."""
         sense = "audio" if item.kind == "audio" else "vision"
-        opening, closing = (getattr(self.processor, f"{sense}_{side}_token", "") for side in ("bos", "eos"))
+        opening = getattr(self.processor, f"{sense}_bos_token", "")
+        closing = getattr(self.processor, f"{sense}_eos_token", "")
         return f"{opening}{expansion}{closing}"
 
     def model_inputs(self, rows: list[list[Media]], tokens: Tensor) -> dict[str, Tensor]:
-        """The model's arguments beside `tokens`, which hold the expansions of `rows`: a line each, or all in one."""
-        if len(tokens) < len(rows):
+        """The model's arguments other than `tokens`, for the media of `rows`.
+
+        `tokens` has a line for each row, or one line in which all of them are packed.
+        """
+        is_packed = len(tokens) < len(rows)
+        if is_packed:
             rows = [media for media in rows if media] or [[]]
         if not any(rows) and "image" not in self.placeholders:
             return {}
         with _PADDING:
             outputs = self._process(rows, padding=len(rows) > 1)
-        ids, inputs = outputs["input_ids"], {}
+        ids = outputs["input_ids"]
+        inputs = {}
         for name, value in outputs.items():
             if name.endswith("token_type_ids"):  # they tell features from words, so each follows from its token
-                types = value.new_zeros(max(int(ids.max()), int(tokens.max())) + 1)
-                inputs[name] = types.index_put((ids,), value)[tokens]
+                type_of_token = value.new_zeros(max(int(ids.max()), int(tokens.max())) + 1)
+                type_of_token[ids] = value
+                inputs[name] = type_of_token[tokens]
             elif name == "cross_attention_mask":
                 raise ModelError("This model reaches its images by cross attention, which vlm does not support.")
             elif name not in _TEXT_INPUTS:
@@ -190,9 +211,10 @@ class ProcessorFrontend:
         return inputs
 
     def row_inputs(self, sequence: Sequence, model: Any) -> dict[str, Tensor]:
-        """The same for one sequence, on the model's device and in its type."""
+        """`model_inputs` for one sequence, on the model's device and in its type."""
         tokens = torch.from_numpy(sequence.tokens).long()[None]
         inputs = self.model_inputs([[span.media for span in sequence.media]], tokens)
         return {
-            name: t.to(model.device, model.dtype if t.is_floating_point() else t.dtype) for name, t in inputs.items()
+            name: value.to(model.device, model.dtype if value.is_floating_point() else value.dtype)
+            for name, value in inputs.items()
         }

@@ -19,7 +19,7 @@ SHORTEST_CLIP_SECONDS = 0.025  # two mel frames, the fewest that can be standard
 
 
 def check_shape(source: media.Source, width: int, height: int) -> None:
-    """Processors scale the shorter side up, so a thin strip of a few bytes could fill the memory."""
+    """Refuses a thin strip. Processors scale the shorter side up, so a file of a few bytes could fill the memory."""
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
         raise BadRowError(
             f"has {media.describe(source)} of {width:,} x {height:,} pixels; "
@@ -34,7 +34,7 @@ def side_multiple(processor: Any) -> int:
 
 
 def requested_size(item: Media, width: int, height: int, multiple: int) -> tuple[int, int]:
-    """As the item's own options ask. Sides are rounded here, or the processor's rounding might break a limit."""
+    """The size that the item's own options ask for. It is rounded here, as a processor might round past a limit."""
     options = dict(item.options)
     if "resized_width" in options:
         return int(options["resized_width"]), int(options["resized_height"])
@@ -49,6 +49,7 @@ def requested_size(item: Media, width: int, height: int, multiple: int) -> tuple
 
 
 def read_picture(item: Media, multiple: int = 1) -> Image.Image:
+    """Decodes an image, at the size that its own options ask for."""
     source = item.source()
     picture = media.read_image(source, MOST_PICTURE_PIXELS)
     size = requested_size(item, *picture.size, multiple)
@@ -57,7 +58,7 @@ def read_picture(item: Media, multiple: int = 1) -> Image.Image:
 
 
 def recording_seconds(item: Media) -> float:
-    """Of a recording, or of a video's soundtrack."""
+    """The length of a recording, or of a video's soundtrack. Refuses one that is too short to use."""
     seconds = media.probe_audio(item.source(), item.excerpt).seconds
     if seconds < SHORTEST_CLIP_SECONDS:
         raise BadRowError(f"has a recording of {seconds:.3f} s; the shortest usable is {SHORTEST_CLIP_SECONDS} s")
@@ -73,21 +74,24 @@ def settings_of(*processors: Any) -> list[dict[str, Any]]:
 
 
 def option_names(processor: Any) -> set[str]:
-    return {*getattr(getattr(processor, "valid_kwargs", None), "__annotations__", ())}
+    """The options that a part of a processor, or its class, declares."""
+    declared = getattr(processor, "valid_kwargs", None)
+    return set(getattr(declared, "__annotations__", ()))
 
 
 def require_known_options(options: Mapping[str, Any], known: set[str]) -> None:
-    """transformers would ignore any other."""
-    if unknown := sorted(options.keys() - known):
+    """Refuses an unknown option, which transformers would ignore."""
+    unknown = sorted(options.keys() - known)
+    if unknown:
         advice = did_you_mean(unknown[0], known) if known else "This model has no processor for images."
         raise ConfigError(f"model.processor_options: {unknown[0]} is no option of the processor. {advice}")
 
 
 @contextmanager
 def refusing_failures() -> Iterator[None]:
+    """Reports a processor's exception as a bad row."""
     try:
         yield
     except (ValueError, TypeError, ArithmeticError, RuntimeError, IndexError) as error:
-        raise BadRowError(
-            f"has media that the model's processor refuses: {' '.join(str(error).split())[:200]}"
-        ) from None
+        reason = " ".join(str(error).split())[:200]
+        raise BadRowError(f"has media that the model's processor refuses: {reason}") from None
