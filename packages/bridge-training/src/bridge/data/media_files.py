@@ -12,6 +12,7 @@ from typing import IO
 
 from PIL import Image
 
+from bridge.data.energon.stores import StoreError
 from bridge.data.rows import BadRowError
 from bridge.errors import ConfigError
 
@@ -85,7 +86,7 @@ def opened(source: Source, kind: str) -> Iterator[IO[bytes]]:
                 raise BadRowError("does not exist" if not source.exists() else "is not a file")
             with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
                 yield file
-        except BadRowError:
+        except (BadRowError, StoreError):
             raise
         except ImportError as error:
             needed = f"{error.name}, from the `media` extra of bridge-training"

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from bridge.data.columns import Leftovers
 from bridge.data.config import DataConfig
+from bridge.data.energon.stores import StoreError
 from bridge.data.formats.shard_checksums import DamagedShardError
 from bridge.data.records import Record, has_instruction, recognise
 from bridge.data.rows import BadRowError, ReadOptions, Row, origin_of, plain_name
@@ -53,14 +54,14 @@ def worker_count(config: DataConfig) -> int:
     return config.workers or min(len(os.sched_getaffinity(0)), MAX_DEFAULT_WORKERS)
 
 
-def _rows_until_damage(part: Part, options: ReadOptions) -> Iterator[Row]:
+def rows_until_damage(part: Part, options: ReadOptions) -> Iterator[Row]:
     """Damage to the part as a whole ends it with a row numbered 0."""
     count = 0
     try:
         for row in part.rows(options):
             count += 1
             yield row
-    except DamagedShardError:
+    except (DamagedShardError, StoreError):
         raise
     except DataError as error:
         if count:
@@ -77,7 +78,7 @@ def _batches(parts: list[Part], options: ReadOptions) -> Iterator[tuple[int, tup
     """Each batch with its part's number, and whether that part has had Alpaca rows so far."""
     for number, part in enumerate(parts):
         among_instructions = False
-        for rows in batched(_rows_until_damage(part, options), ROWS_PER_TASK):
+        for rows in batched(rows_until_damage(part, options), ROWS_PER_TASK):
             among_instructions = among_instructions or any(has_instruction(row.value) for row in rows)
             yield number, rows, among_instructions
 

@@ -36,12 +36,12 @@ def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], path: Path | str) -
 
 
 def read_parquet(path: Path, options: ReadOptions) -> Iterator[Row]:
-    with pq.ParquetFile(path) as file:
-        yield from table_rows(file.iter_batches(BATCH_ROWS), path)
+    with path.open("rb") as file:
+        yield from table_rows(pq.ParquetFile(file).iter_batches(BATCH_ROWS), path)
 
 
 def read_arrow(path: Path, options: ReadOptions) -> Iterator[Row]:
-    with pa.OSFile(str(path)) as file:
+    with path.open("rb") as file:
         is_stream = file.read(6) != b"ARROW1"
         file.seek(0)
         if is_stream:

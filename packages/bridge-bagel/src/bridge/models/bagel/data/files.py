@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from bridge.data import media
 from bridge.data.attachments import Extent, Media
 from bridge.data.energon.rules import ShardRules
-from bridge.data.energon.stores import StorePath, data_path, local_copies
+from bridge.data.energon.stores import StoreError, StorePath, data_path, local_copies
 from bridge.data.formats import read_file, reader_for
 from bridge.data.formats.shard_checksums import DamagedShardError
 from bridge.data.formats.shards import MAX_MEDIA_SIZE, Member, mapped_members, shard_samples
@@ -272,7 +272,7 @@ def read_rows(file: File, images: Path | None, options: ReadOptions) -> Iterator
         else:
             for number, value in read_file(path, options):
                 yield RawRow(origin_of(file.place, number), cells_of(value, folder, None))
-    except DamagedShardError:
+    except (DamagedShardError, StoreError):
         raise
     except (DataError, OSError, UnicodeError, tarfile.TarError, pa.ArrowException) as error:
         reason = str(error).removesuffix(".")
