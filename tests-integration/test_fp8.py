@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
 
 from bridge.nn import fp8
+from bridge.nn.product import ProductForm, product
 from bridge.training.overrides import override
 from harness import bagel, diffusion
 from harness.marks import slow
@@ -12,6 +12,10 @@ from harness.pipelines import toy_config
 from harness.runs import assert_same_run, column
 
 FP8 = {"model.fp8": "rowwise"}
+
+
+def fp8_linear(x, weight):
+    return product(x, weight, len(weight), ProductForm(is_fp8=True))
 
 
 def operands():
@@ -22,7 +26,7 @@ def operands():
 
 
 def test_the_emulation_is_what_torchs_own_kernel_computes():
-    x, weight = (operand.detach() for operand in operands())
+    x, weight = (fp8.quantise_rows(operand.detach()) for operand in operands())
     try:
         native = fp8.native_product(x, weight)
     except RuntimeError:
@@ -34,22 +38,23 @@ def test_the_emulation_is_what_torchs_own_kernel_computes():
 def test_every_token_is_near_the_exact_product_whatever_its_neighbours():
     x, weight = operands()
     upstream = torch.randn(21, 32, generator=torch.Generator().manual_seed(1))
-    output, exact = fp8.fp8_linear(x, weight), x @ weight.T
+    output, exact = fp8_linear(x, weight), x @ weight.T
     gradients, exact_gradients = (torch.autograd.grad(each, (x, weight), upstream) for each in (output, exact))
     for actual, expected in ((output, exact), (gradients[0], exact_gradients[0])):
         errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
         assert 0.01 < errors.min() < errors.max() < 0.06
     torch.testing.assert_close(gradients[1], exact_gradients[1])
-    torch.testing.assert_close(fp8.fp8_linear(x[:3], weight), output[:3])
+    torch.testing.assert_close(fp8_linear(x[:3], weight), output[:3])
 
 
-def test_the_gpus_kernel_accepts_the_layouts_of_both_passes():
-    with FakeTensorMode():
-        x, weight, grad = (
-            torch.empty(shape, dtype=torch.bfloat16, device="cuda") for shape in ((37, 64), (32, 64), (37, 32))
-        )
-        assert fp8._product(x, weight).shape == (37, 32)
-        assert fp8._product(grad, weight.T).shape == (37, 64)
+@pytest.mark.parametrize("is_backward", [False, True])
+def test_a_frozen_weight_that_is_quantised_once_gives_the_same_bits(is_backward):
+    x, weight = (operand.detach() for operand in operands())
+    held = fp8.Fp8Weight(weight)
+    given, width = (x[:, :32], 64) if is_backward else (x, 32)
+    expected = fp8.product_with(given, weight, None, is_backward, width)
+    assert torch.equal(fp8.product_with(given, held.codes, held.scales, is_backward, width), expected)
+    assert held.codes.nbytes == weight.bfloat16().nbytes
 
 
 def assert_near_but_rounded(steps, exact):

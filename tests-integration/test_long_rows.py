@@ -3,7 +3,7 @@
 import pytest
 
 from bridge.assembly import tiling
-from bridge.nn import attention
+from bridge.nn.tiled_attention import TiledAttention
 from bridge.training.overrides import override
 from bridge.training.recipes import load_config
 from harness.marks import slow
@@ -45,11 +45,7 @@ def test_so_does_that_of_every_kind_of_model(run, tmp_path, recipe):
 @pytest.mark.parametrize(("recompute", "calls_per_layer"), [(False, 1), (True, 2), ("keep_attention", 1)])
 def test_kept_attention_runs_once(configure, run, monkeypatch, recompute, calls_per_layer):
     calls = []
-    kernel_for = attention._kernel_for
-
-    def counting(*choice):
-        return lambda *arguments: calls.append(1) or kernel_for(*choice)(*arguments)
-
-    monkeypatch.setattr(attention, "_kernel_for", counting)
+    forward = TiledAttention.forward
+    monkeypatch.setattr(TiledAttention, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
     run(configure({"model.recompute": recompute, "train.steps": 1}))
     assert len(calls) == 3 * calls_per_layer

@@ -30,7 +30,11 @@ class _Sent(TorchDispatchMode):
     total = 0.0
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operation.namespace == "c10d":
+        if operation.namespace == "_c10d_functional" and "wait" not in operation.__name__:
+            ranks = dist.distributed_c10d._resolve_process_group(args[-1]).size()
+            is_gathering = operation.__name__.startswith("all_gather")
+            self.total += _bytes(args[0]) * (ranks - 1) / (1 if is_gathering else ranks)
+        elif operation.namespace == "c10d":
             name = operation.__name__.partition(".")[0].strip("_")
             given = dict(zip((argument.name for argument in operation._schema.arguments), args, strict=False))
             group = dist.ProcessGroup.unbox(given["process_group"])

@@ -5,12 +5,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bridge.nn.attention import attend, reference_attention, varlen_attention
+from bridge.nn.attention import attend, reference_attention
+from bridge.nn.attention_problem import AttentionProblem
 from bridge.nn.compiling import compiled_kernels
-from bridge.nn.cpu_attention import cpu_attention
+from bridge.nn.cpu_attention import CpuAttention
 from bridge.nn.scoring import Scoring
 from bridge.nn.segments import Segments
-from harness.compiling import really_cpu_attention
+from bridge.nn.tiled_attention import TiledAttention
+from harness.compiling import need_cpu_attention, really_cpu_attention
 from harness.gradients import with_gradients
 
 
@@ -117,13 +119,16 @@ def test_threads_give_the_same_bits_every_time(set_threads):
 
 
 @pytest.mark.parametrize("shapes", [(9, 10, 10), (10, 11, 11), (10, 10, 9)])
-def test_the_cpu_kernel_refuses_tensors_that_do_not_fit_their_segments(shapes):
+def test_tensors_that_do_not_fit_their_segments_are_refused(shapes):
     segments = Segments.of([4, 6])
     with pytest.raises(ValueError, match="do not fit their segments"):
-        cpu_attention(*(torch.zeros(tokens, 2, 8) for tokens in shapes), segments, segments, True, None)
+        attend(*(torch.zeros(tokens, 2, 8) for tokens in shapes), segments)
 
 
-def test_no_tensor_is_quadratic(each_kernel, set_threads):
+@pytest.mark.parametrize("kernel", [TiledAttention(), CpuAttention()], ids=["tiled", "c++"])
+def test_no_tensor_is_quadratic(kernel, set_threads):
+    if isinstance(kernel, CpuAttention):
+        need_cpu_attention()
     set_threads(1)
 
     class Largest(TorchDispatchMode):
@@ -134,22 +139,9 @@ def test_no_tensor_is_quadratic(each_kernel, set_threads):
             self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    x = torch.randn(2048, 1, 8, requires_grad=True)
+    x = torch.randn(2048, 1, 8)
+    boundaries = Segments.of([2048]).boundaries
+    problem = AttentionProblem((2048,), (2048,), boundaries, boundaries, True, None, 1.0, None)
     with Largest() as largest:
-        attend(x, x, x, Segments.of([2048])).sum().backward()
+        kernel.backward(x, x, x, x, kernel.forward(x, x, x, problem), problem)
     assert 2048 * 8 <= largest.size <= 2048 * 64
-
-
-def test_torch_accepts_the_call_to_its_gpu_kernel():
-    segments = Segments.of([5, 11])
-    query, key = (torch.empty(16, heads, 64, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
-    assert varlen_attention(query, key, key, segments, segments, True, 4).shape == query.shape
-
-
-def test_torch_accepts_both_calls_to_its_flash_kernel():
-    segments, keys = Segments.of([5, 11]), Segments.of([9, 11])
-    shapes = (16, 4, 64), (20, 2, 64), (4,)
-    inputs = [torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True) for shape in shapes]
-    query, key, sinks = inputs
-    output = varlen_attention(query, key, key, segments, keys, True, 4, Scoring(0.5, None, sinks))
-    assert tuple(gradient.shape for gradient in torch.autograd.grad(output.sum(), inputs)) == shapes

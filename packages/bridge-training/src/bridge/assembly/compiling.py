@@ -1,4 +1,4 @@
-"""`model.compile` for blocks that a library wrote. Blocks of one class share their compiled code."""
+"""`model.compile`: each repeated block becomes one graph, with its sizes left open. Blocks of one kind share it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.fx.experimental import _config
 
-from bridge.nn.compiling import INDUCTOR_OPTIONS
+from bridge.nn.compiling import INDUCTOR_OPTIONS, are_blocks_eager
 from bridge.training.console import say
 
 _DYNAMO_SETTINGS = {
@@ -24,15 +24,14 @@ class _Compiler:
     def __init__(self) -> None:
         self.has_failed = False
 
-    def compiled(self, block: nn.Module) -> Callable[..., Any]:
-        eager = block.forward
+    def compiled(self, block: nn.Module, eager: Callable[..., Any]) -> Callable[..., Any]:
         compiled = torch.compile(eager, dynamic=True, options=INDUCTOR_OPTIONS)
         inner = [module for module in block.modules() if module is not block]
         own_hooks = _count_hooks(inner)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             # Inspection and the NaN tracer add hooks later, which must see each module's own tensors.
-            if self.has_failed or _count_hooks(inner) != own_hooks:
+            if self.has_failed or are_blocks_eager() or _count_hooks(inner) != own_hooks:
                 return eager(*args, **kwargs)
             try:
                 # Without the second setting, a pack as long as the model is wide would tie the two sizes together.
@@ -58,4 +57,5 @@ def _count_hooks(modules: list[nn.Module]) -> int:
 def compile_blocks(blocks: Sequence[nn.Module]) -> None:
     compiler = _Compiler()
     for block in blocks:
-        block.forward = compiler.compiled(block)
+        for name in getattr(block, "recomputed_methods", ("forward",)):
+            setattr(block, name, compiler.compiled(block, getattr(block, name)))

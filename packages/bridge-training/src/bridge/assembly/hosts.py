@@ -9,10 +9,13 @@ from transformers.pytorch_utils import Conv1D
 
 from bridge.assembly.spec import ModelSpec, Network
 from bridge.assembly.stacked_adapters import Places
+from bridge.nn.kernel_checks import is_allowed
 from bridge.nn.layers import mark
-from bridge.nn.lora import Host, LoraSettings, add_adapters
+from bridge.nn.linear import take_over
+from bridge.nn.lora import Host, LoraSettings, add_adapters, add_adapters_to_output
 from bridge.nn.pieces import A, B, Layout, Piece
 from bridge.nn.stacks import StackHost, library_experts_forward, library_stacks
+from bridge.training.config import ModelConfig
 from bridge.training.runtime.distributed import Runtime
 
 
@@ -39,6 +42,16 @@ class Hosts:
             {path: host for path, host in linear.items() if network.pieces.get(path)},
             {path: host for path, host in stacks.items() if network.pieces.get(path)},
         )
+
+    def take_over_linear_layers(self, spec: ModelSpec, settings: ModelConfig) -> None:
+        """Gives each Bridge's own product, unless its library's is called for. Adapters are then added to that."""
+        accumulates = is_allowed("linear") and not spec.may_take_own_gradients
+        is_needed = accumulates or settings.fp8 == "rowwise" or settings.quantize is not None
+        for host in self.linear.values():
+            if is_needed and settings.backend != "te":
+                take_over(host, accumulates)
+            elif hasattr(host.module, "adapters"):
+                host.module.register_forward_hook(add_adapters_to_output)
 
     def take_over_experts(self) -> None:
         """From transformers, whose code for experts knows neither adapters nor 4-bit stacks."""

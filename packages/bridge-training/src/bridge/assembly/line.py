@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from bridge.assembly.compiling import compile_blocks
-from bridge.assembly.fp8 import use_fp8
+from bridge.assembly.fp8 import quantise_frozen_weights, use_fp8
 from bridge.assembly.hollow import hollow_parameters
 from bridge.assembly.hosts import Hosts, adapt
 from bridge.assembly.loading import Loader
@@ -38,12 +38,12 @@ def assemble(spec: ModelSpec, config: ConfigContainer, runtime: Runtime) -> tupl
     with runtime.together():
         _freeze(spec, base | adapters)
 
-    if settings.fp8 == "rowwise":
-        use_fp8(network, hosts, runtime.device, runtime.dtype)
+    hosts.take_over_linear_layers(spec, settings)
+    fp8_layers = use_fp8(network, hosts, runtime.device, runtime.dtype) if settings.fp8 == "rowwise" else []
     is_recomputed = settings.recompute not in (False, "auto")
     if is_recomputed and settings.backend != "te":
         tile_mlps(network.blocks, runtime.device.type)
-    if settings.compile is True:
+    if settings.compile is True and settings.backend != "te":
         compile_blocks(network.compiled_blocks)
     if is_recomputed:
         recompute_blocks(network.blocks, settings)
@@ -60,6 +60,9 @@ def assemble(spec: ModelSpec, config: ConfigContainer, runtime: Runtime) -> tupl
         vars(block)["is_block"] = True  # the optimizer need not have gathered its weights until it is called
 
     saved = {tensor: pieces for tensor, pieces in base.items() if _is_saved(spec, tensor, pieces)}
+    is_dora = spec.adapters is not None and spec.adapters.dora  # which needs the exact weights for their norms
+    if not config.parallel.shard and not is_dora:
+        quantise_frozen_weights(network, fp8_layers, saved)
     return network.module, saved | adapters
 
 

@@ -12,9 +12,9 @@ from bridge.assembly.sharding import Sharder
 from bridge.assembly.spec import ModelSpec, Network, named_tensors
 from bridge.errors import ConfigError
 from bridge.nn import nf4
+from bridge.nn.linear import hold_in_nf4
 from bridge.nn.lora import Adapter, Host
 from bridge.nn.pieces import Layout, Piece, Weights, fill
-from bridge.nn.product_layers import hold_in_nf4
 from bridge.nn.sharded import is_shard
 from bridge.nn.stacks import StackHost
 from bridge.training.config import ConfigContainer

@@ -50,12 +50,13 @@ class Network:
     blocks: list[nn.Module]
     """What `model.recompute` computes again."""
     compiled_blocks: list[nn.Module] = field(default_factory=list)
-    """What `model.compile` compiles whole. Bridge's own layers call compiled kernels instead."""
+    """What `model.compile` compiles whole."""
 
     @classmethod
     def of(cls, module: nn.Module, layout: Mapping[Any, list[Piece]], blocks: list[nn.Module]) -> Self:
-        """From pieces that were noted by tensor."""
-        return cls(module, {name: layout[tensor] for name, tensor in named_tensors(module) if tensor in layout}, blocks)
+        """For Bridge's own layers, from pieces that were noted by tensor."""
+        pieces = {name: layout[tensor] for name, tensor in named_tensors(module) if tensor in layout}
+        return cls(module, pieces, blocks, compiled_blocks=list(blocks))
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,8 @@ class ModelSpec(ABC):
     whole_parts: Collection[str] = ()
     """The parts that are trained in full beside adapters."""
     can_recompute = True
+    may_take_own_gradients = False
+    """Its code is the user's, and may call `autograd.grad` or `autocast`. So it keeps torch's own linear layers."""
     is_reference = False
     """Nothing in it is trained."""
     resumed_layers: Collection[str] = ()

@@ -7,19 +7,13 @@ A `window` of w lets a token see itself and the w - 1 before it.
 a segment's queries are the last of its keys, and so see all the others.
 """
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bridge.nn.cpu_attention import cpu_attention, has_cpu_kernel
-from bridge.nn.gpu_attention import has_gpu_kernel, varlen_attention
-from bridge.nn.recomputation import run_attention
+from bridge.nn.attention_operator import attention_operator
 from bridge.nn.scoring import PLAIN, Scoring, soft_capped
 from bridge.nn.segments import Segments
-from bridge.nn.tiled_attention import tiled_attention
 
 
 def attend(
@@ -33,23 +27,25 @@ def attend(
     key_segments: Segments | None = None,
     scoring: Scoring = PLAIN,
 ) -> Tensor:
-    keys = key_segments or segments
-    if not causal and window is not None:
-        raise ValueError("a window needs causal attention")
-    if causal and any(queries > seen for queries, seen in zip(segments.lengths, keys.lengths, strict=True)):
-        raise ValueError("causal queries are the last of their keys, so there cannot be more of them")
-    kernel = partial(run_attention, _kernel_for(query, scoring))
+    """[tokens, heads, the values' size], by the fastest kernel that the device has for these shapes."""
+    keys = segments if key_segments is None else key_segments
     value_size = value.shape[-1]
-    if value_size >= key.shape[-1]:
-        return kernel(query, key, value, segments, keys, causal, window, scoring)
-    widened = F.pad(value, (0, key.shape[-1] - value_size))
-    return kernel(query, key, widened, segments, keys, causal, window, scoring)[..., :value_size]
-
-
-def _kernel_for(query: Tensor, scoring: Scoring) -> Callable[..., Tensor]:
-    if has_gpu_kernel(query, scoring):
-        return varlen_attention
-    return cpu_attention if has_cpu_kernel(query.device) else tiled_attention
+    missing_channels = key.shape[-1] - value_size
+    output, _ = attention_operator(
+        query,
+        key,
+        F.pad(value, (0, missing_channels)) if missing_channels > 0 else value,
+        scoring.sinks,
+        segments.boundaries,
+        keys.boundaries,
+        segments.host_boundaries,
+        keys.host_boundaries,
+        causal,
+        window,
+        scoring.scale,
+        scoring.soft_cap,
+    )
+    return output[..., :value_size] if missing_channels > 0 else output
 
 
 def masked_attention(

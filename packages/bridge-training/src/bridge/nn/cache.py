@@ -51,6 +51,8 @@ class Cache:
 class Filling(TokenMixing):
     """For a pack of prompts. `rows` gives, for each of them, the rows of the cache that continue it."""
 
+    keeps_cache = True
+
     def __init__(self, cache: Cache, rows: list[slice]) -> None:
         self._cache = cache
         self._rows = rows
@@ -89,6 +91,8 @@ class Filling(TokenMixing):
 
 class Extending(TokenMixing):
     """For a pack of one new token for each row of the cache. Any further tokens are padding, and give zeros."""
+
+    keeps_cache = True
 
     def __init__(self, cache: Cache) -> None:
         cache.filled += 1

@@ -10,12 +10,14 @@ import torch
 # Otherwise a short first pack gets single-threaded kernels, and a resumed run may add in another order.
 INDUCTOR_OPTIONS: dict[str, Any] = {"cpp.min_chunk_size": 1}
 _enabled = False
+_are_blocks_eager = False
 
 
 @contextmanager
 def compiled_kernels(enabled: bool) -> Iterator[None]:
     global _enabled
-    previous, _enabled = _enabled, enabled
+    previous = _enabled
+    _enabled = enabled
     try:
         yield
     finally:
@@ -24,6 +26,22 @@ def compiled_kernels(enabled: bool) -> Iterator[None]:
 
 def are_kernels_compiled() -> bool:
     return _enabled
+
+
+@contextmanager
+def eager_blocks() -> Iterator[None]:
+    """For generation, whose caches change with every token. Blocks then run as written, and call `fused` kernels."""
+    global _are_blocks_eager
+    previous = _are_blocks_eager
+    _are_blocks_eager = True
+    try:
+        yield
+    finally:
+        _are_blocks_eager = previous
+
+
+def are_blocks_eager() -> bool:
+    return _are_blocks_eager
 
 
 def uncompiled[**P, R](function: Callable[P, R]) -> Callable[P, R]:

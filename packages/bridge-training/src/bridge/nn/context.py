@@ -7,28 +7,34 @@ token of some heads instead, so those kernels run unchanged and all ranks have e
 import math
 
 import torch.distributed as dist
-from megatron.core.tensor_parallel.mappings import all_to_all
 from torch import Tensor
+
+from bridge.nn.collectives import Peers, exchange
 
 
 def to_all_tokens(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     """[my tokens, heads, ...] to [all tokens, my heads, ...]. Shared key heads are repeated until they divide."""
     if group.size() == 1:
         return x
-    if (repeats := group.size() // math.gcd(x.shape[1], group.size())) > 1:
+    repeats = group.size() // math.gcd(int(x.shape[1]), group.size())
+    if repeats > 1:
         x = x.repeat_interleave(repeats, dim=1)
-    return all_to_all(group, x.unflatten(1, (group.size(), -1)).transpose(0, 1).contiguous()).flatten(0, 1)
+    by_rank = x.unflatten(1, (group.size(), -1)).transpose(0, 1)
+    return exchange(by_rank, Peers.of(group)).flatten(0, 1)
 
 
 def to_all_heads(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     """[all tokens, my heads, ...] to [my tokens, heads, ...]."""
     if group.size() == 1:
         return x
-    return all_to_all(group, x.unflatten(0, (group.size(), -1))).transpose(0, 1).flatten(1, 2)
+    by_rank = x.unflatten(0, (group.size(), -1))
+    return exchange(by_rank, Peers.of(group)).transpose(0, 1).flatten(1, 2)
 
 
 def own_part(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     """This rank's equal share of the first axis."""
+    if group.size() == 1:
+        return x
     return x.chunk(group.size())[group.rank()]
 
 

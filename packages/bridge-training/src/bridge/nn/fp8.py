@@ -4,10 +4,8 @@ Each token and each channel has a scale of its own, so a token's result does not
 weight's gradient sums over tokens and could have no such scale. It stays in the model's precision.
 """
 
-from typing import Any
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bridge.nn.compiling import fused
 
@@ -16,51 +14,65 @@ ALIGNMENT = 16
 _FORMAT = torch.float8_e4m3fn
 _SMALLEST_SCALE = 1e-30
 
+type Quantised = tuple[Tensor, Tensor]
+"""Values [rows, columns] in FP8, and fp32 scales [rows, 1]."""
+
 
 @fused(token_arguments=1)
-def quantise_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Values [rows, columns] in FP8, and fp32 scales [rows, 1]."""
+def quantise_rows(x: Tensor) -> Quantised:
     largest = torch.finfo(_FORMAT).max
     wide = x.float()
     scales = (wide.abs().amax(-1, keepdim=True) / largest).clamp(min=_SMALLEST_SCALE)
     return (wide / scales).clamp(-largest, largest).to(_FORMAT), scales
 
 
-def emulated_product(left: Tensor, right: Tensor) -> Tensor:
+def emulated_product(left: Quantised, right: Quantised) -> Tensor:
     """The definition of `left @ right.T` in FP8, for a processor that has no such instructions."""
-    left_values, left_scales = quantise_rows(left)
-    right_values, right_scales = quantise_rows(right)
-    return (left_values.float() @ right_values.float().T * left_scales * right_scales.T).to(left.dtype)
+    left_values, left_scales = left
+    right_values, right_scales = right
+    return left_values.float() @ right_values.float().T * left_scales * right_scales.T
 
 
-def native_product(left: Tensor, right: Tensor) -> Tensor:
-    left_values, left_scales = quantise_rows(left)
-    right_values, right_scales = quantise_rows(right)
+def native_product(left: Quantised, right: Quantised) -> Tensor:
+    left_values, left_scales = left
+    right_values, right_scales = right
     # With a scale for each row, the kernel gives bf16 only.
-    product = torch._scaled_mm(left_values, right_values.T, left_scales, right_scales.T, out_dtype=torch.bfloat16)
-    return product.to(left.dtype)
+    return torch._scaled_mm(left_values, right_values.T, left_scales, right_scales.T, out_dtype=torch.bfloat16)
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    multiply = native_product if left.is_cuda and len(left) else emulated_product
-    return multiply(left.contiguous(), right.contiguous())
+def _held_side(codes: Tensor, scales: Tensor, is_backward: bool, width: int) -> Quantised:
+    """The weight of an `Fp8Weight`, or for the backward pass its transpose."""
+    values = codes.select(0, int(is_backward)).view(width, -1)
+    first_scale = len(scales) - width if is_backward else 0
+    return values, scales.narrow(0, first_scale, width)
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return _product(x, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        grad_x = _product(grad, weight.T) if ctx.needs_input_grad[0] else None
-        grad_weight = grad.T @ x if ctx.needs_input_grad[1] else None
-        return grad_x, grad_weight
+def product_with(x: Tensor, weight: Tensor, scales: Tensor | None, is_backward: bool, width: int) -> Tensor:
+    """[tokens, width]: `x @ weight.T`, or in the backward pass `x @ weight`. With `scales`, those of an `Fp8Weight`."""
+    if scales is None:
+        right = quantise_rows((weight.T if is_backward else weight).contiguous())
+    else:
+        right = _held_side(weight, scales, is_backward, width)
+    multiply = native_product if x.is_cuda and len(x) else emulated_product
+    return multiply(quantise_rows(x.contiguous()), right).to(x.dtype)
 
 
-def fp8_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """As `F.linear` without a bias."""
-    product: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight)
-    return product.view(*x.shape[:-1], len(weight))
+class Fp8Weight(nn.Module):
+    """A frozen weight and its transpose, each quantised by rows. Together they take the room of the bf16 weight."""
+
+    codes: Tensor
+    """[2, outputs * inputs]."""
+    scales: Tensor
+    """[outputs + inputs, 1]."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.outputs = len(weight)
+        self.dtype = weight.dtype
+        sides = [quantise_rows(side.detach().contiguous()) for side in (weight, weight.T)]
+        self.register_buffer("codes", torch.stack([values.flatten() for values, _ in sides]), persistent=False)
+        self.register_buffer("scales", torch.cat([scales for _, scales in sides]), persistent=False)
+
+    def restored(self) -> Tensor:
+        values, scales = _held_side(self.codes, self.scales, False, self.outputs)
+        return (values.float() * scales).to(self.dtype)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bridge.errors import ConfigError
 
-type KernelName = Literal["attention", "linear", "experts", "scan", "optimizer"]
+type KernelName = Literal["attention", "cudnn", "linear", "experts", "scan", "optimizer"]
 
 BF16_TOLERANCE = 0.03
 """Rounding to bf16 a few times gives about a fifth of this."""

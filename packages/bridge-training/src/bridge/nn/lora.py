@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
+from bridge.nn.collectives import Peers, gather, scatter
 from bridge.nn.context import summed
 from bridge.nn.pieces import MAGNITUDE, A, B, Layout, Piece, in_sequence, whole
 from bridge.nn.stacks import StackAdapter
@@ -45,11 +46,18 @@ class Host:
         weight: Any = self.module.weight
         return weight.T if self.transposed else weight
 
+    @property
+    def peers(self) -> Peers | None:
+        """The ranks that share the layer, if there are several."""
+        return None if self.group is None or self.group.size() == 1 else Peers.of(self.group)
+
 
 class Adapter(nn.Module):
     def __init__(self, host: Host, outputs: slice, settings: LoraSettings) -> None:
         super().__init__()
-        self.host, self.outputs, self.settings = host, outputs, settings
+        self.host = host
+        self.outputs = outputs
+        self.settings = settings
         weight = host.weight[outputs]
         self.lora_a = self._parameter(weight.new_zeros(settings.rank, weight.shape[1]), 1, host.split == "input")
         self.lora_b = self._parameter(weight.new_zeros(len(weight), settings.rank), 0, host.split == "output")
@@ -63,7 +71,7 @@ class Adapter(nn.Module):
         if is_sharded:
             tensor_parallel.set_tensor_model_parallel_attributes(parameter, True, axis, 1)
         elif self.host.split or getattr(self.host.module.weight, "sequence_parallel", False):
-            # Each rank's copy sees only that rank's tokens, so Megatron must sum their gradients.
+            # Each rank's copy sees only that rank's tokens or channels, so Megatron must sum their gradients.
             parameter.sequence_parallel = True  # type: ignore[attr-defined]
         return parameter
 
@@ -99,62 +107,66 @@ class Adapter(nn.Module):
         return F.pad(self.magnitude / norms - 1, (self.outputs.start, width - self.outputs.stop))
 
 
-class _AddProducts(torch.autograd.Function):
-    """Adds each adapter's product into its columns of the layer's output, in place: a copy would cost more."""
-
-    @staticmethod
-    def forward(ctx: Any, base: Tensor, low: Tensor, outputs: list[slice], *ups: Tensor) -> Tensor:
-        ctx.save_for_backward(low, *ups)
-        # Not `mark_dirty`, which refuses the views that Megatron's layers return. Autograd still sees the change.
-        ctx.outputs, result = outputs, base.detach().contiguous()
-        for columns, part, up in zip(outputs, low.chunk(len(ups), dim=1), ups, strict=True):
-            result.view(-1, result.shape[-1])[:, columns].addmm_(part, up.T)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        low, *ups = ctx.saved_tensors
-        flat = grad.reshape(-1, grad.shape[-1])
-        grads = [flat[:, columns] for columns in ctx.outputs]
-        grad_low = torch.cat([own @ up for own, up in zip(grads, ups, strict=True)], dim=1)
-        # On a CPU, a product with few rows is faster than its transpose.
-        grad_ups = ((part.T @ own).T for own, part in zip(grads, low.chunk(len(ups), dim=1), strict=True))
-        return grad, grad_low, None, *grad_ups
-
-
 class Adapters(nn.ModuleList):
-    """All of one layer's. Their A matrices are stacked, so that the input is read once."""
+    """All of one layer's. Their matrices are stacked, so that the input is read once."""
 
     def __init__(self, adapters: list[Adapter]) -> None:
         super().__init__(adapters)
-        self.host, self.settings, self.enabled = adapters[0].host, adapters[0].settings, True
+        self.host = adapters[0].host
+        self.settings = adapters[0].settings
+        self.enabled = True
+        self.edges = tuple(edge for adapter in adapters for edge in (adapter.outputs.start, adapter.outputs.stop))
+        """The first and the end of each adapter's outputs."""
+
+    @property
+    def members(self) -> list[Adapter]:
+        return cast(list[Adapter], list(self))
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.settings.dropout > 0 and self.training
+
+    def down(self) -> Tensor:
+        """The A matrices, with LoRA's scale."""
+        return torch.cat([adapter.lora_a for adapter in self.members]) * self.settings.scale
+
+    def up(self) -> Tensor:
+        """The B matrices."""
+        return torch.cat([adapter.lora_b for adapter in self.members])
+
+    def project(self, x: Tensor) -> Tensor:
+        """The input in each adapter's rank, side by side."""
+        if not self.has_dropout:
+            return F.linear(x, self.down())
+        # As in PEFT, each adapter has a mask of its own.
+        lows = [F.linear(F.dropout(x, self.settings.dropout), adapter.lora_a) for adapter in self.members]
+        return torch.cat(lows, dim=-1) * self.settings.scale
+
+    def stretched(self, output: Tensor) -> Tensor:
+        """Applies DoRA's magnitudes, if there are any, to the layer's output before its bias."""
+        if not self.settings.dora:
+            return output
+        stretch = torch.stack([adapter.stretch(output.shape[-1]) for adapter in self.members]).sum(0)
+        return output + (output * stretch).to(output.dtype)
 
     def forward(self, x: Tensor, base: Tensor) -> Tensor:
-        settings, width, adapters = self.settings, base.shape[-1], cast(list[Adapter], list(self))
-        if settings.dropout and self.training:  # as in PEFT, each adapter has a mask of its own
-            low = torch.cat([F.linear(F.dropout(x, settings.dropout), adapter.lora_a) for adapter in adapters], dim=-1)
-        else:
-            low = F.linear(x, torch.cat([adapter.lora_a for adapter in adapters]))
-        if self.host.split == "output":
-            low = tensor_parallel.gather_from_sequence_parallel_region(low, group=self.host.group)
-        elif self.host.split == "input":
-            low = tensor_parallel.reduce_scatter_to_sequence_parallel_region(low, group=self.host.group)
-        outputs, ups = [adapter.outputs for adapter in adapters], [adapter.lora_b for adapter in adapters]
-        if torch.compiler.is_compiling():  # the compiler does its own work in place
-            adapted = base
-            for columns, part, up in zip(outputs, (low * settings.scale).chunk(len(ups), dim=-1), ups, strict=True):
-                adapted = adapted + F.pad(F.linear(part, up), (columns.start, width - columns.stop))
-        else:
-            adapted = _AddProducts.apply(base, low.flatten(0, -2) * settings.scale, outputs, *ups)
-        if not settings.dora:
-            return adapted
+        """The plain form, for a layer that has computed its own output `base`."""
+        low = self.project(x)
+        peers = self.host.peers
+        if peers is not None:
+            low = gather(low, peers) if self.host.split == "output" else scatter(low, peers)
+        adapted = base
+        for adapter, own_low in zip(self.members, low.split(self.settings.rank, dim=-1), strict=True):
+            margins = adapter.outputs.start, base.shape[-1] - adapter.outputs.stop
+            adapted = adapted + F.pad(F.linear(own_low, adapter.lora_b), margins)
         bias = getattr(self.host.module, "bias", None)
-        unbiased = adapted if bias is None or not bias.numel() else adapted - bias
-        stretch = torch.stack([adapter.stretch(width) for adapter in adapters]).sum(0)
-        return adapted + (unbiased * stretch).to(base.dtype)
+        if not self.settings.dora or bias is None or not bias.numel():
+            return self.stretched(adapted)
+        return self.stretched(adapted - bias) + bias
 
 
-def _apply_adapters(module: Any, inputs: tuple[Tensor, ...], output: Any) -> Any:
+def add_adapters_to_output(module: Any, inputs: tuple[Tensor, ...], output: Any) -> Any:
+    """A forward hook, for an adapted layer that `linear.take_over` has left alone, such as Transformer Engine's."""
     if not module.adapters.enabled:
         return output
     if isinstance(output, tuple):  # Megatron's layers return (output, bias)
@@ -163,25 +175,23 @@ def _apply_adapters(module: Any, inputs: tuple[Tensor, ...], output: Any) -> Any
 
 
 def _adapter_layout(adapter: Adapter, name: str, pieces: list[Piece]) -> Layout:
-    host, rank = adapter.host, adapter.settings.rank
+    host = adapter.host
+    rank = adapter.settings.rank
     if host.transposed:
         pieces = [whole(piece.name, piece.shape[::-1]) for piece in pieces]
     is_copy = host.group is not None and host.group.rank() > 0
     is_layer_a_copy = host.split is None and pieces[0].is_copy
-    first = pieces[0]
-    a = Piece(f"{name}.{A}", (rank, first.full_shape[1]), (0, first.offset[1]), (rank, first.shape[1]))
-    rows = [
-        Piece(
-            name,
-            p.full_shape[:1],
-            p.offset[:1],
-            p.shape[:1],
-            is_copy=is_layer_a_copy or (is_copy and host.split == "input"),
-        )
-        for p in pieces
+    is_a_copy = is_layer_a_copy or (is_copy and host.split == "output")
+    is_b_copy = is_layer_a_copy or (is_copy and host.split == "input")
+    inputs = pieces[0].full_shape[1]
+    first_input = pieces[0].offset[1]
+    own_inputs = pieces[0].shape[1]
+    a = Piece(f"{name}.{A}", (rank, inputs), (0, first_input), (rank, own_inputs), is_copy=is_a_copy)
+    rows = [Piece(name, own.full_shape[:1], own.offset[:1], own.shape[:1], is_copy=is_b_copy) for own in pieces]
+    b = [
+        Piece(f"{name}.{B}", (*row.full_shape, rank), (*row.offset, 0), (*row.shape, rank), is_copy=is_b_copy)
+        for row in rows
     ]
-    b = [Piece(f"{name}.{B}", (*r.full_shape, rank), (*r.offset, 0), (*r.shape, rank), is_copy=r.is_copy) for r in rows]
-    a = replace(a, is_copy=is_layer_a_copy or (is_copy and host.split == "output"))
     layout = {adapter.lora_a: [a], adapter.lora_b: in_sequence(b)}
     if adapter.magnitude is not None:
         layout[adapter.magnitude] = in_sequence(replace(row, name=f"{name}.{MAGNITUDE}") for row in rows)
@@ -194,13 +204,13 @@ def add_adapters(host: Host, pieces: list[Piece], is_target: Callable[[str], boo
     adapters: list[Adapter] = []
     width = host.weight.shape[1]
     for weight_name, run in groupby(pieces, key=lambda piece: piece.name):
-        name, parts = weight_name.removesuffix(".weight"), list(run)
+        name = weight_name.removesuffix(".weight")
+        parts = list(run)
         if is_target(name):
             adapters.append(Adapter(host, slice(parts[0].start // width, parts[-1].stop // width), settings))
             layout |= _adapter_layout(adapters[-1], name, parts)
     if adapters:
         host.module.adapters = Adapters(adapters)
-        host.module.register_forward_hook(_apply_adapters)
     return layout
 
 

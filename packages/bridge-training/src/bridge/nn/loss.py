@@ -3,6 +3,7 @@
 Callers pass only the tokens that have a label. The logits of a whole pack never exist.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from bridge.nn.accumulation import add_product
 from bridge.nn.compiling import fused
+from bridge.nn.kernel_checks import is_allowed
 from bridge.nn.scoring import soft_capped
 
 LOGITS_PER_CHUNK = {"cpu": 1 << 26, "cuda": 1 << 29}
@@ -47,7 +50,6 @@ NO_FINISH = Finish()
 class _HeadPass(NamedTuple):
     losses: Tensor
     grad_hidden: Tensor | None
-    grad_weight: Tensor | None
     grad_bias: Tensor | None
 
 
@@ -79,25 +81,40 @@ def _logit_gradient(
     return logits.copy_(gradient)
 
 
+def _buffer_of(weight: Tensor) -> Tensor | None:
+    """Where Megatron adds up a trained weight's gradient. The head adds its own there, and autograd gets none."""
+    return getattr(weight, "main_grad", None) if weight.requires_grad and is_allowed("linear") else None
+
+
+def _new_gradient(parameter: Tensor | None) -> Tensor | None:
+    if parameter is None or not parameter.requires_grad:
+        return None
+    return torch.zeros_like(parameter, dtype=torch.float32)
+
+
 def _head_pass(
-    hidden: Tensor, weight: Tensor, labels: Tensor, vocabulary: Vocabulary, finish: Finish, upstream: Tensor | None
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    vocabulary: Vocabulary,
+    finish: Finish,
+    upstream: Tensor | None = None,
+    grad_weight: Tensor | None = None,
 ) -> _HeadPass:
-    """Each token's loss and, given the gradient `upstream` of those losses, the gradients that are needed."""
+    """Each token's loss and, given the gradient `upstream` of those losses, the gradients that are needed.
+
+    The weight's gradient is added to `grad_weight`.
+    """
     group = vocabulary.group if vocabulary.group is not None and vocabulary.group.size() > 1 else None
     first_row = group.rank() * len(weight) if group else 0
-    rows, labels = weight.detach()[: vocabulary.size - first_row], labels - first_row
-
-    def zero_gradient(parameter: Tensor | None) -> Tensor | None:
-        if upstream is None or parameter is None or not parameter.requires_grad:
-            return None
-        return torch.zeros_like(parameter, dtype=torch.float32)
+    rows = weight.detach()[: vocabulary.size - first_row]
+    labels = labels - first_row
 
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     grad_hidden = None if upstream is None else torch.empty_like(hidden)
-    grad_weight = zero_gradient(weight)
-    grad_bias = zero_gradient(finish.bias)
-    chunks = -(-len(hidden) * len(weight) // logits_per_chunk(hidden.device.type, weight.requires_grad))
-    size = -(-len(hidden) // chunks) if chunks else 1
+    grad_bias = None if upstream is None else _new_gradient(finish.bias)
+    chunks = math.ceil(len(hidden) * len(weight) / logits_per_chunk(hidden.device.type, weight.requires_grad))
+    size = math.ceil(len(hidden) / chunks) if chunks else 1
     # One buffer for all chunks: glibc often cannot reuse a freed aligned block for another of the same size.
     logits = hidden.new_empty(size, len(rows))
     for start in range(0, len(hidden), size):
@@ -110,7 +127,8 @@ def _head_pass(
             torch.addmm(finish.bias.detach()[: len(rows)], hidden[chunk], rows.T, out=logits)
         statistics = _statistics(logits, targets, finish.scale, finish.soft_cap)[None]
         if group:
-            local, statistics = statistics, statistics.new_empty(group.size(), *statistics.shape[1:])
+            local = statistics
+            statistics = local.new_empty(group.size(), *local.shape[1:])
             dist.all_gather_into_tensor(statistics, local, group=group)
         log_total = statistics[:, 0].logsumexp(0)
         losses[chunk] = log_total - statistics[:, 1].sum(0)
@@ -119,14 +137,11 @@ def _head_pass(
         grad_losses = upstream[chunk].clone()
         grad_logits = _logit_gradient(logits, targets, log_total, grad_losses, finish.scale, finish.soft_cap)
         torch.mm(grad_logits, rows, out=grad_hidden[chunk])
-        if grad_weight is not None and weight.dtype == torch.float32:
-            grad_weight[: len(rows)].addmm_(grad_logits.T, hidden[chunk])
-        elif grad_weight is not None:
-            grad_weight[: len(rows)].add_(grad_logits.T @ hidden[chunk])
+        if grad_weight is not None:
+            add_product(grad_weight[: len(rows)], grad_logits.T, hidden[chunk])
         if grad_bias is not None:
             grad_bias[: len(rows)].add_(grad_logits.sum(0, dtype=torch.float32))
-    narrowed = [None if gradient is None else gradient.to(weight.dtype) for gradient in (grad_weight, grad_bias)]
-    return _HeadPass(losses, grad_hidden, *narrowed)
+    return _HeadPass(losses, grad_hidden, None if grad_bias is None else grad_bias.to(weight.dtype))
 
 
 # Both functions take the finish's bias a second time, since autograd sees only arguments that are tensors.
@@ -142,13 +157,22 @@ class _SummedLoss(torch.autograd.Function):
         finish: Finish,
     ) -> Tensor:
         ones = torch.ones_like(labels, dtype=torch.float32)
-        losses, *gradients = _head_pass(hidden, weight, labels, vocabulary, finish, ones)
-        ctx.save_for_backward(*gradients)
+        grad_weight = _new_gradient(weight)
+        losses, grad_hidden, grad_bias = _head_pass(hidden, weight, labels, vocabulary, finish, ones, grad_weight)
+        ctx.buffer = _buffer_of(weight)
+        if grad_weight is not None and ctx.buffer is None:
+            grad_weight = grad_weight.to(weight.dtype)
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = [None if gradient is None else gradient.mul_(upstream) for gradient in ctx.saved_tensors]
+        grad_hidden, grad_weight, grad_bias = ctx.saved_tensors
+        if ctx.buffer is not None:
+            ctx.buffer.addcmul_(grad_weight, upstream)
+            grad_weight = None
+        unscaled = grad_hidden, grad_weight, grad_bias
+        gradients = [None if gradient is None else gradient.mul_(upstream) for gradient in unscaled]
         return *gradients, None, None, None
 
 
@@ -166,13 +190,16 @@ class _TokenLosses(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, labels)
         ctx.vocabulary = vocabulary
         ctx.finish = finish
-        return _head_pass(hidden, weight, labels, vocabulary, finish, None).losses
+        ctx.buffer = _buffer_of(weight)
+        return _head_pass(hidden, weight, labels, vocabulary, finish).losses
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels = ctx.saved_tensors
-        _, *gradients = _head_pass(hidden, weight, labels, ctx.vocabulary, ctx.finish, upstream)
-        return *gradients, None, None, None
+        total = _new_gradient(weight) if ctx.buffer is None else ctx.buffer
+        _, grad_hidden, grad_bias = _head_pass(hidden, weight, labels, ctx.vocabulary, ctx.finish, upstream, total)
+        grad_weight = None if total is None or total is ctx.buffer else total.to(weight.dtype)
+        return grad_hidden, grad_weight, grad_bias, None, None, None
 
 
 def token_losses(

@@ -51,32 +51,6 @@ def rounded(weight: Tensor) -> Tensor:
     return restore(*quantise(weight), tuple(weight.shape))
 
 
-# An operator, since the compiler would otherwise keep the restored weight for the backward pass.
-@torch.library.custom_op("bridge::nf4_product", mutates_args=())
-def _product(x: Tensor, codes: Tensor, scales: Tensor, is_backward: bool) -> Tensor:
-    width = x.shape[-1]
-    weight = restore(codes, scales, (width, -1)) if is_backward else restore(codes, scales, (-1, width)).T
-    return (x @ weight).contiguous()
-
-
-@_product.register_fake
-def _product_shape(x: Tensor, codes: Tensor, scales: Tensor, is_backward: bool) -> Tensor:
-    return x.new_empty(*x.shape[:-1], scales.numel() * BLOCK // x.shape[-1])
-
-
-def _keep_weight(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, bool], output: Tensor) -> None:
-    _, codes, scales, ctx.is_backward = inputs
-    ctx.save_for_backward(codes, scales)
-
-
-def _product_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    codes, scales = ctx.saved_tensors
-    return _product(grad, codes, scales, not ctx.is_backward), None, None, None
-
-
-_product.register_autograd(_product_gradient, setup_context=_keep_weight)
-
-
 class Nf4Weight(nn.Module):
     def __init__(self, weight: Tensor, names: Iterable[str]) -> None:
         """`names` are those of the source's tensors that `weight` holds."""
@@ -90,7 +64,3 @@ class Nf4Weight(nn.Module):
 
     def restored(self) -> Tensor:
         return restore(self.codes, self.scales, self.shape)
-
-    def product(self, x: Tensor) -> Tensor:
-        """As `F.linear` with the weight."""
-        return _product(x, self.codes, self.scales, False)

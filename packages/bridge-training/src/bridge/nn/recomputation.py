@@ -30,8 +30,8 @@ class _Save(torch.autograd.Function):
 
 
 @contextmanager
-def recomputing_only(inputs: Sequence[Tensor], keep: Keeper = keep_in_place) -> Iterator[None]:
-    """Of the tensors that the code inside saves, the block around it recomputes `inputs`, and `keep` gets the rest."""
+def recomputing_only(inputs: Sequence[Tensor]) -> Iterator[None]:
+    """Of the tensors that the code inside saves, the block around it recomputes `inputs`, and the rest are kept."""
     marker = _Save.apply(*inputs)
     places = {id(tensor): place for place, tensor in enumerate(inputs)}
     del inputs
@@ -39,7 +39,7 @@ def recomputing_only(inputs: Sequence[Tensor], keep: Keeper = keep_in_place) -> 
 
     def pack(tensor: Tensor) -> Kept:
         if id(tensor) not in places:
-            return keep(tensor)
+            return keep_in_place(tensor)
         place = places[id(tensor)]
 
         def take() -> Tensor:
@@ -54,38 +54,20 @@ def recomputing_only(inputs: Sequence[Tensor], keep: Keeper = keep_in_place) -> 
 
 
 class KeptAttention:
-    """The outputs of attention in one call of a block."""
+    """The results of attention in one call of a block, under `model.recompute=keep_attention`."""
 
     def __init__(self, keep: Keeper) -> None:
         self.is_replaying = False
         self._keep = keep
-        self._outputs: deque[Kept] = deque()
+        self._results: deque[list[Kept]] = deque()
 
-    def run(self, kernel: Callable[[], Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    def run(self, kernel: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+        """Runs the kernel in the forward pass, and gives the same results when the block is recomputed."""
         if self.is_replaying:
-            _Save.apply(*inputs)
-            return self._outputs.popleft()().detach().requires_grad_()
-        saved: dict[Tensor, Kept] = {}
-
-        def keep_once(tensor: Tensor) -> Kept:
-            """Most kernels save their output too."""
-            saved[tensor] = self._keep(tensor)
-            return saved[tensor]
-
-        with recomputing_only(inputs, keep_once):
-            output = kernel()
-        self._outputs.append(saved.get(output) or self._keep(output))
-        saved.clear()
-        return output
+            return [kept().detach() for kept in self._results.popleft()]
+        results = kernel()
+        self._results.append([self._keep(result.detach()) for result in results])
+        return results
 
 
 kept_attention: ContextVar[KeptAttention | None] = ContextVar("kept_attention", default=None)
-
-
-def run_attention(kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
-    """Under `model.recompute=keep_attention`, the kernel's forward pass runs once."""
-    kept = kept_attention.get()
-    has_backward = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
-    if kept is None or not has_backward:
-        return kernel(query, key, value, *rest)
-    return kept.run(lambda: kernel(query, key, value, *rest), (query, key, value))

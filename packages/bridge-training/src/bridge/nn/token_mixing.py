@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from bridge.nn.segments import Segments, send
 
 class TokenMixing:
     """Each segment sees itself alone. `layer` tells the callers apart, for the subclasses that keep a cache."""
+
+    keeps_cache: ClassVar[bool] = False
 
     def attend(
         self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, segments: Segments, window: int | None

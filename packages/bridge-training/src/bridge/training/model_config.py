@@ -37,7 +37,7 @@ def _distinct_tokens(tokens: list[str]) -> list[str]:
 
 NewTokens = Annotated[list[str], BeforeValidator(_split_commas), AfterValidator(_distinct_tokens)]
 
-KernelName = Literal["attention", "linear", "experts", "scan", "optimizer"]
+KernelName = Literal["attention", "cudnn", "linear", "experts", "scan", "optimizer"]
 KernelNames = Annotated[list[KernelName], BeforeValidator(_split_commas)]
 
 

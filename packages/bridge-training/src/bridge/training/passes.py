@@ -42,7 +42,7 @@ def run_pass(state: GlobalState, batch: Batch, training: bool) -> None:
     state.reports += run_schedule(state, state.model[0], partial(state.task.forward_step, state), batch, training)
 
 
-def take_means(state: GlobalState) -> dict[str, float]:
+def reduce_means(state: GlobalState) -> dict[str, Tensor]:
     """Empties `state.reports`. Ranks that repeat a sum repeat its count, so each mean is the global one."""
     names = [LOSS, *state.task.reported]
     totals = torch.zeros(len(names), 2, dtype=torch.float64, device=state.runtime.device)
@@ -51,4 +51,15 @@ def take_means(state: GlobalState) -> dict[str, float]:
             totals[names.index(name)] += sum_and_count
     state.reports.clear()
     dist.all_reduce(totals)
-    return dict(zip(["loss", *names[1:]], (totals[:, 0] / totals[:, 1]).tolist(), strict=True))
+    means = totals[:, 0] / totals[:, 1]
+    return dict(zip(["loss", *names[1:]], means.unbind(), strict=True))
+
+
+def to_host(values: dict[str, Tensor]) -> dict[str, float]:
+    """Reads scalars from the device, with one wait for all of them."""
+    stacked = torch.stack([value.double() for value in values.values()])
+    return dict(zip(values, stacked.tolist(), strict=True))
+
+
+def take_means(state: GlobalState) -> dict[str, float]:
+    return to_host(reduce_means(state))

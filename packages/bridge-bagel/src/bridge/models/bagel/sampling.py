@@ -20,6 +20,7 @@ from bridge.models.bagel.data.images import to_pixels
 from bridge.models.bagel.nn.model import Bagel
 from bridge.models.bagel.tokens import Tokens
 from bridge.models.bagel.vae import encode_slots
+from bridge.nn.compiling import eager_blocks
 from bridge.settings import Section
 
 _TEXT_AT_ONCE = 512  # so that the causal mask grows only with the length of the context
@@ -119,7 +120,8 @@ class Session:
 
         stride = 1 if is_text else 0
         positions = [context.position + stride * torch.arange(len(tokens), device=self._device) for tokens in hidden]
-        outputs = self._model.backbone(hidden, positions, [attention] * len(self._model.backbone.layers))
+        with eager_blocks():
+            outputs = self._model.backbone(hidden, positions, [attention] * len(self._model.backbone.layers))
         used_positions = len(hidden[0]) if is_text else 1
         return outputs, Context(tuple(cache), context.position + used_positions)
 

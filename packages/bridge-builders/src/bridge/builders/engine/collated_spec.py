@@ -25,6 +25,8 @@ class CollatedSpec(ModelSpec):
     is_packed = False
     overlap_problem = "a custom model may leave some unused"
 
+    may_take_own_gradients = True
+
     def __init__(self, model: Any) -> None:
         super().__init__(adapters=None)  # PEFT's own layers are parts of the model
         self._model = model

@@ -123,12 +123,13 @@ class OmniSpec(ModelSpec):
 
     def construct(self, config: ConfigContainer, runtime: Runtime) -> Network:
         from bridge.models.nemotron_omni.building import build_encoder, build_projector
+        from bridge.models.nemotron_omni.layers import EncoderLayer
         from bridge.models.nemotron_omni.model import OmniModel
         from bridge.nn.layers import Layers
 
         decoder = self._decoder.construct(config, runtime)
         model = OmniModel(decoder.module, runtime.groups, self._token_multiple)
-        network = Network(model, {}, list(decoder.blocks), decoder.compiled_blocks)
+        network = Network(model, {}, list(decoder.blocks), list(decoder.compiled_blocks))
 
         def include(part: Part, place: str, pieces: Mapping[str, list[Piece]]) -> None:
             for path, own in pieces.items():
@@ -144,7 +145,9 @@ class OmniSpec(ModelSpec):
             include(sense, f"towers.{sense}", pieces)
             model.projectors[sense], pieces = build_projector(tower, layers)
             include(projector_part, f"projectors.{sense}", pieces)
-            network.blocks += repeated_blocks(model.towers[sense])
+            blocks = repeated_blocks(model.towers[sense])
+            network.blocks += blocks
+            network.compiled_blocks += [block for block in blocks if isinstance(block, EncoderLayer)]
         return network
 
     def open_weights(self, config: ConfigContainer, needed: dict[str, Shape]) -> Weights:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from bridge.models.language.dense import FeedForward, SelfAttention
 from bridge.models.language.mamba import MambaMixer
 from bridge.models.language.moe import MixtureOfExperts
 from bridge.models.language.pack import Pack
+from bridge.nn.compiling import eager_blocks
 from bridge.nn.context import own_part
 from bridge.nn.head import Head, Predictions
 from bridge.nn.layers import RMSNorm
@@ -85,12 +87,15 @@ class Decoder(HybridModel):
         if rope := self.architecture.attention.rope:
             angles = own_part(pack.segments.positions, self.cp_group)[:, None] * self.frequencies
             pack.rotation = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
+        if self.architecture.moe and self.architecture.moe.balance_weight:
+            pack.start_balancing()
         finish = partial(self._apply_head, pack, head)
         if self.pre_process and embedded is None:
             embedded = self.embed(pack)
-        return super().forward(
-            None, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=finish
-        )
+        with eager_blocks() if pack.mixing.keeps_cache else nullcontext():
+            return super().forward(
+                None, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=finish
+            )
 
     def real_values(self, like: Tensor) -> Callable[[Tensor], Tensor]:
         """For inspection: how to cut the padding from one of the current pack's per-token tensors."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bridge.data.index import Sample
 from bridge.data.sequence import Sequence, shared_prompt_length
+from bridge.nn import balance
 from bridge.nn.head import Head
 from bridge.nn.segments import Segments, send
 from bridge.nn.token_mixing import SharedPrompts, TokenMixing
@@ -35,7 +36,9 @@ class Pack(PackedSeqParams):
     """What each segment adds to the count that the step's loss is divided by."""
     rotation: tuple[Tensor, Tensor] | None = None
     balance_losses: dict[int, Tensor] = field(default_factory=dict)
-    """By layer, so that recomputing a layer does not count it twice."""
+    """Read when the forward pass ends, and so before a layer that is recomputed adds its own again."""
+    balance_weights: Tensor | None = None
+    """What each token counts for in those losses."""
     mixing: TokenMixing = field(default_factory=TokenMixing)
     shared_prompts: int = 0
     """How many of the real segments, the last ones, are prompts that others continue."""
@@ -47,6 +50,11 @@ class Pack(PackedSeqParams):
     """What the objective knows about each of the pack's samples."""
     earlier: dict[str, Tensor] = field(default_factory=dict)
     """What earlier passes found, such as a reference's. Copies of the pack share it."""
+
+    def start_balancing(self) -> None:
+        """Before the first layer. Layers of experts then read and write the same things, and can share a graph."""
+        self.balance_weights = balance.token_weights(self.segments, self.segment_weights)
+        self.balance_losses[0] = self.segment_weights.new_zeros(())
 
     def to(self, device: torch.device) -> Self:
         tensors: dict[str, Any] = {name: send(t, device) for name, t in vars(self).items() if isinstance(t, Tensor)}

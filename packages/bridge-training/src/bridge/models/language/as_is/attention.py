@@ -38,6 +38,8 @@ class _Rule:
     """Causal, with at most a window or chunks. Otherwise there is more, such as images that see themselves whole."""
     window: int | None = None
     chunk: int | None = None
+    packed: Segments | None = None
+    """With a plain rule and packed rows: the runs of tokens that attend within themselves."""
     _masks: dict[tuple[int, int], Tensor] = field(default_factory=dict)
 
     def visible(self, start: int, length: int) -> Tensor:
@@ -76,6 +78,9 @@ def _mask(
             rule.window = local_size
         else:
             rule.chunk = local_size
+    rows = current_rows()
+    if rule.is_plain and rows and rows.segments:
+        rule.packed = _in_chunks(rows.segments, rule.chunk)
     carrier = torch.zeros(1, 1, 1, 1, device=device)
     setattr(carrier, _RULE, rule)
     return carrier
@@ -87,8 +92,11 @@ def _rule_of(mask: Tensor | None) -> _Rule | None:
     return getattr(mask if sliced is None else sliced, _RULE, None)
 
 
-def _in_chunks(lengths: tuple[int, ...], chunk: int) -> list[int]:
-    return [min(chunk, length - start) for length in lengths for start in range(0, length, chunk)]
+def _in_chunks(segments: Segments, chunk: int | None) -> Segments:
+    if chunk is None or max(segments.lengths) <= chunk:
+        return segments
+    lengths = [min(chunk, length - start) for length in segments.lengths for start in range(0, length, chunk)]
+    return Segments.of(lengths).to(segments.ids.device)
 
 
 def _require_known(further: dict[str, Any]) -> None:
@@ -100,7 +108,6 @@ def _require_known(further: dict[str, Any]) -> None:
             raise NotPackableError(f"its attention takes {name}, which Bridge's does not")
 
 
-@uncompiled
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -115,6 +122,27 @@ def _attention(
     **further: Any,
 ) -> tuple[Tensor, None]:
     """From [lines, heads, tokens, size] to [lines, tokens, heads, size]."""
+    scoring = Scoring(scaling, softcap, s_aux)
+    # A compiled block cannot ask for the current rows. It needs to only in a part that has left the graph anyway.
+    rule = getattr(attention_mask, _RULE, None) if torch.compiler.is_compiling() else None
+    if rule is None or rule.packed is None or dropout:
+        return _any_attention(query, key, value, attention_mask, scoring, dropout, further), None
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    output = attend(query, key, value, rule.packed, window=rule.window, scoring=scoring)
+    return output.unsqueeze(0), None
+
+
+@uncompiled
+def _any_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scoring: Scoring,
+    dropout: float,
+    further: dict[str, Any],
+) -> Tensor:
+    """For packed or padded rows, under any rule."""
     rule = _rule_of(attention_mask)
     if rule is None or key.shape[2] != query.shape[2]:
         raise OwnMasksError("its layers make their own attention masks")
@@ -124,13 +152,10 @@ def _attention(
     packed = rows.segments if rows else None
     segments = packed or Segments.of([width] * lines).to(query.device)
     query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    scoring = Scoring(scaling, softcap, s_aux)
 
     if rule.is_plain and not dropout:
-        if rule.chunk is not None and max(segments.lengths) > rule.chunk:
-            segments = Segments.of(_in_chunks(segments.lengths, rule.chunk)).to(query.device)
-        output = attend(query, key, value, segments, window=rule.window, scoring=scoring)
-        return output.unflatten(0, (lines, width)), None
+        output = attend(query, key, value, _in_chunks(segments, rule.chunk), window=rule.window, scoring=scoring)
+        return output.unflatten(0, (lines, width))
 
     if rows and not packed and not rule.is_plain:
         raise NotPackableError("a layer that restarts at each row has a mask that is not causal")
@@ -141,7 +166,7 @@ def _attention(
         masks = rule.visible(starts[number] if packed else 0, length)
         visible = masks[0 if packed or rule.is_plain else number]
         outputs.append(masked_attention(queries[number], keys[number], values[number], visible, scoring, dropout))
-    return torch.cat(outputs).unflatten(0, (lines, width)), None
+    return torch.cat(outputs).unflatten(0, (lines, width))
 
 
 AttentionInterface.register(NAME, _attention)
