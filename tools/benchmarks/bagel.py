@@ -6,7 +6,6 @@ images are smaller with finer patches, so that a CPU sees samples and packs of t
 
 import argparse
 import itertools
-import math
 import pickle
 import random
 import statistics
@@ -33,16 +32,25 @@ def _official_groups() -> list[list[Any]]:
 
     def sample(shape: tuple[float, float], *items: tuple[dict[str, Any], int]) -> Any:
         """Each item is an entry, and its number of ids or its longest side."""
-        strides = [(14 if item["type"] == "vit_image" else 16, size) for item, size in items if item["type"] != "text"]
-        grids = [[round(size * share / stride) for share in shape] for stride, size in strides]
-        images = [torch.rand(3, h * stride, w * stride) for (h, w), (stride, _) in zip(grids, strides, strict=True)]
-        texts = [list(range(size)) for item, size in items if item["type"] == "text"]
-        tokens, plan = sum(map(math.prod, grids)) + sum(map(len, texts)), [item for item, _ in items]
+        images = []
+        texts = []
+        tokens = 0
+        for item, size in items:
+            if item["type"] == "text":
+                texts.append(list(range(size)))
+                tokens += size
+                continue
+            stride = 14 if item["type"] == "vit_image" else 16
+            rows, columns = (round(size * share / stride) for share in shape)
+            images.append(torch.rand(3, rows * stride, columns * stride))
+            tokens += rows * columns
+        plan = [item for item, _ in items]
         return BagelSample(
             image_tensor_list=images, text_ids_list=texts, sequence_plan=plan, num_tokens=tokens, metadata={}
         )
 
-    prompt, target = (entry("text", droppable=True), 60), (entry("vae_image", loss=True), 1024)
+    prompt = (entry("text", droppable=True), 60)
+    target = (entry("vae_image", loss=True), 1024)
     condition = (entry("vae_image", droppable=True), 1024), (entry("vit_image", droppable=True), 518)
     question = (entry("vit_image"), 980), (entry("text"), 30), (entry("text", loss=True), 200)
     plans = (prompt, target), (*condition, prompt, target), question
@@ -61,7 +69,8 @@ def time_packing(dense_masks: bool, batches: int) -> tuple[float, float]:
     packer = BagelPacker(
         groups, [1, 1, 1], [True, False, True], special, max_latent_size=64, dense_masks=dense_masks, seed=0
     )
-    seconds, sizes = [], []
+    seconds = []
+    sizes = []
     for _ in range(batches):
         started = time.process_time()
         batch: dict[str, Any] = next(packer)
@@ -69,6 +78,12 @@ def time_packing(dense_masks: bool, batches: int) -> tuple[float, float]:
         masks = sum(mask.nbytes for mask in batch.get("nested_attention_masks", ()))
         sizes.append(masks if dense_masks else len(pickle.dumps([batch["split_lens"], batch["attn_modes"]])))
     return statistics.mean(seconds), statistics.mean(sizes)
+
+
+def _mode(is_causal: bool, is_seen: bool) -> str:
+    if is_causal:
+        return "causal"
+    return "full" if is_seen else "noise"
 
 
 def _with_dense_masks() -> Any:
@@ -85,11 +100,9 @@ def _with_dense_masks() -> Any:
             self.samples = []
             for _, group in itertools.groupby(runs, key=lambda run: run.sample):
                 own = list(group)
+                # A split is seen by later ones if the next split's keys include its own.
                 seen = [len(later.keys) - len(later.queries) == len(run.keys) for run, later in itertools.pairwise(own)]
-                modes = [
-                    "causal" if r.is_causal else "full" if s else "noise"
-                    for r, s in zip(own, [*seen, True], strict=True)
-                ]
+                modes = [_mode(run.is_causal, is_seen) for run, is_seen in zip(own, [*seen, True], strict=True)]
                 rows = torch.from_numpy(np.concatenate([run.queries for run in own]))
                 self.samples.append((rows, attention_mask([len(run.queries) for run in own], modes)))
 
@@ -128,7 +141,8 @@ class Job:
     compile: bool = True
 
     def _sides(self) -> dict[str, list[int]]:
-        slot, patch = 2 ** len(self.vae_widths), self.vit["patch_size"]
+        slot = 2 ** len(self.vae_widths)
+        patch = self.vit["patch_size"]
         longest = {"latent_sides": 64 * slot, "vit_sides": 70 * patch, "edit_vit_sides": 37 * patch}
         return {key: [side // self.shrink // 2, side // self.shrink] for key, side in longest.items()}
 
@@ -138,7 +152,8 @@ class Job:
 
         tiny.write_configs(folder / "model", self.decoder, self.vit | {"image_size": 70 * self.vit["patch_size"]})
         tiny.new_autoencoder(self.vae_widths, **self.vae).save_pretrained(folder / "model" / "vae")
-        draw, side = random.Random(0), max(longest for _, longest in self._sides().values())
+        draw = random.Random(0)
+        side = max(longest for _, longest in self._sides().values())
         names = [f"{number}.png" for number in range(len(_SHAPES))]
         for name, (width, height) in zip(names, _SHAPES, strict=True):
             (folder / name).write_bytes(tiny.picture("red", "ellipse", (round(side * width), round(side * height))))
@@ -148,16 +163,16 @@ class Job:
 
         turns = [{"from": "human", "value": f"<image>{text(30)}"}, {"from": "gpt", "value": text(200)}]
         write_rows(folder / "draw.jsonl", [{"image": name, "caption": text(60)} for name in names])
-        write_rows(
-            folder / "edit.jsonl", [{"image_list": [name] * 2, "instruction_list": [text(60)]} for name in names]
-        )
+        edits = [{"image_list": [name] * 2, "instruction_list": [text(60)]} for name in names]
+        write_rows(folder / "edit.jsonl", edits)
         write_rows(folder / "talk.jsonl", [{"image": name, "conversations": turns} for name in names])
 
     def time(self, folder: Path, dense_masks: bool) -> Timing:
         from bridge.training.recipes import load_config
 
         groups = [
-            {"path": folder / f"{n}.jsonl", "weight": 1, "mandatory": n != "edit"} for n in ("draw", "edit", "talk")
+            {"path": folder / f"{name}.jsonl", "weight": 1, "mandatory": name != "edit"}
+            for name in ("draw", "edit", "talk")
         ]
         settings = {
             "output": folder / f"run-{dense_masks}",
@@ -202,7 +217,8 @@ def _packing(batches: int) -> None:
 
 def _step(job: Job) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        isolated(job.write, folder := Path(scratch))
+        folder = Path(scratch)
+        isolated(job.write, folder)
         sides = {"by splits": isolated(job.time, folder, False), "dense masks": isolated(job.time, folder, True)}
     print_comparison(sides)
 

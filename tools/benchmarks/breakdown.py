@@ -18,23 +18,23 @@ _KINDS = {
 
 
 def _add_seconds(event: Any, seconds: Counter[str]) -> None:
-    """The outermost event of a kind counts with all that it calls."""
-    if kind := next(
-        (kind for kind, pattern in _KINDS.items() if re.search(f"^(?!autograd).*({pattern})", event.name)), None
-    ):
-        seconds[kind] += event.cpu_time_total / 1e6
-        return
+    """Adds an event's time to its kind. The outermost event of a kind counts with all that it calls."""
+    if not event.name.startswith("autograd"):
+        for kind, pattern in _KINDS.items():
+            if re.search(pattern, event.name):
+                seconds[kind] += event.cpu_time_total / 1e6
+                return
     for child in event.cpu_children:
         _add_seconds(child, seconds)
 
 
 def profile(config: Any) -> dict[str, float]:
-    """Shares of the step."""
+    """The share of the last step that each kind of work takes."""
     import torch
 
     from bridge.training.callbacks import Callback
 
-    profiler, seconds = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]), Counter[str]()
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
 
     class LastStep(Callback):
         def on_step_start(self, state: Any) -> None:
@@ -43,6 +43,7 @@ def profile(config: Any) -> dict[str, float]:
 
     step_seconds = time_bridge(config, [LastStep()]).seconds[-1]
     profiler.stop()
+    seconds = Counter[str]()
     for event in profiler.events():
         if event.cpu_parent is None:
             _add_seconds(event, seconds)

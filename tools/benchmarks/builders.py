@@ -63,10 +63,12 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
 
     with tempfile.TemporaryDirectory() as scratch:
-        folder, generator = Path(scratch), random.Random(0)
+        folder = Path(scratch)
+        generator = random.Random(0)
         rows = (word_problem(generator) for _ in range(options.steps * options.rows))
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        recipe, script = (isolated(side, options, folder) for side in (run_recipe, run_script))
+        recipe = isolated(run_recipe, options, folder)
+        script = isolated(run_script, options, folder)
 
     print(f"\n{options.model} in {options.precision}: {options.steps} steps, {sum(recipe.tokens):,} tokens")
     print_comparison({"sft recipe": recipe, "Oumi script": script})

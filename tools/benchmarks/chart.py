@@ -10,10 +10,14 @@ _COLOURS = {"Peer": "#c5cad0", "Peer at its fastest": "#7d8691", "Bridge": "#1f6
 
 def relative_speeds(page: str) -> dict[str, dict[str, float]]:
     """For each row of the table, each trainer's tokens/s over the peer's."""
-    lines = takewhile(bool, dropwhile(lambda line: not line.startswith("|"), page.splitlines()))
-    titles, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
-    speeds = {row[0]: {name: float(row[titles.index(name)].replace(",", "")) for name in _COLOURS} for row in rows}
-    return {work: {name: speed / own["Peer"] for name, speed in own.items()} for work, own in speeds.items()}
+    from_first_table = dropwhile(lambda line: not line.startswith("|"), page.splitlines())
+    table = [[cell.strip() for cell in line.strip("|").split("|")] for line in takewhile(bool, from_first_table)]
+    titles, _, *rows = table
+    relative = {}
+    for row in rows:
+        speeds = {name: float(row[titles.index(name)].replace(",", "")) for name in _COLOURS}
+        relative[row[0]] = {name: speed / speeds["Peer"] for name, speed in speeds.items()}
+    return relative
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -23,7 +27,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=PAGE.with_suffix(".png"))
     options = parser.parse_args(arguments)
 
-    speeds, thickness = relative_speeds(PAGE.read_text()), 0.27
+    speeds = relative_speeds(PAGE.read_text())
+    thickness = 0.27
     figure = Figure(figsize=(8, 0.8 + 0.75 * len(speeds)), layout="constrained")
     axes = figure.subplots()
     for offset, (name, colour) in enumerate(_COLOURS.items(), start=-1):

@@ -35,18 +35,23 @@ def traffic(
     spec: DecoderSpec, parallel: ParallelConfig, ranks: int, tokens: int, width: int, stage: int
 ) -> dict[str, float]:
     """Bytes that one rank of a stage sends in a step of `tokens` over all ranks, at `width` bytes a value."""
-    shape, attention = spec.architecture, spec.architecture.attention
+    shape = spec.architecture
+    attention = shape.attention
     pattern = shape.stages(parallel.pipeline, parallel.stage_layers)[stage]
-    ends, stage_ranks = (stage == 0) + (stage == parallel.pipeline - 1), ranks // parallel.pipeline
+    ends = (stage == 0) + (stage == parallel.pipeline - 1)  # how many of the embedding and the head it holds
+    stage_ranks = ranks // parallel.pipeline
     own_tokens = tokens / stage_ranks
     hidden = own_tokens * shape.hidden_size * width
     held = held_by_stage(spec, spec.trained_sizes, parallel, stage)
-    dense, experts = held.dense / parallel.tensor, held.experts / parallel.expert
+    dense = held.dense / parallel.tensor
+    experts = held.experts / parallel.expert
 
     # Gradients are scattered in fp32 and weights gathered in their own type.
     shared = dense * _remote(stage_ranks / parallel.tensor) + experts * _remote(stage_ranks / parallel.expert)
     # A layer gathers and scatters in both passes, and gathers its input again for the weight's gradient.
-    layers = pattern.count(ATTENTION) + pattern.count(MLP) + pattern.count(MOE) * bool(shape.moe and shape.moe.shared)
+    layers = pattern.count(ATTENTION) + pattern.count(MLP)
+    if shape.moe and shape.moe.shared:
+        layers += pattern.count(MOE)
     # A tied embedding has a copy on the last stage, and the two gradients are added.
     tied = 4 * spec.head_size / parallel.tensor if shape.tied_embeddings and ends == 1 else 0
     heads = 2 * attention.heads + 2 * math.lcm(attention.key_heads, parallel.tensor * parallel.context)
@@ -78,8 +83,11 @@ def main(arguments: list[str] | None = None) -> None:
             spec = MappedSpec(ModelSource(model), None)
             _ = spec.shapes, spec.architecture  # while the folder exists
         for parallel in (ParallelConfig(**layout) for layout in layouts):
-            stages = (traffic(spec, parallel, options.ranks, options.tokens, 2, n) for n in range(parallel.pipeline))
-            busiest = max(stages, key=lambda sent: sum(sent.values()))
+            by_stage = [
+                traffic(spec, parallel, options.ranks, options.tokens, width=2, stage=stage)
+                for stage in range(parallel.pipeline)
+            ]
+            busiest = max(by_stage, key=lambda sent: sum(sent.values()))
             config = ConfigContainer(model=model, parallel=parallel)
             memory = sum(estimate_memory(spec, config, options.ranks, options.pack, device="cuda").values())
             sizes = (f"{size / 2**30:.1f}" if size else "" for size in (*busiest.values(), memory))

@@ -50,12 +50,15 @@ def write_case(case: Case, folder: Path) -> None:
     torch.manual_seed(0)
     shape = {"num_attention_heads": case.heads, "attention_head_dim": case.head_size, "ffn_dim": case.mlp_width}
     transformer = diffusers.WanTransformer3DModel(**shape, text_dim=case.text_width, num_layers=case.layers)
-    parts = dict(zip(("text_encoder", "tokenizer"), t5_parts(case.text_width), strict=True), transformer=transformer)
+    text_encoder, tokenizer = t5_parts(case.text_width)
+    parts = {"text_encoder": text_encoder, "tokenizer": tokenizer, "transformer": transformer}
     diffusers.WanPipeline(**wan_pipeline().components | parts).save_pretrained(folder / "model")
-    generator, samples = random.Random(0), []
+    generator = random.Random(0)
+    samples = []
     for width, height, frames in generator.choices(case.clips, k=case.rows * case.steps):
         text = torch.randn(generator.randint(*CAPTION_TOKENS), case.text_width)
-        samples.append(write_members(Clip(torch.randn(16, (frames + 3) // 4, height // 8, width // 8), Caption(text))))
+        latents = torch.randn(16, (frames + 3) // 4, height // 8, width // 8)
+        samples.append(write_members(Clip(latents, Caption(text))))
     write_tar(folder / "clips.tar", samples)
 
 
@@ -90,7 +93,8 @@ def run_diffusers(case: Case, folder: Path, fastest: bool = False) -> Timing:
     from bridge.training.task import create_task
 
     task: Any = create_task(_config(case, folder))
-    device, timing = hardware.device_type(), Timing([], [], [], 0)
+    device = hardware.device_type()
+    timing = Timing([], [], [], 0)
     model = diffusers.WanTransformer3DModel.from_pretrained(folder / "model/transformer").to(device).train()
     if case.recompute:
         model.enable_gradient_checkpointing()
@@ -99,13 +103,15 @@ def run_diffusers(case: Case, folder: Path, fastest: bool = False) -> Timing:
     def batches_of(step: int) -> list[list[torch.Tensor]]:
         by_size = defaultdict(list)
         for example in task.examples(step):
-            text = F.pad(text := example.clip.caption.text, (0, 0, 0, task.source.text_length - len(text)))
+            caption = example.clip.caption.text
+            text = F.pad(caption, (0, 0, 0, task.source.text_length - len(caption)))
             row = example.clip.latents, example.timestep, text, example.target, torch.tensor(example.weight)
             by_size[example.target.shape].append(row)
         return [[torch.stack(part).to(device) for part in zip(*rows, strict=True)] for rows in by_size.values()]
 
     def compute_gradients(batches: list[list[torch.Tensor]]) -> torch.Tensor:
-        values, total = sum(batch[0].numel() for batch in batches), torch.zeros((), device=device)
+        values = sum(batch[0].numel() for batch in batches)
+        total = torch.zeros((), device=device)
         for latents, timesteps, text, targets, weights in batches:
             with torch.autocast(device, torch.bfloat16, enabled=case.precision == "bf16"):
                 output = model(latents, timesteps, text).sample
@@ -117,7 +123,8 @@ def run_diffusers(case: Case, folder: Path, fastest: bool = False) -> Timing:
     steps = range(1, case.steps + 1)
     if fastest:
         compile_layers(model.blocks)
-        compute_gradients(list({batch[0].shape: batch for step in steps for batch in batches_of(step)}.values()))
+        one_of_each_shape = {batch[0].shape: batch for step in steps for batch in batches_of(step)}
+        compute_gradients(list(one_of_each_shape.values()))
         optimizer.zero_grad()
     for batches in map(batches_of, steps):
         started = time.perf_counter()
@@ -133,7 +140,8 @@ def run_diffusers(case: Case, folder: Path, fastest: bool = False) -> Timing:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser, default = argparse.ArgumentParser(description=__doc__), Case()
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = Case()
     parser.add_argument("--steps", type=int, default=default.steps)
     parser.add_argument("--rows", type=int, default=default.rows, help="per step")
     parser.add_argument("--layers", type=int, default=default.layers)
@@ -142,10 +150,12 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="Bridge's kernels")
     options = vars(parser.parse_args(arguments))
     scale = options.pop("scale")
-    case = replace(default, clips=tuple((w * scale, h * scale, frames) for w, h, frames in default.clips), **options)
+    clips = tuple((width * scale, height * scale, frames) for width, height, frames in default.clips)
+    case = replace(default, clips=clips, **options)
 
     with tempfile.TemporaryDirectory() as scratch:
-        isolated(write_case, case, folder := Path(scratch))
+        folder = Path(scratch)
+        isolated(write_case, case, folder)
         results = {"Bridge": isolated(run_bridge, case, folder), "diffusers": isolated(run_diffusers, case, folder)}
         results["diffusers at its fastest"] = isolated(run_diffusers, case, folder, True)
 

@@ -6,14 +6,12 @@ Every reply runs to the same length, and every group has unequal rewards, so tha
 import argparse
 import random
 import tempfile
-import time
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.measuring import SMOLLM, Timing, isolated, peak_memory, print_comparison, time_bridge, word_problem
+from benchmarks.measuring import SMOLLM, Timing, isolated, print_comparison, time_bridge, word_problem
 
 LEARNING_RATE = 1e-6
 
@@ -33,6 +31,7 @@ class Job:
 
 
 def place_in_batch(completions: list[Any], **_: Any) -> list[float]:
+    """A reward that differs for every reply."""
     return [float(place) ** 2 for place in range(len(completions))]
 
 
@@ -62,50 +61,26 @@ def run_trl(job: Job, rows_per_pass: int) -> Timing:
     """Without recomputation, and with Bridge's allocator setting."""
     import torch
     from datasets import Dataset
-    from transformers import AutoModelForCausalLM, TrainerCallback
+    from transformers import AutoModelForCausalLM
     from trl import GRPOConfig, GRPOTrainer
 
+    from benchmarks.trl_timing import common_arguments, time_trl
     from bridge.training.runtime import hardware
 
     hardware.keep_freed_memory()
-    ends: list[float] = []
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            ends.append(time.perf_counter())
-
-        on_train_begin = on_step_end
-
     with tempfile.TemporaryDirectory() as scratch:
         arguments = GRPOConfig(
-            output_dir=scratch,
-            max_steps=job.steps,
+            **common_arguments(scratch, job.steps, LEARNING_RATE),
             per_device_train_batch_size=rows_per_pass,
             gradient_accumulation_steps=job.prompts * job.group_size // rows_per_pass,
             num_generations=job.group_size,
             max_completion_length=job.tokens,
             generation_kwargs={"min_new_tokens": job.tokens},
             shuffle_dataset=False,
-            learning_rate=LEARNING_RATE,
-            lr_scheduler_type="constant",
             bf16=False,
-            gradient_checkpointing=False,
-            use_cpu=not torch.cuda.is_available(),
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
         )
         model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32, device_map=hardware.device_type())
-        trainer = GRPOTrainer(model, place_in_batch, arguments, Dataset.from_list(job.rows()), callbacks=[Clock()])
-        trainer.train()
-    log = trainer.state.log_history[: job.steps]
-    seen = [0, *(round(entry["num_tokens"]) for entry in log)]
-    seconds = [after - before for before, after in pairwise(ends)]
-    tokens = [after - before for before, after in pairwise(seen)]
-    return Timing(seconds, tokens, [entry["loss"] for entry in log], peak_memory())
+        return time_trl(GRPOTrainer(model, place_in_batch, arguments, Dataset.from_list(job.rows())))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -32,27 +32,31 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--repeats", type=int, default=4)
     options = parser.parse_args(arguments)
 
-    section, generator = DEFAULT_FEATURES["default"], random.Random(0)
+    section = DEFAULT_FEATURES["default"]
+    generator = random.Random(0)
+    rows = [word_problem(generator) for _ in range(options.rows)]
     on_odd_steps = {"freq": 1, "start_end_list": [[3 + 2 * n, 4 + 2 * n] for n in range(options.repeats)]}
     with tempfile.TemporaryDirectory() as scratch:
         settings = {
             "output": f"{scratch}/run",
             "model": {"source": options.model, "layers": options.layers},
-            "data.train": write_rows(
-                Path(scratch, "rows.jsonl"), [word_problem(generator) for _ in range(options.rows)]
-            ),
+            "data.train": write_rows(Path(scratch, "rows.jsonl"), rows),
             "train": {"steps": 2 + 2 * options.repeats, "epochs": None, "batch_size": options.rows},
             "tensor_inspect.enabled": True,
             "tensor_inspect.features": {"default": section | {LOG_STATS: section[LOG_STATS] | on_odd_steps}},
         }
-        train(load_config("sft", settings), [clock := _clock()])
+        clock = _clock()
+        train(load_config("sft", settings), [clock])
         tokens = column(read_metrics(f"{scratch}/run"), "tokens")[0]
 
     seconds = [after - before for before, after in pairwise(clock.ends)]  # from step 2 on
-    extra = median(2 * seconds[n] / (seconds[n - 1] + seconds[n + 1]) - 1 for n in range(1, len(seconds), 2))
-    print(
-        f"\nSteps of {tokens:,} tokens took {', '.join(f'{s:.2f}' for s in seconds)} s; every second one was inspected"
-    )
+    ratios = []
+    for inspected in range(1, len(seconds), 2):
+        plain = (seconds[inspected - 1] + seconds[inspected + 1]) / 2
+        ratios.append(seconds[inspected] / plain)
+    extra = median(ratios) - 1
+    listed = ", ".join(f"{step_seconds:.2f}" for step_seconds in seconds)
+    print(f"\nSteps of {tokens:,} tokens took {listed} s; every second one was inspected")
     print(f"An inspected step takes {extra:.1%} longer, which at one in {DEFAULT_EVERY} is {extra / DEFAULT_EVERY:.2%}")
 
 

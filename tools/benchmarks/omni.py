@@ -129,14 +129,16 @@ def run_transformers(job: Job, folder: Path, rows_per_pass: int, fastest: bool =
     for tower in (model.vision_model, model.audio_tower):
         tower.requires_grad_(False).eval()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, timing = torch.optim.AdamW(trainable, LEARNING_RATE, weight_decay=0.0, fused=True), Timing([], [], [], 0)
+    optimizer = torch.optim.AdamW(trainable, LEARNING_RATE, weight_decay=0.0, fused=True)
+    timing = Timing([], [], [], 0)
 
     def compute_gradients(chats: tuple[Any, ...]) -> tuple[Any, int]:
         """The loss, and the real tokens."""
         alone = [chat for chat in chats if chat[0]["content"][0]["type"] == "video"]
         groups = [*batched(alone, 1), *batched((chat for chat in chats if chat not in alone), rows_per_pass)]
         batches = [processed(processor, list(group), folder) for group in groups]
-        labels, loss = sum((batch["labels"] >= 0).sum() for batch in batches), 0.0
+        labels = sum((batch["labels"] >= 0).sum() for batch in batches)
+        loss = 0.0
         for batch in batches:
             with torch.autocast(model.device.type, torch.bfloat16, enabled=job.precision == "bf16"):
                 share = model(**batch, use_cache=False).loss * (batch["labels"] >= 0).sum() / labels
@@ -174,7 +176,8 @@ def main(arguments: list[str] | None = None) -> None:
     job = Job(shape, options.steps, options.rows, scale=1, compile=not options.eager)
 
     with tempfile.TemporaryDirectory() as scratch:
-        write(job, folder := Path(scratch))
+        folder = Path(scratch)
+        write(job, folder)
         results = {"Bridge": isolated(run_bridge, job, folder)}
         run_peer = partial(isolated, run_transformers, job, folder)
         rows = best_micro_batch("transformers", job.rows, run_peer)

@@ -10,7 +10,7 @@ from benchmarks.measuring import SMOLLM, Timing, isolated, process_memory, time_
 
 
 def measure(settings: dict[str, Any]) -> tuple[Timing, int]:
-    """Also the memory in use before the first step, which no pack is to blame for."""
+    """A run's timing, and the memory in use before its first step, which no pack is to blame for."""
     from bridge.training.callbacks import Callback
     from bridge.training.recipes import load_config
 
@@ -35,13 +35,15 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--packs", type=int, nargs="+", default=[1600, 16_384])
     options = parser.parse_args(arguments)
 
-    tokenizer, generator = AutoTokenizer.from_pretrained(options.model), random.Random(0)
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    generator = random.Random(0)
     rows: list[dict[str, Any]] = []
     room = max(options.packs)
     while True:
         turns = zip(("user", "assistant"), word_problem(generator).values(), strict=True)
         chat = [{"role": role, "content": text} for role, text in turns]
-        if (room := room - len(tokenizer.apply_chat_template(chat, return_dict=False))) < 0:
+        room -= len(tokenizer.apply_chat_template(chat, return_dict=False))
+        if room < 0:
             break
         rows.append({"messages": chat})
 

@@ -20,7 +20,9 @@ from bridge.training.callbacks import Callback
 from bridge.training.recipes import load_config
 from bridge.training.train import train
 
-WITH, WITHOUT, TORCH = "with checksums", "without", "torch's writer"
+WITH = "with checksums"
+WITHOUT = "without"
+TORCH = "torch's writer"
 
 
 class _TimedHash:

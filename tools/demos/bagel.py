@@ -27,7 +27,8 @@ from bridge.training.train import train
 
 NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 QUESTION = "Digit?"
-SIDE, INK = 8, 16
+SIDE = 8
+INK = 16  # the value of a wholly dark pixel
 DECODER = {"vocab_size": 264, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3}
 DECODER |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 VIT = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -45,7 +46,7 @@ def save_digits(folder: Path, digits: Digits) -> list[Path]:
 
 
 def train_autoencoder(folder: Path, digits: Digits, steps: int) -> None:
-    """8 x 8 pixels to 4 x 4 latents of 4 channels, which BAGEL cuts into 4 tokens."""
+    """Trains and saves an autoencoder from 8 x 8 pixels to 4 x 4 latents, which BAGEL cuts into 4 tokens."""
     torch.manual_seed(0)
     images = (torch.tensor(digits, dtype=torch.float32) * 2 / INK - 1)[:, None].expand(-1, 3, -1, -1)
     model = new_autoencoder((16, 16))
@@ -66,23 +67,23 @@ def train_autoencoder(folder: Path, digits: Digits, steps: int) -> None:
 
 
 def learn(folder: Path, digits: Digits, labels: NDArray[np.int64], steps: int) -> None:
+    """Trains an autoencoder, and then BAGEL to draw and to name the digits."""
     write_configs(folder / "shape", DECODER | {"initializer_range": 0.06}, VIT)
     train_autoencoder(folder / "shape" / "vae", digits, steps // 3)
-    pairs = [
-        (f"train/{path.name}", NAMES[n]) for path, n in zip(save_digits(folder / "train", digits), labels, strict=True)
-    ]
+    paths = save_digits(folder / "train", digits)
     asked = {"from": "human", "value": f"<image>{QUESTION}"}
-    files = [
-        write_rows(folder / "draw.jsonl", [{"image": image, "caption": name} for image, name in pairs]),
-        write_rows(
-            folder / "name.jsonl",
-            [{"image": image, "conversations": [asked, {"from": "gpt", "value": name}]} for image, name in pairs],
-        ),
-    ]
+    captions = []
+    conversations = []
+    for path, label in zip(paths, labels, strict=True):
+        image = f"train/{path.name}"
+        captions.append({"image": image, "caption": NAMES[label]})
+        conversations.append({"image": image, "conversations": [asked, {"from": "gpt", "value": NAMES[label]}]})
+    drawing = write_rows(folder / "draw.jsonl", captions)
+    naming = write_rows(folder / "name.jsonl", conversations)
     settings = {
         "output": folder / "run",
         "model": {"source": folder / "shape", "init": "random", "max_latent_size": 2, "recompute": False},
-        "data.train": [{"path": files[0], "weight": 2}, {"path": files[1], "weight": 1}],
+        "data.train": [{"path": drawing, "weight": 2}, {"path": naming, "weight": 1}],
         "data": {key: [SIDE, SIDE] for key in ("latent_sides", "vit_sides", "edit_vit_sides")},
         "packing.expected_tokens": 768,
         "train": {"steps": steps, "epochs": None, "batch_size": 1},
@@ -94,12 +95,12 @@ def learn(folder: Path, digits: Digits, labels: NDArray[np.int64], steps: int) -
 
 
 def draw(folder: Path, each: int) -> NDArray[np.uint8]:
-    """[digit, drawing, row, column]."""
-    requests = [
-        Request(name, out=folder / "drawn" / f"{name}-{n}.png", seed=digit * each + n, options={"steps": 20})
-        for digit, name in enumerate(NAMES)
-        for n in range(each)
-    ]
+    """Has the model draw `each` of every digit. Returns [digit, drawing, row, column]."""
+    requests = []
+    for digit, name in enumerate(NAMES):
+        for number in range(each):
+            path = folder / "drawn" / f"{name}-{number}.png"
+            requests.append(Request(name, out=path, seed=digit * each + number, options={"steps": 20}))
     drawings = [np.asarray(Image.open(path).convert("L")) for path in generate(folder / "run", requests)]
     return np.stack(drawings).reshape(len(NAMES), each, SIDE, SIDE)
 
@@ -117,7 +118,8 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--drawings", type=int, default=20, help="of each digit")
     options = parser.parse_args(arguments)
-    folder, data = options.folder, load_digits()
+    folder = options.folder
+    data = load_digits()
     if folder.exists():
         parser.error(f"{folder} already exists")
     seen, unseen, labels, answers = train_test_split(
@@ -130,11 +132,13 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     questions = [Request(QUESTION, (path,), max_new_tokens=8) for path in save_digits(folder / "unseen", unseen)]
     replies = generate(folder / "run", questions)
     judge = SVC().fit(seen.reshape(len(seen), -1), labels)
-    save_grid(drawings := draw(folder, options.drawings), folder / "grid.png")
+    drawings = draw(folder, options.drawings)
+    save_grid(drawings, folder / "grid.png")
     judged = judge.predict(drawings.reshape(-1, SIDE * SIDE) / 255 * INK).reshape(len(NAMES), -1)
+    is_named = [reply == NAMES[answer] for reply, answer in zip(replies, answers, strict=True)]
     scores = {
         "training CPU minutes": minutes,
-        "unseen digits named": float(np.mean([reply == NAMES[n] for reply, n in zip(replies, answers, strict=True)])),
+        "unseen digits named": float(np.mean(is_named)),
         "drawings recognised": float(np.mean(judged == np.arange(len(NAMES))[:, None])),
         "classifier on unseen digits": float(judge.score(unseen.reshape(len(unseen), -1), answers)),
     }

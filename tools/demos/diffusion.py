@@ -15,8 +15,10 @@ from bridge.diffusion.tiny import COLOURS, DIRECTIONS
 from bridge.training.export import generate
 from bridge.training.sampling import Request
 
-SIDE, FRAMES = 32, 4
-_SQUARE, _SPEED = 10, 4  # in pixels, and pixels a frame
+SIDE = 32
+FRAMES = 4
+_SQUARE = 10  # pixels
+_SPEED = 4  # pixels a frame
 SAMPLES_PER_DIRECTION = 10
 _FIRST_SEED = 1000
 _BRIGHT = 128
@@ -26,12 +28,14 @@ _LEAST_TRAVEL = 0.2  # of a side; the true square travels 0.375
 
 def draw_clip(direction: str, seed: int) -> NDArray[np.uint8]:
     """A square leaves from near the middle, and turns from yellow to red on its way."""
-    generator, way = np.random.default_rng(seed), np.array(DIRECTIONS[direction])
-    start = (SIDE - _SQUARE) // 2 - way * generator.integers(1, 4) + way[::-1] * generator.integers(-5, 6)
+    generator = np.random.default_rng(seed)
+    way = np.array(DIRECTIONS[direction])
+    backwards = way * generator.integers(1, 4)
+    sideways = way[::-1] * generator.integers(-5, 6)
+    start = (SIDE - _SQUARE) // 2 - backwards + sideways
     clip = np.full((FRAMES, SIDE, SIDE, 3), 24, np.uint8)
-    for number, (frame, colour) in enumerate(
-        zip(clip, np.linspace(COLOURS["yellow"], COLOURS["red"], FRAMES), strict=True)
-    ):
+    colours = np.linspace(COLOURS["yellow"], COLOURS["red"], FRAMES)
+    for number, (frame, colour) in enumerate(zip(clip, colours, strict=True)):
         x, y = start + way * _SPEED * number
         frame[y : y + _SQUARE, x : x + _SQUARE] = colour
     return clip
@@ -50,7 +54,8 @@ def direction_of(frames: NDArray[np.uint8]) -> str | None:
         return None
     centres = np.array([np.argwhere(mask).mean(0) / mask.shape for mask in masks])[:, ::-1]
     for name, way in DIRECTIONS.items():
-        along, across = np.diff(centres @ way), abs((centres[-1] - centres[0]) @ way[::-1])
+        along = np.diff(centres @ way)
+        across = abs((centres[-1] - centres[0]) @ way[::-1])
         if (along > 0).all() and along.sum() > max(_LEAST_TRAVEL, 2 * across):
             return name
     return None
@@ -82,7 +87,8 @@ def score(run: str, folder: Path) -> None:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    writing, scoring = commands.add_parser("clips"), commands.add_parser("score")
+    writing = commands.add_parser("clips")
+    scoring = commands.add_parser("score")
     writing.add_argument("folder", type=Path)
     writing.add_argument("--count", type=int, default=96)
     scoring.add_argument("run")

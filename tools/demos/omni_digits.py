@@ -37,11 +37,13 @@ def main(arguments: list[str] | None = None) -> None:
     tests = [file for file in words if int(file.stem.rpartition("_")[2]) < 5]
     options.out.mkdir(parents=True, exist_ok=True)
     rows = [{"audio": str(file), "text": word} for file, word in words.items() if file not in tests]
-    (template := options.out / "chatml.jinja").write_text(CHATML)
+    template = options.out / "chatml.jinja"
+    template.write_text(CHATML)
     data = {"train": write_rows(options.out / "digits.jsonl", rows), "chat_template": template}
     config = load_config("omni", {**SETTINGS, "output": options.out / "run", "data": data})
 
-    started, started_cpu = time.perf_counter(), time.process_time()
+    started = time.perf_counter()
+    started_cpu = time.process_time()
     train(override(config, parse_overrides(options.overrides)))
     print(f"Trained in {time.perf_counter() - started:.0f} s, {time.process_time() - started_cpu:.0f} s of CPU time")
     replies = generate(options.out / "run", [Request("", audio=(file,), max_new_tokens=4) for file in tests])

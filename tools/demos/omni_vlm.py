@@ -151,12 +151,16 @@ def run_trl(options: argparse.Namespace) -> Clock:
 
 
 def _digit_in(reply: str) -> str | None:
-    """The first, as a figure or a word. So the model is not marked down for a form that it has not yet learnt."""
+    """A reply's first digit, as a figure or a word, so the model is not marked down for a form it has not learnt."""
     found = re.search(rf"\d|\b({'|'.join(WORDS)})\b", reply.lower())
-    return found and (str(WORDS.index(found[0])) if found[1] else found[0])
+    if found is None:
+        return None
+    word = found[1]
+    return str(WORDS.index(word)) if word else found[0]
 
 
 def count_right(folder: Path, *sources: str | Path) -> list[int]:
+    """How many of the held-out digits each model reads correctly."""
     import torch
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -168,7 +172,8 @@ def count_right(folder: Path, *sources: str | Path) -> list[int]:
         counts.append(0)
         for rows in batched(read_digits(folder / "held-out.jsonl"), 20):
             inputs = processor(text=[prompt] * len(rows), images=[[row["image"]] for row in rows], return_tensors="pt")
-            written = model.generate(**inputs, max_new_tokens=12, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+            output = model.generate(**inputs, max_new_tokens=12, do_sample=False)
+            written = output[:, inputs["input_ids"].shape[1] :]
             replies = processor.batch_decode(written, skip_special_tokens=True)
             print(replies)
             answers = [row["completion"][0]["content"][0]["text"] for row in rows]

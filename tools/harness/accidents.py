@@ -8,6 +8,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -45,8 +46,10 @@ class Training(Forked):
         os.close(writing)
 
     def _read(self) -> None:
+        if self._reading is None:
+            return
         with contextlib.suppress(OSError):  # nothing is waiting, or the terminal's other end has closed
-            while self._reading is not None and (text := os.read(self._reading, 1 << 16)):
+            for text in iter(partial(os.read, self._reading, 1 << 16), b""):
                 self.output += text.decode(errors="replace")
 
     def wait_until(self, condition: Callable[[], object]) -> None:

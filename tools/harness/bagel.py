@@ -25,9 +25,8 @@ def _decoded(value: dict[str, Any]) -> Any:
 
 
 def _mask(rows: list[str]) -> Tensor:
-    return torch.tensor([[0.0 if cell == "1" else -torch.inf for cell in row] for row in rows]).view(
-        len(rows), len(rows)
-    )
+    cells = [[0.0 if cell == "1" else -torch.inf for cell in row] for row in rows]
+    return torch.tensor(cells).view(len(rows), len(rows))
 
 
 def packing_case(name: str) -> dict[str, Any]:
@@ -36,7 +35,8 @@ def packing_case(name: str) -> dict[str, Any]:
         group["samples"] = [BagelSample(**fields) for fields in group["samples"]]
     for expected in (batch["expected"] for batch in case["batches"]):
         expected["nested_attention_masks"] = list(map(_mask, expected["nested_attention_masks"]))
-        if shapes := expected.get("patchified_vae_latent_shapes"):
+        shapes = expected.get("patchified_vae_latent_shapes")
+        if shapes:
             shapes[:] = map(tuple, shapes)
     return case
 
@@ -54,8 +54,9 @@ class ModelCase:
 
 
 def model_case(folder: Path = GOLDEN / "bagel-model") -> ModelCase:
-    case, tensors = json.loads((folder / "case.json").read_text()), load_file(folder / "batch.safetensors")
-    config, batch = case["config"], case["batch"] | tensors
+    case = json.loads((folder / "case.json").read_text())
+    config = case["config"]
+    batch = case["batch"] | load_file(folder / "batch.safetensors")
     shape = Architecture(
         DecoderShape.model_validate(config["llm_config"]),
         VitShape.model_validate(config["vit_config"]),
@@ -65,15 +66,15 @@ def model_case(folder: Path = GOLDEN / "bagel-model") -> ModelCase:
         latent_patch_size=config["latent_patch_size"],
         vae_stride=config["vae_config"]["downsample"],
     )
-    size, none = shape.latent_patch_size, torch.zeros(0, shape.slot_size)
+    size = shape.latent_patch_size
+    none = torch.zeros(0, shape.slot_size)
     batch["nested_attention_masks"] = [batch[f"nested_attention_masks.{n}"] for n in range(len(batch["sample_lens"]))]
     batch.setdefault("noise", none)
     padded = zip(batch.get("padded_latent", ()), batch.get("patchified_vae_latent_shapes", ()), strict=True)
-    clean = torch.cat([none, *(patchify(latent[:, : h * size, : w * size], size) for latent, (h, w) in padded)])
-    weights, expected = (
-        StoredWeights("case", [folder / "model.safetensors"]),
-        load_file(folder / "expected.safetensors"),
-    )
+    slots = [patchify(latent[:, : rows * size, : columns * size], size) for latent, (rows, columns) in padded]
+    clean = torch.cat([none, *slots])
+    weights = StoredWeights("case", [folder / "model.safetensors"])
+    expected = load_file(folder / "expected.safetensors")
     return ModelCase(shape, config["timestep_shift"], weights, batch, clean, expected, case["losses"])
 
 
@@ -91,14 +92,14 @@ def run_case(case: ModelCase, tensor: int = 1) -> dict[str, Tensor]:
     config = ConfigContainer.model_validate({"model": {"precision": "fp32"}, "parallel": {"tensor": tensor}})
     with start_runtime(config) as runtime, torch.no_grad():
         with runtime.building():
-            model = Bagel(
-                parts := ShardedParts(Layers(megatron_config(config, runtime), runtime.groups), runtime), case.shape
-            )
+            parts = ShardedParts(Layers(megatron_config(config, runtime), runtime.groups), runtime)
+            model = Bagel(parts, case.shape)
         fill(parts.layout, case.weights)
         share = Share(runtime.groups.tp.rank(), tensor)
         pack = Pack.of(case.batch, case.batch["noise"], case.shape, case.shift, share).to(runtime.device)
         ce, mse = model(pack, case.clean.to(runtime.device), per_label=True)
-        return {"ce": ce.cpu(), "mse": torch.cat(list(map(torch.from_numpy, runtime.gather(mse.cpu().numpy()))))}
+        shares = [torch.from_numpy(own) for own in runtime.gather(mse.cpu().numpy())]
+        return {"ce": ce.cpu(), "mse": torch.cat(shares)}
 
 
 def tiny_config(output: Path, changes: dict[str, Any] | None = None) -> Any:

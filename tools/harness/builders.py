@@ -42,7 +42,8 @@ def write_config(folder: Path, model: Path | str, rows: Path, changes: dict[str,
         },
     }
     folder.mkdir(parents=True, exist_ok=True)
-    (path := folder / "oumi.yaml").write_text(yaml.safe_dump(values))
+    path = folder / "oumi.yaml"
+    path.write_text(yaml.safe_dump(values))
     TrainingConfig.from_yaml_and_arg_list(path, changes or {}).to_yaml(path)
     return path
 
@@ -51,7 +52,8 @@ def build_all(config: TrainingConfig, **arguments: Any) -> Any:
     """The trainer that a user's script would build."""
     from bridge import builders
 
-    tokenizer, model = builders.build_tokenizer(config.model), arguments.pop("model", None)
+    tokenizer = builders.build_tokenizer(config.model)
+    model = arguments.pop("model", None)
     if model is None:
         model = builders.build_model(config.model)
         if config.training.use_peft:
@@ -68,7 +70,8 @@ def build_all(config: TrainingConfig, **arguments: Any) -> Any:
 
 def run_script(path: Path) -> dict[str, list[float]]:
     """On each rank. Returns a corner of each parameter of the script's model after training."""
-    trainer = build_all(config := TrainingConfig.from_yaml(path))
+    config = TrainingConfig.from_yaml(path)
+    trainer = build_all(config)
     trainer.train()
     trainer.save_model(config)
     return {name: parameter.flatten()[:8].tolist() for name, parameter in trainer.model.named_parameters()}

@@ -76,10 +76,10 @@ def _write_gemma(folder: Path) -> Any:
 
 def _small(model_type: str, tokenizer: Any, **changes: Any) -> dict[str, Any]:
     settings = small_settings(transformers.AutoConfig.for_model(model_type), tokenizer)
-    return settings | {
-        key: settings[key] | value if key in settings and isinstance(value, dict) else value
-        for key, value in changes.items()
-    }
+    for key, value in changes.items():
+        is_inner_config = key in settings and isinstance(value, dict)
+        settings[key] = settings[key] | value if is_inner_config else value
+    return settings
 
 
 def _write_qwen_audio(folder: Path) -> Any:
@@ -88,9 +88,8 @@ def _write_qwen_audio(folder: Path) -> Any:
     token = tokenizer.convert_tokens_to_ids("<|AUDIO|>")
     tower = {"max_source_positions": 100, "d_model": 32, "encoder_layers": 2}
     settings = _small("qwen2_audio", tokenizer, text_config=_ROWS, audio_config=tower, audio_token_index=token)
-    roughened(
-        lambda: transformers.Qwen2AudioForConditionalGeneration(transformers.Qwen2AudioConfig(**settings))
-    ).save_pretrained(folder)
+    config = transformers.Qwen2AudioConfig(**settings)
+    roughened(lambda: transformers.Qwen2AudioForConditionalGeneration(config)).save_pretrained(folder)
     return transformers.Qwen2AudioProcessor(transformers.WhisperFeatureExtractor(128, chunk_length=2), tokenizer)
 
 

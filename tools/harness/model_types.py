@@ -95,7 +95,10 @@ def small_settings(config: Any, tokenizer: Any) -> dict[str, Any]:
     if "qk_rope_head_dim" in settings:
         settings |= _NO_MLA_GROUPS
     for key in own.keys() & {"bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"}:
-        settings[key] = None if own[key] is None else 1 if key == "pad_token_id" else tokenizer.eos_token_id
+        if own[key] is None:
+            settings[key] = None
+        else:
+            settings[key] = 1 if key == "pad_token_id" else tokenizer.eos_token_id
     if "is_decoder" in own:
         settings["is_decoder"] = True
     for key in config.sub_configs:

@@ -26,21 +26,26 @@ _LAYERS = TOWER | {"intermediate_size": 48}
 
 def write_tower(folder: Path, kind: str) -> Path:
     """A whole `siglip`, `clip`, `whisper` or `parakeet` model, stored as on the Hub. CLIP's grid is odd."""
-    t, text = transformers, _LAYERS | {"vocab_size": 8, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
+    text = _LAYERS | {"vocab_size": 8, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
     if kind == "siglip":
-        config = t.SiglipConfig(text_config=text, vision_config=_LAYERS | {"image_size": 32, "patch_size": 8})
-        return save_toy(folder, lambda: t.SiglipModel(config), t.SiglipImageProcessor(size={"height": 32, "width": 32}))
+        vision = _LAYERS | {"image_size": 32, "patch_size": 8}
+        config = transformers.SiglipConfig(text_config=text, vision_config=vision)
+        processor = transformers.SiglipImageProcessor(size={"height": 32, "width": 32})
+        return save_toy(folder, lambda: transformers.SiglipModel(config), processor)
     if kind == "clip":
-        config = t.CLIPConfig(text_config=text, vision_config=_LAYERS | {"image_size": 42, "patch_size": 14})
-        processor = t.CLIPImageProcessor(size={"shortest_edge": 42}, crop_size={"height": 42, "width": 42})
-        return save_toy(folder, lambda: t.CLIPModel(config), processor)
+        vision = _LAYERS | {"image_size": 42, "patch_size": 14}
+        config = transformers.CLIPConfig(text_config=text, vision_config=vision)
+        processor = transformers.CLIPImageProcessor(size={"shortest_edge": 42}, crop_size={"height": 42, "width": 42})
+        return save_toy(folder, lambda: transformers.CLIPModel(config), processor)
     if kind == "whisper":
         sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 48}
         both = {f"{side}_{name}": size for name, size in sizes.items() for side in ("encoder", "decoder")}
-        config = t.WhisperConfig(d_model=32, max_source_positions=50, **both)  # one second at a time
-        return save_toy(folder, lambda: t.WhisperForConditionalGeneration(config), t.WhisperFeatureExtractor())
-    config = t.ParakeetCTCConfig(encoder_config=PARAKEET)
-    return save_toy(folder, lambda: t.ParakeetForCTC(config), t.ParakeetFeatureExtractor(feature_size=128))
+        config = transformers.WhisperConfig(d_model=32, max_source_positions=50, **both)  # one second at a time
+        processor = transformers.WhisperFeatureExtractor()
+        return save_toy(folder, lambda: transformers.WhisperForConditionalGeneration(config), processor)
+    config = transformers.ParakeetCTCConfig(encoder_config=PARAKEET)
+    processor = transformers.ParakeetFeatureExtractor(feature_size=128)
+    return save_toy(folder, lambda: transformers.ParakeetForCTC(config), processor)
 
 
 def read_chats(file: str | Path) -> list[list[dict[str, Any]]]:
@@ -59,7 +64,9 @@ def whole_video(file: Path) -> tuple[Any, VideoMetadata]:
 def processed(processor: Any, chats: list[list[dict[str, Any]]], folder: Path) -> dict[str, Tensor]:
     """One exchange each, padded on the right and labelled without Bridge's encoder."""
     parts = [part for chat in chats for part in chat[0]["content"] if "path" in part]
-    files = {kind: [folder / p["path"] for p in parts if p["type"] == kind] for kind in ("image", "video", "audio")}
+    files: dict[str, list[Path]] = {"image": [], "video": [], "audio": []}
+    for part in parts:
+        files[part["type"]].append(folder / part["path"])
     media: dict[str, Any] = {
         "images": [Image.open(file).convert("RGB") for file in files["image"]],
         "audio": [soundfile.read(file, dtype="float32")[0] for file in files["audio"]],
@@ -116,7 +123,8 @@ def mean_loss(model: Any, processor: Any, file: str | Path, rows: slice) -> Tens
     """Over the rows' labels, one row at a time."""
     batches = [processed(processor, [chat], Path(file).parent) for chat in read_chats(file)[rows]]
     counts = [(batch["labels"] >= 0).sum() for batch in batches]
-    return sum(model(**b, use_cache=False).loss * n for b, n in zip(batches, counts, strict=True)) / sum(counts)
+    totals = [model(**batch, use_cache=False).loss * count for batch, count in zip(batches, counts, strict=True)]
+    return sum(totals) / sum(counts)
 
 
 class _SeenError(Exception):

@@ -24,11 +24,14 @@ class _Logits(Callback):
 
     @torch.no_grad()
     def on_train_start(self, state: GlobalState) -> None:
-        decoder, hidden = state.model[0].module, []
+        decoder = state.model[0].module
+        hidden = []
         decoder.decoder.final_norm.register_forward_hook(lambda module, inputs, output: hidden.append(output))
         decoder(collate(self.sequences, [0.0] * len(self.sequences)).to(state.runtime.device))
         head = decoder.output_layer.weight
-        self.logits = hidden[0][:, 0] @ (decoder.shared_embedding_or_output_weight() if head is None else head).T
+        if head is None:
+            head = decoder.shared_embedding_or_output_weight()
+        self.logits = hidden[0][:, 0] @ head.T
         raise _SeenError
 
 

@@ -71,7 +71,8 @@ class Ranks:
             except BaseException:
                 self.close()
                 raise
-        if errors := [outcome for outcome in outcomes if isinstance(outcome, UserError)]:
+        errors = [outcome for outcome in outcomes if isinstance(outcome, UserError)]
+        if errors:
             assert len(errors) == ranks, f"only {len(errors)} of {ranks} ranks raised {errors[0]}"
             raise errors[0]
         return outcomes
@@ -85,10 +86,13 @@ class Ranks:
 
 def _collect(connections: list[Connection]) -> list[Any]:
     outcomes: dict[Any, Any] = {}
-    while waiting := [connection for connection in connections if connection not in outcomes]:
-        if not (ready := wait(waiting, TIMEOUT_SECONDS)):
+    while len(outcomes) < len(connections):
+        waiting = [connection for connection in connections if connection not in outcomes]
+        ready: list[Any] = wait(waiting, TIMEOUT_SECONDS)
+        if not ready:
             raise TimeoutError(f"{len(waiting)} ranks hang; the others gave {list(outcomes.values())}")
-        outcomes[ready[0]] = outcome = ready[0].recv()  # type: ignore[union-attr]
+        outcome = ready[0].recv()
+        outcomes[ready[0]] = outcome
         if isinstance(outcome, RuntimeError):
             raise outcome
     return [outcomes[connection] for connection in connections]

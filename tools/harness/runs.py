@@ -63,7 +63,8 @@ def chatml_batches(config: ConfigContainer) -> Iterator[list[dict[str, Tensor]]]
         chat = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["completion"]}]
         ids = torch.tensor([tokenizer.apply_chat_template(chat, return_dict=False)], device=device_type())
         labels = ids.clone()
-        labels[0, : len(tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_dict=False))] = -100
+        prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_dict=False)
+        labels[0, : len(prompt)] = -100
         labels[0, -1] = -100  # the newline after the end of the turn
         rows.append({"input_ids": ids, "labels": labels})
     size = config.train.batch_size
@@ -72,12 +73,14 @@ def chatml_batches(config: ConfigContainer) -> Iterator[list[dict[str, Tensor]]]
 
 def plain_loop(model: Any, config: ConfigContainer, batches: Iterable[list[dict[str, Tensor]]] | None = None) -> Steps:
     """One row at a time through transformers, then `torch.optim.AdamW`."""
-    settings, trainable = config.optimizer, [p for p in model.parameters() if p.requires_grad]
+    settings = config.optimizer
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
     groups = [
-        {"params": [p for p in trainable if p.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in trainable if p.ndim == 1], "weight_decay": 0.0},
+        {"params": [weight for weight in trainable if weight.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [weight for weight in trainable if weight.ndim == 1], "weight_decay": 0.0},
     ]
-    optimizer, steps = torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps), []
+    optimizer = torch.optim.AdamW(groups, settings.lr, settings.betas, settings.eps)
+    steps = []
     for rows in batches or chatml_batches(config):
         counts = [int((row["labels"] >= 0).sum()) for row in rows]
         loss = sum(row_loss(model, row) * n for row, n in zip(rows, counts, strict=True)) / sum(counts)

@@ -22,7 +22,8 @@ training: {{trainer_type: TRL_SFT, max_steps: 2, per_device_train_batch_size: 2,
 def write_oumi_config(folder: Path) -> Path:
     write_model(folder / "model")
     write_rows(folder / "rows.jsonl", [{"instruction": q, "input": "", "output": a} for q, a in exercises(32)])
-    (path := folder / "oumi.yaml").write_text(_OUMI_CONFIG.format(folder=folder))
+    path = folder / "oumi.yaml"
+    path.write_text(_OUMI_CONFIG.format(folder=folder))
     return path
 
 
