@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 
-class _Entry(NamedTuple):
+class _ItemOutput(NamedTuple):
     """A tower's output for one item."""
 
     leaves: list[Tensor | None]
@@ -49,7 +49,7 @@ def _key(tower: str, arguments: dict[int | str, Any], item: int) -> bytes:
     return digest.digest()
 
 
-def _stacked(entries: list[_Entry], device: torch.device) -> Any:
+def _stacked(entries: list[_ItemOutput], device: torch.device) -> Any:
     """The output that the tower would give for these items together."""
     leaves = []
     for of_each_item in zip(*(entry.leaves for entry in entries), strict=True):
@@ -62,7 +62,7 @@ class FeatureCache:
 
     def __init__(self, most_bytes: float) -> None:
         self._room = most_bytes
-        self._entries: OrderedDict[bytes, _Entry] = OrderedDict()
+        self._entries: OrderedDict[bytes, _ItemOutput] = OrderedDict()
         self._keeps_items_apart: dict[str, bool] = {}
         """Whether each tower's outputs are stacked like its inputs. Only a batch of several items can show that."""
 
@@ -71,7 +71,7 @@ class FeatureCache:
         encode = tower.forward
         tower.forward = lambda *args, **kwargs: self._forward(name, encode, args, kwargs)
 
-    def _store(self, key: bytes, entry: _Entry) -> None:
+    def _store(self, key: bytes, entry: _ItemOutput) -> None:
         self._entries[key] = entry
         self._room -= entry.nbytes
         while self._room < 0:
@@ -107,6 +107,6 @@ class FeatureCache:
             for key, item in new.items():
                 place = items.index(item)
                 own = [None if leaf is None else leaf[place].detach().to("cpu", copy=True) for leaf in leaves]
-                entries[key] = _Entry(own, nesting)
+                entries[key] = _ItemOutput(own, nesting)
                 self._store(key, entries[key])
         return _stacked([entries[key] for key in keys], device)
