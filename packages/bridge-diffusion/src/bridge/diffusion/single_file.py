@@ -18,6 +18,7 @@ _QUANTISATION_KEYS = ("scaled_fp8", "scale_weight", "weight_scale", "comfy_quant
 
 
 def is_single_file(source: str | None) -> bool:
+    """Whether `model.source` names one safetensors file, and not a pipeline."""
     return source is not None and source.lower().endswith(".safetensors") and not user_path(source).is_dir()
 
 

@@ -69,6 +69,7 @@ def t5_parts(width: int = _TEXT_WIDTH, model_type: str = "t5") -> tuple[Any, Any
 
 
 def wan_pipeline() -> Any:
+    """A toy Wan 2.1 pipeline."""
     import diffusers
 
     heads = {"num_attention_heads": 4, "attention_head_dim": 16}
@@ -80,6 +81,7 @@ def wan_pipeline() -> Any:
 
 
 def image_autoencoder() -> Any:
+    """A toy `AutoencoderKL` with a stride of 8."""
     import diffusers
 
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
@@ -88,6 +90,7 @@ def image_autoencoder() -> Any:
 
 
 def flux_pipeline() -> Any:
+    """A toy FLUX.1-dev pipeline."""
     import diffusers
     import transformers
 
@@ -127,6 +130,7 @@ def language_settings(layers: int, width: int) -> dict[str, Any]:
 
 
 def qwen_image_pipeline() -> Any:
+    """A toy Qwen-Image pipeline."""
     import diffusers
     import transformers
 

@@ -19,6 +19,7 @@ _RESERVED = ("loss", "cut_off", "rows", "step", "intervals", "source", "differen
 
 
 def is_built_in(name: str) -> bool:
+    """Whether a metric's or a reward's name needs no code of the user's."""
     return name in BUILT_IN or name.startswith(PATTERN)
 
 

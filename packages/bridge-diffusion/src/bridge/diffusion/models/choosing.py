@@ -10,6 +10,7 @@ GROUP = "bridge.diffusion_models"
 
 
 def families() -> list[type[Family]]:
+    """The diffusion families of all installed packages."""
     return list(offered(GROUP))
 
 

@@ -57,6 +57,7 @@ def add_gated(x: Tensor, branch: Tensor, owners: Tensor, gate: Tensor) -> Tensor
 
 @fused(token_arguments=1)
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Layer norm with a learned weight and bias."""
     return F.layer_norm(x.float(), x.shape[1:], weight, bias, eps).to(x.dtype)
 
 
@@ -96,11 +97,13 @@ def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
 
 @fused(token_arguments=1)
 def mean_square(x: Tensor) -> Tensor:
+    """Each token's mean square, as fp32 [tokens, 1]: the first half of an RMSNorm."""
     return torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32).square() / x.shape[1]
 
 
 @fused(token_arguments=2)
 def rescale(x: Tensor, factor: Tensor, weight: Tensor) -> Tensor:
+    """The second half of an RMSNorm: multiplies by each token's `factor` and each channel's `weight`."""
     return (x * factor * weight).to(x.dtype)
 
 

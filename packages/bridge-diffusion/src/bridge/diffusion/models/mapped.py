@@ -66,6 +66,8 @@ class MappedSpec(DenoiserSpec):
 
 
 class WanSpec(MappedSpec):
+    """Wan 2.1 from text to video, with tensor, context and data parallelism."""
+
     can_keep_attention = True
 
     def layout_problem(self, parallel: ParallelConfig) -> str | None:
@@ -94,6 +96,8 @@ class WanSpec(MappedSpec):
 
 
 class FluxSpec(MappedSpec):
+    """FLUX.1, with data parallelism."""
+
     def layout_problem(self, parallel: ParallelConfig) -> str | None:
         return "FLUX has data parallelism only" if parallel.ranks_per_replica * parallel.expert > 1 else None
 

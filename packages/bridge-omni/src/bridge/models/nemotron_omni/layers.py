@@ -36,6 +36,8 @@ def _all_tokens(x: Tensor, count: int, group: dist.ProcessGroup) -> Tensor:
 
 
 class LayerNorm(nn.Module):
+    """Layer norm, whole on every tensor-parallel rank."""
+
     def __init__(self, layers: Layers, shape: EncoderShape) -> None:
         super().__init__()
         self.eps = shape.eps

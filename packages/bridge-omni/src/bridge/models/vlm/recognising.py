@@ -18,6 +18,7 @@ TOWER_KEYS = ("vision_config", "audio_config", "thinker_config")
 
 
 def save_video_settings(data: MediaDataConfig, folder: Path) -> None:
+    """Records in an export how the run chose a video's frames."""
     write_versioned(folder / MEDIA_FILE, FORMAT, data.model_dump(include=VIDEO_SETTINGS))
 
 

@@ -88,10 +88,12 @@ class Tagged:
 
 
 def closing_tag(number: int) -> str:
+    """The tag that follows passage `number`."""
     return f"{MARKER}{number}){MARKER}"
 
 
 def without_tags(text: str) -> str:
+    """A rendered text with all tags removed."""
     return _TAG.sub("", text)
 
 

@@ -45,6 +45,7 @@ def probe_call(number: int, value: str) -> dict[str, Any]:
 
 
 def prints_date(source: str) -> bool:
+    """Whether a template reads the clock."""
     return _CLOCK in source
 
 

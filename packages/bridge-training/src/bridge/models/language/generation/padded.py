@@ -20,6 +20,7 @@ _TOLERANCE = 2e-4
 
 
 def pad_left(rows: Sequence[Tensor]) -> Tensor:
+    """Stacks rows of different lengths, with zeros before the shorter ones."""
     return nn.utils.rnn.pad_sequence(list(rows), batch_first=True, padding_side="left")
 
 
