@@ -3,6 +3,7 @@
 from bridge.errors import ModelError
 from bridge.models.nemotron_omni.config import MediaConfig, OmniConfig, VlmConfig
 from bridge.models.vlm.recipes import MEDIA_DEFAULTS, vlm
+from bridge.settings import cache_folder
 from bridge.training.overrides import override
 
 
@@ -14,7 +15,9 @@ def omni() -> OmniConfig:
 def _tiny[C: MediaConfig](config: C, model: str, rows: str, freeze: list[str]) -> C:
     from bridge.models.nemotron_omni.tiny import tiny_files
 
-    folder = tiny_files()
+    # Version 0.1.0 wrote another toy. Its runs resume only on that one, so it stays in use where it exists.
+    earlier_toys = cache_folder() / "tiny-omni-1"
+    folder = earlier_toys if earlier_toys.exists() else tiny_files()
     changes = {
         "output": f"runs/{config.task}-tiny",
         "model": {"source": folder / model, "freeze": freeze},

@@ -44,6 +44,7 @@ _PITCHES = {"low": 220, "middle": 660, "high": 1980}
 
 
 def toy_tokenizer() -> tuple[Any, dict[str, Any]]:
+    """A byte tokenizer with the media tokens, and the ids that a model's config needs of it."""
     tokenizer = byte_tokenizer((*_MEDIA_TOKENS, "<|im_start|>", "<|im_end|>"), chat_template=TEMPLATE)
     return tokenizer, {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
 
@@ -55,12 +56,15 @@ def save_toy(folder: Path, build: Callable[[], Any], processor: Any) -> Path:
 
 
 def has_nemotron() -> bool:
-    """Older versions of transformers lack its config and processor."""
+    """Whether transformers has Nemotron Omni's config and processor. Older versions lack them."""
     return importlib.util.find_spec("transformers.models.nemotron_h_omni") is not None
 
 
 def describe_nemotron(patches: tuple[int, int] = (8, 32), **changes: Any) -> tuple[Any, Any]:
-    """A config and a processor. `patches` are an image's fewest and most; `changes` reach into the inner configs."""
+    """A toy Nemotron Omni's config and processor.
+
+    `patches` are an image's fewest and most. `changes` update the config, and the inner configs that they name.
+    """
     from transformers import ParakeetFeatureExtractor
     from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
     from transformers.models import nemotron_h_omni as omni
@@ -79,11 +83,12 @@ def describe_nemotron(patches: tuple[int, int] = (8, 32), **changes: Any) -> tup
         "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
         "audio_token_id": tokenizer.convert_tokens_to_ids("<so_embedding>"),
     }
+    fewest_patches, most_patches = patches
     config = omni.NemotronH_Omni_Reasoning_V3_Config(**parts | settings | changes)
     processor = omni.NemotronH_Omni_Reasoning_V3Processor(
-        omni.NemotronH_Omni_Reasoning_V3ImageProcessor(min_num_patches=patches[0], max_num_patches=patches[1]),
+        omni.NemotronH_Omni_Reasoning_V3ImageProcessor(min_num_patches=fewest_patches, max_num_patches=most_patches),
         omni.NemotronH_Omni_Reasoning_V3VideoProcessor(
-            norm_mean=OPENAI_CLIP_MEAN, norm_std=OPENAI_CLIP_STD, video_target_num_patches=2 * patches[0]
+            norm_mean=OPENAI_CLIP_MEAN, norm_std=OPENAI_CLIP_STD, video_target_num_patches=2 * fewest_patches
         ),
         tokenizer,
         ParakeetFeatureExtractor(feature_size=128),
@@ -118,7 +123,7 @@ def _as_released(native: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_nemotron(folder: Path, **changes: Any) -> Path:
-    """With the released config's keys. The code that its `auto_map` names only raises, since nothing may run it."""
+    """Writes a toy with the released config's keys. The code that its `auto_map` names raises, as it must not run."""
     from transformers import AutoModelForImageTextToText
 
     config, processor = describe_nemotron(**changes)
@@ -160,45 +165,63 @@ def picture(colour: str, width: int, height: int, shift: int = 0) -> Image.Image
 def write_video(path: Path, colour: str, frames: int, size: tuple[int, int] = (64, 48), fps: int = 4) -> None:
     import av
 
+    codec = "libvpx" if path.suffix == ".webm" else "mpeg4"
+    width, height = size
     with av.open(str(path), "w") as video:
-        stream: Any = video.add_stream(
-            "libvpx" if path.suffix == ".webm" else "mpeg4", rate=fps, width=size[0], height=size[1]
-        )
-        for frame in range(frames):
-            video.mux(stream.encode(av.VideoFrame.from_image(picture(colour, *size, frame))))
+        stream: Any = video.add_stream(codec, rate=fps, width=width, height=height)
+        for number in range(frames):
+            frame = av.VideoFrame.from_image(picture(colour, width, height, shift=number))
+            video.mux(stream.encode(frame))
         video.mux(stream.encode())
 
 
 def write_tone(path: Path, pitch: str, seconds: float, rate: int = 16_000) -> None:
     time = np.arange(round(seconds * rate)) / rate
     hiss = 0.02 * np.random.default_rng(len(time)).standard_normal(len(time))
-    Path(path).write_bytes(as_wav(0.4 * np.sin(2 * np.pi * _PITCHES[pitch] * time) * np.sin(7 * time) + hiss, rate))
+    tone = 0.4 * np.sin(2 * np.pi * _PITCHES[pitch] * time) * np.sin(7 * time)
+    Path(path).write_bytes(as_wav(tone + hiss, rate))
+
+
+def _write_item(folder: Path, kind: str, row: int, place: int) -> tuple[str, str]:
+    """Writes one file of a row. Returns its path within `folder`, and the colour or pitch that names it."""
+    suffix = {"image": "png", "video": "mp4", "audio": "wav"}[kind]
+    file = f"media/{row}-{place}.{suffix}"
+    if kind == "audio":
+        pitch = list(_PITCHES)[row // 2 % 3]
+        write_tone(folder / file, pitch, seconds=0.2 + 0.1 * (row % 7))
+        return file, pitch
+    colour = list(_COLOURS)[(row + place) % 4]
+    if kind == "video":
+        write_video(folder / file, colour, frames=2 + row % 7)
+    else:
+        width = 40 + 24 * (row % 4)
+        height = 90 - 16 * ((row + place) % 5)
+        picture(colour, width, height).save(folder / file)
+    return file, colour
 
 
 def write_media_rows(folder: Path, count: int = 24) -> None:
-    """`mixed.jsonl` has every mixture of media in turn; `pictures.jsonl` has its rows without video or sound."""
+    """Writes `mixed.jsonl`, with every mixture of media in turn, and `pictures.jsonl`, without video or sound."""
     mixtures = ["", "image audio", "image video audio", "video", "image image", "audio"]
     (folder / "media").mkdir(parents=True)
-    rows: list[tuple[str, dict[str, Any]]] = []
+    mixed_rows = []
+    picture_rows = []
     for row in range(count):
-        content, names = [], []
-        for place, kind in enumerate(mixtures[row % 6].split()):
-            colour, pitch = list(_COLOURS)[(row + place) % 4], list(_PITCHES)[row // 2 % 3]
-            file = f"media/{row}-{place}." + {"image": "png", "video": "mp4", "audio": "wav"}[kind]
-            if kind == "image":
-                picture(colour, 40 + 24 * (row % 4), 90 - 16 * ((row + place) % 5)).save(folder / file)
-            elif kind == "video":
-                write_video(folder / file, colour, frames=2 + row % 7)
-            else:
-                write_tone(folder / file, pitch, seconds=0.2 + 0.1 * (row % 7))
+        kinds = mixtures[row % len(mixtures)].split()
+        content = []
+        names = []
+        for place, kind in enumerate(kinds):
+            file, name = _write_item(folder, kind, row, place)
             content.append({"type": kind, "path": file})
-            names.append(pitch if kind == "audio" else colour)
+            names.append(name)
         question = {"role": "user", "content": [*content, {"type": "text", "text": "What is there?"}]}
         answer = {"role": "assistant", "content": ", ".join(names) or "Nothing."}
-        rows.append((mixtures[row % 6], {"messages": [question, answer]}))
-    write_rows(folder / "mixed.jsonl", [row for _, row in rows])
-    seen = [row for kinds, row in rows if "video" not in kinds and "audio" not in kinds]
-    write_rows(folder / "pictures.jsonl", seen)
+        chat = {"messages": [question, answer]}
+        mixed_rows.append(chat)
+        if all(kind == "image" for kind in kinds):
+            picture_rows.append(chat)
+    write_rows(folder / "mixed.jsonl", mixed_rows)
+    write_rows(folder / "pictures.jsonl", picture_rows)
 
 
 def tiny_files() -> Path:
