@@ -1,1 +1,1 @@
-"""Phi-3 on Megatron layers, and a recipe for it."""
+"""Phi-3 on Megatron layers, a task for a model of its own, and a recipe for each."""
