@@ -17,7 +17,7 @@ SIDE_BY_SIDE = ("--numprocesses=2", "--dist=worksteal")
 OLDEST = ("torch==2.11.*", "transformers==5.17.*")
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "tests"]
+nox.options.sessions = ["lint", "docs", "types", "tests"]
 
 
 def python(session: nox.Session, *arguments: str, **environment: str) -> None:
@@ -37,6 +37,12 @@ def lint(session: nox.Session) -> None:
     session.run(str(Path(sys.executable).with_name("lint-imports")))
     workflows = map(str, ROOT.glob(".github/workflows/*.yml"))
     python(session, "check_jsonschema", "--builtin-schema=vendor.github-workflows", *workflows)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Builds the manual into build/site, and fails on a broken link or anchor. `-- --serve` then serves it."""
+    tool(session, "reference.site", *session.posargs)
 
 
 @nox.session
@@ -82,6 +88,12 @@ def oldest(session: nox.Session) -> None:
 def installs(session: nox.Session) -> None:
     """Builds every package, and runs each alone in an empty environment, from its wheel and by git URL."""
     tool(session, "release.installs", *session.posargs)
+
+
+@nox.session
+def upgrades(session: nox.Session) -> None:
+    """Trains every tiny recipe with version 0.1.0's code, then resumes and exports those runs with today's."""
+    tool(session, "release.upgrades", *session.posargs, OMP_NUM_THREADS="1")
 
 
 @nox.session

@@ -1,4 +1,4 @@
-# A Wan of 1.2 million parameters for the moving squares of docs/diffusion.md.
+# A Wan of 1.2 million parameters for the moving squares of docs/diffusion-reference.md.
 task: wan
 output: runs/squares
 model:

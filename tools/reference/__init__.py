@@ -1,1 +1,1 @@
-"""What is generated from the code: the page of config keys, and the record of the public API."""
+"""What is generated from the code: the page of config keys, the record of the public API, and the site."""

@@ -17,6 +17,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 from pydantic import BaseModel
 
 from bridge.training.config import ConfigContainer
+from bridge.training.overrides import config_keys
 
 PAGE = Path(__file__).parents[2] / "docs/configuration.md"
 MARKER = "<!-- From here on, `nox -s reference` writes this page from the config types. -->\n"
@@ -51,7 +52,8 @@ def _docstrings(section: type) -> dict[str, str]:
 
 def _kinds(annotation: Any) -> Iterator[str]:
     annotation = getattr(annotation, "__value__", annotation)
-    origin, members = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    members = get_args(annotation)
     if origin is Annotated:
         yield from _kinds(members[0])
     elif origin in (Union, UnionType):
@@ -62,14 +64,16 @@ def _kinds(annotation: Any) -> Iterator[str]:
         yield from (f"`{name}`" for name in annotation.__members__)
     elif origin in (list, tuple):
         yield f"list of {' or '.join(dict.fromkeys(kind for m in members if m is not ... for kind in _kinds(m)))}"
-    elif fields := getattr(annotation, "model_fields", None):
-        yield f"{{{', '.join(fields)}}}"
+    elif getattr(annotation, "model_fields", None):
+        yield f"{{{', '.join(annotation.model_fields)}}}"
     else:
         yield "mapping" if is_dataclass(annotation) else _PLAIN[origin or annotation]
 
 
 def keys(section: type[BaseModel], values: dict[str, Any] | None = None, prefix: str = "") -> Iterator[Key]:
-    values, meanings = section().model_dump(mode="json") if values is None else values, _docstrings(section)
+    if values is None:
+        values = section().model_dump(mode="json")
+    meanings = _docstrings(section)
     for name, field in section.model_fields.items():
         value = values[name]
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
@@ -114,9 +118,26 @@ def tables() -> Iterator[tuple[str, list[Key]]]:
     yield from ((f"Options of `bridge generate` for {tasks}", rows) for tasks, rows in _by_tasks(options))
 
 
+def _lacking(kind: type[ConfigContainer]) -> str:
+    """The common keys that a task does not have. A section that it lacks is named once."""
+    own = set(config_keys(kind))
+    lacking = [key for key in config_keys(ConfigContainer) if key not in own]
+    outermost = [key for key in lacking if key.rpartition(".")[0] not in lacking]
+    return ", ".join(f"`{key}`" for key in outermost)
+
+
+def _lacking_table() -> str:
+    tasks_of = defaultdict(list)
+    for point in sorted(entry_points(group="bridge.configs"), key=lambda point: point.name):
+        tasks_of[_lacking(point.load())].append(f"`{point.name}`")
+    lines = [f"| {', '.join(tasks)} | {lacking} |\n" for lacking, tasks in tasks_of.items() if lacking]
+    return "\n## Keys that a task does not have\n\n| Task | Has none of |\n|---|---|\n" + "".join(lines)
+
+
 def page() -> str:
     introduction = PAGE.read_text().partition(MARKER)[0]
-    return introduction + MARKER + "".join(f"\n## {title}\n\n{_table(rows)}" for title, rows in tables())
+    sections = [f"\n## {title}\n\n{_table(rows)}" for title, rows in tables()]
+    return introduction + MARKER + "".join(sections) + _lacking_table()
 
 
 if __name__ == "__main__":

@@ -19,41 +19,9 @@ from pydantic import BaseModel
 from bridge.training.cli import app
 from bridge.training.config import ConfigContainer
 from reference.configuration import keys
+from reference.modules import MODULES
 
 RECORD = Path(__file__).parents[2] / "tests-integration/public-api.txt"
-MODULES = (
-    "bridge.builders",
-    "bridge.builders.configs",
-    "bridge.builders.registry",
-    "bridge.data.prepare",
-    "bridge.diffusion.data.common.diffusion_sample",
-    "bridge.diffusion.data.packing",
-    "bridge.diffusion.flow",
-    "bridge.errors",
-    "bridge.inspect.report:write_report",
-    "bridge.models.bagel.data.energon",
-    "bridge.models.bagel.data.packing",
-    "bridge.models.language.architecture",
-    "bridge.models.language.families",
-    "bridge.models.language.families.llama",
-    "bridge.models.nemotron_omni.batches",
-    "bridge.nn.layers",
-    "bridge.nn.pieces:Piece",
-    "bridge.training.callbacks",
-    "bridge.training.check",
-    "bridge.training.config",
-    "bridge.training.evaluation",
-    "bridge.training.export",
-    "bridge.training.nemotron_omni_step",
-    "bridge.training.recipes",
-    "bridge.training.runtime.distributed:Runtime",
-    "bridge.training.sampling",
-    "bridge.training.state:GlobalState",
-    "bridge.training.task",
-    "bridge.training.tensor_inspect",
-    "bridge.training.train",
-    "bridge.training.verify",
-)
 GROUPS = ("bridge.recipes", "bridge.tasks", "bridge.families")
 
 
@@ -132,7 +100,8 @@ def _key_facts(label: str, section: type[BaseModel]) -> Iterator[str]:
 def facts() -> set[str]:
     found = {*_command_facts(), *(fact for path in MODULES for fact in _module_facts(path))}
     found |= {f"{group} has {name}" for group in GROUPS for name in entry_points(group=group).names}
-    found |= (common := set(_key_facts("config:", ConfigContainer)))
+    common = set(_key_facts("config:", ConfigContainer))
+    found |= common
     for point in entry_points(group="bridge.configs"):
         found |= {f"{point.name} {fact}" for fact in set(_key_facts("config:", point.load())) - common}
     for point in entry_points(group="bridge.tasks"):

@@ -11,7 +11,7 @@ from harness.docs import blocks, run_page
 PAGE = "docs/bagel.md"
 
 
-def test_the_commands_of_the_manual(tmp_path, monkeypatch, toy_model):
+def test_the_commands_of_the_manual(tmp_path, monkeypatch, toy_model, capfd):
     monkeypatch.chdir(tmp_path)
     Path("photos").mkdir()
     for colour in tiny.COLOURS:
@@ -28,7 +28,8 @@ def test_the_commands_of_the_manual(tmp_path, monkeypatch, toy_model):
         "train bagel-tiny": "train bagel-tiny train.steps=1",
         " --out ": " steps=3 --out ",
     }
-    run_page(PAGE, toys, skip=("bridge verify", "PYTHONPATH"))
+    run_page(PAGE, toys, capture=capfd)
+    assert run_page("docs/bagel-reference.md", skip=("bridge verify", "PYTHONPATH")) == 1
     assert Image.open("night.png").size == (16, 16)
     assert list(Path("photo-shards").glob("*.tar"))
     (mixture,) = blocks(PAGE, "yaml")

@@ -308,14 +308,14 @@ def test_what_cannot_be_sampled(tmp_path, request_, message):
         )
 
 
-def test_the_manual_runs(tmp_path, monkeypatch):
+def test_the_manual_runs(tmp_path, monkeypatch, capfd):
     wan, flux = (Path(load_config(f"{name}-tiny").model.source) for name in ("wan", "flux"))
     monkeypatch.chdir(tmp_path)
     tiny.write_clips(Path("clips"), [(32, 16, 5), (16, 16, 9), (32, 16, 6), (16, 32, 5)])
     tiny.write_clips(Path("photos"), [(16, 16, 1)])
     for name in ("day", "night"):
         write_sample(tiny.moving_square(32, 32, 1, "up", "red", seed=0), Path(name, "street.jpg"))
-    Path("edits.csv").write_text(blocks("docs/diffusion.md", "text")[1])
+    Path("edits.csv").write_text(blocks("docs/diffusion.md", "csv")[0])
     shutil.copyfile(flux / "transformer/diffusion_pytorch_model.safetensors", "tuned.safetensors")
     for part in tiny.t5_parts():
         part.save_pretrained("t5")
@@ -324,22 +324,13 @@ def test_the_manual_runs(tmp_path, monkeypatch):
         "black-forest-labs/FLUX.1-dev": flux,
         "black-forest-labs/FLUX.1-Kontext-dev": toy_files("kontext") / "model",
         "Wan-AI/Wan2.2-I2V-A14B-Diffusers": toy_files("wan2.2-i2v") / "model",
-        "stabilityai/sd-vae-ft-mse": flux / "vae",
-        "google-t5/t5-small": "t5",
-        "train.steps=1000": "train.steps=1 train.batch_size=1 sample.steps=2",
         "height=480, width=832, num_frames=81": "height=16, width=32, num_frames=5, num_inference_steps=2",
     }
-    run_page(
-        "docs/diffusion.md",
-        replace,
-        skip=(
-            "export PYTHONPATH",
-            "python -m demos",
-            "bridge prepare squares",
-            "bridge train tools",
-            "bridge train wan-tiny",
-        ),
-    )
+    one_step = {"train.steps=1000": "train.steps=1 train.batch_size=1 sample.steps=2"}
+    run_page("docs/diffusion.md", replace | one_step, capture=capfd)
+    encoders = {"stabilityai/sd-vae-ft-mse": flux / "vae", "google-t5/t5-small": "t5"}
+    demo = ("export PYTHONPATH", "python -m demos", "bridge prepare squares", "bridge train tools")
+    run_page("docs/diffusion-reference.md", encoders | one_step, skip=demo)
     video = probe_video(Path("fox.mp4"))
     assert (video.width, video.height, video.frames, video.fps) == (32, 16, 5, pytest.approx(16))
     assert probe_video(Path("small.gif")).frames == 5
