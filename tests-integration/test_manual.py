@@ -172,14 +172,15 @@ def test_the_table_of_models_is_true(toy_model, number, recipe, model):
     section = (ROOT / "docs/models.md").read_text().split("\n## ")[1]
     rows = re.findall(r"(?m)^\| (.*)\|$", section)[1:]
     assert len(rows) == len(TABLE_ROWS)
-    packed, *layouts, objectives = [bool(cell.strip()) for cell in rows[number].split("|")[3:]]
+    packed, layouts, objectives = [cell.strip() for cell in rows[number].split("|")[3:]]
 
     task = create_task(load_config(recipe, {"model.source": toy_model(model)} if model else {}))
     task.check_settings()
     kinds = ("tensor", "pipeline", "context", "expert")
-    assert layouts == [task.layout_problem(ParallelConfig(**{kind: 2})) is None for kind in kinds]
-    assert packed == task.summary().is_packed
-    assert objectives == task.writes_text
+    accepted = [kind for kind in kinds if task.layout_problem(ParallelConfig(**{kind: 2})) is None]
+    assert layouts == (", ".join(accepted) or "none")
+    assert (packed != "no") == task.summary().is_packed
+    assert (objectives == "yes") == task.writes_text
 
 
 def test_the_engines_readme_lists_its_extras():

@@ -27,8 +27,9 @@ def test_an_installed_package_adds_a_family_a_task_and_their_recipes(tmp_path, m
 
     assert summaries()["phi3-lora"] == "Fine-tune Phi-3 on chats with LoRA."
     data = f"model.source={model} data.train={tiny_files() / 'chats.jsonl'} train.steps=1"
+    excerpts = ("class WordScores", "    def ")
     toys = {"data.train=chats.jsonl": data, "--layers 2": "--nproc 1", "=examples/": f"={ROOT}/examples/"}
-    run_page("docs/extending.md", toys, skip=("uv pip",), capture=capfd)
+    run_page("docs/extending.md", toys, skip=("uv pip", *excerpts), capture=capfd)
     identity = json.loads((tmp_path / "runs/phi3/checkpoints/step-1/state.json").read_text())["identity"]
     assert (identity["model.backend"], identity["lora.rank"]) == ("megatron", 16)
 

@@ -91,8 +91,8 @@ def run_page(
 
     An entry of either that matches nothing is an error, so a test cannot drift from its page.
 
-    Given pytest's `capfd` as `capture`, each block must print what the page shows below it. `unlike` lists the starts of
-    the lines that only the real model prints.
+    Given pytest's `capfd` as `capture`, each block must print what the page shows below it. `unlike` lists the starts
+    of the lines that only the real model prints.
     """
     text = (ROOT / page).read_text()
     for old, new in (replace or {}).items():

@@ -1,4 +1,4 @@
-"""Trains every tiny recipe with an earlier release of Bridge. `release.upgrades` runs this file with that release's code.
+"""Trains every tiny recipe with an earlier release. `release.upgrades` runs this file with the code of that release.
 
 It may use only what that release had. Each case gets a folder in the working directory, which holds:
 

@@ -23,7 +23,7 @@ def test_the_page_runs(tmp_path, monkeypatch, toy_model, capfd):
         "parallel.expert=8 --nproc 8": "train.steps=1",
         "--prompt": "--max-new-tokens 2 --prompt",
     }
-    only_real_models = ("<|im_start|>User:", "Assistant:", "⟦four")
+    only_real_models = ("<|im_start|>User:", "Assistant:", "<|audio_feature|>(x4)", "⟦four")
     assert run_page("docs/omni.md", toys, capture=capfd, unlike=only_real_models) == 15
     assert (tmp_path / "digits-model/projectors.safetensors").is_file()
     assert run_page("docs/omni-reference.md", {"mixed.jsonl": files / "mixed.jsonl"}) == 1

@@ -1,6 +1,6 @@
 """The first line of a recipe's docstring is what `bridge recipes` shows."""
 
-from bridge.training.config import ConfigContainer, OptimizerConfig, TrainConfig
+from bridge.training.config import ConfigContainer
 from bridge.training.recipes import load_config
 
 
@@ -11,6 +11,5 @@ def phi3_lora() -> ConfigContainer:
 
 def sentiment() -> ConfigContainer:
     """Tell good reviews from bad ones."""
-    return ConfigContainer(
-        task="sentiment", train=TrainConfig(steps=20, batch_size=8), optimizer=OptimizerConfig(lr=0.1)
-    )
+    settings = {"task": "sentiment", "train": {"steps": 20, "batch_size": 8}, "optimizer": {"lr": 0.1}}
+    return ConfigContainer.model_validate(settings)
