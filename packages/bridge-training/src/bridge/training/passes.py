@@ -1,6 +1,6 @@
 """Takes a batch through Megatron's schedule, and averages what it reports over all ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,36 +10,51 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor, nn
 
+from bridge.training.runtime.distributed import Runtime
 from bridge.training.state import GlobalState
 from bridge.training.task import LOSS, Batch, LossFunction
 
-type ForwardStep = Callable[[Iterator[Any], nn.Module], tuple[Tensor, LossFunction]]
+type ForwardStep = Callable[[Iterator[Any], nn.Module], tuple[Tensor, LossFunction | None]]
 
 
-def run_schedule(state: GlobalState, model: nn.Module, step: ForwardStep, batch: Batch, training: bool) -> list[Any]:
+def run_schedule(
+    model: nn.Module,
+    step: ForwardStep,
+    micro_batches: Sequence[Any],
+    runtime: Runtime,
+    *,
+    forward_only: bool,
+    force_all_reduce: bool = False,
+) -> list[Any]:
     """What the loss function reported for each micro-batch; nothing before the last pipeline stage."""
-    groups = state.runtime.groups
-    model.train(training)
-    with torch.set_grad_enabled(training):
-        reports: list[Any] = get_forward_backward_func(pp_size=groups.pp.size(), vp_size=None)(
-            forward_step_func=step,
-            data_iterator=iter(batch.micro_batches),
-            model=[model],
-            num_microbatches=len(batch.micro_batches),
-            seq_length=0,  # packs vary, so stages tell each other their shapes
-            micro_batch_size=1,
-            forward_only=not training,
-            p2p_communicator=P2PCommunicator(groups.pp, model.config) if groups.pp.size() > 1 else None,
-            pg_collection=groups,
-            # gloo's reduce-scatter is an all-reduce on a copy of the gradient buffer.
-            force_all_reduce=state.runtime.device.type == "cpu" and not state.cfg.parallel.overlap,
-        )
-    return reports
+    stages = runtime.groups.pp
+    schedule = get_forward_backward_func(pp_size=stages.size(), vp_size=None)
+    return schedule(
+        forward_step_func=step,
+        data_iterator=iter(micro_batches),
+        model=[model],
+        num_microbatches=len(micro_batches),
+        seq_length=0,  # packs vary, so stages tell each other their shapes
+        micro_batch_size=1,
+        forward_only=forward_only,
+        p2p_communicator=P2PCommunicator(stages, model.config) if stages.size() > 1 else None,
+        pg_collection=runtime.groups,
+        force_all_reduce=force_all_reduce,
+    )
 
 
 def run_pass(state: GlobalState, batch: Batch, training: bool) -> None:
+    """Runs the task's forward step on a batch, and adds what it reports to `state.reports`."""
     state.task.before_pass(state, batch)
-    state.reports += run_schedule(state, state.model[0], partial(state.task.forward_step, state), batch, training)
+    model = state.model[0]
+    model.train(training)
+    step = partial(state.task.forward_step, state)
+    # gloo's reduce-scatter is an all-reduce on a copy of the gradient buffer.
+    all_reduces = state.runtime.device.type == "cpu" and not state.cfg.parallel.overlap
+    with torch.set_grad_enabled(training):
+        state.reports += run_schedule(
+            model, step, batch.micro_batches, state.runtime, forward_only=not training, force_all_reduce=all_reduces
+        )
 
 
 def reduce_means(state: GlobalState) -> dict[str, Tensor]:

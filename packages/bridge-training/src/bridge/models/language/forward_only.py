@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
-from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor, nn
 
 from bridge.models.language.pack import Pack
 from bridge.nn.context import summed
 from bridge.nn.head import Predictions
 from bridge.training.batch import LossFunction
+from bridge.training.passes import run_schedule
 from bridge.training.runtime.distributed import Runtime
 
 
@@ -33,22 +32,11 @@ def run_packs(model: nn.Module, packs: list[Pack], runtime: Runtime, use: Callab
     def step(remaining: Iterator[Pack], _: nn.Module) -> tuple[Tensor, LossFunction | None]:
         return forward(next(remaining)), None
 
-    stages = runtime.groups.pp
-    if stages.size() == 1:
-        for pack in packs:
-            forward(pack)
+    if runtime.groups.pp.size() > 1:
+        run_schedule(model, step, packs, runtime, forward_only=True)
         return
-    get_forward_backward_func(pp_size=stages.size(), vp_size=None)(
-        forward_step_func=step,
-        data_iterator=iter(packs),
-        model=[model],
-        num_microbatches=len(packs),
-        seq_length=0,
-        micro_batch_size=1,
-        forward_only=True,
-        p2p_communicator=P2PCommunicator(stages, model.config),
-        pg_collection=runtime.groups,
-    )
+    for pack in packs:
+        forward(pack)
 
 
 def sequence_sums(pack: Pack, per_label: Tensor, runtime: Runtime) -> Tensor:
