@@ -22,6 +22,7 @@ class DamageError(Exception):
 
 
 def checksum(*parts: Buffer) -> int:
+    """The checksum of some bytes, joined in order."""
     running = new_hash()
     for part in parts:
         running.update(part)
@@ -38,7 +39,7 @@ def _content_checksum(content: dict[str, Any]) -> str:
 
 
 def listing_of(folder: Path, files: Iterable[Path], **further: Any) -> str:
-    """JSON with each file's size and checksum by its name within `folder`, `further`, and a checksum of all that."""
+    """The JSON text of a listing: each file's size and checksum, any `further` values, and its own checksum."""
     described = {
         path.relative_to(folder).as_posix(): {"size": path.stat().st_size, "checksum": _file_checksum(path)}
         for path in sorted(files)
@@ -48,7 +49,7 @@ def listing_of(folder: Path, files: Iterable[Path], **further: Any) -> str:
 
 
 class Listing:
-    """Reads what `listing_of` gave, from `path`, to check the files in `folder`."""
+    """A listing that `listing_of` wrote, read from `path`. It checks the files in `folder` against itself."""
 
     def __init__(self, path: Path, folder: Path) -> None:
         self._folder = folder
@@ -66,6 +67,7 @@ class Listing:
         self.files: dict[str, dict[str, Any]] = self.content["files"]
 
     def verify_size(self, name: str) -> None:
+        """Raises `DamageError` if a file is missing or has another size. Does not read the file."""
         path = self._folder / name
         if not path.is_file():
             raise DamageError(f"{name} is missing")
@@ -75,6 +77,7 @@ class Listing:
             raise DamageError(f"{name} has {size:,} bytes, and {written:,} were written")
 
     def verify(self, name: str) -> None:
+        """Raises `DamageError` unless a file has the size and the checksum that it was written with."""
         self.verify_size(name)
         try:
             found = _file_checksum(self._folder / name)

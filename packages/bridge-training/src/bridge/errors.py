@@ -32,7 +32,7 @@ class NonFiniteError(UserError, RuntimeError):
 
 
 def _likeness(name: str, other: str) -> float:
-    """Of their least alike parts between dots, so that sharing a section does not make two keys alike."""
+    """How alike two names are, from 0 to 1. For dotted keys the least alike part counts, not the shared section."""
     parts = name.lower().split(".")
     other_parts = other.lower().split(".")
     pairs = zip(parts, other_parts, strict=True) if len(parts) == len(other_parts) else [(name, other)]
@@ -49,7 +49,8 @@ def _nearest(name: str, known: Iterable[str]) -> str | None:
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence offering the nearest of `known`, or all of them when none is near."""
     choices = sorted(known)
-    if meant := _nearest(name, choices):
+    meant = _nearest(name, choices)
+    if meant:
         return f"Did you mean {meant}?"
     return f"Choose from: {', '.join(choices)}."
 

@@ -23,15 +23,18 @@ def byte_tokenizer(special_tokens: tuple[str, ...] = ("<|im_start|>", "<|im_end|
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    backend = Tokenizer(models.BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {byte: number for number, byte in enumerate(alphabet)}
+    backend = Tokenizer(models.BPE(vocabulary, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(list(special_tokens))
     defaults = {"chat_template": CHATML, "eos_token": special_tokens[-1], "pad_token": special_tokens[-1]}
     return PreTrainedTokenizerFast(tokenizer_object=backend, **defaults | settings)
 
 
 def roughened(build: Callable[[], Any], seed: int = 0) -> Any:
-    """The model that `build` makes, with no weight, norm or bias left at its neutral value."""
+    """Builds a model, and adds noise to all its weights, so that no norm or bias keeps its neutral value."""
     import torch
 
     from bridge.nn.seeding import seeded
@@ -45,12 +48,13 @@ def roughened(build: Callable[[], Any], seed: int = 0) -> Any:
 
 
 def write_rows(path: Path, rows: list[dict[str, Any]]) -> Path:
+    """Writes rows as JSON lines, and returns the path."""
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 
 
 def _written_by_rank_0(folder: Path) -> Path:
-    """In a process group, transformers saves a model on rank 0 alone."""
+    """Waits for the folder to appear. In a process group, transformers saves a model on rank 0 alone."""
     deadline = time.monotonic() + _SECONDS_TO_WAIT
     while not folder.exists():
         if time.monotonic() > deadline:
@@ -74,7 +78,8 @@ def cached_folder(name: str, write: Callable[[Path], object]) -> Path:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            (made := Path(scratch, "tiny")).mkdir()
+            made = Path(scratch, "tiny")
+            made.mkdir()
             write(made)
             made.rename(folder)
     except OSError as error:

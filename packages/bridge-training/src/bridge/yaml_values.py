@@ -22,6 +22,8 @@ _VALUE_COST = 4
 
 
 class YamlError(ValueError):
+    """Text that is not valid YAML. `place` is the line, ready to follow a file's name in a message."""
+
     def __init__(self, problem: str, mark: Any = None) -> None:
         super().__init__(problem)
         self.place = f", line {mark.line + 1}" if mark else ""
@@ -84,15 +86,16 @@ def _check_expansion(root: Node, budget: int) -> None:
 
 
 def _advice(text: str | bytes, error: MarkedYAMLError) -> str:
-    """For the two causes that an editor does not show."""
+    """Advice on tabs and no-break spaces, the two causes of an error that an editor does not show."""
     if repr("\t") in str(error.problem):
         return ". Indent with spaces, not tabs"
-    has_no_break_space = ":\xa0".encode() in (text if isinstance(text, bytes) else text.encode(errors="replace"))
+    encoded = text if isinstance(text, bytes) else text.encode(errors="replace")
+    has_no_break_space = ":\xa0".encode() in encoded
     return ". A no-break space follows a colon: replace it with a plain one" if has_no_break_space else ""
 
 
 def parse_words(text: str | bytes) -> Any:
-    """Mappings, lists, text, `Word`s and None."""
+    """Parses YAML into mappings, lists, None, strings for quoted text, and `Word`s for all other scalars."""
     reader = YAML(typ="safe", pure=True)
     reader.Constructor = _Constructor
     try:
@@ -102,7 +105,8 @@ def parse_words(text: str | bytes) -> Any:
         _check_expansion(root, _VALUE_COST * len(text) + MAX_GROWTH)
         return reader.constructor.construct_document(root)
     except MarkedYAMLError as error:
-        raise YamlError(" ".join(str(error.problem).split()) + _advice(text, error), error.problem_mark) from None
+        problem = " ".join(str(error.problem).split())
+        raise YamlError(problem + _advice(text, error), error.problem_mark) from None
     except ReaderError:
         raise YamlError("this is not UTF-8 or UTF-16 text. Save it as UTF-8") from None
     except RecursionError:
@@ -112,7 +116,7 @@ def parse_words(text: str | bytes) -> Any:
 
 
 def without_words(value: Any) -> Any:
-    """Gives each `Word` its value."""
+    """Replaces each `Word` in parsed YAML by the value that it has where no type reads it."""
     if isinstance(value, dict):
         return {_as_key(key): without_words(member) for key, member in value.items()}
     if isinstance(value, list):
@@ -133,4 +137,5 @@ _Dumper.add_implicit_resolver(_TAG + "null", re.compile("None$"), None)
 
 
 def to_yaml(values: Any) -> str:
+    """Writes plain values as YAML that reads back the same, with keys in their own order."""
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -34,7 +34,7 @@ _CHANGEABLE_KEYS = ("train.micro_batch_tokens", "train.cache_tokens", "lora.adap
 
 @dataclass(frozen=True)
 class Subject:
-    """A model to be asked."""
+    """The model that `bridge eval` or `bridge generate --rows` asks, with the defaults that its run gives."""
 
     config: ConfigContainer
     step: int | None = None
@@ -46,7 +46,7 @@ class Subject:
 
 
 def _reading_rows_as(run: ConfigContainer, config: ConfigContainer) -> ConfigContainer:
-    """An Oumi run describes its data in another way, and then its export's own settings serve."""
+    """`config` with the run's data settings. If its task describes data in another way, it keeps its own."""
     if type(run.data) is not type(config.data):
         return config
     data = run.data.model_copy(update={"chat_template": None, "max_bad_rows": 0, "encoding": None})
@@ -54,6 +54,7 @@ def _reading_rows_as(run: ConfigContainer, config: ConfigContainer) -> ConfigCon
 
 
 def _starting_model(run: ConfigContainer, assets: Path, trust_remote_code: bool) -> ConfigContainer:
+    """The config of the model that a run started from, reading rows as the run does."""
     if isinstance(run.data.train, str | list):
         # New adapters change nothing, but a 4-bit model cannot be built without them.
         lora = run.lora if run.lora.adapter or run.model.quantize else LoraConfig()
@@ -76,10 +77,12 @@ def subject_of(
     ema: bool = True,
     trust_remote_code: bool = False,
 ) -> Iterator[Subject]:
+    """Opens a run, a model folder or a Hub model. A run is exported to a folder that lasts as long as the block."""
     if not RunFolder(run_or_model).marker.is_file():
         if best or step is not None:
             raise ConfigError(f"--best and --step choose a run's checkpoint, and {run_or_model} is no run.")
-        yield Subject(_writing_text(create_task(recognise_model(str(run_or_model), trust_remote_code))))
+        recognised = recognise_model(str(run_or_model), trust_remote_code)
+        yield Subject(_writing_text(create_task(recognised)))
         return
     folder, task = open_run(run_or_model, trust_remote_code)
     run = _writing_text(task)
@@ -114,7 +117,8 @@ def for_rows(config: ConfigContainer, rows: str | Path, changes: Mapping[str, An
     if config.data.overlong != "split":  # only the model limits a row
         data["max_length"] = _ANY_LENGTH
     model = {"compile": False, "dropout": False, "recompute": False, "offload": False}
-    return override(override(config, {"data": data, "model": model}), changes)
+    for_answering = override(config, {"data": data, "model": model})
+    return override(for_answering, changes)
 
 
 def prepared_task(
@@ -131,7 +135,7 @@ def prepared_task(
 
 
 def answer_all(questions: list[tuple[Task, Sampling]]) -> list[list[RowResult]]:
-    """The tasks differ only in how they read the rows, so one model serves them all."""
+    """Builds one model, and gives each task's results. The tasks may differ only in how they read the rows."""
     from bridge.training.runtime.distributed import start_runtime  # megatron-core takes seconds to import
 
     first, _ = questions[0]
@@ -145,6 +149,7 @@ def answer_all(questions: list[tuple[Task, Sampling]]) -> list[list[RowResult]]:
 
 
 def replies_to(subject: Subject, rows: str | Path, sampling: Sampling, changes: Mapping[str, Any]) -> list[RowResult]:
+    """The model's reply to each of `rows`, in their order."""
     changes = {"data.columns.response": None, **changes}  # the rows need none, whatever the run's had
     task, notices = prepared_task(for_rows(subject.config, rows, changes), as_prompts=True)
     for notice in notices:

@@ -15,6 +15,8 @@ _ERROR_MEASURES = {"loss", "perplexity", "error", "wer", "cer", "mse", "mae", "r
 
 @dataclass(frozen=True)
 class Best:
+    """The best value that one validation metric has had, and the step that gave it."""
+
     metric: str
     """Its name in `metrics.jsonl`."""
     lower_is_better: bool
@@ -46,11 +48,12 @@ class Best:
 
 
 def measures_errors(metric: str) -> bool:
+    """Whether a metric's name says that lower values are better."""
     return not _ERROR_MEASURES.isdisjoint(metric.lower().split("_"))
 
 
 def starting_record(config: ConfigContainer, saved: Best | None = None) -> Best | None:
-    """None if the run follows no metric. A checkpoint's record goes on, unless the config names another metric."""
+    """The record that a run starts with: its checkpoint's, unless the config names another metric, or None."""
     usual = "reward" if config.objective == "grpo" else "loss"
     name = config.checkpoint.best or (usual if config.train.patience else None)
     if name is None:
@@ -65,6 +68,7 @@ def starting_record(config: ConfigContainer, saved: Best | None = None) -> Best 
 
 
 def require_validation(config: ConfigContainer) -> None:
+    """Refuses settings that need validations in a run that has none."""
     if config.validates:
         return
     if config.eval.metrics:

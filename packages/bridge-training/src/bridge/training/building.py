@@ -11,9 +11,9 @@ from bridge.training.runtime.distributed import Runtime
 
 
 def megatron_config(config: ConfigContainer, runtime: Runtime, **changes: Any) -> TransformerConfig:
-    """What Megatron's schedules, buffers and linear layers read. A model keeps its own shapes elsewhere."""
+    """The config that Megatron's schedules, buffers and linear layers read. It holds no real shapes."""
     parallel = config.parallel
-    settings = {
+    settings: dict[str, Any] = {
         "num_layers": 1,
         "hidden_size": 1,
         "num_attention_heads": parallel.tensor,
@@ -33,12 +33,13 @@ def megatron_config(config: ConfigContainer, runtime: Runtime, **changes: Any) -
         "variable_seq_lengths": True,
         "batch_p2p_sync": False,
         "calculate_per_token_loss": True,
-        **({"fp8": "hybrid", "fp8_recipe": config.model.fp8} if config.model.uses_engine_fp8 else {}),
     }
+    if config.model.uses_engine_fp8:
+        settings |= {"fp8": "hybrid", "fp8_recipe": config.model.fp8}
     return TransformerConfig(**settings | changes)
 
 
 def all_shapes(layout: Layout, runtime: Runtime) -> dict[str, Shape]:
-    """Of the whole model, over every stage and expert."""
+    """The shape of every tensor of the whole model, gathered from all pipeline stages and experts."""
     own = {piece.name: piece.full_shape for pieces in layout.values() for piece in pieces}
     return {name: shape for shapes in runtime.gather(own) for name, shape in shapes.items()}

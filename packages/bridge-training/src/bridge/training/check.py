@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 
@@ -15,7 +16,7 @@ from bridge.training.addons import require_addons
 from bridge.training.best import require_validation
 from bridge.training.checkpoint import MAX_PART_BYTES
 from bridge.training.config import ConfigContainer
-from bridge.training.console import printable, say
+from bridge.training.console import counted, printable, say
 from bridge.training.fitting import GIB, Changes, Planner, Remedy, describe_remedies, spelt
 from bridge.training.layouts import check_layout, fewest_ranks
 from bridge.training.overrides import override
@@ -30,6 +31,8 @@ _MARKS = "⟦", "⟧"
 
 @dataclass
 class GpuPlan:
+    """Whether a run fits on GPUs of a given size, and what would make it fit."""
+
     memory_bytes: int
     """Of each GPU."""
     fits: bool
@@ -42,6 +45,8 @@ class GpuPlan:
 
 @dataclass
 class Report:
+    """What `check` found about a run's data, model and memory."""
+
     data: DataReport
     max_length: int
     ranks: int
@@ -55,6 +60,7 @@ class Report:
     gpu: GpuPlan | None = None
 
     def to_json(self) -> str:
+        """What `bridge check --json` prints."""
         values = asdict(self) | {"memory_bytes": sum(self.memory.values())}
         del values["model"]
         if self.model is not None:
@@ -66,6 +72,7 @@ class Report:
         return json.dumps(values, indent=2)
 
     def require_fit(self) -> None:
+        """Raises `ConfigError`, with remedies, if the run does not fit on the GPUs that it was planned for."""
         if self.gpu is not None and not self.gpu.fits:
             raise ConfigError(
                 f"The run needs about {sum(self.memory.values()) / GIB:.1f} GiB on each GPU, which has "
@@ -74,7 +81,7 @@ class Report:
 
 
 def check_settings(task: Task, ranks: int) -> list[str]:
-    """Everything that `train` refuses without reading weights. Returns notices."""
+    """Refuses all that `train` would refuse before it reads weights. Returns notices for the user."""
     require_addons(task.config)
     check_layout(task, ranks)
     require_validation(task.config)
@@ -84,7 +91,11 @@ def check_settings(task: Task, ranks: int) -> list[str]:
 def check(
     config: ConfigContainer, ranks: int | None = None, samples: int = 2, gpu_memory: float | None = None
 ) -> Report:
-    """Plans for `ranks` GPUs of `gpu_memory` GiB each, which this machine need not have. Unset, for its own device."""
+    """Reads a run's data and estimates its memory, without loading weights. The report shows `samples` rows.
+
+    It plans for `ranks` GPUs of `gpu_memory` GiB each, which this machine need not have. Without `gpu_memory`, it plans
+    for this machine's own device.
+    """
     silence_libraries()
     if gpu_memory is not None and not 0 < gpu_memory < math.inf:
         raise ConfigError(f"--gpu-memory takes the GiB of one GPU, such as 24, and not {gpu_memory}.")
@@ -105,7 +116,7 @@ def check(
 
 
 def _plan_for_gpu(task: Task, ranks: int, budget: int) -> GpuPlan:
-    """Leaves the chosen settings in `task.config`."""
+    """Chooses the memory settings that are unset, for GPUs of `budget` bytes. Leaves them in `task.config`."""
     planner = Planner(task, budget)
     plan = planner.plan(ranks)
     fits = plan.total <= budget
@@ -115,18 +126,26 @@ def _plan_for_gpu(task: Task, ranks: int, budget: int) -> GpuPlan:
     return GpuPlan(budget, fits, plan.chosen, offloaded, remedies)
 
 
+def _marked(text: str, marks: Sequence[str]) -> str:
+    opening, closing = marks
+    return f"{opening}{text}{closing}"
+
+
 def _show_example(example: Example) -> None:
     text = Text()
     for part, trained in example.parts:
-        text.append(printable(part).join(_MARKS) if trained else printable(part), "bold green" if trained else "dim")
-    legend = "trained tokens".join(_MARKS)
+        if trained:
+            text.append(_marked(printable(part), _MARKS), "bold green")
+        else:
+            text.append(printable(part), "dim")
+    legend = _marked("trained tokens", _MARKS)
     if example.has_spelt_out_tokens:
-        legend += ", " + "a special token, spelt out as text".join(SPELT_OUT)
+        legend += ", " + _marked("a special token, spelt out as text", SPELT_OUT)
     say(f"\n{example.origin} ({legend})")
     Console(file=sys.stdout, soft_wrap=True).print(text)
 
 
-def show(report: Report) -> None:
+def _show_sources(report: Report) -> None:
     data = report.data
     for source in data.sources:
         say(f"{source.path}: {source.rows_read:,} rows read, {source.rows_refused:,} refused")
@@ -144,30 +163,42 @@ def show(report: Report) -> None:
             f"  {source.overlong_rows:,} rows are over data.max_length={report.max_length}, "
             f"by {source.overlong_tokens:,} tokens"
         )
-    for notice in data.notices:
-        say(f"Note: {notice}")
 
+
+def _show_lengths(data: DataReport) -> None:
     say("\nTokens per sample")
     tallest = max(data.length_histogram.values())
     for limit, count in data.length_histogram.items():
-        say(f"  up to {limit:>7,} {count:>11,} {'#' * -(-count * _BAR_WIDTH // tallest)}")
+        bar = "#" * math.ceil(count * _BAR_WIDTH / tallest)
+        say(f"  up to {limit:>7,} {count:>11,} {bar}")
     say(
         f"\n{data.steps_per_epoch:,} steps per epoch, {data.packs_per_step:.1f} packs per step, "
         f"{data.packing_efficiency:.1%} full"
     )
 
-    if report.model is not None:
-        say(report.model.describe_trainable())
 
-    setting = f"{report.ranks} {report.device.upper()} rank{'s' * (report.ranks > 1)}, {report.precision}"
-    say(f"\nMemory per device: about {sum(report.memory.values()) / 2**30:.1f} GiB ({setting})")
+def _show_memory(report: Report) -> None:
+    ranks = counted(report.ranks, f"{report.device.upper()} rank")
+    setting = f"{ranks}, {report.precision}"
+    say(f"\nMemory per device: about {sum(report.memory.values()) / GIB:.1f} GiB ({setting})")
     for use, size in report.memory.items():
-        say(f"  {use:<12} {size / 2**30:7.2f} GiB")
+        say(f"  {use:<12} {size / GIB:7.2f} GiB")
     if report.gpu is not None and report.gpu.fits:
         choices = f", with {spelt(report.gpu.chosen)}" if report.gpu.chosen else ""
         say(f"It fits in {report.gpu.memory_bytes / GIB:.1f} GiB{choices}")
     if report.gpu is not None and report.gpu.offloaded_bytes:
         say(f"model.offload keeps {report.gpu.offloaded_bytes / GIB:.1f} GiB per rank in host memory")
     say(f"Saving adds at most {report.save_host_bytes / 2**20:.1f} MiB of host memory per rank")
-    for example in data.examples:
+
+
+def show(report: Report) -> None:
+    """Prints a report as `bridge check` does."""
+    _show_sources(report)
+    for notice in report.data.notices:
+        say(f"Note: {notice}")
+    _show_lengths(report.data)
+    if report.model is not None:
+        say(report.model.describe_trainable())
+    _show_memory(report)
+    for example in report.data.examples:
         _show_example(example)

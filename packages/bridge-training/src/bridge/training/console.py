@@ -12,26 +12,35 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
+    """The text with its control characters escaped, so that data cannot steer a terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 rank" or "2 ranks"."""
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
+
+
 def say(message: str = "") -> None:
-    """Prints once for the whole run."""
+    """Prints a message on rank 0, and so once for the whole run."""
     if os.environ.get("RANK", "0") == "0":
         print(printable(message), flush=True)
 
 
 def say_warning(message: str) -> None:
-    """Prints on any rank."""
+    """Prints a warning to stderr, on whichever rank calls it."""
     _LossyStream(sys.stderr).write(f"Warning: {printable(message)}\n")
 
 
 def say_error(message: str) -> None:
+    """Prints an error to stderr, on whichever rank calls it."""
     _LossyStream(sys.stderr).write(f"Error: {printable(message)}\n")
     _flush_or_discard(sys.stderr)
 
 
 class _LossyStream:
+    """Wraps a stream, and ignores any failure to write to it."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 

@@ -33,7 +33,8 @@ def template_date(config: ConfigContainer) -> datetime.date | None:
     folder = RunFolder(config.output)
     if not (folder.marker.is_file() and folder.config.is_file()):
         return None
-    return read_yaml(folder.config).data.template_date or datetime.date.fromtimestamp(folder.marker.stat().st_mtime)
+    recorded = read_yaml(folder.config).data.template_date
+    return recorded or datetime.date.fromtimestamp(folder.marker.stat().st_mtime)
 
 
 def comparable_identity(
@@ -51,9 +52,10 @@ def comparable_identity(
     recorded = RunFolder(config.output).config
     if not recorded.is_file():
         return identity
-    settings = [c.data.model_dump(exclude=_NO_BEARING_ON_ROWS) for c in (config, read_yaml(recorded))]
+    settings = config.data.model_dump(exclude=_NO_BEARING_ON_ROWS)
+    recorded_settings = read_yaml(recorded).data.model_dump(exclude=_NO_BEARING_ON_ROWS)
     saved_at = checkpoint.stat().st_mtime
-    if settings[0] != settings[1] or any(file.stat().st_mtime > saved_at for file in files):
+    if settings != recorded_settings or any(file.stat().st_mtime > saved_at for file in files):
         return identity
     say("Note: Bridge 0.1.0 labelled some of these rows otherwise. The run goes on with what `bridge check` shows.")
     return {key: value for key, value in identity.items() if key != "data.train"}

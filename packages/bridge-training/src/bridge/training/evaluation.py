@@ -26,6 +26,8 @@ _SHOWN_CHARACTERS = 100
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What `evaluate` measured: each row's results, and for a run also those of the model that it started from."""
+
     results: list[RowResult]
     source_results: list[RowResult] = field(default_factory=list)
     """For a run: of the model that it started as, on the same rows."""
@@ -33,13 +35,16 @@ class Evaluation:
 
     @property
     def scores(self) -> dict[str, float]:
+        """The mean of each metric over the rows, by name."""
         return mean_scores(result.scores for result in self.results)
 
     @property
     def source_scores(self) -> dict[str, float]:
+        """The same means for the model that the run started from."""
         return mean_scores(result.scores for result in self.source_results)
 
     def interval(self, name: str) -> Interval:
+        """The 95% confidence interval of a metric's mean."""
         return interval_of_mean([result.scores[name] for result in self.results if name in result.scores])
 
     def _pairs(self, name: str) -> list[tuple[RowResult, RowResult]]:
@@ -49,15 +54,16 @@ class Evaluation:
 
     @property
     def compared(self) -> list[str]:
+        """The names of the metrics that both the run and its source have."""
         return [name for name in self.scores if self._pairs(name)]
 
     def interval_of_change(self, name: str) -> Interval:
-        return interval_of_difference(
-            [(before.scores[name], after.scores[name]) for before, after in self._pairs(name)]
-        )
+        """The 95% confidence interval of how much training changed a metric."""
+        scores = [(before.scores[name], after.scores[name]) for before, after in self._pairs(name)]
+        return interval_of_difference(scores)
 
     def changed_rows(self, name: str) -> dict[str, list[tuple[RowResult, RowResult]]]:
-        """Those that got `better` and those that got `worse`, the largest change first."""
+        """The rows that got `better` and those that got `worse` in a metric, the largest change first."""
         direction = -1 if measures_errors(name) else 1
 
         def gain(pair: tuple[RowResult, RowResult]) -> float:
@@ -71,6 +77,7 @@ class Evaluation:
         }
 
     def to_json(self) -> str:
+        """What `bridge eval --json` prints."""
         values: dict[str, Any] = self.scores | {"rows": len(self.results)}
         values["intervals"] = {name: self.interval(name) for name in self.scores}
         if self.source_results:
@@ -84,6 +91,7 @@ class Evaluation:
         return json.dumps(values, indent=2)
 
     def lines(self) -> list[dict[str, Any]]:
+        """One JSON object for each row, as `bridge eval --out` writes them."""
         lines = [result.as_json() for result in self.results]
         for line, before in zip(lines, self.source_results, strict=False):
             line |= {"source_reply": before.reply, "source_scores": before.as_json()["scores"]}
@@ -91,7 +99,7 @@ class Evaluation:
 
 
 def _results(config: ConfigContainer, metrics: list[Metric], sampling: Sampling) -> tuple[list[RowResult], list[str]]:
-    """Also gives the notices about the rows."""
+    """One model's loss and scores on each row, and the notices about the rows."""
     questions: list[tuple[Task, Sampling]] = []
     notices: list[str] = []
     if metrics:
@@ -124,7 +132,11 @@ def evaluate(
     ema: bool = True,
     trust_remote_code: bool = False,
 ) -> Evaluation:
-    """Replies are greedy. Without `metrics`, a run's own built-in ones are used: its folder may name no code."""
+    """Measures the loss of a run or a model on `rows`, and scores its greedy replies with `metrics`.
+
+    Without `metrics`, a run is scored with the built-in ones that it was trained with; code that its folder names is
+    never imported. With `with_source`, the model that the run started from is measured on the same rows.
+    """
     silence_libraries()
     with subject_of(run_or_model, step=step, best=best, ema=ema, trust_remote_code=trust_remote_code) as subject:
         named = list(filter(is_built_in, subject.metrics)) if metrics is None else as_list(metrics)
@@ -148,13 +160,15 @@ def _show_changes(report: Evaluation, name: str) -> None:
     changed = report.changed_rows(name)
     say(f"\n{name}: {len(changed['better']):,} rows got better, and {len(changed['worse']):,} worse")
     for way, pairs in changed.items():
-        for before, after in pairs[: _SHOWN_ROWS if way == "worse" else 1]:
+        shown = _SHOWN_ROWS if way == "worse" else 1
+        for before, after in pairs[:shown]:
             say(f"  {way}: {after.origin}")
             say(f"    prompt  {_one_line(after.prompt)}")
             say(f"    before  {_one_line(before.reply)}\n    after   {_one_line(after.reply)}")
 
 
 def show(report: Evaluation) -> None:
+    """Prints the table of scores, and for a run some rows whose scores changed."""
     scores = report.scores
     width = max(map(len, [*scores, "metric"])) + 2
     counted = f"{len(report.results):,} rows"

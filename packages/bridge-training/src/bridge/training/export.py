@@ -27,17 +27,20 @@ type Chat = Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
 
 def open_run(run: str | Path, trust_remote_code: bool) -> tuple[RunFolder, Task]:
+    """A run's folder and its task. The run must have a checkpoint."""
     folder = RunFolder.existing(run)
     if not folder.saved_steps():
         raise CheckpointError(f"{run} has no checkpoint yet.")
     # Whoever opens a run decides whether to trust its model's code, not whoever wrote its config.
-    return folder, create_task(override(read_yaml(folder.config), {"model.trust_remote_code": trust_remote_code}))
+    config = override(read_yaml(folder.config), {"model.trust_remote_code": trust_remote_code})
+    return folder, create_task(config)
 
 
 def _best_step(folder: RunFolder) -> int:
     from bridge.training.checkpoint.reader import Checkpoint
 
-    record = Checkpoint(folder.checkpoint(folder.saved_steps()[-1])).best
+    latest_step = folder.saved_steps()[-1]
+    record = Checkpoint(folder.checkpoint(latest_step)).best
     if record is None:
         raise ConfigError(f"--best needs a run that was trained with checkpoint.best, and {folder.path} was not.")
     if record.step is None:
@@ -46,7 +49,7 @@ def _best_step(folder: RunFolder) -> int:
 
 
 def chosen_step(folder: RunFolder, step: int | None, best: bool) -> int:
-    """`step`, the `best` one or the latest."""
+    """The step to use: `step` if given, the best one if `best` is set, and otherwise the latest."""
     if best and step is not None:
         raise ConfigError("Give --best or --step, not both.")
     steps = folder.saved_steps()
@@ -70,9 +73,11 @@ def export(
     trust_remote_code: bool = False,
     _temporary: bool = False,
 ) -> int:
-    """Exports `step`, the `best` one or the latest, in the precision it was trained in.
+    """Writes a run's model as a folder that transformers, PEFT or diffusers loads, and returns the step exported.
 
-    `output` appears only once complete. A run that kept a moving average exports that, unless `ema` is off.
+    That is `step`, the `best` one or else the latest, by default in the precision that it was trained in. LoRA is
+    merged into the weights, unless `adapter` is set. A run that kept a moving average exports that, unless `ema` is
+    off. `output` appears only once it is complete.
     """
     silence_libraries()
     folder, task = open_run(run, trust_remote_code)
@@ -108,6 +113,7 @@ def export(
 
 @contextmanager
 def temporary_export(run: str | Path, **options: Any) -> Iterator[Path]:
+    """Exports a run to a folder that is deleted after the block. Takes the options of `export`."""
     with tempfile.TemporaryDirectory(prefix="bridge-") as scratch:
         export(run, scratch, _temporary=True, **options)
         yield Path(scratch)
@@ -121,13 +127,21 @@ def recognise_model(source: str, trust_remote_code: bool = False) -> ConfigConta
     """
     model = ModelConfig(source=source, trust_remote_code=trust_remote_code)
     claims = (recognise(model) for recognise in offered("bridge.recognisers"))
-    if (config := next(filter(None, claims), None)) is None:
-        config = ConfigContainer(model=model)
-        _ = create_task(config).parameter_count  # a model that nothing can open says why
+    claimed: ConfigContainer | None = next(filter(None, claims), None)
+    if claimed is not None:
+        return claimed
+    config = ConfigContainer(model=model)
+    _require_readable_model(create_task(config))
     return config
 
 
+def _require_readable_model(task: Task) -> int:
+    """Counting the parameters opens the model, so one that nothing can open says why."""
+    return task.parameter_count
+
+
 def _checked(task: Task, request: Request) -> Request:
+    """The request with its options validated. Files and options that the task cannot use are refused."""
     for name, flag in FILE_FLAGS.items():
         if getattr(request, name) and name not in task.accepts:
             raise ConfigError(f"{flag} is of no use to a {task.config.task} model.")
@@ -156,7 +170,8 @@ def generate(
     sampling = Sampling(max_new_tokens, temperature, seed=secrets.randbits(63))
     replies: dict[int, str] = {}
     if chats:
-        replies.update(zip(chats, _answer_chats(run_or_model, list(chats.values()), sampling, **options), strict=True))
+        answered = _answer_chats(run_or_model, list(chats.values()), sampling, **options)
+        replies.update(zip(chats, answered, strict=True))
     if others or not chats:
         answered = _answer_requests(run_or_model, list(others.values()), sampling, **options)
         replies.update(zip(others, answered, strict=True))

@@ -31,16 +31,18 @@ def check_upload(name: str) -> None:
 
 
 def _published(path: Path) -> Path | bytes:
-    """An adapter's config names its base by a path on this machine, where that was a folder."""
+    """What to upload for a file. An adapter's config loses the local folder from the name of its base model."""
     if path.name != "adapter_config.json":
         return path
     config = json.loads(path.read_bytes())
     base = PurePath(config.get(_BASE_KEY) or "")
-    return json.dumps(config | {_BASE_KEY: base.name}, indent=2).encode() if base.is_absolute() else path
+    if not base.is_absolute():
+        return path
+    return json.dumps(config | {_BASE_KEY: base.name}, indent=2).encode()
 
 
 def upload(folder: str | Path, name: str, *, public: bool = False) -> str:
-    """Returns the repository's address. One that exists keeps its visibility, and gets a new commit."""
+    """Uploads a folder to the Hub, and returns the address. A repository that exists keeps its visibility."""
     api = HfApi()
     root = user_path(folder)
     with _explained(f"the upload failed. The export is whole, and `hf upload` can send {folder} later"):

@@ -28,11 +28,12 @@ _PATH = re.compile(r"(?!pattern:)[~.]?[^\s<>]*/.*")
 
 
 def _is_hub_model(source: str) -> bool:
-    """A run records a folder by its absolute path."""
+    """Whether a source is a Hub name. A run records a local folder by its absolute path."""
     return bool(_HUB_NAME.fullmatch(source)) and not user_path(source).exists()
 
 
 def _without_folders(value: Any, key: str = "") -> Any:
+    """Settings with each local path cut down to its last part."""
     if isinstance(value, dict):
         return {name: _without_folders(member, name) for name, member in value.items()}
     if isinstance(value, list):
@@ -42,9 +43,13 @@ def _without_folders(value: Any, key: str = "") -> Any:
     return value if key in ("source", "teacher") and _is_hub_model(value) else PurePath(value).name
 
 
+def _longest_run_of_ticks(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
+
+
 def _code(text: str) -> str:
-    """A user's text, which Markdown must not interpret."""
-    ticks = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    """A user's text as inline code, so that Markdown does not interpret it."""
+    ticks = "`" * (_longest_run_of_ticks(text) + 1)
     padding = " " if "`" in text else ""
     return f"{ticks}{padding}{' '.join(text.split())}{padding}{ticks}"
 
@@ -55,13 +60,13 @@ def _data_names(sources: Any) -> Iterator[str]:
     elif isinstance(sources, list):
         for source in sources:
             yield from _data_names(source)
-    elif isinstance(sources, dict):  # an entry of a list, or Oumi's description of a split
+    elif isinstance(sources, dict):  # an entry of a list, or a task's own description of a split
         names = (sources.get(key) for key in ("path", "datasets", "dataset_path", "dataset_name"))
         yield from _data_names(next(filter(None, names), None))
 
 
 def _validation_in(path: Path, step: int) -> dict[str, float]:
-    """Logs have no checksums, and a damaged one costs only the card's table."""
+    """The validation metrics of a step in a log. A damaged log costs only the card's table."""
     found: dict[str, float] = {}
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError), path.open("rb") as lines:
         for metrics in map(json.loads, filter(bytes.strip, lines)):
@@ -81,11 +86,13 @@ def _scores(folder: RunFolder, step: int, is_average: bool) -> str:
     rows = [f"On the run's validation rows{whose}:", "", f"| Metric | Before training | Step {step} |", "|---|---|---|"]
     for name, value in after.items():
         label = _code(name.removeprefix(VALIDATION_PREFIX)).replace("|", r"\|")
-        rows.append(f"| {label} | {f'{before[name]:.4f}' if name in before else ''} | {value:.4f} |")
+        baseline = f"{before[name]:.4f}" if name in before else ""
+        rows.append(f"| {label} | {baseline} | {value:.4f} |")
     return "\n".join(rows)
 
 
 def _settings(config: ConfigContainer, identity: dict[str, Any]) -> dict[str, Any]:
+    """The settings that shaped the result and differ from the defaults, with a few that are always shown."""
     changed = config.model_dump(mode="json", exclude_defaults=True, exclude=set(_NOT_ABOUT_THE_RESULT))
     for section, values in config.model_dump(mode="json", include=_ALWAYS_SHOWN).items():
         changed[section] = changed.get(section, {}) | values
@@ -111,6 +118,7 @@ def write_model_card(
     is_adapter: bool,
     is_average: bool,
 ) -> None:
+    """Writes `README.md` into an export: Hub metadata, how it was trained, its scores and its settings."""
     step = checkpoint.step
     settings = _settings(config, checkpoint.identity)
     source = config.model.source
@@ -124,10 +132,11 @@ def write_model_card(
 
     what = "A LoRA adapter" if is_adapter else "A model"
     start = _code(_without_folders(source, "source")) if source else "new weights"
-    start = f"new weights in the shape of {start}" if source and config.model.init == "random" else start
+    if source and config.model.init == "random":
+        start = f"new weights in the shape of {start}"
     rows = f" on {', '.join(map(_code, data))}" if data else ""
     described = to_yaml(settings)
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", described)))
+    fence = "`" * max(3, _longest_run_of_ticks(described) + 1)
     sections = [
         f"---\n{to_yaml(header)}---",
         f"{what} trained with Bridge for {step:,} steps, from {start}{rows}.",

@@ -10,6 +10,8 @@ from bridge.settings import Section
 
 @dataclass(frozen=True)
 class Request:
+    """One prompt for `generate`, with its media and its own sampling settings."""
+
     prompt: str
     images: tuple[Path, ...] = ()
     audio: tuple[Path, ...] = ()
@@ -31,11 +33,13 @@ class Sampling:
     temperature: float = 0.0
     seed: int = 0
     measures_loss: bool = False
-    """Give the loss of each row's own reply, and write none."""
+    """Measure the loss of the reply that each row holds, and generate nothing."""
 
 
 @dataclass(frozen=True)
 class RowResult:
+    """The model's reply to one row, and its scores. `origin` names the row's file and line."""
+
     origin: str
     scores: dict[str, Score]
     prompt: str | None = None
@@ -45,13 +49,14 @@ class RowResult:
     is_cut_off: bool = False
 
     def as_json(self) -> dict[str, Any]:
+        """The row's line in a file of results."""
         texts = {"origin": self.origin, "prompt": self.prompt, "reply": self.reply, "expected": self.expected}
         return texts | {"cut_off": self.is_cut_off, "scores": {name: score.mean for name, score in self.scores.items()}}
 
 
 FILE_FLAGS = {"images": "--image", "audio": "--audio", "videos": "--video", "out": "--out"}
-"""The fields that only some tasks accept."""
+"""The fields of a `Request` that only some tasks accept, each with its flag."""
 
 
 class NoOptions(Section):
-    pass
+    """The `sampling_options` of a task that has none."""

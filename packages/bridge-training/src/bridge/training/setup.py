@@ -27,7 +27,7 @@ from bridge.training.checkpoint.assets import mend_assets, write_assets
 from bridge.training.checkpoint.folder import RunFolder, write_atomically
 from bridge.training.checkpoint.resuming import checkpoint_to_resume, require_agreement, require_shared
 from bridge.training.config import ConfigContainer
-from bridge.training.console import say
+from bridge.training.console import counted, say
 from bridge.training.data_parallel import DataParallelModel
 from bridge.training.fitting import fit_to_devices
 from bridge.training.layouts import describe
@@ -40,7 +40,7 @@ from bridge.training.task import Task
 
 
 def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tuple[int, int | None, Best | None]:
-    """Returns the step reached, the signal that cut the run short, if one did, and the best validation."""
+    """Trains on this rank. Returns the step reached, any signal that cut the run short, and the best validation."""
     config = task.config
     with start_runtime(config) as runtime, ExitStack() as held:
         with runtime.together():
@@ -94,6 +94,7 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
 
 
 def _build(task: Task, runtime: Runtime, folder: RunFolder) -> GlobalState:
+    """Builds this rank's model with its starting weights, and its optimizer."""
     config = task.config
     # megatron-core imports more of its modules as the model is built.
     with runtime.building(), startup.deferring_megatron_compiles(config.model.compile is True):
@@ -104,7 +105,7 @@ def _build(task: Task, runtime: Runtime, folder: RunFolder) -> GlobalState:
 
 
 def _callbacks(config: ConfigContainer, identity: dict[str, Any], extra: Sequence[Callback]) -> list[Callback]:
-    """Those that add metrics come before those that log them, and a step is logged before it is saved."""
+    """All callbacks in order: those that add metrics, then those that log them, and saving last."""
     loggers = [MetricsFile(), SamplesFile(), ProgressReport()]
     if config.logging.tensorboard:
         loggers.append(TensorBoard())
@@ -143,14 +144,17 @@ def _identity(task: Task) -> dict[str, Any]:
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
-        yield from _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def _announce(task: Task, state: GlobalState) -> None:
-    config, runtime = state.cfg, state.runtime
-    hardware = (
-        f"{runtime.size} {runtime.device.type.upper()} rank{'s' * (runtime.size > 1)} {describe(config.parallel)}"
-    )
+    config = state.cfg
+    runtime = state.runtime
+    ranks = counted(runtime.size, f"{runtime.device.type.upper()} rank")
+    hardware = f"{ranks} {describe(config.parallel)}"
     summary = task.summary()
     is_compiled = config.model.compile and (summary is None or summary.can_compile)
     mode = f"{config.model.precision}, {'compiled' if is_compiled else 'eager'}"
@@ -161,20 +165,27 @@ def _announce(task: Task, state: GlobalState) -> None:
     say(f"{state.total_steps:,} steps of {config.train.batch_size} rows, from {task.rows_per_epoch:,} per epoch")
     if state.step:
         say(f"Resuming from step {state.step}")
-        earlier = dict(_flattened(read_yaml(state.folder.config).model_dump())) if state.folder.config.exists() else {}
-        for key, value in _flattened(_portable(config).model_dump()):
-            if earlier.get(key, value) != value:
-                say(f"Note: {key} was {earlier[key]} and is now {value}")
+        _note_changed_settings(config, state.folder)
+
+
+def _note_changed_settings(config: ConfigContainer, folder: RunFolder) -> None:
+    if not folder.config.exists():
+        return
+    earlier = dict(_flattened(read_yaml(folder.config).model_dump()))
+    for key, value in _flattened(_portable(config).model_dump()):
+        if key in earlier and earlier[key] != value:
+            say(f"Note: {key} was {earlier[key]} and is now {value}")
 
 
 def _portable(config: ConfigContainer) -> ConfigContainer:
-    """With absolute paths for what exports and reports read, so that they work from any directory."""
+    """The config with absolute paths for what exports and reports read, so that they work from any directory."""
     values = dict(_flattened(config.model_dump()))
     paths = {key: user_path(values[key]) for key in config.path_keys if values[key]}
     return override(config, {key: path.resolve() for key, path in paths.items() if path.exists()})
 
 
 def _record(task: Task, folder: RunFolder, is_new: bool) -> None:
+    """Writes the config into the run folder, with the files that an export needs beside the weights."""
     write_atomically(folder.config, _portable(task.config).to_yaml())
     if is_new:
         write_assets(task, folder)

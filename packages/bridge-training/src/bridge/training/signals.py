@@ -11,7 +11,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 @contextmanager
 def handling(signals: Iterable[signal.Signals], handler: Callable[[int], None]) -> Iterator[None]:
-    """Does nothing outside the main thread, where Python allows no handlers."""
+    """Sends `signals` to `handler` during the block. Python allows that only in the main thread."""
     if threading.current_thread() is not threading.main_thread():
         signals = ()
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup

@@ -21,12 +21,15 @@ def kinds_in(annotation: Any) -> Iterator[Any]:
         yield from members
     elif not members:
         yield annotation
+    elif get_origin(annotation) is Annotated:
+        yield from kinds_in(members[0])
     else:
-        for member in members[:1] if get_origin(annotation) is Annotated else members:
+        for member in members:
             yield from kinds_in(member)
 
 
 def is_section(annotation: Any) -> TypeGuard[type[BaseModel]]:
+    """Whether a type is a group of settings, and not a single value."""
     return isinstance(annotation, type) and issubclass(annotation, BaseModel)
 
 

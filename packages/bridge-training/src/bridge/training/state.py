@@ -45,6 +45,8 @@ class Steps(Protocol):
 
 @dataclass
 class GlobalState:
+    """A run as one rank sees it: its config, model and optimizer, and how far it has come."""
+
     cfg: ConfigContainer
     task: Steps
     """The run's `Task`."""
@@ -70,6 +72,7 @@ class GlobalState:
     stop_requested: bool = False
     """Set on any rank to save and stop."""
     stop_signal: int | None = None
+    """The signal that asked this rank to stop, if one did."""
     stopping: bool = False
     """True on every rank at once, from the step that ends the run early."""
     paused_seconds: float = 0.0
@@ -77,15 +80,18 @@ class GlobalState:
     tensorboard_logger: Any = None
     wandb_logger: Any = None
     reports: list[dict[str, Tensor]] = field(default_factory=list)
+    """What `report` has been given during the current pass."""
     best: Best | None = None
     """The best validation so far, under `checkpoint.best` or `train.patience`."""
 
     @property
     def is_out_of_patience(self) -> bool:
+        """Whether `train.patience` validations in a row have brought no gain."""
         return self.best is not None and self.best.is_out_of_patience(self.cfg.train.patience)
 
     @property
     def is_last_step(self) -> bool:
+        """Whether the step just completed ends the run, as planned or early."""
         return self.stopping or self.step >= self.total_steps
 
     def report(self, name: str, sum_and_count: Tensor) -> None:

@@ -35,6 +35,8 @@ PREVIEW_TOKENS = 48
 
 @dataclass(frozen=True)
 class Outcome:
+    """How `train` ended: the run folder, and the step reached out of `total_steps`."""
+
     output: Path
     step: int
     total_steps: int
@@ -123,11 +125,15 @@ def train(
 
 
 def _preview(task: Task, folder: RunFolder) -> None:
+    """Prints the replies to the `train.preview` prompts, before and after training."""
     from bridge.training.export import generate
 
     prompts = task.config.train.preview
     before = task.generate(None, [Request(prompt, max_new_tokens=PREVIEW_TOKENS) for prompt in prompts])
     after = generate(folder.path, prompts, max_new_tokens=PREVIEW_TOKENS)
-    for prompt, *replies in zip(prompts, before, after, strict=True):
-        first, second = (" ".join(reply.split()) for reply in replies)
-        say(f"\nPrompt: {prompt}\nBefore: {first}\nAfter:  {second}")
+    for prompt, old_reply, new_reply in zip(prompts, before, after, strict=True):
+        say(f"\nPrompt: {prompt}\nBefore: {_on_one_line(old_reply)}\nAfter:  {_on_one_line(new_reply)}")
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())

@@ -39,6 +39,8 @@ type Launcher = Callable[[ConfigContainer, int], None]
 
 @dataclass(frozen=True)
 class Equality:
+    """How far apart two runs that should be equal came out."""
+
     name: str
     loss_difference: float | None = None
     """The largest over the steps. None when the check could not be made; `detail` says why."""
@@ -48,7 +50,10 @@ class Equality:
 
     @property
     def holds(self) -> bool:
-        return (self.loss_difference or 0) <= LOSS_TOLERANCE and (self.grad_norm_difference or 0) <= GRAD_NORM_TOLERANCE
+        """Whether both differences are within their tolerances. A check that could not be made holds."""
+        loss_agrees = (self.loss_difference or 0) <= LOSS_TOLERANCE
+        grad_norm_agrees = (self.grad_norm_difference or 0) <= GRAD_NORM_TOLERANCE
+        return loss_agrees and grad_norm_agrees
 
 
 def _compare(name: str, first: Steps, second: Steps, detail: str = "") -> Equality:
@@ -68,19 +73,14 @@ def _launch_quietly(config: ConfigContainer, ranks: int) -> None:
     with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):
         if ranks == 1:
             train(config)
-        elif status := launch(config, ranks, nowhere):
+            return
+        status = launch(config, ranks, nowhere)
+        if status:
             raise UserError(f"The run on {ranks} ranks ended with status {status}.")
 
 
-def verify(
-    config: ConfigContainer, ranks: int | None = None, rows: int = ROWS, launcher: Launcher = _launch_quietly
-) -> Iterator[Equality]:
-    """Yields each result as it is measured. Nothing is written to `config.output`."""
-    silence_libraries()
-    gpus = torch.cuda.device_count()
-    ranks = ranks or max(fewest_ranks(config.parallel), 1 if gpus == 1 else 2)
-    check_layout(create_task(config), ranks)
-    check_devices(ranks)
+def _shortened(config: ConfigContainer, rows: int) -> ConfigContainer:
+    """A few fp32 steps on one rank, each in a single pack, with nothing random and nothing logged."""
     one_pack_and_no_extras: dict[str, Any] = {
         "micro_batch_tokens": 2**31,
         "validate_every": None,
@@ -98,7 +98,23 @@ def verify(
         "checkpoint": {"every": None, "keep": None, "best": None},
         "logging": {"tensorboard": False, "wandb_project": None},
     }
-    base = override(config, shortened | {"train": shortened["train"] | one_pack_and_no_extras})
+    return override(config, shortened | {"train": shortened["train"] | one_pack_and_no_extras})
+
+
+def verify(
+    config: ConfigContainer, ranks: int | None = None, rows: int = ROWS, launcher: Launcher = _launch_quietly
+) -> Iterator[Equality]:
+    """Checks that importing, exporting, resuming, packing, accumulating and sharding do not change this run.
+
+    Each check trains a few steps of up to `rows` rows, and yields its result at once. Nothing is written to
+    `config.output`.
+    """
+    silence_libraries()
+    gpus = torch.cuda.device_count()
+    ranks = ranks or max(fewest_ranks(config.parallel), 1 if gpus == 1 else 2)
+    check_layout(create_task(config), ranks)
+    check_devices(ranks)
+    base = _shortened(config, rows)
     task = create_task(base)
     task.prepare()
 
@@ -112,7 +128,8 @@ def verify(
                 shutil.rmtree(folder.path)
             return steps
 
-        plain, kept = run("plain", {"checkpoint.every": STEPS - 1}), RunFolder(Path(scratch, "plain"))
+        plain = run("plain", {"checkpoint.every": STEPS - 1})
+        kept = RunFolder(Path(scratch, "plain"))
         imported = plain
         if config.model.quantize:  # the reference has the source's own weights
             imported = run("unquantised", {"model.quantize": None, "train.steps": 1})
@@ -142,6 +159,16 @@ def verify(
         yield _compare("sharded equals single", plain, sharded, f"{ranks} ranks {describe(parallel)}")
 
 
+def _cell(difference: float | None) -> str:
+    return "-" if difference is None else f"{difference:.1e}"
+
+
+def _verdict(result: Equality) -> str:
+    if result.loss_difference is None:
+        return "skipped"
+    return "ok" if result.holds else "FAILED"
+
+
 def show(results: Iterable[Equality]) -> bool:
     """Prints a table as the results come, and returns whether all hold."""
     holds = True
@@ -149,8 +176,8 @@ def show(results: Iterable[Equality]) -> bool:
         if number == 0:
             say(f"{'':<30}{'loss':>10}{'grad norm':>11}")
             say(f"{'allowed difference':<30}{LOSS_TOLERANCE:>10.1e}{GRAD_NORM_TOLERANCE:>11.1e}")
-        loss, norm = ("-" if d is None else f"{d:.1e}" for d in (result.loss_difference, result.grad_norm_difference))
-        verdict = "skipped" if result.loss_difference is None else "ok" if result.holds else "FAILED"
-        say(f"{result.name:<30}{loss:>10}{norm:>11}  {verdict}  {result.detail}".rstrip())
+        loss = _cell(result.loss_difference)
+        norm = _cell(result.grad_norm_difference)
+        say(f"{result.name:<30}{loss:>10}{norm:>11}  {_verdict(result)}  {result.detail}".rstrip())
         holds &= result.holds
     return holds

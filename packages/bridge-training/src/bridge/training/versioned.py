@@ -8,12 +8,13 @@ from bridge.errors import CheckpointError, UserError
 
 
 def require_format(place: object, found: object, supported: int, kind: type[UserError] = CheckpointError) -> None:
+    """Raises `kind` unless the format that was `found` at `place` is the `supported` one."""
     if found != supported:
         raise kind(f"{place} has format {found}; this Bridge reads format {supported}. Upgrade Bridge.")
 
 
 def read_versioned(path: Path, supported: int, kind: type[UserError] = CheckpointError) -> dict[str, Any]:
-    """Everything but the `format`."""
+    """Reads a JSON object, checks its `format`, and returns its other members."""
     try:
         content = {**json.loads(path.read_bytes())}
         found = content.pop("format")
@@ -24,4 +25,5 @@ def read_versioned(path: Path, supported: int, kind: type[UserError] = Checkpoin
 
 
 def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
+    """Writes `content` as a JSON object that states `version` as its `format`."""
     path.write_text(json.dumps({"format": version, **content}, indent=2))

@@ -25,7 +25,7 @@ class Outage:
 
     @contextmanager
     def tolerated(self) -> Iterator[None]:
-        """The block may not communicate with other ranks."""
+        """Turns an error in the block into a warning. The block may not communicate with other ranks."""
         try:
             yield
         except Exception as error:
@@ -59,10 +59,11 @@ class Logger(Callback):
     """Logs each step once on rank 0, also a step after which an earlier callback raised."""
 
     def log(self, state: GlobalState) -> None:
+        """Records `state.metrics`. Subclasses implement it."""
         raise NotImplementedError
 
     def log_baseline(self, state: GlobalState) -> None:
-        """The validation at step 0."""
+        """Records the validation at step 0."""
         self.log(state)
 
     def on_train_start(self, state: GlobalState) -> None:

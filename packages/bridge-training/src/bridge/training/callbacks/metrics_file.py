@@ -17,7 +17,7 @@ class MetricsFile(Logger):
                 drop_steps_after(state.folder.metrics, state.step)
 
     def log_baseline(self, state: GlobalState) -> None:
-        """Apart, since programs that read `metrics.jsonl` expect a loss on every line."""
+        """Writes a file of its own, since programs that read `metrics.jsonl` expect a loss on each line."""
         path = state.folder.path / BASELINE_FILE
         with Outage(path).tolerated():
             write_atomically(path, f"{json.dumps(state.metrics)}\n")

@@ -12,6 +12,7 @@ from bridge.user_code import load_function
 
 
 def load_callbacks(names: Sequence[str]) -> list[Callback]:
+    """Imports and makes the callbacks that a config names as `module:name`."""
     callbacks = []
     for name in names:
         make = load_function(name, "callbacks")
@@ -28,15 +29,17 @@ def load_callbacks(names: Sequence[str]) -> list[Callback]:
 
 
 def _named(callbacks: Sequence[Callback]) -> Iterator[tuple[str, Callback]]:
-    """By class, and in order within one, so that adding or removing a callback leaves the others their state."""
+    """Names callbacks by class and place within it, so that adding or removing one leaves the others their state."""
     seen: Counter[str] = Counter()
     for callback in callbacks:
         name = type(callback).__name__
         seen[name] += 1
-        yield name if seen[name] == 1 else f"{name} {seen[name]}", callback
+        unique_name = name if seen[name] == 1 else f"{name} {seen[name]}"
+        yield unique_name, callback
 
 
 def collect_states(callbacks: Sequence[Callback]) -> dict[str, Any]:
+    """Each callback's `state_dict` by name, as JSON values for a checkpoint."""
     states = {}
     for name, callback in _named(callbacks):
         values = callback.state_dict()
@@ -51,6 +54,7 @@ def collect_states(callbacks: Sequence[Callback]) -> dict[str, Any]:
 
 
 def restore_states(callbacks: Sequence[Callback], states: dict[str, Any]) -> None:
+    """Gives each callback the state that a checkpoint holds for it."""
     present = dict(_named(callbacks))
     for name, values in states.items():
         if name in present:

@@ -11,12 +11,15 @@ from bridge.training.state import GlobalState
 
 
 class Profiling(Callback):
+    """Runs torch's profiler around the chosen steps."""
+
     def __init__(self) -> None:
         self._profiler: torch.profiler.profile | None = None
 
     def on_train_start(self, state: GlobalState) -> None:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # above its every message
-        if missed := [step for step in state.cfg.logging.trace_steps if not state.step < step <= state.total_steps]:
+        missed = [step for step in state.cfg.logging.trace_steps if not state.step < step <= state.total_steps]
+        if missed:
             say(f"Note: logging.trace_steps names step {missed[0]}, which this run will not take")
 
     def on_step_start(self, state: GlobalState) -> None:
@@ -25,7 +28,8 @@ class Profiling(Callback):
             self._profiler.start()
 
     def on_step_end(self, state: GlobalState) -> None:
-        if (profiler := self._profiler) is None:
+        profiler = self._profiler
+        if profiler is None:
             return
         self.close(state)
         path = state.folder.traces / f"step-{state.step}-rank-{state.runtime.rank}.json.gz"
@@ -35,6 +39,7 @@ class Profiling(Callback):
             say(f"Wrote {path}")
 
     def close(self, state: GlobalState) -> None:
-        profiler, self._profiler = self._profiler, None
+        profiler = self._profiler
+        self._profiler = None
         if profiler is not None:
             profiler.stop()

@@ -12,6 +12,8 @@ from bridge.training.state import GlobalState
 
 
 class Saving(Callback):
+    """Writes checkpoints. `others` are the callbacks whose state is saved, and which hear of each save."""
+
     def __init__(self, identity: dict[str, Any], others: Sequence[Callback]) -> None:
         self._identity = identity
         self._others = others
@@ -31,7 +33,8 @@ class Saving(Callback):
 
     def on_step_end(self, state: GlobalState) -> None:
         # Clocks differ between ranks, and an earlier callback may just have asked to stop on one of them.
-        is_due, state.stopping = state.runtime.any_of(self._is_due(state), state.stopping or state.stop_requested)
+        wants_to_stop = state.stopping or state.stop_requested
+        is_due, state.stopping = state.runtime.any_of(self._is_due(state), wants_to_stop)
         if is_due or state.is_last_step:
             self._start(state)
             if state.is_last_step or not state.cfg.checkpoint.background:

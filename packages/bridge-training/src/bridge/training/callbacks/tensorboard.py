@@ -14,9 +14,8 @@ class TensorBoard(Logger):
             with self._outage.tolerated():
                 from bridge.training.callbacks.event_file import EventWriter  # slow to import
 
-                state.tensorboard_logger = EventWriter(
-                    state.folder.tensorboard, first_step=state.step + 1 if state.step else 0
-                )
+                first_step = state.step + 1 if state.step else 0  # a new run also logs its validation at step 0
+                state.tensorboard_logger = EventWriter(state.folder.tensorboard, first_step)
 
     def log(self, state: GlobalState) -> None:
         if state.tensorboard_logger is None:

@@ -24,6 +24,8 @@ TIMEOUT = timedelta(hours=2)
 
 @dataclass(frozen=True)
 class Runtime:
+    """This rank's device and process groups, and the ways in which it talks to the other ranks."""
+
     device: torch.device
     dtype: torch.dtype
     groups: ProcessGroupCollection
@@ -39,19 +41,23 @@ class Runtime:
 
     @property
     def size(self) -> int:
+        """The number of ranks in the run."""
         return self.control.size()
 
     @property
     def is_main(self) -> bool:
+        """Whether this is rank 0, which logs and writes the run's files."""
         return self.rank == 0
 
     def gather[T](self, value: T) -> list[T]:
+        """Every rank's `value`, in the order of the ranks. All of them must call it."""
         self.check_peers()
         values = [value] * self.size
         dist.all_gather_object(values, value, group=self.control)
         return values
 
     def any(self, flag: bool) -> bool:
+        """Whether any rank has set `flag`. All of them must call it."""
         return self.any_of(flag, False)[0]
 
     def check_peers(self) -> None:
@@ -96,6 +102,10 @@ class Runtime:
         return cpu.tensors_posing_as_cuda() if self.device.type == "cpu" else nullcontext()
 
 
+def _new_gloo_group() -> dist.ProcessGroup:
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=TIMEOUT))
+
+
 def _join_ranks(device: torch.device) -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -137,8 +147,8 @@ def start_runtime(config: ConfigContainer) -> Iterator[Runtime]:
             distributed_timeout_minutes=int(TIMEOUT.total_seconds() // 60),
         )
         model_parallel_cuda_manual_seed(config.train.seed % 2**32)
-        control, saving = (cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=TIMEOUT)) for _ in range(2))
+        control = _new_gloo_group()
+        saving = _new_gloo_group()
         dtype = hardware.dtype_of(hardware.precision(config))
-        yield Runtime(
-            device, dtype, ProcessGroupCollection.use_mpu_process_groups(), control, saving, StepTimer(device)
-        )
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        yield Runtime(device, dtype, groups, control, saving, StepTimer(device))

@@ -23,6 +23,9 @@ _PEAK_TFLOPS = {
     "GB200": 2500, "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989,
     "A100": 312, "L40S": 362, "RTX 4090": 165,
 }  # fmt: skip
+# The numbers of two of glibc's options for mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 _is_planning = ContextVar("is_planning", default=False)
@@ -39,25 +42,29 @@ def planning_for_gpu() -> Iterator[None]:
 
 
 def device_type() -> str:
+    """Where a run would train: "cuda" or "cpu"."""
     return "cuda" if _is_planning.get() or torch.cuda.is_available() else "cpu"
 
 
 def gpu_memory() -> int | None:
+    """The bytes of memory that this rank's GPU has, or None without one."""
     return torch.cuda.get_device_properties().total_memory if torch.cuda.is_available() else None
 
 
 def free_gpu_memory() -> int | None:
-    """With what torch has reserved and does not use."""
+    """The bytes that a run can still use on this rank's GPU, counting torch's unused reserve."""
     if not torch.cuda.is_available():
         return None
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    unreserved, _ = torch.cuda.mem_get_info()
+    return unreserved + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
 
 def is_fast_at_bf16() -> bool:
-    """Without bf16 instructions, torch's products can be a hundred times slower than in fp32."""
+    """Whether the processor has bf16 instructions. Without them, bf16 can be a hundred times slower."""
     if _is_planning.get():
         return True
-    if told := os.environ.get("BRIDGE_FAST_BF16"):
+    told = os.environ.get("BRIDGE_FAST_BF16")
+    if told:
         return told != "0"
     if torch.cuda.is_available():
         return torch.cuda.get_device_capability() >= (8, 0)
@@ -72,6 +79,7 @@ def _cpu_description() -> str:
 
 
 def precision(config: ConfigContainer) -> Precision:
+    """`model.precision`, or its default on this machine."""
     return config.model.precision or ("bf16" if is_fast_at_bf16() else "fp32")
 
 
@@ -80,15 +88,17 @@ def dtype_of(name: Precision) -> torch.dtype:
 
 
 def sampling_dtype() -> torch.dtype:
+    """The type in which an exported model generates: bf16 on a GPU that has it, and otherwise fp32."""
     return torch.bfloat16 if torch.cuda.is_available() and is_fast_at_bf16() else torch.float32
 
 
 def micro_batch_tokens(config: ConfigContainer) -> int:
+    """`train.micro_batch_tokens`, or its default on this machine."""
     return config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[device_type()]
 
 
 def peak_flops(config: ConfigContainer) -> float | None:
-    """Of one device, where known."""
+    """One device's peak FLOP/s, where that is known."""
     tflops: float | None = config.logging.peak_tflops
     if tflops is None and torch.cuda.is_available() and precision(config) == "bf16":
         name = torch.cuda.get_device_name()
@@ -110,10 +120,12 @@ def resolve(config: ConfigContainer, parameter_count: int) -> tuple[ConfigContai
     Those that depend on a GPU's free memory wait for `fitting.fit_to_devices`.
     """
     notices = []
-    on_gpu, compiles = device_type() == "cuda", config.model.compile
+    on_gpu = device_type() == "cuda"
+    compiles = config.model.compile
     if compiles == "auto":
         compiles = on_gpu or parameter_count >= _COMPILE_FROM_PARAMETERS
-    if compiles and (missing := _missing_build_tool()):
+    missing = _missing_build_tool() if compiles else None
+    if missing:
         compiles = False
         notices.append(f"no {missing} found, so this run is eager rather than compiled")
     if precision(config) == "bf16" and not is_fast_at_bf16():
@@ -133,7 +145,6 @@ def resolve(config: ConfigContainer, parameter_count: int) -> tuple[ConfigContai
 def keep_freed_memory() -> None:
     """Has glibc reuse large blocks, rather than unmap each tensor and fault the next one in page by page."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, -1)
-        libc.mallopt(mmap_max, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.mallopt(_M_MMAP_MAX, 0)

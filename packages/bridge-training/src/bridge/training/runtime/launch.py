@@ -27,7 +27,8 @@ _GRACE_SECONDS = 20
 
 
 def _rank_environment(rank: int, ranks: int, rendezvous: TCPStore | SlurmStep) -> dict[str, str]:
-    defaults = {"OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // ranks, 1))}
+    cores = len(os.sched_getaffinity(0))
+    defaults = {"OMP_NUM_THREADS": str(max(cores // ranks, 1))}
     local = {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(ranks), LAUNCHER_PID: str(os.getpid())}
     if isinstance(rendezvous, SlurmStep):
         return {**defaults, **os.environ, **local, **rendezvous.variables(rank, ranks)}
@@ -65,7 +66,8 @@ def launch(config: ConfigContainer, ranks: int, output: IO[str] | None = None, s
     With `step`, they join the ranks that its other tasks launch.
     """
     with tempfile.TemporaryDirectory(prefix="bridge-") as folder:
-        (path := Path(folder, "config.yaml")).write_text(config.to_yaml(), "utf-8")
+        path = Path(folder, "config.yaml")
+        path.write_text(config.to_yaml(), "utf-8")
         command = [sys.executable, "-m", "bridge.training.cli", "train", str(path)]
         with _ranks(command, ranks, output, step) as processes:
 
@@ -78,8 +80,10 @@ def launch(config: ConfigContainer, ranks: int, output: IO[str] | None = None, s
 
 
 def _wait(processes: list[subprocess.Popen[bytes]], first_rank: int) -> int:
+    """Waits for the ranks, and returns the status of the first to fail. The others then get some time to end."""
     stopped = {128 + number for number in STOP_SIGNALS}
-    failure, deadline = 0, float("inf")
+    failure = 0
+    deadline = float("inf")
     while time.monotonic() < deadline:
         statuses = [process.poll() for process in processes]
         for rank, status in enumerate(statuses, first_rank):

@@ -26,7 +26,7 @@ _LOST_PEER = re.compile("Connection (closed|reset) by peer|Broken pipe|remote pr
 
 @lossy_output()
 def train_as_process(config: ConfigContainer, nproc: int) -> int:
-    """Returns the exit status."""
+    """Runs `bridge train` in this process, or on `nproc` new ones. Returns the exit status."""
     die_with_launcher()
     step = find_step()
     if nproc > 1:
@@ -35,7 +35,8 @@ def train_as_process(config: ConfigContainer, nproc: int) -> int:
         _become_rank(step)
     if current_ranks() > 1:
         return _train_as_rank(config)
-    if notice := unused_tasks_notice():
+    notice = unused_tasks_notice()
+    if notice:
         say(f"Note: {notice}")
     try:
         return _status(train(config).signal)
@@ -84,7 +85,7 @@ def _train_as_rank(config: ConfigContainer) -> int:
 
 
 def _describe(error: Exception, rank: int, config: ConfigContainer) -> str:
-    """Also prints the traceback of an error that needs one."""
+    """The cause of a failure, for the other ranks to print. An unexpected error also prints its traceback."""
     if isinstance(error, PeerError):
         return str(error)
     if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):

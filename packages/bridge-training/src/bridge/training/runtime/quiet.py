@@ -9,6 +9,7 @@ _LIBRARIES = ("megatron", "torch", "transformers", "huggingface_hub", "datasets"
 
 
 def silence_libraries() -> None:
+    """Turns off the warnings, logs and progress bars of the libraries that Bridge uses."""
     if os.environ.get("BRIDGE_VERBOSE"):
         return
     warnings.filterwarnings("ignore", module=rf"({'|'.join(_LIBRARIES)})(\.|$)")

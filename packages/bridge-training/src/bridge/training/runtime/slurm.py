@@ -32,7 +32,7 @@ class SlurmStep:
 
 
 def first_host(hosts: str) -> str:
-    """Of a list such as `gpu[07-09,12],cpu1`."""
+    """The first host of a Slurm node list, such as `gpu07` of `gpu[07-09,12],cpu1`."""
     lowest = re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts)
     return lowest.partition(",")[0]
 
@@ -75,7 +75,7 @@ def find_step() -> SlurmStep | None:
 
 
 def unused_tasks_notice() -> str | None:
-    """For a process that is about to train alone."""
+    """A notice for a process that is about to train alone, if Slurm gave its job several tasks."""
     tasks = _number("SLURM_NTASKS", 1)
     if tasks == 1 or "SLURM_STEP_NUM_TASKS" in os.environ or "WORLD_SIZE" in os.environ:
         return None

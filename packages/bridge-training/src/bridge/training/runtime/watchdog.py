@@ -31,8 +31,9 @@ _PR_SET_PDEATHSIG = 1
 
 
 def die_with_launcher() -> None:
-    """Otherwise SIGKILL on the launcher would leave ranks that hold the run folder."""
-    if launcher := os.environ.get(LAUNCHER_PID):
+    """Has Linux kill this rank when its launcher dies, so that no orphan keeps the run folder locked."""
+    launcher = os.environ.get(LAUNCHER_PID)
+    if launcher:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != int(launcher):
             os._exit(1)
@@ -57,7 +58,8 @@ class Watchdog:
     """Beats from the start of the process, so that a mistake on one node also ends the ranks that wait for it."""
 
     def __init__(self) -> None:
-        if missing := [name for name in _VARIABLES if name not in os.environ]:
+        missing = [name for name in _VARIABLES if name not in os.environ]
+        if missing:
             raise ConfigError(f"WORLD_SIZE says that this is one of several ranks, but {missing[0]} is not set.")
         self._rank = int(os.environ["RANK"])
         self._ranks = int(os.environ["WORLD_SIZE"])
@@ -81,7 +83,7 @@ class Watchdog:
         return failure
 
     def wait_for(self, ranks: Iterable[int], seconds: float) -> None:
-        """Until those ranks have stopped, or for that long."""
+        """Waits until those ranks have stopped, for at most `seconds`."""
         store = self._store
         keys = [f"stopped/{rank}" for rank in ranks]
         with contextlib.suppress(DistError):
@@ -89,7 +91,7 @@ class Watchdog:
                 _wait_until(lambda: store.check(keys), seconds)
 
     def stop(self, linger: float | None = None) -> None:
-        """This rank is about to exit, and its silence from here on is no failure."""
+        """Tells the others that this rank is about to exit, so that its silence is no failure."""
         self._stopped.set()
         with contextlib.suppress(DistError):
             if self._store is not None:
@@ -98,7 +100,7 @@ class Watchdog:
             self.wait_for(range(self._ranks), linger or SILENCE_SECONDS)
 
     def exit_now(self, failure: Failure) -> NoReturn:
-        """Without the interpreter's cleanup, in which process groups wait for ranks that are gone."""
+        """Reports the failure and exits, without the cleanup in which process groups wait for dead ranks."""
         say_error(f"Rank {self._rank} is stopping. {failure.cause}")
         self.stop(linger=2 * BEAT_SECONDS if self._has_joined else None)  # a rank may be dead, and never stop
         os._exit(failure.status)
