@@ -42,7 +42,7 @@ def _claim(log_dir: Path, folder: RunFolder) -> None:
 
 
 class TensorInspection(Callback):
-    """Created before the model, which Transformer Engine's layers require."""
+    """Logs layer statistics in a run. It must be made before the model, for Transformer Engine's layers."""
 
     def __init__(self, config: ConfigContainer, runtime: Runtime, folder: RunFolder) -> None:
         settings = config.tensor_inspect
@@ -65,7 +65,7 @@ class TensorInspection(Callback):
         loggers = _RunLoggers(state)
         with state.runtime.together(), state.folder.writing():
             tensor_inspect.finalize_tensor_inspect_post_model_initialization(
-                self._config, state.model, loggers, loggers, state.step
+                self._config, list(state.model), loggers, loggers, state.step
             )
 
     def before_update(self, state: GlobalState) -> None:

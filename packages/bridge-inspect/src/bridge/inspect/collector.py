@@ -24,7 +24,7 @@ _PER_TOKEN_ROLES = {"activation", "output", "gradient", "dgrad"}
 
 @dataclass
 class WatchedLayer:
-    """Every rank knows every selected layer, so that they all reduce the same table."""
+    """A selected layer and what is asked of it. Every rank has one for each, so that all reduce one table."""
 
     name: str
     requests: list[StatisticsRequest]
@@ -42,7 +42,7 @@ class WatchedLayer:
 
 
 class Collector:
-    """Exists only during a step that has something due, so that other steps run without hooks."""
+    """Hooks the layers for one step, and sums their statistics. Steps with nothing due have none, and no hooks."""
 
     def __init__(
         self, layers: list[WatchedLayer], step: int, shares: Shares, device: torch.device, everything: bool = False
@@ -97,12 +97,18 @@ class Collector:
         if statistics is not None:
             needed = ["l2_norm" if name == UPDATE_RATIO else name for name in statistics]
             accumulate(self._rows[layer.name, role], values, needed)
-        for plug_in in layer.plug_ins if role != _UPDATE else ():
+        if role == _UPDATE:
+            return
+        for plug_in in layer.plug_ins:
             plug_in(layer.name, tensor=values, tensor_name=role, iteration=self._step)
 
     def _count_choices(self, layer: WatchedLayer, module: nn.Module, inputs: Any, output: tuple[Tensor, ...]) -> None:
         if self._counts_this_pass(layer):
-            chosen = (layer.real_values(output[1])(output[1]) if layer.real_values else output[1]).flatten()
+            chosen = output[1]
+            if layer.real_values:
+                without_padding = layer.real_values(chosen)
+                chosen = without_padding(chosen)
+            chosen = chosen.flatten()
             self._loads[layer.name].scatter_add_(0, chosen, torch.ones_like(chosen))
 
     def before_update(self) -> None:
@@ -124,7 +130,7 @@ class Collector:
             hook.remove()
 
     def finish(self) -> Results:
-        """After the update. Every rank gets the results."""
+        """Reduces the statistics over all ranks, and gives each rank the results. Call it after the update."""
         if self._weights_before is None:  # a loop that never told us: the weights have moved, and by how much is lost
             self.before_update()
         else:
@@ -156,4 +162,5 @@ class Collector:
                 dist.all_reduce(totals)
             dist.all_reduce(extremes, dist.ReduceOp.MAX)
             extremes.masked_fill_(nans > 0, math.nan)
-        return {key: Moments(*row) for key, row in zip(self._due, torch.cat([sums, extremes], 1).tolist(), strict=True)}
+        rows = torch.cat([sums, extremes], dim=1).tolist()
+        return {key: Moments(*row) for key, row in zip(self._due, rows, strict=True)}

@@ -14,6 +14,8 @@ _ROWS_IN_A_MESSAGE = 20
 
 
 class NonFiniteOrigin(BaseModel):
+    """The module, pass and rows in which a step's first NaN or infinity appeared."""
+
     step: int
     rank: int
     module: str
@@ -33,6 +35,7 @@ class NonFiniteOrigin(BaseModel):
         return self.module or "the output layer or the loss"
 
     def describe(self) -> str:
+        """The sentences that tell a user where to look."""
         rows = some_of(self.rows, _ROWS_IN_A_MESSAGE) or "none"
         if self.direction is None:
             return (

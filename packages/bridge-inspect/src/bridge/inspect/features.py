@@ -50,7 +50,7 @@ type _Several[T] = Annotated[list[T], BeforeValidator(_listed)]
 
 
 class StatisticsRequest(Section):
-    """Statistics of one role."""
+    """Which statistics to log for one of a layer's tensors, such as its output, and on which steps."""
 
     tensor: Role
     stats: list[str] = Field(min_length=1)
@@ -78,12 +78,15 @@ class StatisticsRequest(Section):
         return self
 
     def is_due(self, step: int) -> bool:
-        window = self.start_step or 0, -1 if self.end_step is None else self.end_step, self.start_end_list
-        return (self.first_step and step == 1) or bool(enable_logging_at_current_step(step, self.freq, *window))
+        if self.first_step and step == 1:
+            return True
+        start = self.start_step or 0
+        end = -1 if self.end_step is None else self.end_step
+        return bool(enable_logging_at_current_step(step, self.freq, start, end, self.start_end_list))
 
 
 class Selector(Section):
-    """The first of exact names and the pattern that is given decides; numbers and types must both hold."""
+    """Chooses layers: by exact names if given, else by a pattern if given, else by both number and type."""
 
     exact_layer_names: _Several[str] | None = None
     layer_name_regex_pattern: re.Pattern[str] | None = None
@@ -114,6 +117,8 @@ class Selector(Section):
 
 @dataclass
 class FeatureSection:
+    """One named section of the config: a choice of layers, and what to do with their tensors."""
+
     name: str
     layers: Selector
     requests: list[StatisticsRequest]
@@ -151,16 +156,16 @@ def _requests(feature: dict[str, Any], place: str) -> Iterator[StatisticsRequest
 
 def _section(name: str, values: dict[str, Any], place: str) -> FeatureSection:
     layers = _checked(Selector, values.get("layers", {}), f"{place}.layers")
-    section = FeatureSection(
-        name, layers, [], {}, {"enabled": True, "layers": layers.model_dump(mode="json", exclude_none=True)}
-    )
+    for_library = {"enabled": True, "layers": layers.model_dump(mode="json", exclude_none=True)}
+    section = FeatureSection(name, layers, requests=[], others={}, for_library=for_library)
     for key, value in values.items():
         if key in ("enabled", "layers"):
             continue
         is_namespace = (
             isinstance(value, dict) and "enabled" not in value and all(isinstance(v, dict) for v in value.values())
         )
-        for feature, options in value.items() if is_namespace else [(key, value)]:
+        features = value if is_namespace else {key: value}
+        for feature, options in features.items():
             if not _is_enabled(options, f"{place}.{feature}"):
                 continue
             namespace = key if is_namespace else "base"

@@ -22,16 +22,18 @@ def _spelled(value: Any) -> Any:
 
 
 def line_of(step: int, layers: dict[str, Any]) -> bytes:
+    """One step's statistics as a line of the file."""
     entry = {"format": STATISTICS_FORMAT, "step": step, "layers": _spelled(layers)}
     return f"{json.dumps(entry)}\n".encode()
 
 
 def damaged_line(path: Path, number: int) -> CheckpointError:
+    """The error for a line of a log that cannot be read."""
     return CheckpointError(f"{path}, line {number}, is damaged. Remove that line.")
 
 
 def _entry_in(line: bytes) -> dict[str, Any] | None:
-    """None unless the line is a JSON object with a step."""
+    """The line as a JSON object with a step, or None if it is no such object."""
     try:
         entry = json.loads(line)
     except (ValueError, RecursionError):

@@ -29,6 +29,7 @@ def _first_float(values: Any) -> Tensor | None:
 
 
 def is_recomputing() -> bool:
+    """Whether this forward pass is running inside the backward pass, as under activation checkpointing."""
     return bool(torch._C._current_graph_task_id() != -1)
 
 
@@ -68,7 +69,10 @@ def _observe_dgrad(uses: list[tuple[Node, int]], observer: Observer) -> None:
 def watch(
     module: nn.Module, observer_for: Callable[[Tensor], Observer | None], dgrad: bool
 ) -> Iterator[RemovableHandle]:
-    """`observer_for` is asked in the forward pass, so its answer suits that micro-batch's backward pass too."""
+    """Hooks a module so that an observer sees its tensors, and yields the hooks. `dgrad` adds its input's gradient.
+
+    `observer_for` is asked in the forward pass, so its answer suits that micro-batch's backward pass too.
+    """
     entered: list[tuple[GradientEdge, int, Observer]] = []
 
     def before(_: nn.Module, inputs: tuple[Any, ...]) -> None:

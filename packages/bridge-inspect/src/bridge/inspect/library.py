@@ -22,6 +22,7 @@ _LOGGERS = ("nvdlfw_inspect", "Default Statistics")
 
 
 def start(config: TensorInspectConfig, sections: list[FeatureSection], log_dir: Path) -> None:
+    """Starts nvdlfw-inspect with these features, and turns its failures into one clear message."""
     engine = transformer_engine_features()
     for namespace, feature in (key for section in sections for key in section.others):
         if namespace == ENGINE and engine is None:
@@ -51,7 +52,7 @@ def start(config: TensorInspectConfig, sections: list[FeatureSection], log_dir: 
 
 
 def stop() -> None:
-    """Also undoes what a failed start leaves behind, and closes the files that would get a later run's lines."""
+    """Stops the library and closes its files, so that a later run can start it again. Safe after a failed start."""
     try:
         api.end_debug()
     finally:
@@ -87,6 +88,7 @@ class _WandbSink(BaseLogger):
 
 
 def attach_sinks(tensorboard: Any | None, wandb: Any | None) -> None:
+    """Has the library log each statistic to a TensorBoard writer and a W&B run too. Either may be None."""
     if tensorboard is not None:
         MetricLogger.add_logger(wrap_tensorboard_writer(tensorboard))
     if hasattr(wandb, "log"):

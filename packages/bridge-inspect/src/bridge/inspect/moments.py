@@ -12,7 +12,7 @@ _CHUNK = {"cpu": 1 << 19, "cuda": 1 << 24}
 
 
 class Moments(NamedTuple):
-    """The first six merge by sum, and the rest by maximum."""
+    """The running totals from which every statistic follows. The first six merge by sum, the rest by maximum."""
 
     size: float
     total: float

@@ -85,6 +85,8 @@ def _check_engine_features(section: FeatureSection, engine_layers: list[str]) ->
 
 
 class InspectionSession:
+    """Follows a training loop: it chooses layers, collects their statistics when due, and logs them."""
+
     def __init__(self, config: TensorInspectConfig) -> None:
         config.finalize()
         self._sections = read_features(config.features)
@@ -97,6 +99,7 @@ class InspectionSession:
         library.start(config, self._sections, self._folder)
 
     def attach(self, model: list[nn.Module], steps_done: int | None) -> None:
+        """Names the model's layers, and starts to watch those that the features select."""
         if steps_done is not None:
             self._steps_done = steps_done
         api.initialize_training_step(self._steps_done + 1)  # steps count from 1, as in `metrics.jsonl`
@@ -112,7 +115,7 @@ class InspectionSession:
         self._begin_step()
 
     def _selected_layers(self, model: list[nn.Module]) -> list[WatchedLayer]:
-        """Those of every rank, so that all ranks reduce the same table."""
+        """The selected layers of every rank, so that all ranks reduce the same table."""
         local = {layer.name: layer for layer in _local_layers(model)}
         own_facts = {name: _Facts(layer.experts, _is_engine_layer(layer.module)) for name, layer in local.items()}
         everywhere = {name: facts for of_rank in _from_all_ranks(own_facts) for name, facts in of_rank.items()}
@@ -126,7 +129,8 @@ class InspectionSession:
             for section in self._sections:
                 if section.layers.matches(name):
                     logs_for_itself = facts.is_engine_layer and library.ENGINE in section.for_library
-                    layer.requests += [] if logs_for_itself else section.requests
+                    if not logs_for_itself:
+                        layer.requests += section.requests
                     layer.plug_ins += library.plug_ins(section)
             if layer.requests or layer.plug_ins:
                 selected.append(layer)
@@ -138,10 +142,12 @@ class InspectionSession:
         self._collector = Collector(self._layers, step, self._shares, self._device) if is_due else None
 
     def before_update(self) -> None:
+        """Reads the weights and gradients. Call it just before the optimizer's step."""
         if self._collector:
             self._collector.before_update()
 
     def step(self) -> None:
+        """Logs what the step collected, and prepares the next. Call it after the optimizer's step."""
         if self._collector:
             self._log(self._collector)
         self._steps_done += 1

@@ -10,13 +10,12 @@ from bridge.nn.sharded import held_part, is_shard
 
 
 def _is_copy(parameter: nn.Parameter) -> bool:
-    """Of one on another tensor-parallel rank or pipeline stage."""
+    """Whether another tensor-parallel rank or pipeline stage counts this same parameter."""
     if not parallel_state.is_initialized():
         return False
     is_divided = getattr(parameter, "tensor_model_parallel", False) or not getattr(parameter, "allreduce", True)
-    return getattr(parameter, "shared", False) or (
-        not is_divided and parallel_state.get_tensor_model_parallel_rank() > 0
-    )
+    is_replicated = not is_divided and parallel_state.get_tensor_model_parallel_rank() > 0
+    return getattr(parameter, "shared", False) or is_replicated
 
 
 def _is_first_replica(parameter: nn.Parameter) -> bool:
@@ -29,11 +28,12 @@ def _is_first_replica(parameter: nn.Parameter) -> bool:
 
 def _flat_unless_copy(shard: nn.Parameter, values: Tensor) -> Tensor:
     """Under `parallel.shard` a rank counts the rows that it holds."""
-    return values.reshape(-1)[: 0 if _is_copy(shard) else None]
+    flat = values.reshape(-1)
+    return flat[:0] if _is_copy(shard) else flat
 
 
 class Shares:
-    """Under the distributed optimizer, a rank has the reduced gradient of its own share only."""
+    """Gives this rank's share of each weight and gradient. The distributed optimizer reduces only that share here."""
 
     def __init__(self, model: Iterable[nn.Module]) -> None:
         self._owned: dict[nn.Parameter, range] = {}
@@ -54,7 +54,7 @@ class Shares:
         return slice(0, 0) if _is_copy(parameter) else slice(min(owned.start, size), min(owned.stop, size))
 
     def weight(self, parameter: nn.Parameter) -> Tensor:
-        """The fp32 master where there is one, since bf16 hides small updates."""
+        """This rank's share of a weight, from the fp32 master if there is one, since bf16 hides small updates."""
         if is_shard(parameter):
             return _flat_unless_copy(parameter, held_part(parameter))
         counted = self._counted(parameter)
@@ -64,6 +64,7 @@ class Shares:
         return parameter.detach().reshape(-1)[counted]
 
     def gradient(self, parameter: nn.Parameter) -> Tensor | None:
+        """This rank's share of a gradient, or None if the parameter has none."""
         gradient = getattr(parameter, "main_grad", parameter.grad)
         if gradient is not None and is_shard(parameter):
             return _flat_unless_copy(parameter, held_part(gradient))

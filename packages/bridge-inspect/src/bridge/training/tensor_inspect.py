@@ -46,6 +46,7 @@ def _reporting(action: str) -> Iterator[None]:
 
 
 def current_session() -> InspectionSession:
+    """The inspection that is running in this process."""
     if _session is None:
         raise RuntimeError("Call initialize_tensor_inspect_pre_model_initialization first.")
     return _session

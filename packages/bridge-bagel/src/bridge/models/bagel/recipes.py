@@ -1,8 +1,8 @@
 """The BAGEL recipes. Each first line is what `bridge recipes` shows."""
 
 from bridge.errors import UserError
-from bridge.models.bagel.config import BagelConfig, BagelModelConfig
-from bridge.training.config import ModelConfig, OptimizerConfig, TrainConfig
+from bridge.models.bagel.config import BagelConfig, BagelModelConfig, BagelTrainConfig
+from bridge.training.config import ModelConfig, OptimizerConfig
 from bridge.training.overrides import override
 
 
@@ -10,7 +10,7 @@ def bagel() -> BagelConfig:
     """Train BAGEL to draw, edit and describe images."""
     return BagelConfig(
         model=BagelModelConfig(source="ByteDance-Seed/BAGEL-7B-MoT", recompute=True),
-        train=TrainConfig(epochs=1, batch_size=8, micro_batch_tokens=36864),
+        train=BagelTrainConfig(epochs=1, batch_size=8, micro_batch_tokens=36864),
         optimizer=OptimizerConfig(lr=2e-5, betas=(0.9, 0.95), eps=1e-15),
     )
 

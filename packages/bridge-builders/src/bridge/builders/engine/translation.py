@@ -193,7 +193,7 @@ def _batch_size(made: Translation, args: TrainingParams, config: OumiConfig, ran
 
 
 def _rules(config: OumiConfig) -> int:
-    """A run that has begun goes on as it began."""
+    """The version of the translation to use. A run that has begun keeps the one that it began with."""
     if config.output is not None:
         folder = RunFolder(config.output)
         if folder.saved_steps() and folder.config.is_file():
@@ -203,7 +203,7 @@ def _rules(config: OumiConfig) -> int:
 
 
 def finished(made: Translation, args: TrainingParams, changes: Mapping[str, Any], ranks: int) -> OumiConfig:
-    """`changes` are Bridge's own keys, and have the last word."""
+    """Makes the config from a translation. `changes` are Bridge's own keys, and have the last word."""
     changes = {**args.trainer_kwargs.get("bridge", {}), **changes}
     if made.keys["task"] == "oumi-custom":
         made.keys["oumi.rows_per_pass"] = args.per_device_train_batch_size
@@ -238,6 +238,7 @@ def _require_teacher_and_rewards(config: OumiConfig, args: TrainingParams) -> No
 
 
 def translate(config: TrainingConfig, changes: Mapping[str, Any] | None = None, ranks: int = 1) -> OumiConfig:
+    """The Bridge config for an Oumi config, in a job of that many `ranks`. `changes` are Bridge's own keys."""
     config.finalize_and_validate()
     made = Translation()
     translate_arguments(made, config.training, validates=bool(config.data.validation.datasets))
@@ -249,7 +250,7 @@ def translate(config: TrainingConfig, changes: Mapping[str, Any] | None = None, 
 
 
 def load_file(path: Path, changes: Mapping[str, Any], ranks: int) -> OumiConfig:
-    """For `bridge.training.recipes.load_config`. An override is Oumi's where Oumi has that key, and else Bridge's."""
+    """Reads and translates an Oumi file. An override is Oumi's where Oumi has that key, and else Bridge's."""
     bridge_keys = {*accepted_keys(OumiConfig), "model.freeze", "model.processor_options"}
     theirs = {}
     ours = {}

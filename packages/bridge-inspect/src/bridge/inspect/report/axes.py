@@ -11,6 +11,8 @@ _LOGARITHMIC_FROM = 100
 
 @dataclass(frozen=True)
 class Axis:
+    """The range of values that one side of a chart covers."""
+
     low: float
     high: float
     is_logarithmic: bool = False
@@ -30,11 +32,13 @@ class Axis:
         return cls(low - margin, high + margin)
 
     def percent(self, value: float) -> float:
+        """Where a value lies, from 0 at `low` to 100 at `high`."""
         scale = math.log if self.is_logarithmic else float
         share = (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
         return round(100 * share, 2)
 
     def ticks(self) -> list[float]:
+        """The round values that get a label."""
         if self.is_logarithmic:
             exponents = range(math.ceil(math.log10(self.low)), math.floor(math.log10(self.high)) + 1)
             stride = math.ceil(len(exponents) / _MOST_TICKS)

@@ -45,6 +45,8 @@ class Point:
 
 @dataclass
 class Line:
+    """One metric of one run, in training or in validation."""
+
     run: LoggedRun
     is_validation: bool
     points: dict[int, Point]
@@ -64,6 +66,8 @@ class Probe:
 
 @dataclass
 class Chart:
+    """One metric's lines, for all runs."""
+
     metric: str
     title: str
     x: Axis
@@ -116,7 +120,7 @@ def _chart(name: str, lines: list[Line], x: Axis) -> Chart:
 
 
 def charts(runs: list[LoggedRun]) -> list[Chart]:
-    """What was learnt comes first, and how the training went comes last."""
+    """A chart for each metric: reward and loss first, and gradient norm, learning rate and speed last."""
     last_step = max(run.last_step for run in runs)
     stretch = max(math.ceil(last_step / MAX_POINTS), 1)
     lines: dict[str, list[Line]] = {}

@@ -14,12 +14,16 @@ _NOT_FINITE = "#e5322d"
 
 @dataclass
 class Cell:
+    """One layer over one column's steps. The caption is shown on pointing at it."""
+
     colour: str
     caption: str
 
 
 @dataclass
 class HeatMap:
+    """A grid of layers by steps. `low` and `high` are the values at the two ends of the colour scale."""
+
     title: str
     rows: dict[str, list[Cell | None]]
     """By layer."""
@@ -53,6 +57,7 @@ def _cell(values: Values, steps: tuple[int, ...], low: float, high: float) -> Ce
 
 
 def heat_map(title: str, layers: dict[str, Values]) -> HeatMap:
+    """Draws each layer's values by step, in at most `MAX_COLUMNS` columns."""
     steps = sorted(set().union(*layers.values()))
     columns = list(batched(steps, math.ceil(len(steps) / MAX_COLUMNS)))
     sizes = [abs(value) for values in layers.values() for value in values.values() if value and math.isfinite(value)]

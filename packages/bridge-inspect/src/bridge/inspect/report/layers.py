@@ -14,6 +14,8 @@ from bridge.training.versioned import require_format
 
 @dataclass
 class LayerReport:
+    """What the page shows about one run's layers."""
+
     run: LoggedRun
     suspects: list[Suspect]
     maps: list[HeatMap]
@@ -80,4 +82,5 @@ def _layer_report(run: LoggedRun) -> LayerReport | None:
 
 
 def layer_reports(runs: list[LoggedRun]) -> list[LayerReport]:
+    """A report for each run that has logged layer statistics."""
     return [report for report in map(_layer_report, runs) if report]

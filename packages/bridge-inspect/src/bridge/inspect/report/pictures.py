@@ -18,6 +18,8 @@ _NAME = re.compile(r"step-(\d+)-(\d+)\.(?:png|gif)")
 
 @dataclass
 class Thumbnail:
+    """One preview, as an image to embed."""
+
     step: int
     data_uri: str | None
     """None if the file cannot be decoded, as while it is being written."""
@@ -74,7 +76,7 @@ def _prompt(run: LoggedRun, number: int) -> str:
 
 
 def galleries(runs: list[LoggedRun]) -> dict[str, list[Strip]]:
-    """By prompt."""
+    """Each preview prompt's pictures, with a strip for each run."""
     strips: dict[str, list[Strip]] = {}
     for run in runs:
         files = _files(run)

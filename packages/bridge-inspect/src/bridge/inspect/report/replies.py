@@ -39,6 +39,8 @@ class LoggedSample(BaseModel):
 
 @dataclass
 class LabelledReply:
+    """A reply, with the run and the step that it came from."""
+
     run: LoggedRun
     label: str
     sample: LoggedSample
@@ -46,6 +48,8 @@ class LabelledReply:
 
 @dataclass
 class AnsweredPrompt:
+    """A prompt, with its replies from several steps or runs."""
+
     origin: str
     text: str
     expected: str | None
@@ -58,6 +62,8 @@ class AnsweredPrompt:
 
 @dataclass
 class Replies:
+    """The replies on the page: those of validations, and those that were sampled in training (rollouts)."""
+
     validation: list[AnsweredPrompt]
     unshown_prompts: int
     rollouts: list[AnsweredPrompt]
@@ -101,6 +107,7 @@ def _rollouts(run: LoggedRun, samples: list[LoggedSample]) -> list[AnsweredPromp
 
 
 def read_replies(runs: list[LoggedRun]) -> Replies:
+    """Chooses the replies to show. Prompts whose scores changed come first."""
     validated = []
     rollouts = []
     for run in runs:

@@ -26,6 +26,8 @@ _GOLDEN_ANGLE = 137.5
 
 @dataclass
 class LoggedRun:
+    """A run's settings, metrics and outcome, as read from its folder."""
+
     number: int
     """Its place on the page, from 0."""
     name: str
@@ -124,7 +126,7 @@ def _read_run(number: int, name: str, folder: RunFolder) -> LoggedRun:
 
 
 def read_runs(paths: Sequence[str | Path]) -> list[LoggedRun]:
-    """Each is named by the part of its path that tells it from the others."""
+    """Reads run folders. Each run is named by the part of its path that tells it from the others."""
     if not paths:
         raise CheckpointError("Give at least one run folder.")
     folders = {folder.path.resolve(): folder for folder in map(RunFolder.existing, paths)}

@@ -28,6 +28,8 @@ _VERDICTS = ("exploding", "dead", "vanishing")
 
 @dataclass(frozen=True)
 class Suspect:
+    """A layer that looks exploding, dead or vanishing, and the numbers that say so."""
+
     layer: str
     verdict: str
     reason: str
@@ -61,6 +63,7 @@ def _non_finite_by_step(series: Series) -> dict[int, list[tuple[str, str]]]:
 
 
 def find_spread(series: Series) -> Spread | None:
+    """Where non-finite statistics first appear, or None if all are finite."""
     by_step = _non_finite_by_step(series)
     if not by_step:
         return None
@@ -112,7 +115,7 @@ def _sound_steps(series: Series) -> Series:
 
 
 def find_suspects(series: Series) -> list[Suspect]:
-    """At most one entry per layer and verdict: exploding first, then in the model's order."""
+    """The suspect layers, each at most once for a verdict: exploding first, then in the model's order."""
     series = _sound_steps(series)
     latest = defaultdict(list)
     for (layer, role, statistic), values in series.items():

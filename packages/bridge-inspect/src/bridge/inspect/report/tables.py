@@ -21,6 +21,8 @@ def format_number(value: float) -> str:
 
 @dataclass
 class ValidationRow:
+    """The scores of one validation of one run."""
+
     run: LoggedRun
     step: int
     label: str
@@ -29,6 +31,8 @@ class ValidationRow:
 
 @dataclass
 class Scores:
+    """The table of scores: its columns' `names`, and its rows."""
+
     names: list[str]
     validations: list[ValidationRow]
 
@@ -53,6 +57,7 @@ def _telling_validations(run: LoggedRun) -> list[ValidationRow]:
 
 
 def scores(runs: list[LoggedRun]) -> Scores:
+    """The table of each run's first, best and last validation."""
     validations = [validation for run in runs for validation in _telling_validations(run)]
     names = dict.fromkeys(name for validation in validations for name in validation.scores)
     return Scores(list(names), validations)
@@ -60,6 +65,8 @@ def scores(runs: list[LoggedRun]) -> Scores:
 
 @dataclass
 class Speed:
+    """One run's row in the table of speeds."""
+
     run: LoggedRun
     tokens: float
     time: timedelta
@@ -93,6 +100,7 @@ def _speed(run: LoggedRun) -> Speed | None:
 
 
 def speeds(runs: list[LoggedRun]) -> list[Speed]:
+    """A row for each run that has timed a step."""
     return [speed for speed in map(_speed, runs) if speed]
 
 
@@ -109,8 +117,10 @@ def _settings(runs: list[LoggedRun]) -> dict[str, list[str]]:
 
 
 def differing_settings(runs: list[LoggedRun]) -> dict[str, list[str]]:
+    """The keys in which the runs differ, with each run's value."""
     return {key: values for key, values in _settings(runs).items() if len(set(values)) > 1}
 
 
 def shared_settings(runs: list[LoggedRun]) -> dict[str, str]:
+    """The keys in which all runs agree, with that value."""
     return {key: values[0] for key, values in _settings(runs).items() if len(set(values)) == 1}
