@@ -12,7 +12,7 @@ import torch
 from bridge.training.callbacks import Callback
 from bridge.training.callbacks.validation import is_validated, validate
 from bridge.training.non_finite import non_finite_error
-from bridge.training.passes import run_pass, take_means
+from bridge.training.passes import reduce_means, run_pass, to_host
 from bridge.training.rescue import saving_on_error
 from bridge.training.schedule import learning_rate
 from bridge.training.state import GlobalState
@@ -87,9 +87,11 @@ def train_step(state: GlobalState, batch: Batch, callbacks: Sequence[Callback]) 
     with saving_on_error(state, callbacks) if state.runtime.size == 1 else nullcontext():
         compute_gradients(state, batch)
         with timer.phase(COMMUNICATION):  # also where a rank waits for slower ones
-            means = take_means(state)
+            on_device = reduce_means(state)
         with timer.phase(OPTIMIZER):
-            grad_norm = state.optimizer.grad_norm().item()
+            on_device["grad_norm"] = state.optimizer.grad_norm()
+            means = to_host(on_device)  # the host's only wait before the update
+        grad_norm = means.pop("grad_norm")
         for callback in callbacks:
             callback.before_update(state)
     if not (math.isfinite(means["loss"]) and math.isfinite(grad_norm)):
