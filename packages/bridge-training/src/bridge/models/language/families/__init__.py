@@ -5,7 +5,6 @@ Packages offer families under the entry point group `bridge.families`, named by 
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from bridge.errors import ModelError
 from bridge.models.language.architecture import Architecture, Rope
+from bridge.training import plugins
 
 GROUP = "bridge.families"
 _STATIC_ROPE = ("default", "linear", "llama3", "yarn")
@@ -45,7 +45,7 @@ class Family:
 
 def find_family(model_type: str) -> Family | None:
     """The family that an installed package offers for a `model_type`, if any does."""
-    installed = entry_points(group=GROUP)
+    installed = plugins.installed(GROUP)
     return installed[model_type].load() if model_type in installed.names else None
 
 
