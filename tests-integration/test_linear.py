@@ -8,8 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bridge.nn.linear import take_over
 from bridge.nn.lora import Host, LoraSettings, add_adapters
 from bridge.nn.pieces import in_sequence, whole
+from bridge.training.callbacks import Callback
+from bridge.training.train import train
 from harness.marks import slow
-from harness.runs import assert_same_run
+from harness.runs import assert_same_run, read_metrics
 
 LORA = {"lora.rank": 4, "lora.alpha": 6}
 SOME = LORA | {"lora.targets": "q_proj,v_proj,up_proj,down_proj"}
@@ -82,3 +84,15 @@ def test_a_weight_that_is_also_read_directly_keeps_that_gradient():
     weight.main_grad = torch.zeros_like(weight)
     (host.module(torch.ones(1, 3)).sum() + 5 * weight.sum()).backward()
     assert (weight.main_grad + weight.grad).unique().tolist() == [6]
+
+
+@pytest.mark.parametrize("compiled", [False, slow(True)])
+def test_a_callbacks_hook_on_a_weight_still_gets_and_changes_its_gradient(configure, compiled):
+    class Silence(Callback):
+        def on_train_start(self, state):
+            for parameter in state.model[0].parameters():
+                parameter.register_hook(torch.zeros_like)
+
+    config = configure({"train.steps": 1, "model.compile": compiled})
+    train(config, [Silence()])
+    assert read_metrics(config.output)[0]["grad_norm"] == 0

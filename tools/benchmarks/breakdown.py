@@ -9,23 +9,25 @@ from typing import Any
 from benchmarks.measuring import time_bridge
 
 _REST = "the rest: Python, copies and eager elementwise steps"
+_COMPILED = "compiled elementwise steps"
 _KINDS = {
-    "attention": r"Attention(Backward)?$|scaled_dot_product",
+    "attention": r"bridge::attention|scaled_dot_product",
     "matrix products": r"aten::(mm|addmm_?|bmm|convolution|convolution_backward)$",
-    "compiled elementwise steps": r"CompiledFunction(Backward)?$|CompiledFxGraph",
     "optimizer": r"bridge\.optimizer$",
 }
 
 
-def _add_seconds(event: Any, seconds: Counter[str]) -> None:
-    """Adds an event's time to its kind. The outermost event of a kind counts with all that it calls."""
-    if not event.name.startswith("autograd"):
-        for kind, pattern in _KINDS.items():
-            if re.search(pattern, event.name):
-                seconds[kind] += event.cpu_time_total / 1e6
-                return
+def _add_seconds(event: Any, seconds: Counter[str], is_in_graph: bool = False) -> None:
+    """Adds an event's time to its kind, with all that it calls. What is left of a compiled graph is its own kernels."""
+    for kind, pattern in _KINDS.items():
+        if re.search(pattern, event.name) and not event.name.startswith("autograd"):
+            seconds[kind] += event.cpu_time_total / 1e6
+            return
+    is_in_graph = is_in_graph or "CompiledFxGraph" in event.name
+    if is_in_graph:
+        seconds[_COMPILED] += event.self_cpu_time_total / 1e6
     for child in event.cpu_children:
-        _add_seconds(child, seconds)
+        _add_seconds(child, seconds, is_in_graph)
 
 
 def profile(config: Any) -> dict[str, float]:

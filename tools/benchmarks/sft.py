@@ -28,7 +28,8 @@ def write_rows(options: argparse.Namespace, path: Path) -> None:
     from bridge.data.records import as_row, recognise
     from bridge.data.rows import ReadOptions
 
-    count, generator = options.steps * options.rows, random.Random(0)
+    count = options.steps * options.rows
+    generator = random.Random(0)
     if options.data:
         rows = [row.value for row in islice(read_file(options.data, ReadOptions()), count)]
     else:
@@ -67,7 +68,8 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("--peer-rows must divide --rows")
 
     with tempfile.TemporaryDirectory() as scratch:
-        write_rows(options, rows := Path(scratch, "rows.jsonl"))
+        rows = Path(scratch, "rows.jsonl")
+        write_rows(options, rows)
         job = Job(options.model, rows, options.steps, options.rows, options.precision, options.lora)
         rate = isolated(product_rate, options.precision)
         results = {"Bridge": isolated(run_bridge, job)}

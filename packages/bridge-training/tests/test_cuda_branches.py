@@ -13,9 +13,12 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from bridge.assembly import compiling
 from bridge.errors import ConfigError
 from bridge.nn import accumulation, fp8, gpu_attention
 from bridge.nn.attention_problem import Attended, AttentionProblem
+from bridge.nn.compiling import are_kernels_compiled
+from bridge.nn.functional import swiglu
 from bridge.nn.gpu_attention import CudnnAttention, FlashAttention
 from bridge.nn.kernel_checks import plain_kernels, require_agreement
 from bridge.nn.segments import Segments, lengths_of
@@ -219,3 +222,11 @@ def test_a_product_that_overwrites_the_buffer_stops_the_run(monkeypatch):
     monkeypatch.setattr(accumulation, "add_in_product", lambda total, left, right: total.copy_(left @ right))
     with pytest.raises(ConfigError, match=r"Set model\.plain_kernels=linear"):
         accumulation._compare_with_plain_form(torch.device("cpu"), torch.bfloat16)
+
+
+@pytest.mark.slow
+def test_a_compiler_that_changes_results_stops_the_run(monkeypatch):
+    compiling.compare_compiler_with_eager(torch.device("cpu"), torch.float32)
+    monkeypatch.setattr(compiling, "swiglu", lambda x: swiglu(x) * (2 if are_kernels_compiled() else 1))
+    with pytest.raises(ConfigError, match=r"Set model\.compile=false"):
+        compiling.compare_compiler_with_eager(torch.device("cpu"), torch.float32)

@@ -17,7 +17,8 @@ from bridge.nn.weights import Renamed, StoredWeights
 from bridge.settings import user_path
 from bridge.training.config import MAX_LORA_RANK, LoraConfig
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _UNSUPPORTED = ("layer_replication", "lora_bias", "trainable_token_indices")
 ALL_LINEAR = "all-linear"
@@ -64,7 +65,8 @@ class AdapterPlan:
     def from_identity(
         cls, identity: dict[str, Any], dropout: float, renaming: Renaming | None = None
     ) -> "AdapterPlan | None":
-        if (rank := identity["lora.rank"]) is None:
+        rank = identity["lora.rank"]
+        if rank is None:
             return None
         plan = cls(rank, identity["lora.alpha"], dropout, identity["lora.dora"], identity["lora.targets"], renaming)
         ranks, alphas = identity.get("lora.expert_rank") or ({}, {})

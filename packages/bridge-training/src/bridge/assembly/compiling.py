@@ -4,10 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.fx.experimental import _config
 
-from bridge.nn.compiling import INDUCTOR_OPTIONS, are_blocks_eager
+from bridge.nn.accumulation import is_watched
+from bridge.nn.compiling import INDUCTOR_OPTIONS, are_blocks_eager, compiled_kernels
+from bridge.nn.functional import rms_norm, swiglu
+from bridge.nn.kernel_checks import require_agreement, small_inputs
 from bridge.training.console import say
 
 _DYNAMO_SETTINGS = {
@@ -51,7 +54,22 @@ def _count_hooks(modules: list[nn.Module]) -> int:
         hook for module in modules for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     )
     # transformers adds hooks of its own on a first call, which do nothing unless outputs are asked for.
-    return sum(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
+    on_modules = sum(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
+    weights = (module._parameters.get("weight") for module in modules)
+    return on_modules + sum(weight is not None and is_watched(weight) for weight in weights)
+
+
+def compare_compiler_with_eager(device: torch.device, dtype: torch.dtype) -> None:
+    """Both passes of a norm and an activation, which shows whether the compiler works on this device at all."""
+    x, weight, upstream = small_inputs(device, dtype, (37, 128), (128,), (37, 64))
+    inputs = x.requires_grad_(), weight.requires_grad_()
+
+    def both_passes(is_compiled: bool) -> list[Tensor]:
+        with compiled_kernels(is_compiled), torch.enable_grad():
+            output = swiglu(rms_norm(x, weight, 1e-6))
+        return [output.detach(), *torch.autograd.grad(output, inputs, upstream)]
+
+    require_agreement("compiled code", both_passes(True), both_passes(False), "model.compile=false")
 
 
 def compile_blocks(blocks: Sequence[nn.Module]) -> None:

@@ -70,20 +70,30 @@ class ModelFiles:
         return loading(self.key, what, self)
 
     def file(self, name: str) -> Path | None:
-        if (folder := user_path(self.source)).is_dir():
-            return path if (path := folder / self.subfolder / name).is_file() else None
+        folder = user_path(self.source)
+        if folder.is_dir():
+            path = folder / self.subfolder / name
+            return path if path.is_file() else None
         with self.loading(name):
-            found = cached_file(
-                self.source,
-                name,
-                subfolder=self.subfolder,
-                revision=self.revision,
-                _raise_exceptions_for_missing_entries=False,
-            )
-        return Path(found) if found else None
+            if name not in self._fetched:
+                found = cached_file(
+                    self.source,
+                    name,
+                    subfolder=self.subfolder,
+                    revision=self.revision,
+                    _raise_exceptions_for_missing_entries=False,
+                )
+                self._fetched[name] = Path(found) if found else None
+        return self._fetched[name]
+
+    @cached_property
+    def _fetched(self) -> dict[str, Path | None]:
+        """Each look-up asks the Hub, even for a file that is in the cache."""
+        return {}
 
     def json(self, name: str) -> dict[str, Any]:
-        if (path := self.file(name)) is None:
+        path = self.file(name)
+        if path is None:
             raise ModelError(f"{self.key}: {self} has no {name}.{folder_hint(self.source)}")
         with self.loading(name):
             return {**json.loads(path.read_bytes())}
@@ -92,12 +102,15 @@ class ModelFiles:
     def weight_files(self) -> list[Path]:
         """With their index, if they have one."""
         for stem in self.stems:
-            if single := self.file(f"{stem}.safetensors"):
+            single = self.file(f"{stem}.safetensors")
+            if single:
                 return [single]
-            if index := self.file(f"{stem}.safetensors.index.json"):
+            index = self.file(f"{stem}.safetensors.index.json")
+            if index:
                 with self.loading(index.name):
                     files = {name: self.file(name) for name in sorted({*self.json(index.name)["weight_map"].values()})}
-                if missing := [name for name, path in files.items() if path is None]:
+                missing = [name for name, path in files.items() if path is None]
+                if missing:
                     raise ModelError(f"{self.key}: {self} lacks {some_of(missing)}.")
                 return [index, *filter(None, files.values())]
         remedy = ", or set model.init=random" if self.key == "model.source" and not self.subfolder else ""

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from bridge.assembly.compiling import compile_blocks
+from bridge.assembly.compiling import compare_compiler_with_eager, compile_blocks
 from bridge.assembly.fp8 import quantise_frozen_weights, use_fp8
 from bridge.assembly.hollow import hollow_parameters
 from bridge.assembly.hosts import Hosts, adapt
@@ -43,6 +43,8 @@ def assemble(spec: ModelSpec, config: ConfigContainer, runtime: Runtime) -> tupl
     is_recomputed = settings.recompute not in (False, "auto")
     if is_recomputed and settings.backend != "te":
         tile_mlps(network.blocks, runtime.device.type)
+    if settings.compile is True and runtime.device.type == "cuda":
+        compare_compiler_with_eager(runtime.device, runtime.dtype)
     if settings.compile is True and settings.backend != "te":
         compile_blocks(network.compiled_blocks)
     if is_recomputed:

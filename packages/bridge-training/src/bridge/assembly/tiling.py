@@ -1,5 +1,6 @@
 """In a recomputed block, an MLP takes a long row a tile of tokens at a time. Its wide activations stay small."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -42,7 +43,7 @@ def _tiled(forward: Callable[..., Tensor], tile_tokens: int) -> Callable[..., Te
 def _in_tiles(forward: Callable[[Tensor], Tensor], x: Tensor, tile_tokens: int) -> Tensor:
     sizes = x.shape[:-1]
     axis = sizes.index(max(sizes))
-    tiles = x.chunk(-(-sizes.numel() // tile_tokens), dim=axis)
+    tiles = x.chunk(math.ceil(sizes.numel() / tile_tokens), dim=axis)
     if not torch.is_grad_enabled() or not x.requires_grad:
         return torch.cat([forward(tile) for tile in tiles], dim=axis)
     # With its inputs saved first, the block's recomputation ends here. Each tile is then recomputed in its turn.

@@ -42,6 +42,17 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total.add_(left @ right)
 
 
+def is_watched(weight: Tensor) -> bool:
+    """Whether a hook waits for the gradient that autograd would give this weight."""
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def can_add_to_buffer(weight: Tensor) -> bool:
+    """A weight that `parallel.shard` has gathered has no buffer. A block with a watched weight is not compiled."""
+    has_buffer = weight.requires_grad and hasattr(weight, "main_grad")
+    return has_buffer and (torch.compiler.is_compiling() or not is_watched(weight))
+
+
 def ticket_for(layer: nn.Module) -> Tensor:
     """A tiny host tensor that stands for the buffer of `layer.weight` in a compiled graph.
 

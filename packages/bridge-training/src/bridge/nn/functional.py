@@ -43,6 +43,7 @@ def split_and_rotate(
     """[tokens, all heads, head size] to queries, keys and values, normalised if `norms` has their weights."""
     query, key, value = qkv.split(heads, dim=1)
     if norms is not None:
-        query, key = normalise(query, norms[0], eps), normalise(key, norms[1], eps)
+        query = normalise(query, norms[0], eps)
+        key = normalise(key, norms[1], eps)
     # Copying the values lets the fused projection's output be freed.
     return rotate(query, cos, sin).to(qkv.dtype), rotate(key, cos, sin).to(qkv.dtype), value.contiguous()

@@ -20,21 +20,25 @@ from bridge.nn.pieces import Piece, Shape, in_sequence, share, whole
 
 
 def mark(parameter: nn.Parameter, **attributes: Any) -> nn.Parameter:
+    """Sets attributes on a parameter, which is how Megatron learns how to treat it."""
     vars(parameter).update(attributes)
     return parameter
 
 
 def new_parameter(config: TransformerConfig, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
+    """An uninitialised parameter on this rank's device, in the model's precision unless `dtype` is given."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     return nn.Parameter(torch.empty(shape, dtype=dtype or config.params_dtype, device=device))
 
 
 def replicated(config: TransformerConfig, *shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
-    """Each tensor-parallel rank's copy sees other tokens or heads, so Megatron sums their gradients."""
+    """A parameter that every tensor-parallel rank holds whole. Megatron sums the gradients of the copies."""
     return mark(new_parameter(config, *shape, dtype=dtype), sequence_parallel=config.sequence_parallel)
 
 
 class RMSNorm(nn.Module):
+    """Root-mean-square normalisation over the last axis, computed in fp32."""
+
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
         self.eps = eps
@@ -70,14 +74,14 @@ class Layers:
         return linear
 
     def column_linear(self, inputs: int, outputs: tuple[int, ...], bias: bool) -> nn.Module:
-        """From each rank's tokens to all tokens and this rank's share of each output."""
+        """Column-parallel linear: gathers all tokens, and returns this rank's share of each of the `outputs`."""
         linear = self._linear("ColumnParallelLinear", inputs, sum(outputs), bias=bias, gather_output=False)
         for parameter in linear.parameters():
             mark(parameter, fused_sizes=outputs)
         return linear
 
     def row_linear(self, inputs: int, outputs: int, bias: bool) -> nn.Module:
-        """The way back."""
+        """Row-parallel linear: sums each rank's share of the inputs, and returns this rank's tokens."""
         return self._linear("RowParallelLinear", inputs, outputs, bias=bias, input_is_parallel=True)
 
 
@@ -96,7 +100,8 @@ def fused_parts(names: list[str], sizes: tuple[int, ...], rest: Shape) -> list[P
 def pieces_of(parameter: Tensor, names: list[str], tensor: dist.ProcessGroup) -> list[Piece]:
     """What this tensor-parallel rank's parameter holds of the source tensors `names`."""
     shape = tuple(parameter.shape)
-    if (sizes := getattr(parameter, "fused_sizes", None)) is not None:
+    sizes = getattr(parameter, "fused_sizes", None)
+    if sizes is not None:
         parts = fused_parts(names, sizes, shape[1:])
         return in_sequence(share(part, 0, tensor.rank(), tensor.size()) for part in parts)
     if getattr(parameter, "partition_dim", None) == 1:

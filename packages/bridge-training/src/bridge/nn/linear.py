@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bridge.nn.accumulation import ticket_for
+from bridge.nn.accumulation import can_add_to_buffer, ticket_for
 from bridge.nn.collectives import Peers, gather, scatter
 from bridge.nn.fp8 import Fp8Weight
 from bridge.nn.lora import Adapters, Host
@@ -50,9 +50,7 @@ class _Linear(nn.Module):
         return not is_divided and not self.product_form.is_fp8 and self._ticket() is None
 
     def _ticket(self) -> Tensor | None:
-        """A weight that `parallel.shard` has gathered has no buffer."""
-        is_learning = torch.is_grad_enabled() and self.weight.requires_grad
-        return self.gradient_ticket if is_learning and hasattr(self.weight, "main_grad") else None
+        return self.gradient_ticket if torch.is_grad_enabled() and can_add_to_buffer(self.weight) else None
 
     def _product(self, tokens: Tensor, **adapted: Any) -> Tensor:
         return product(tokens, self.weight, self.output_width, self.product_form, ticket=self._ticket(), **adapted)

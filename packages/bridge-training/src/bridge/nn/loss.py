@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from bridge.nn.accumulation import add_product
+from bridge.nn.accumulation import add_product, can_add_to_buffer
 from bridge.nn.compiling import fused
 from bridge.nn.kernel_checks import is_allowed
 from bridge.nn.scoring import soft_capped
@@ -83,7 +83,7 @@ def _logit_gradient(
 
 def _buffer_of(weight: Tensor) -> Tensor | None:
     """Where Megatron adds up a trained weight's gradient. The head adds its own there, and autograd gets none."""
-    return getattr(weight, "main_grad", None) if weight.requires_grad and is_allowed("linear") else None
+    return vars(weight)["main_grad"] if can_add_to_buffer(weight) and is_allowed("linear") else None
 
 
 def _new_gradient(parameter: Tensor | None) -> Tensor | None:

@@ -16,16 +16,23 @@ from torch import Tensor, nn
 type Shape = tuple[int, ...]
 
 # PEFT's names for an adapter's tensors, which follow the name of the layer it adapts.
-A, B, MAGNITUDE = "lora_A.weight", "lora_B.weight", "lora_magnitude_vector"
+A = "lora_A.weight"
+B = "lora_B.weight"
+MAGNITUDE = "lora_magnitude_vector"
 
 
 @dataclass(frozen=True)
 class Piece:
+    """A box of values in one of the source's tensors, and where a parameter holds them."""
+
     name: str
+    """Of the source's tensor."""
     full_shape: Shape
+    """Of that whole tensor."""
     offset: Shape
     """The box's corner in the source tensor."""
     shape: Shape
+    """Of the box."""
     start: int = 0
     """Where its values begin in the flattened parameter."""
     is_copy: bool = False
@@ -45,19 +52,22 @@ class Piece:
 
     def within(self, start: int, stop: int, axis: int = 0) -> Iterator["Piece"]:
         """The boxes that cover this piece's overlap with a range of the flattened parameter."""
-        start, stop = max(start, self.start), min(stop, self.stop)
+        start = max(start, self.start)
+        stop = min(stop, self.stop)
         if start >= stop:
             return
         if (start, stop) == (self.start, self.stop):
             yield self
             return
         stride = math.prod(self.shape[axis + 1 :])
-        first, last = (start - self.start) // stride, (stop - 1 - self.start) // stride
-        whole = range(-(-(start - self.start) // stride), (stop - self.start) // stride)
-        if whole:
-            yield self._rows(axis, whole.start, len(whole))
+        first = (start - self.start) // stride
+        last = (stop - 1 - self.start) // stride
+        first_whole = first if (start - self.start) % stride == 0 else first + 1
+        whole_rows = range(first_whole, (stop - self.start) // stride)
+        if whole_rows:
+            yield self._rows(axis, whole_rows.start, len(whole_rows))
         for row in sorted({first, last}):
-            if row not in whole:
+            if row not in whole_rows:
                 yield from self._rows(axis, row, 1).within(start, stop, axis + 1)
 
     def _rows(self, axis: int, first: int, count: int) -> "Piece":
@@ -77,6 +87,7 @@ type Layout = dict[nn.Parameter, list[Piece]]
 
 
 def whole(name: str, shape: Sequence[int], is_copy: bool = False) -> Piece:
+    """The piece that is all of a source tensor."""
     return Piece(name, tuple(shape), (0,) * len(shape), tuple(shape), is_copy=is_copy)
 
 
@@ -97,13 +108,15 @@ def in_sequence(pieces: Iterable[Piece]) -> list[Piece]:
 
 
 class Weights(Protocol):
+    """Where parameters get their starting values, such as a model's files."""
+
     def read(self, piece: Piece) -> Tensor | None:
-        """None leaves the piece as it is."""
+        """The piece's values, or None to leave it as it is."""
 
 
 @torch.no_grad()
 def fill(layout: Mapping[nn.Parameter, list[Piece]], weights: Weights) -> None:
-    """Values that no piece covers, such as vocabulary padding, become zero."""
+    """Loads each parameter piece by piece. Values that no piece covers, such as vocabulary padding, become zero."""
     for parameter, pieces in layout.items():
         flat = parameter.view(-1)
         flat[pieces[-1].stop :].zero_()

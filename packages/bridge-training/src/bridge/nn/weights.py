@@ -21,7 +21,8 @@ from bridge.nn.seeding import generator_for
 SHARD_BYTES = 2 << 30
 METADATA = {"format": "pt"}
 # Checkpoints record the fingerprint, so these are part of their format.
-_FULLY_HASHED_VALUES, _HASHED_END_BYTES = 1 << 28, 1 << 14
+_FULLY_HASHED_VALUES = 1 << 28
+_HASHED_END_BYTES = 1 << 14
 
 
 class StoredWeights:
@@ -50,9 +51,11 @@ class StoredWeights:
         return self.read(whole(name, self.shapes[name]))
 
     def require_exactly(self, expected: dict[str, Shape], ignored: Iterable[str] = ()) -> None:
-        if missing := sorted(expected.keys() - self.shapes.keys()):
+        missing = sorted(expected.keys() - self.shapes.keys())
+        if missing:
             raise ModelError(f"{self.name} lacks weights that its config calls for: {some_of(missing)}.")
-        if unexpected := sorted(self.shapes.keys() - expected.keys() - set(ignored)):
+        unexpected = sorted(self.shapes.keys() - expected.keys() - set(ignored))
+        if unexpected:
             raise ModelError(f"{self.name} has weights that its config does not explain: {some_of(unexpected)}.")
         for name, shape in expected.items():
             if self.shapes[name] != shape:
@@ -63,7 +66,8 @@ class StoredWeights:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of every byte of a small model. A large one would take minutes, so only its tensors' ends are read."""
-        paths, digests = set(self._files.values()), []
+        paths = set(self._files.values())
+        digests = []
         is_small = sum(map(math.prod, self.shapes.values())) <= _FULLY_HASHED_VALUES
         for path in paths:
             with path.open("rb") as file:
@@ -84,12 +88,15 @@ class Renamed(StoredWeights):
     """`names` gives the equal runs of rows that each stored tensor is seen as; none hides it."""
 
     def __init__(self, stored: StoredWeights, names: Callable[[str], list[str]]) -> None:
-        self.name, self.shapes, self._stored = stored.name, {}, stored
+        self.name = stored.name
+        self.shapes = {}
+        self._stored = stored
         self._places: dict[str, tuple[str, int]] = {}
         for original, shape in stored.shapes.items():
-            for place, name in enumerate(parts := names(original)):
+            parts = names(original)
+            for place, name in enumerate(parts):
                 self.shapes[name] = shape if len(parts) == 1 else (shape[0] // len(parts), *shape[1:])
-                self._places[name] = original, place and place * self.shapes[name][0]
+                self._places[name] = original, place * self.shapes[name][0] if place else 0
 
     def read(self, piece: Piece) -> Tensor:
         name, first_row = self._places[piece.name]
@@ -129,7 +136,8 @@ class RandomWeights:
     """Each tensor follows from the seed and its name, so every layout starts from the same model."""
 
     def __init__(self, seed: int, config: Any) -> None:
-        self._seed, self._config = seed, config
+        self._seed = seed
+        self._config = config
 
     def read(self, piece: Piece) -> Tensor:
         generator = generator_for(self._seed, piece.name)
@@ -153,10 +161,11 @@ class RandomWeights:
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str = "model") -> None:
-    """Holds one shard in memory."""
+    """Writes safetensors files, with an index if there are several. Only one file's tensors are held at a time."""
     written: list[list[str]] = []
     shard: dict[str, Tensor] = {}
-    total = held = 0
+    total = 0
+    held = 0
 
     def flush() -> None:
         save_file(shard, folder / f"{len(written)}.part", METADATA)
@@ -168,7 +177,8 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str 
             flush()
             held = 0
         shard[name] = tensor.contiguous()
-        total, held = total + tensor.nbytes, held + tensor.nbytes
+        total += tensor.nbytes
+        held += tensor.nbytes
     flush()
 
     files = [f"{stem}-{n:05d}-of-{len(written):05d}.safetensors" for n in range(1, len(written) + 1)]

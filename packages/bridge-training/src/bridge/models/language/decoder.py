@@ -37,7 +37,8 @@ _LAYERS: dict[str, tuple[str, str, Callable[[Blocks, int], nn.Module]]] = {
 class ResidualLayer(nn.Module):
     def __init__(self, blocks: Blocks, layer_number: int, **_: Any) -> None:
         super().__init__()
-        self.config, self.layer_number = blocks.config, layer_number
+        self.config = blocks.config
+        self.layer_number = layer_number
         norm_name, mixer_name, mixer = _LAYERS[blocks.architecture.pattern[layer_number - 1]]
         self.add_module(norm_name, blocks.norm())
         self.add_module(mixer_name, mixer(blocks, layer_number - 1))
@@ -49,7 +50,8 @@ class ResidualLayer(nn.Module):
 
 class Decoder(HybridModel):
     def __init__(self, blocks: Blocks, stages: list[str], padding_token: int | None) -> None:
-        shape, groups = blocks.architecture, blocks.groups
+        shape = blocks.architecture
+        groups = blocks.groups
         layer = ModuleSpec(ResidualLayer, params={"blocks": blocks})
         stack = HybridStackSubmodules(
             attention_layer=layer, mlp_layer=layer, moe_layer=layer, mamba_layer=layer, final_norm=RMSNorm
@@ -65,9 +67,11 @@ class Decoder(HybridModel):
             share_embeddings_and_output_weights=shape.tied_embeddings,
             pg_collection=groups,
         )
-        self.architecture, self.padding_token = shape, padding_token
+        self.architecture = shape
+        self.padding_token = padding_token
         self.vocabulary = Vocabulary(shape.vocab_size, groups.tp)
-        if rope := shape.attention.rope:
+        rope = shape.attention.rope
+        if rope:
             self.frequencies = rope.frequencies.to(next(self.parameters()).device)
 
     def forward(self, pack: Pack, per_token: bool = False, embedded: Tensor | None = None) -> Tensor:
@@ -84,7 +88,8 @@ class Decoder(HybridModel):
 
     def _run(self, pack: Pack, embedded: Tensor | None, head: Head) -> Tensor:
         self._lengths = pack.segments.lengths, pack.sequences
-        if rope := self.architecture.attention.rope:
+        rope = self.architecture.attention.rope
+        if rope:
             angles = own_part(pack.segments.positions, self.cp_group)[:, None] * self.frequencies
             pack.rotation = angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
         if self.architecture.moe and self.architecture.moe.balance_weight:
@@ -100,11 +105,13 @@ class Decoder(HybridModel):
     def real_values(self, like: Tensor) -> Callable[[Tensor], Tensor]:
         """For inspection: how to cut the padding from one of the current pack's per-token tensors."""
         lengths, sequences = self._lengths
-        per_context_rank, held = sum(lengths) // self.cp_group.size(), math.prod(like.shape[:-1])
-        first = self.cp_group.rank() * per_context_rank + (
-            self.tp_group.rank() * held if held < per_context_rank else 0
-        )
-        return lambda values: values.flatten(0, -2)[: max(sum(lengths[:sequences]) - first, 0)]
+        per_context_rank = sum(lengths) // self.cp_group.size()
+        held = math.prod(like.shape[:-1])
+        first = self.cp_group.rank() * per_context_rank
+        if held < per_context_rank:  # tensor-parallel ranks divide this tensor's tokens further
+            first += self.tp_group.rank() * held
+        real_tokens = max(sum(lengths[:sequences]) - first, 0)
+        return lambda values: values.flatten(0, -2)[:real_tokens]
 
     def embed(self, pack: Pack) -> Tensor:
         """[this tensor-parallel rank's tokens, 1, hidden size]."""

@@ -14,9 +14,12 @@ ACTIVATIONS = {"swiglu": swiglu, "squared_relu": squared_relu}
 class SelfAttention(nn.Module):
     def __init__(self, blocks: Blocks, layer: int) -> None:
         super().__init__()
-        shape, ranks = blocks.architecture.attention, blocks.groups.tp.size()
+        shape = blocks.architecture.attention
+        ranks = blocks.groups.tp.size()
         self.heads = (shape.heads // ranks, shape.key_heads // ranks, shape.key_heads // ranks)
-        self.head_size, self.eps, self.context = shape.head_size, blocks.architecture.norm_eps, blocks.groups.cp
+        self.head_size = shape.head_size
+        self.eps = blocks.architecture.norm_eps
+        self.context = blocks.groups.cp
         self.window = shape.windows.get(blocks.architecture.block_of(layer))
         self.linear_qkv = blocks.column(tuple(n * ranks * shape.head_size for n in self.heads), shape.qkv_bias)
         self.q_layernorm = blocks.norm(shape.head_size) if shape.qk_norm else None

@@ -71,7 +71,10 @@ def collate(
     """Pads only as far as the next `multiple`, for layouts that divide the tokens. An empty pack is all padding."""
     lengths = [len(sequence) for sequence in sequences]
     padding = -sum(lengths) % multiple if sequences else 2 * multiple
-    segments = Segments.of(lengths + [padding] * bool(padding))
+    if padding:
+        lengths = [*lengths, padding]
+        weights = [*weights, 0.0]
+    segments = Segments.of(lengths)
     tokens = torch.from_numpy(np.concatenate([*(s.tokens for s in sequences), np.zeros(padding, np.int64)]))
     trained = torch.from_numpy(np.concatenate([*(s.trained for s in sequences), np.zeros(padding, bool)]))
 
@@ -86,7 +89,7 @@ def collate(
         label_places=places,
         labels=tokens[start + 1 + places],
         label_segments=segments.ids[start + places],
-        segment_weights=torch.tensor(weights + [0.0] * bool(padding), dtype=torch.float32),
+        segment_weights=torch.tensor(weights, dtype=torch.float32),
     )
 
 

@@ -160,7 +160,8 @@ class DecoderSpec(ModelSpec):
         last = parallel.pipeline - 1
         if last == 0:
             return (0,)
-        if number := _LAYER_NUMBER.search(name):
+        number = _LAYER_NUMBER.search(name)
+        if number:
             sizes = self.architecture.stage_sizes(parallel.pipeline, parallel.stage_layers)
             return (int(np.searchsorted(np.cumsum(sizes), int(number[1]), side="right")),)
         if name in self._tables:
@@ -213,9 +214,11 @@ class DecoderSpec(ModelSpec):
 
         if kind == ATTENTION:
             return norm + 2 * (shape.attention.heads + shape.attention.key_heads) * shape.attention.head_size * width
-        if kind == MOE and (moe := shape.moe):
+        moe = shape.moe
+        if kind == MOE and moe:
             return norm + moe.active * (mlp(moe.expert) + 2 * hidden * width) + (mlp(moe.shared) if moe.shared else 0)
-        if kind == MAMBA and (mamba := shape.mamba):
+        mamba = shape.mamba
+        if kind == MAMBA and mamba:
             inner = mamba.heads * mamba.head_size
             return norm + 4 * (16 * inner + 3 * CHUNK * mamba.heads + 3 * inner * mamba.state_size / CHUNK)
         return norm + mlp(shape.mlp)

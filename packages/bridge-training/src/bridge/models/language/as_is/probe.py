@@ -82,7 +82,8 @@ def text_examples(model: Any) -> Examples:
 
 
 def _agree(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float = _TOLERANCE) -> bool:
-    joined, wanted = torch.cat(list(actual)).float(), torch.cat(list(expected)).float()
+    joined = torch.cat(list(actual)).float()
+    wanted = torch.cat(list(expected)).float()
     return joined.shape == wanted.shape and bool((joined - wanted).abs().max() <= tolerance * wanted.abs().max())
 
 

@@ -77,7 +77,8 @@ class AsIsSpec(DecoderSpec):
         mlp = Mlp(size_of(config, "intermediate_size", 4 * hidden))
         stacked = [shape[0] for name, shape in self.shapes.items() if self.is_expert(name) and len(shape) == 3]
         moe = None
-        if stacked and (active := active_experts(config)):
+        active = active_experts(config)
+        if stacked and active:
             moe = Moe(stacked[0], active, Mlp(size_of(config, "moe_intermediate_size", mlp.width)))
         layers = size_of(config, "num_hidden_layers", max(len(repeated_blocks(self.source.skeleton)), 1))
         blocks = (ATTENTION + (MOE if moe else MLP),) * layers
@@ -204,7 +205,8 @@ class AsIsSpec(DecoderSpec):
         self, checkpoint: Trained, plan: AdapterPlan | None, dtype: torch.dtype, seed: int
     ) -> Iterator[tuple[str, Tensor]]:
         """Buffers and whatever is frozen come from the source."""
-        source, model = self.source, self.source.skeleton
+        source = self.source
+        model = self.source.skeleton
         transposed = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Conv1D)}
         for path, module in model.named_modules():
             transposed |= {f"{path}.{name}" for name in library_stacks(module) if module.is_transposed}

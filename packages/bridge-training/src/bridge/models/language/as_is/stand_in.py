@@ -18,7 +18,8 @@ from bridge.assembly.spec import repeated_blocks
 
 _BLOCKS_OF_EACH_KIND = 2
 _LARGEST_REAL_TENSOR = 1 << 18
-_SAMPLED_INPUTS, _SAMPLED_OUTPUTS = 128, 251
+_SAMPLED_INPUTS = 128
+_SAMPLED_OUTPUTS = 251
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default, torch.ops.aten.addmm.default)
 
 

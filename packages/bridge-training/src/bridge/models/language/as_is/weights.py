@@ -84,7 +84,8 @@ class LoadedWeights(StoredWeights):
         self._repeat(source.untied)
 
     def _plan(self, is_left_out: Callable[[str], bool]) -> None:
-        model, stored = self._model, self._stored
+        model = self._model
+        stored = self._stored
         wanted = model.state_dict()
         renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
@@ -93,7 +94,8 @@ class LoadedWeights(StoredWeights):
         for name in sorted(stored.shapes, key=dot_natural_key):
             target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, wanted)
             if target not in wanted and name in wanted:
-                target, pattern = name, None
+                target = name
+                pattern = None
             if target not in wanted and (is_left_out(name) or name.endswith("position_ids")):
                 continue
             if target not in wanted and _matches(model._keys_to_ignore_on_load_unexpected, target):
