@@ -132,14 +132,15 @@ def test_smollm_learns_to_call_tools_as_the_guide_says(clone):
     assert before < 0.1 < 0.7 < after
 
 
-def test_rewards_and_a_teacher(toy):
+def test_rewards_and_a_teacher(toy, capfd):
     smaller = {
+        "train grpo-tiny": "train grpo-tiny train.steps=1",
         "train.steps=30": "train.steps=1",
         "train.steps=20": "train.steps=1",
         "layers=20": "layers=2",
         "=packages/": f"={ROOT}/packages/",
     }
-    assert run_page("docs/rewards.md", EXAMPLES | smaller) == 5
+    assert run_page("docs/rewards.md", EXAMPLES | smaller, capture=capfd) == 6
 
 
 def test_python(clone, capfd):
