@@ -12,6 +12,7 @@ from bridge.checksums import LISTING
 from bridge.data.config import SourceConfig
 from bridge.data.energon.descriptions import expand_braces
 from bridge.data.energon.metadatasets import expand_sources as expand_sources
+from bridge.data.energon.metadatasets import is_metadataset
 from bridge.data.energon.prepared import is_prepared, prepared_shards
 from bridge.data.energon.rules import NO_RULES, ShardRules
 from bridge.data.energon.stores import StorePath, data_path, forget_stores, local_copies, missing_files, place_in_cache
@@ -73,13 +74,13 @@ class File:
 
 
 class HubSplit:
-    def __init__(self, name: str, subset: str | None, split: str, streamed: bool = False) -> None:
+    def __init__(self, name: str, subset: str | None, split: str, streamed: bool = False, **options: Any) -> None:
         try:
             import datasets
         except ImportError:
             raise DataError(f"{HUB_PREFIX}{name} needs the hub extra: pip install 'bridge-training[hub]'") from None
         try:
-            self.dataset = datasets.load_dataset(name, subset, split=split, streaming=streamed)
+            self.dataset = datasets.load_dataset(name, subset, split=split, streaming=streamed, **options)
         except Exception as error:  # datasets has no common base for its errors
             raise DataError(f"{HUB_PREFIX}{name} cannot be loaded: {error.__cause__ or error}") from None
         self.place = f"{HUB_PREFIX}{name} ({split}), row"
@@ -208,6 +209,8 @@ def find_parts(
         return [HubSplit(source.path.removeprefix(HUB_PREFIX), source.subset, split, streamed)]
 
     path = data_path(source.path)
+    if is_metadataset(source.path):
+        raise DataError(f"{path}: a metadataset is not read here. Name its datasets one by one.")
     parts = list[Part](shards_of(source, validation, notices, streamed) or ())
     if not parts and path.is_dir():
         parts = _parts_of_folder(path, notices, captions, streamed)

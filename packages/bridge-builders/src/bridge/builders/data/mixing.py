@@ -20,6 +20,7 @@ from bridge.data.dataset import Dataset, Rows
 from bridge.data.index import Index, Sample
 from bridge.data.order import Integers, Mixture, cycle, permute
 from bridge.data.packing import plan_packs
+from bridge.data.sources import Part
 from bridge.errors import DataError
 
 MAX_EPOCH_ROWS = 500_000_000
@@ -129,8 +130,10 @@ def _blocks(lengths: Integers, capacity: int) -> Iterator[Integers]:
         yield from (start + np.array(pack) for pack in sorted(packs) if pack)
 
 
-def open_split(split: DatasetSplitParams, tokenizer: object, spare: int, for_grpo: bool = False) -> list[Opened]:
-    return [open_dataset(params, tokenizer, split.stream, spare, for_grpo) for params in split.datasets]
+def open_split(
+    split: DatasetSplitParams, tokenizer: object, spare: int, for_grpo: bool = False, in_place: bool = False
+) -> list[Opened]:
+    return [open_dataset(params, tokenizer, split.stream, spare, for_grpo, in_place) for params in split.datasets]
 
 
 def find_replies(sources: list[Opened], train: DatasetSplitParams, tokenizer: object) -> list[Opened]:
@@ -159,10 +162,8 @@ class MixedDataset(Dataset):
         self._notices = []
         self.validation = None
 
-    def mix(
-        self, split: DatasetSplitParams, sources: list[Opened], seed: int, order_seed: int | None = None
-    ) -> MixedStream:
-        """Without `order_seed`, every epoch is in the mixture's own order."""
+    def encoder_for(self, split: DatasetSplitParams, sources: list[Opened]) -> tuple[OumiEncoder, int | None]:
+        """And the length of the split's blocks, if it has any."""
         documents = [source.name for source in sources if source.kind == "document"]
         others = [source.name for source in sources if source.kind in ("chat", "pair")]
         if documents and others:
@@ -170,12 +171,22 @@ class MixedDataset(Dataset):
                 f"{documents[0]} is a pretraining set and {others[0]} is not. One split cannot mix the two kinds."
             )
         lengths = block_lengths(split.datasets)
-        block_length = min([self.config.max_length, *lengths]) if split.pack or (documents and lengths) else None
-        encoder = self.encoder
-        if block_length:
-            overlong = "split" if documents else self.config.overlong
-            encoder = encoder.changed({"max_length": block_length, "overlong": overlong})
+        if not (split.pack or (documents and lengths)):
+            return self.encoder, None
+        block_length = min([self.config.max_length, *lengths])
+        overlong = "split" if documents else self.config.overlong
+        return self.encoder.changed({"max_length": block_length, "overlong": overlong}), block_length
 
+    @staticmethod
+    def finished_parts(source: Opened, encoder: OumiEncoder) -> list[Part]:
+        parts = [part if isinstance(part, Finished) else Finished(part, encoder.collator) for part in source.parts]
+        return [replace(part, reads_pairs=not encoder.use.learns_from_details) for part in parts]
+
+    def mix(
+        self, split: DatasetSplitParams, sources: list[Opened], seed: int, order_seed: int | None = None
+    ) -> MixedStream:
+        """Without `order_seed`, every epoch is in the mixture's own order."""
+        encoder, block_length = self.encoder_for(split, sources)
         indexes = [self._index(source, encoder) for source in sources]
         starts = list(map(_row_starts, indexes))
         chosen, rows = draw(split, [len(edges) - 1 for edges in starts], seed)
@@ -189,11 +200,9 @@ class MixedDataset(Dataset):
         return MixedStream(samples, counts, order_seed, block_length)
 
     def _index(self, source: Opened, encoder: OumiEncoder) -> Index:
-        parts = [part if isinstance(part, Finished) else Finished(part, encoder.collator) for part in source.parts]
-        parts = [replace(part, reads_pairs=not encoder.use.learns_from_details) for part in parts]
         budget = self.config.max_bad_rows - self.bad_rows if self._enforce_budget else None
         try:
-            index = Index(list(parts), encoder, budget)
+            index = Index(self.finished_parts(source, encoder), encoder, budget)
             if source.is_passing:
                 weakref.finalize(index, _discard, index.folder)
             self._notices += source.notices

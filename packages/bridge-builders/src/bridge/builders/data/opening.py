@@ -15,11 +15,12 @@ from bridge.builders.data.shapes import COMMON_OPTIONS, KNOWN, KNOWN_FOR_GRPO, T
 from bridge.builders.errors import DatasetError
 from bridge.builders.registry import REGISTRY
 from bridge.data.config import ColumnsConfig, SourceConfig
+from bridge.data.energon.prepared import is_prepared
+from bridge.data.energon.stores import SCHEMES, data_path
 from bridge.data.formats.columnar import BATCH_ROWS, table_rows
-from bridge.data.formats.shards import ENERGON_FOLDER
 from bridge.data.records import Chat, Document, recognise
 from bridge.data.rows import BadRowError, ReadOptions, Row, origin_of
-from bridge.data.sources import HUB_PREFIX, Part, find_parts
+from bridge.data.sources import HUB_PREFIX, HubSplit, Part, find_parts
 from bridge.errors import did_you_mean
 from bridge.settings import user_path
 from bridge.training.console import say
@@ -176,8 +177,8 @@ def _slice_of(params: DatasetParams, parts: list[Part]) -> tuple[int, int | None
     return start, max(start, stop)
 
 
-def _files(params: DatasetParams, location: str, notices: list[str]) -> list[Part]:
-    path = user_path(location)
+def _files(params: DatasetParams, location: str, notices: list[str], in_place: bool) -> list[Part]:
+    path = data_path(location)
     split = params.split.partition("[")[0]
     if (path / "dataset_dict.json").is_file():
         if not (path / split).is_dir():
@@ -185,12 +186,11 @@ def _files(params: DatasetParams, location: str, notices: list[str]) -> list[Par
             raise DatasetError(f"{path} has no split {split}. {advice}")
         path = path / split
         split = "train"
-    has_splits = (path / ENERGON_FOLDER).is_dir()
+    has_splits = is_prepared(path)
     if params.subset or (split != "train" and not has_splits):
         notices.append(f"{location} has no subsets or named splits, so it is read as one")
-    return find_parts(
-        SourceConfig(path=str(path), split=split if has_splits else None), validation=False, notices=notices
-    )
+    source = SourceConfig(path=str(path), split=split if has_splits else None)
+    return find_parts(source, validation=False, notices=notices, streamed=in_place)
 
 
 def _hub(params: DatasetParams, name: str, streams: bool, options: Mapping[str, Any]) -> Objects:
@@ -234,9 +234,14 @@ def _check_text_options(name: str, options: Mapping[str, Any]) -> None:
 
 
 def open_dataset(
-    params: DatasetParams, tokenizer: Any, streams: bool = False, spare: int = 0, for_grpo: bool = False
+    params: DatasetParams,
+    tokenizer: Any,
+    streams: bool = False,
+    spare: int = 0,
+    for_grpo: bool = False,
+    in_place: bool = False,
 ) -> Opened:
-    """`spare` is how many rows may turn out to be bad."""
+    """`spare` is how many rows may turn out to be bad. `in_place` is for a run that streams, and downloads nothing."""
     params.finalize_and_validate()
     kind = REGISTRY.get_dataset(params.dataset_name, params.subset)
     if kind:
@@ -260,7 +265,10 @@ def open_dataset(
         parts = list[Part]([Objects(name, options["data"])])
         opened.is_passing = True
     elif location:
-        parts = _files(params, location, opened.notices)
+        parts = _files(params, location, opened.notices, in_place)
+    elif is_on_hub and in_place:
+        hub_name = options.get("hf_dataset_path", name).removeprefix(HUB_PREFIX)
+        parts = [HubSplit(hub_name, params.subset, params.split, streamed=True, **others)]
     elif is_on_hub:
         opened.is_passing = streams and needed is not None and "[" not in params.split
         if streams and not opened.is_passing:  # said at once, since the download may take hours
@@ -278,4 +286,6 @@ def open_dataset(
 
 def _is_local(name: str) -> bool:
     """A folder named like one of `datasets`' loaders does not hide it."""
-    return (user_path(name).exists() and name not in ("json", "csv", "text", "parquet")) or "*" in name
+    is_pattern = "*" in name or "{" in name
+    is_there = user_path(name).exists() and name not in ("json", "csv", "text", "parquet")
+    return is_there or is_pattern or name.startswith(SCHEMES)

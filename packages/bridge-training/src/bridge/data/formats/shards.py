@@ -32,6 +32,8 @@ class Member:
     """One file of a sample."""
 
     name: str
+    key: str
+    """Its sample's: the name up to the first dot."""
     field: str
     """What follows the first dot of its name, in lower case."""
     extent: Extent
@@ -82,7 +84,8 @@ def samples_of_archive(
         members = []
         for header in headers:
             extent = Extent(path, start + header.offset_data, header.size)
-            members.append(Member(header.name, _key_and_field(header)[1], extent, partial(_content, file, header)))
+            _, field = _key_and_field(header)
+            members.append(Member(header.name, key, field, extent, partial(_content, file, header)))
         yield ShardSample(number, members)
     # tarfile takes a cut or damaged header for the end of the archive.
     file.seek(archive.offset)
@@ -147,7 +150,7 @@ def mapped_members(members: list[Member], rules: ShardRules) -> list[Member]:
             columns[field.column] = value
     content = json.dumps(columns).encode()
     nowhere = replace(members[0].extent, size=0)
-    return [Member("its field_map", "json", nowhere, lambda: content), *mapped]
+    return [Member("its field_map", members[0].key, "json", nowhere, lambda: content), *mapped]
 
 
 def _columns_of(member: Member) -> dict[str, Any]:
