@@ -8,8 +8,8 @@ from random import Random
 import pytest
 import torch
 
-from bridge.data import cache
 from bridge.data.config import DataConfig
+from bridge.data.indexing import table
 from bridge.data.prepare import prepare
 from bridge.errors import CheckpointError, DataError
 from bridge.training.checkpoint import tensors
@@ -135,18 +135,18 @@ def index(stopped, tmp_path, monkeypatch):
 
 
 def test_a_damaged_index_is_built_again(clean, stopped, index):
-    with (index.folder / "tokens").open("r+b") as tokens:
+    with index.table.block_path(0).open("r+b") as tokens:
         tokens.write(bytes(4096))
     with Training(stopped) as training:
         assert training.finish() == 0
-    assert "its index in the cache was damaged (tokens does not match its checksum)" in training.output
+    assert "its index in the cache was damaged (0.block does not match its checksum)" in training.output
     assert column(read_metrics(stopped.output)) == clean[1]
 
 
 def test_an_index_too_large_to_check_at_the_start_is_checked_by_row(stopped, index, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES_CHECKED_AT_START", 0)
+    monkeypatch.setattr(table, "MAX_BYTES_CHECKED_AT_START", 0)
     expected = index[0].sequences[0].tokens.tolist()
-    flip_bit_at(index.folder / "tokens", 0)
+    flip_bit_at(index.table.block_path(0), 0)
     damaged = create_task(stopped).dataset.indexes[0][1]
     assert damaged.was_cached
     with pytest.raises(DataError, match=r"is damaged\. Run the same command again"):

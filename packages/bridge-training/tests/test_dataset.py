@@ -131,8 +131,8 @@ def test_the_index_is_reused_until_something_changes(tmp_path, monkeypatch):
 
     assert [was_cached(), was_cached(shuffle=True), was_cached(loss_on="all")] == [False, True, False]
     fingerprint = open_dataset(path).train.fingerprint
-    for tokens in tmp_path.glob("cache/index/*/tokens"):
-        tokens.write_bytes(b"")
+    for block in tmp_path.glob("cache/index/files/*/*.block"):
+        block.write_bytes(b"")
     assert not was_cached()
     path.write_text(path.read_text().replace("ok", "no"))
     assert open_dataset(path).train.fingerprint != fingerprint

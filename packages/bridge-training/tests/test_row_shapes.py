@@ -5,9 +5,10 @@ import json
 import pytest
 
 from bridge.data.config import ColumnsConfig, DataConfig
+from bridge.data.record_indexer import RecordIndexer
 from bridge.data.records import as_row, recognise
-from bridge.data.rows import BadRowError
-from bridge.data.scan import Findings, scan
+from bridge.data.rows import BadRowError, origin_of
+from bridge.data.scan import Findings, Unused
 from bridge.data.sources import File
 from bridge.models.language.tiny import write_rows
 from harness.data import open_dataset, sequences_of
@@ -20,7 +21,16 @@ TIDE = [{"type": "function", "function": {"name": "tide", "description": "Next h
 
 def read(path, media=False):
     findings = Findings()
-    records = [record for *_, record in scan([File(path)], DataConfig(), lambda record: record, findings, None, media)]
+    file, indexer, unused, records = File(path), RecordIndexer(DataConfig(), media), Unused(), []
+    for row in indexer.rows(file, findings.notices.append):
+        findings.rows += 1
+        reading = indexer.read(file, row)
+        if isinstance(reading, BadRowError):
+            findings.refuse(f"{origin_of(file.place, row.number)}: {reading}")
+        else:
+            records.append(reading.record)
+            unused.add(**vars(reading.leftovers))
+    findings.notices += unused.notices()
     return records, findings
 
 

@@ -1,13 +1,3 @@
-"""A progress bar that shows only on a terminal."""
+"""Where `with_progress` used to be."""
 
-import os
-import sys
-from collections.abc import Iterable
-
-from rich.console import Console
-from rich.progress import track
-
-
-def with_progress[T](items: Iterable[T], label: str, total: int) -> Iterable[T]:
-    is_shown = sys.stderr.isatty() and os.environ.get("RANK", "0") == "0"
-    return track(items, label, total, console=Console(stderr=True), transient=True) if is_shown else items
+from bridge.data.progress import with_progress as with_progress

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bridge.data.cells import with_plain_names
-from bridge.data.held_file import HeldFile
 from bridge.data.json_values import unpack_json
 from bridge.data.media import IMAGE_SUFFIXES
 from bridge.data.media_files import WHOLE, Excerpt, Source
@@ -39,12 +38,11 @@ _MAX_PATH = 4096
 
 @dataclass(frozen=True)
 class Extent:
-    """A file stored inside another: a shard's member, or bytes that an index keeps."""
+    """A file stored inside another, such as a shard's member."""
 
     path: Path
     start: int
     size: int
-    held: HeldFile | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -54,6 +52,8 @@ class Media:
     """A video may be a list of images, which are its frames."""
     excerpt: Excerpt = WHOLE
     options: Options = ()
+    is_blank: bool = False
+    """Only its size is wanted, so black pixels may stand in for its own."""
 
     @property
     def is_frame_list(self) -> bool:
@@ -71,8 +71,6 @@ class Media:
         if not isinstance(extent, Extent):
             return extent
         try:
-            if extent.held:
-                return extent.held.read(extent.start, extent.size)
             with extent.path.open("rb") as file:
                 file.seek(extent.start)
                 return file.read(extent.size)

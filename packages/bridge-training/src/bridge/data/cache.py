@@ -3,11 +3,11 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from filelock import FileLock
 
@@ -17,9 +17,7 @@ from bridge.errors import DataError
 from bridge.settings import cache_folder
 
 WATCHED = "watched"
-"""An index may hold a file of this name, filled by `watch`."""
-MAX_BYTES_CHECKED_AT_START = 1 << 30
-"""Every rank would read all of a larger file at every start, so its rows are checked only as they are used."""
+"""A folder may hold a file of this name, with a `file_state` on each line. It is built anew once one has changed."""
 _SUMMARY = "summary.json"
 # Keeps indexes apart from those of Bridge 0.1.0, which have no checksums.
 _LAYOUT = 2
@@ -39,41 +37,24 @@ def file_state(path: str) -> list[Any]:
     return [path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
-def watch(watched: IO[bytes], paths: Iterable[Path]) -> None:
-    """Has the index built anew once one of these changes, appears or goes. Safe to call from several threads."""
-    watched.write("".join(json.dumps(file_state(str(path.absolute()))) + "\n" for path in paths).encode())
-
-
 def _is_current(folder: Path) -> bool:
     with (folder / WATCHED).open("rb") as lines:
         return all(file_state(state[0]) == state for state in map(json.loads, lines))
 
 
-def _verified_summary(folder: Path, checked_by_row: Collection[str]) -> Listing:
-    summary = Listing(folder / _SUMMARY, folder)
-    for name, described in summary.files.items():
-        if name in checked_by_row and described["size"] > MAX_BYTES_CHECKED_AT_START:
-            summary.verify_size(name)
-        else:
-            summary.verify(name)
-    return summary
-
-
-def _stored_findings[F: Findings](folder: Path, kind: type[F], checked_by_row: Collection[str]) -> F | None:
+def _stored_findings[F: Findings](folder: Path, kind: type[F]) -> F | None:
     if not (folder / _SUMMARY).exists():
         return None
-    summary = _verified_summary(folder, checked_by_row)
+    summary = Listing(folder / _SUMMARY, folder)
+    summary.verify_all()
     is_current = WATCHED not in summary.files or _is_current(folder)
     return kind(**summary.content["findings"]) if is_current else None
 
 
-def stored_findings[F: Findings](folder: Path, kind: type[F], checked_by_row: Collection[str] = ()) -> F | None:
-    """None unless the folder holds a sound index, whose watched files have not changed.
-
-    `checked_by_row` names the files whose readers compare each row with a checksum of its own.
-    """
+def stored_findings[F: Findings](folder: Path, kind: type[F]) -> F | None:
+    """None unless the folder holds a sound index, whose watched files have not changed."""
     try:
-        return _stored_findings(folder, kind, checked_by_row)
+        return _stored_findings(folder, kind)
     except (DamageError, OSError, ValueError, TypeError):  # another process may be building it anew
         return None
 
@@ -93,21 +74,27 @@ def _build[F: Findings](folder: Path, write: Callable[[Path], F]) -> F:
     return findings
 
 
-def cached_index[F: Findings](
-    folder: Path, kind: type[F], write: Callable[[Path], F], checked_by_row: Collection[str] = ()
-) -> F:
+def cached_index[F: Findings](folder: Path, kind: type[F], write: Callable[[Path], F]) -> F:
     """The findings of the index in `folder`, which `write` fills first unless it is sound."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):  # ranks start together; one builds and the rest wait
             try:
-                return _stored_findings(folder, kind, checked_by_row) or _build(folder, write)
+                return _stored_findings(folder, kind) or _build(folder, write)
             except DamageError as damage:
                 findings = _build(folder, write)
-                findings.notices.append(f"its index in the cache was damaged ({damage}), and has been built again")
+                findings.notices.append(rebuilt_notice(str(damage)))
                 return findings
     except OSError as error:
-        raise DataError(f"Cannot write the data index {folder}: {error}. BRIDGE_CACHE moves the cache.") from None
+        raise unwritable(folder, error) from None
+
+
+def rebuilt_notice(damage: str) -> str:
+    return f"its index in the cache was damaged ({damage}), and has been built again"
+
+
+def unwritable(folder: Path, error: OSError) -> DataError:
+    return DataError(f"Cannot write the data index {folder}: {error}. BRIDGE_CACHE moves the cache.")
 
 
 def expire(folder: Path) -> None:

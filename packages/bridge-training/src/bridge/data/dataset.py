@@ -32,6 +32,12 @@ class RowIndex[S](Protocol):
     def __getitem__(self, row: int) -> S: ...
 
 
+def fingerprint_of(index: RowIndex[Any], earlier: bool = False) -> str:
+    """With `earlier`, as releases before 0.2 took it, which needs a pass over the rows."""
+    take_again = getattr(index, "earlier_fingerprint", None)  # rows that are only in memory have none
+    return take_again() if earlier and take_again else index.findings.fingerprint
+
+
 class Selection[S]:
     """All of an index, or one side of a validation split, in file order."""
 
@@ -76,11 +82,20 @@ class Stream[S]:
     """Rows without end: sources mixed by weight, or else joined and shuffled as one."""
 
     def __init__(self, selections: list[Selection[S]], weights: list[float] | None, seed: int | None) -> None:
-        self._selections, self._seed = selections, seed
+        self._selections = selections
+        self._weights = weights
+        self._seed = seed
         self._mixture = Mixture(weights) if weights else None
         self._starts = np.cumsum([0, *map(len, selections)])
-        described = [[[s.index.findings.fingerprint, s.held_out] for s in selections], weights]
-        self.fingerprint = hashlib.sha256(json.dumps(described).encode()).hexdigest()
+        self.fingerprint = self._fingerprint(earlier=False)
+
+    def _fingerprint(self, earlier: bool) -> str:
+        sources = [[fingerprint_of(selection.index, earlier), selection.held_out] for selection in self._selections]
+        return hashlib.sha256(json.dumps([sources, self._weights]).encode()).hexdigest()
+
+    def earlier_fingerprint(self) -> str:
+        """What a checkpoint of a release before 0.2 has for these rows."""
+        return self._fingerprint(earlier=True)
 
     def __len__(self) -> int:
         """The rows of one epoch."""

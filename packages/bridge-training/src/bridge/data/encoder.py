@@ -5,9 +5,9 @@ import datetime
 import hashlib
 import json
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Protocol, Self
@@ -29,7 +29,7 @@ from bridge.data.rows import BadRowError
 from bridge.data.sequence import MediaSpan as MediaSpan
 from bridge.data.sequence import Sequence as Sequence
 from bridge.data.token_rows import Tokens
-from bridge.data.tokenising import tokenise
+from bridge.data.tokenising import Tokenised, is_short, tokenise, tokenise_batch
 from bridge.data.uses import RowUse
 
 if TYPE_CHECKING:
@@ -67,13 +67,42 @@ class MediaExpander(Protocol):
     def expand(self, media: list[Media]) -> list[str]:
         """The text of each item, with a token for each of its features. Decodes it, so that damage shows now."""
 
+    def expand_by_size(self, media: list[Media]) -> list[str]:
+        """The same text, from the headers of images and videos."""
 
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _strings(item)
+
+@dataclass(slots=True, eq=False)
+class _Draft:
+    """A sequence that waits for the tokenizer."""
+
+    text: str
+    spans: list[Span]
+    is_escaped: bool
+    finish: Callable[[Tokenised], Sequence]
+
+
+def _collect_strings(values: Iterable[Any], found: list[str]) -> None:
+    for value in values:
+        if isinstance(value, str):
+            found.append(value)
+        elif isinstance(value, dict):
+            _collect_strings([*value, *value.values()], found)
+        elif isinstance(value, list):
+            _collect_strings(value, found)
+
+
+def _all_text(values: Iterable[Any]) -> str:
+    """Every string and key within JSON-like values, one to a line."""
+    found: list[str] = []
+    _collect_strings(values, found)
+    return "\n".join(found)
+
+
+def _outcome[T](function: Callable[..., T], *arguments: Any) -> T | BadRowError:
+    try:
+        return function(*arguments)
+    except BadRowError as error:
+        return error
 
 
 class Encoder:
@@ -87,7 +116,11 @@ class Encoder:
         pairs: bool,
         media: MediaExpander | None = None,
     ) -> None:
-        self.config, self.vocab_size, self.pairs, self.media = config, vocab_size, pairs, media
+        self.config = config
+        self.vocab_size = vocab_size
+        self.pairs = pairs
+        self.media = media
+        self._decodes_media = True
         self.use = RowUse("pairs" if pairs else "replies")
         self.has_own_template = tokenizer.chat_template is not None or config.chat_template is not None
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -131,37 +164,78 @@ class Encoder:
             encoder.identity = hashlib.sha256(f"{self.identity} {use}".encode()).hexdigest()
         return encoder
 
+    def measuring_media(self) -> Self:
+        """A copy that reads the headers of images and videos, and does not decode them."""
+        encoder = copy.copy(self)
+        encoder._decodes_media = False
+        return encoder
+
     def __call__(self, record: Record) -> list[Sequence]:
         """One sequence, or the chosen and the rejected one. Their length is not limited yet."""
+        return self._finished(self._drafts(record), {})
+
+    def encode_all(self, records: list[Record]) -> list[list[Sequence] | BadRowError]:
+        """What calling it with each record gives or raises. Their texts go through the tokenizer in batches."""
+        if type(self).__call__ is not Encoder.__call__:  # a subclass has its own way with each record
+            return [_outcome(self, record) for record in records]
+        drafted = [_outcome(self._drafts, record) for record in records]
+        batch = [
+            draft
+            for drafts in drafted
+            if not isinstance(drafts, BadRowError)
+            for draft in drafts
+            if isinstance(draft, _Draft) and not draft.is_escaped and is_short(draft.text)
+        ]
+        results = tokenise_batch(self._backend, [(draft.text, draft.spans) for draft in batch])
+        tokenised = dict(zip(batch, results, strict=True))
+        return [
+            drafts if isinstance(drafts, BadRowError) else _outcome(self._finished, drafts, tokenised)
+            for drafts in drafted
+        ]
+
+    def _drafts(self, record: Record) -> list[_Draft | Sequence]:
         if isinstance(record, Preference) != self.pairs and self.use.kind != "labelled":
             wanted = (
                 "needs the columns chosen and rejected" if self.pairs else "is a preference pair: use the dpo recipe"
             )
             raise BadRowError(wanted)
         if isinstance(record, Document):
-            sequences = [self._document(record.text)]
-        elif isinstance(record, Tokens):
-            sequences = [record.sequence]
-        elif isinstance(record, Chat) and self.use.kind == "prompts":
-            sequences = [self.media_prompt(record)]
-        elif isinstance(record, Chat):
-            sequences = [self._chat(record, first_trained_turn=0)]
-        else:
-            prompt = record.prompt
-            sides = (
-                Chat(prompt.messages + side, prompt.tools, prompt.media) for side in (record.chosen, record.rejected)
-            )
-            sequences = [self._chat(side, first_trained_turn=len(prompt.messages)) for side in sides]
-        for sequence in sequences:
-            embedded = sequence.tokens.copy() if sequence.media else sequence.tokens
-            for _, start, stop in sequence.media:  # features take the place of these
-                embedded[start:stop] = 0
-            if (highest := int(embedded.max(initial=0))) >= self.vocab_size:
-                token = self._backend.id_to_token(highest) or "id"
-                raise BadRowError(
-                    f"holds the token {token} ({highest}), beyond the model's {self.vocab_size} embeddings"
-                )
+            return [self._document_draft(record.text)]
+        if isinstance(record, Tokens):
+            return [record.sequence]
+        if isinstance(record, Chat) and self.use.kind == "prompts":
+            return [self.media_prompt(record)]
+        if isinstance(record, Chat):
+            return [self._chat_draft(record, first_trained_turn=0)]
+        prompt = record.prompt
+        sides = (Chat(prompt.messages + side, prompt.tools, prompt.media) for side in (record.chosen, record.rejected))
+        return [self._chat_draft(side, first_trained_turn=len(prompt.messages)) for side in sides]
+
+    def _encoded(self, draft: _Draft) -> Sequence:
+        if draft.is_escaped:
+            return draft.finish(self.literal.tokenise(draft.text, draft.spans))
+        return draft.finish(tokenise(self._backend, draft.text, draft.spans))
+
+    def _finished(self, drafts: list[_Draft | Sequence], tokenised: Mapping[_Draft, Tokenised]) -> list[Sequence]:
+        """`tokenised` has those drafts that have been through the tokenizer already."""
+        sequences = []
+        for draft in drafts:
+            if isinstance(draft, Sequence):
+                sequence = draft
+            else:
+                sequence = draft.finish(tokenised[draft]) if draft in tokenised else self._encoded(draft)
+            self._require_embeddings(sequence)
+            sequences.append(sequence)
         return sequences
+
+    def _require_embeddings(self, sequence: Sequence) -> None:
+        embedded = sequence.tokens.copy() if sequence.media else sequence.tokens
+        for _, start, stop in sequence.media:  # features take the place of these
+            embedded[start:stop] = 0
+        highest = int(embedded[embedded.argmax()]) if len(embedded) else 0
+        if highest >= self.vocab_size:
+            token = self._backend.id_to_token(highest) or "id"
+            raise BadRowError(f"holds the token {token} ({highest}), beyond the model's {self.vocab_size} embeddings")
 
     def prompt(self, text: str) -> list[int]:
         """A user's message ready for a reply or, without a chat template, the start of a document."""
@@ -173,16 +247,17 @@ class Encoder:
 
     def media_prompt(self, chat: Chat) -> Sequence:
         """A chat and any media, ready for a reply."""
-        self._check("\n".join(_strings([chat.messages, chat.tools])))
+        self._check(_all_text([chat.messages, chat.tools]))
         escaped = self._escaped(chat)
         text = self._templates[bool(chat.tools)].render(escaped, add_generation_prompt=True)
-        sequence, _ = self._tokenised(chat, text, [], is_escaped=escaped != chat)
-        return replace(sequence, trained=np.zeros_like(sequence.trained))
+        sequence = self._encoded(self._text_draft(chat, text, [], is_escaped=escaped != chat))
+        sequence.trained[:] = False
+        return sequence
 
     def last_reply_text(self, chat: Chat) -> str:
         """What a model would write to give the chat's last reply, with its calls as the template spells them."""
         encoder = self.for_use(RowUse("labelled"))
-        sequence = encoder._chat(chat, first_trained_turn=0)
+        sequence = encoder._encoded(encoder._chat_draft(chat, first_trained_turn=0))
         ids = sequence.tokens[sequence.trained].tolist()
         stops = self.stop_tokens(None)
         return self.reply_text(list(takewhile(lambda token: token not in stops, ids)))
@@ -231,7 +306,9 @@ class Encoder:
 
     def _with_opening(self, ids: NDArray[np.int32]) -> NDArray[np.int32]:
         opening = self._document_frame[0]
-        return ids if ids[:1].tolist() == opening else np.insert(ids, 0, opening)
+        if not opening or ids[:1].tolist() == opening:
+            return ids
+        return np.concatenate([np.array(opening, np.int32), ids])
 
     def _special_token_remarks(self, said: str, is_escaped: bool) -> tuple[str, ...]:
         if is_escaped:
@@ -239,17 +316,25 @@ class Encoder:
         return (_KEPT,) if self._kept and self.literal.special_text.search(said) else ()
 
     def _document(self, text: str) -> Sequence:
+        return self._encoded(self._document_draft(text))
+
+    def _document_draft(self, text: str) -> _Draft:
         self._check(text)
         escaped = self.literal.escape(text, self._kept) if self.literal.special_text.search(text) else text
         is_escaped = escaped != text
-        ids, _ = self.literal.tokenise(escaped) if is_escaped else tokenise(self._backend, text)
+        remarks = self._special_token_remarks(text, is_escaped)
+        return _Draft(escaped, [], is_escaped, partial(self._framed, remarks))
+
+    def _framed(self, remarks: tuple[str, ...], tokenised: Tokenised) -> Sequence:
+        """A document's tokens, between the tokenizer's opening and closing ones."""
+        ids, _ = tokenised
         tokens = self._with_opening(ids)
         closing = self._document_frame[1]
         if tokens[-1:].tolist() != closing or len(tokens) == 1:  # text that is already formatted may bring its own
-            tokens = np.append(tokens, np.array(closing, np.int32))
+            tokens = np.concatenate([tokens, np.array(closing, np.int32)])
         trained = np.ones(len(tokens), np.bool_)
         trained[:1] = False
-        return Sequence(tokens, trained, self._special_token_remarks(text, is_escaped))
+        return Sequence(tokens, trained, remarks)
 
     def _trained_turns(self, chat: Chat, first: int) -> list[int]:
         turns = [
@@ -270,35 +355,39 @@ class Encoder:
         ]
         return replace(chat, messages=messages, tools=self.literal.escape(chat.tools, self._kept))
 
-    def _chat(self, chat: Chat, first_trained_turn: int) -> Sequence:
-        said = "\n".join(_strings([chat.messages, chat.tools]))
+    def _chat_draft(self, chat: Chat, first_trained_turn: int) -> _Draft:
+        said = _all_text([chat.messages, chat.tools])
         self._check(said)
         if MARKER in said:
             raise BadRowError("holds U+10FFFD, which Bridge reserves for locating replies")
         escaped = self._escaped(chat) if self.literal.special_text.search(said) else chat
-        is_escaped = escaped != chat
+        is_escaped = escaped is not chat and escaped != chat
         stops = self._stops[bool(chat.tools)]
         rendered = RenderedChat(self._templates[bool(chat.tools)], stops, escaped)
         remarks = self._special_token_remarks(said, is_escaped)
         if rendered.lost_reasoning:
             remarks += (_LOST_REASONING,)
         if self.config.loss_on == "all":
-            sequence, _ = self._tokenised(chat, rendered.text, [], is_escaped)
-            return replace(sequence, remarks=remarks)
+            return self._text_draft(chat, rendered.text, [], is_escaped, remarks)
 
         turns = self._trained_turns(chat, first_trained_turn)
         for turn in turns if self._kept else []:
-            if stop := stops.pattern.search("\n".join(_strings(escaped.messages[turn]))):
+            stop = stops.pattern.search(_all_text([escaped.messages[turn]]))
+            if stop:
                 raise BadRowError(f"message {turn + 1} holds {stop[0]}, at which the model would stop")
         replies = [span for turn in turns for span in rendered.reply_spans(turn)]
+
+        def check(sequence: Sequence, passages: list[slice]) -> None:
+            is_trained = [
+                (turn, np.count_nonzero(sequence.trained[tokens]) > 0)
+                for (_, turn), tokens in zip(rendered.places, passages, strict=True)
+            ]
+            check_mask(chat, turns, is_trained)
+            if any(turn in turns and not trained for turn, trained in is_trained):
+                sequence.remarks += (_PARTLY_TRAINED,)
+
         passages = [span for span, _ in rendered.places]
-        sequence, held = self._tokenised(chat, rendered.text, replies, is_escaped, passages)
-        owners = [turn for _, turn in rendered.places]
-        is_trained = [(turn, bool(sequence.trained[tokens].any())) for turn, tokens in zip(owners, held, strict=True)]
-        check_mask(chat, turns, is_trained)
-        if any(turn in turns and not trained for turn, trained in is_trained):
-            remarks += (_PARTLY_TRAINED,)
-        return replace(sequence, remarks=remarks)
+        return self._text_draft(chat, rendered.text, replies, is_escaped, remarks, passages, check)
 
     def _expanded(self, chat: Chat, text: str) -> tuple[str, list[tuple[Media, Span]]]:
         """`text` with each mark replaced by its item's tokens, and where those are."""
@@ -307,21 +396,32 @@ class Encoder:
             given = sum(item.kind == kind for item in chat.media)
             if given and kind not in self.media.placeholders:
                 raise BadRowError(f"has {kind}, which this model does not take")
-            if (written := text.count(MARKS[kind])) != given:
+            written = text.count(MARKS[kind])
+            if written != given:
                 raise BadRowError(f"the chat template writes {written} {kind} placeholders for {given}")
-        waiting = list(zip(chat.media, self.media.expand(chat.media) if chat.media else (), strict=True))
-        expanded, placed = "", []
+        expand = self.media.expand if self._decodes_media else self.media.expand_by_size
+        waiting = list(zip(chat.media, expand(chat.media) if chat.media else (), strict=True))
+        expanded = ""
+        placed = []
         for words, following in split_at_marks(text):
             expanded += words
             if following:  # a template may move one kind ahead of another
                 item, tokens = waiting.pop(next(n for n, (item, _) in enumerate(waiting) if item.kind == following))
-                placed.append((item, (len(expanded), len(expanded := expanded + tokens))))
+                placed.append((item, (len(expanded), len(expanded) + len(tokens))))
+                expanded += tokens
         return expanded, placed
 
-    def _tokenised(
-        self, chat: Chat, text: str, replies: list[Span], is_escaped: bool, passages: list[Span] | None = None
-    ) -> tuple[Sequence, list[slice]]:
-        """The sequence that trains `replies`, and the tokens of each of `passages`."""
+    def _text_draft(
+        self,
+        chat: Chat,
+        text: str,
+        replies: list[Span],
+        is_escaped: bool,
+        remarks: tuple[str, ...] = (),
+        passages: list[Span] | None = None,
+        check: Callable[[Sequence, list[slice]], None] | None = None,
+    ) -> _Draft:
+        """Of the sequence that trains `replies` in a rendered chat. `check` gets it, and the tokens of `passages`."""
         spans = replies + (passages or [])
         placed: list[tuple[Media, Span]] = []
         if self.media:
@@ -329,18 +429,23 @@ class Encoder:
             text, placed = self._expanded(chat, text)
             shifts = [0, *(stop - mark - 1 for mark, (_, (_, stop)) in zip(marks, placed, strict=True))]
             spans = [(a + shifts[bisect_left(marks, a)], b + shifts[bisect_left(marks, b)]) for a, b in spans]
-        wanted = spans + [span for _, span in placed]
-        ids, held = self.literal.tokenise(text, wanted) if is_escaped else tokenise(self._backend, text, wanted)
 
-        tokens = self._with_opening(ids) if self.media and self.media.adds_bos else ids
-        added = len(tokens) - len(ids)
-        held = [slice(added + part.start, added + part.stop) for part in held]
-        trained = np.full(len(tokens), self.config.loss_on == "all")
-        for part in held[: len(replies)]:
-            trained[part] = True
-        media = []
-        for (item, _), part in zip(placed, held[len(spans) :], strict=True):
-            trained[part] = False
-            media.append(MediaSpan(item, part.start, part.stop))
-        trained[:1] = False
-        return Sequence(tokens, trained, media=tuple(media)), held[len(replies) : len(spans)]
+        def finish(tokenised: Tokenised) -> Sequence:
+            ids, held = tokenised
+            tokens = self._with_opening(ids) if self.media and self.media.adds_bos else ids
+            if len(tokens) > len(ids):
+                held = [slice(part.start + 1, part.stop + 1) for part in held]
+            trained = np.zeros(len(tokens), np.bool_)
+            for part in [slice(None)] if self.config.loss_on == "all" else held[: len(replies)]:
+                trained[part] = True
+            media = []
+            for (item, _), part in zip(placed, held[len(spans) :], strict=True):
+                trained[part] = False
+                media.append(MediaSpan(item, part.start, part.stop))
+            trained[:1] = False
+            sequence = Sequence(tokens, trained, remarks, tuple(media))
+            if check:
+                check(sequence, held[len(replies) : len(spans)])
+            return sequence
+
+        return _Draft(text, spans + [span for _, span in placed], is_escaped, finish)

@@ -91,3 +91,16 @@ def fit_row(encoder: Encoder, record: Record) -> FittedRow:
     """Raises `BadRowError` for a record that gives no sample."""
     _drop_unread_settings(encoder, record)
     return _fitted(encoder, record, encoder(record))
+
+
+def fit_rows(encoder: Encoder, records: list[Record]) -> list[FittedRow | BadRowError]:
+    """As `fit_row` for each, with one call of the tokenizer for all."""
+    for record in records:
+        _drop_unread_settings(encoder, record)
+    outcomes: list[FittedRow | BadRowError] = []
+    for record, sequences in zip(records, encoder.encode_all(records), strict=True):
+        try:
+            outcomes.append(sequences if isinstance(sequences, BadRowError) else _fitted(encoder, record, sequences))
+        except BadRowError as error:
+            outcomes.append(error)
+    return outcomes

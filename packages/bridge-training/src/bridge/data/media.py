@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
 from bridge.data import media_hdr
-from bridge.data.media_files import SLACK_SECONDS, Excerpt, Source, describe, digest, opened
+from bridge.data.media_files import SLACK_SECONDS, Excerpt, Source, describe, digest, ends_of, opened, picture_digest
 from bridge.data.media_sound import AudioInfo, has_sound, probe_audio, read_audio
 from bridge.data.rows import BadRowError
 
@@ -32,11 +32,14 @@ __all__ = [
     "digest",
     "has_sound",
     "image_size",
+    "picture_digest",
     "probe_audio",
+    "probe_image",
     "probe_video",
     "read_audio",
     "read_frames",
     "read_image",
+    "shrunk",
 ]
 
 MAX_PIXELS = 1 << 27
@@ -55,6 +58,11 @@ _VIDEO_FORMATS = "mov,matroska,avi,gif"
 _SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 # A camera's JPEG may carry previews as further frames, and a phone's HEIC the other shots of a burst.
 _WITH_A_MAIN_FRAME = ("MPO", "HEIF")
+_CHECKED_ON_OPENING = ("WEBP", "AVIF", "HEIF")  # their headers say how long the file is
+_JPEG_END = b"\xff\xd9"
+_PADDING_BYTES = 64
+_PNG_END = b"IEND\xaeB`\x82"
+_PNG_METADATA = (b"eXIf", b"iTXt", b"tEXt", b"zTXt")
 _HUGE_PIXELS = 1 << 26
 _ONE_HUGE_IMAGE = threading.Lock()
 # Up to this frame, decoding from the beginning is quicker than finding a place to start from.
@@ -94,18 +102,59 @@ def _image(source: Source) -> Iterator[Image.Image]:
             yield image
 
 
+def _upright_size(image: Image.Image, exif: Image.Exif) -> tuple[int, int]:
+    width, height = image.size
+    # Pillow has already turned a TIFF's size.
+    is_sideways = exif.get(ExifTags.Base.Orientation) in _SIDEWAYS and image.format != "TIFF"
+    return (height, width) if is_sideways else (width, height)
+
+
 def image_size(source: Source) -> tuple[int, int]:
     """The width and height that `read_image` would give."""
     with _image(source) as image:
-        width, height = image.size
-        # Pillow has already turned a TIFF's size.
-        is_sideways = image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS and image.format != "TIFF"
-        return (height, width) if is_sideways else (width, height)
+        return _upright_size(image, image.getexif())
+
+
+def _ends_properly(image: Image.Image) -> bool:
+    """Whether the file shows, without being decoded, that it was not cut short."""
+    assert image.fp is not None
+    position = image.fp.tell()
+    ends = ends_of(image.fp)
+    image.fp.seek(position)
+    if image.format in ("JPEG", "MPO"):
+        return _JPEG_END in ends.tail[-_PADDING_BYTES:]
+    # A PNG may give its orientation after its pixels.
+    return ends.tail.endswith(_PNG_END) and not any(chunk in ends.tail for chunk in _PNG_METADATA)
+
+
+def probe_image(source: Source) -> tuple[int, int]:
+    """As `image_size`, and refuses what `read_image` would, except for damage in the midst of the pixels.
+
+    Only the header is read, unless the file may have been cut short.
+    """
+    with _image(source) as image:
+        _require_known_range(image)
+        if image.format not in _CHECKED_ON_OPENING and not _ends_properly(image):
+            size = _upright_size(image, image.getexif())
+            image.load()
+            return size
+        # The PNG reader's own method would decode the pixels, to see what follows them.
+        return _upright_size(image, Image.Image.getexif(image))
+
+
+def shrunk(size: tuple[int, int], most_pixels: int) -> tuple[int, int]:
+    scale = math.sqrt(most_pixels / math.prod(size))
+    width, height = size
+    return size if scale >= 1 else (max(int(width * scale), 1), max(int(height * scale), 1))
+
+
+def _require_known_range(image: Image.Image) -> None:
+    if image.mode in ("I", "F"):
+        raise BadRowError("has 32-bit values of unknown range; save it with 8 or 16 bits")
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
-    if image.mode in ("I", "F"):
-        raise BadRowError("has 32-bit values of unknown range; save it with 8 or 16 bits")
+    _require_known_range(image)
     if image.mode.startswith("I;16"):  # Pillow would clip these at 255
         levels = np.rint(np.arange(1 << 16) / 257).astype(np.uint8)
         return Image.fromarray(levels[np.asarray(image)])
@@ -120,9 +169,8 @@ def read_image(source: Source, most_pixels: int = MAX_PIXELS) -> Image.Image:
         mode = "RGBA" if image.has_transparency_data else "RGB"
         if image.mode != mode:
             image = image.convert(mode)
-        scale = math.sqrt(most_pixels / math.prod(image.size))
-        if scale < 1:
-            size = max(int(image.width * scale), 1), max(int(image.height * scale), 1)
+        size = shrunk(image.size, most_pixels)
+        if size != image.size:
             image = image.resize(size, Image.Resampling.BICUBIC)
         if mode == "RGBA":
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)

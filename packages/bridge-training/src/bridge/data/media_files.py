@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from PIL import Image
 
@@ -21,6 +21,8 @@ type Source = Path | bytes
 SLACK_SECONDS = 0.1
 """How far a stated time may be from the true end of a file. Lists round them, and codecs pad."""
 _LARGE_FILE_BYTES = 8 << 20
+_END_BYTES = 32 << 10
+_UNCOMPRESSED_PICTURES = (b"BM", b"II", b"MM")  # how BMP and TIFF files begin
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,30 @@ def digest(source: Source) -> bytes:
     if stat.st_size < _LARGE_FILE_BYTES:
         return _file_digest(source)
     return _remembered_digest(source, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+class FileEnds(NamedTuple):
+    size: int
+    head: bytes
+    tail: bytes
+    """Each has 32 KiB, or all of a shorter file."""
+
+
+def ends_of(file: IO[bytes]) -> FileEnds:
+    size = file.seek(0, io.SEEK_END)
+    file.seek(max(size - _END_BYTES, 0))
+    tail = file.read()
+    file.seek(0)
+    return FileEnds(size, file.read(_END_BYTES), tail)
+
+
+def picture_digest(source: Source) -> bytes:
+    """As `digest`, but of a compressed picture only its size and its two ends are read. Editing it changes those."""
+    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+        ends = ends_of(file)
+    if ends.head.startswith(_UNCOMPRESSED_PICTURES):
+        return digest(source)
+    return digest(ends.size.to_bytes(8) + ends.head + ends.tail)
 
 
 @contextmanager

@@ -1,9 +1,12 @@
 """A folder in which each image, video or recording has its caption beside it: `cat.jpg` and `cat.txt`."""
 
-from collections.abc import Iterator
+import copy
+import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from bridge.checksums import checksum
 from bridge.data.attachments import Kind
 from bridge.data.formats.shards import SUFFIXES
 from bridge.data.formats.text import read_documents
@@ -11,10 +14,23 @@ from bridge.data.rows import BadRowError, ReadOptions, Row
 from bridge.errors import DataError
 
 _CAPTION_SUFFIXES = (".txt", ".caption")
+_MEAN_RUN_LENGTH = 128
 
 
 def kind_of(path: Path) -> Kind | None:
     return next((kind for kind, suffixes in SUFFIXES.items() if path.suffix.lower() in suffixes), None)
+
+
+def runs_of[T](files: Iterable[T], path_of: Callable[[T], Path]) -> Iterator[list[T]]:
+    """Groups neighbouring files. Their names decide where a run ends, so one more file changes only one run."""
+    run = []
+    for file in files:
+        run.append(file)
+        if checksum(os.fsencode(path_of(file).name)) % _MEAN_RUN_LENGTH == 0:
+            yield run
+            run = []
+    if run:
+        yield run
 
 
 class CaptionedFolder:
@@ -28,6 +44,19 @@ class CaptionedFolder:
         self._captions = {item: texts.get(item) or texts.get(item.with_suffix("")) for item in items}
         self.captions = sorted(set(filter(None, self._captions.values())))
         self.files = {*items, *self.captions}
+        self.items_before = 0
+        """For one of `runs`, the items of the folder that come before its first."""
+
+    def runs(self) -> Iterator[Self]:
+        """The folder in parts. Each numbers its rows from 1."""
+        items_before = 0
+        for items in runs_of(self._captions, lambda item: item):
+            run = copy.copy(self)
+            run._captions = {item: self._captions[item] for item in items}
+            run.captions = sorted(set(filter(None, run._captions.values())))
+            run.items_before = items_before
+            items_before += len(items)
+            yield run
 
     @property
     def identity(self) -> Any:

@@ -1,41 +1,43 @@
 """Writes a source as an Energon dataset: tar files of one JSON record per sample, and its media as they are."""
 
-import contextlib
-import io
 import json
-import tarfile
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, count, islice
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bridge.data import media
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge.checksums import checksum
+from bridge.data import cache, media, media_index
 from bridge.data.attachments import Media, as_parts
 from bridge.data.config import DataConfig, SourceConfig, as_list
-from bridge.data.formats.shard_checksums import write_checksums
-from bridge.data.formats.shards import (
-    ENERGON_FOLDER,
-    MANIFEST,
-    MAX_MEDIA_SIZE,
-    MAX_MEDIA_SIZE_TEXT,
-    SHARD_FORMAT,
-    SUFFIXES,
-)
+from bridge.data.fitting import media_of
+from bridge.data.formats.shards import MAX_MEDIA_SIZE, MAX_MEDIA_SIZE_TEXT, SUFFIXES
+from bridge.data.indexing.blocks import BlockWriter, Fields
+from bridge.data.indexing.table import RowTable
 from bridge.data.media_settings import as_fields
 from bridge.data.messages import Message
+from bridge.data.record_indexer import RecordIndexer, ScannedRow, in_runs
 from bridge.data.records import Chat, Document, Preference, Record, as_row
 from bridge.data.rows import BadRowError
-from bridge.data.scan import Findings, scan, worker_count
-from bridge.data.sources import find_parts
-from bridge.errors import ConfigError, DataError
+from bridge.data.scan import LISTED_BAD_ROWS, Findings, bad_rows_error
+from bridge.data.shard_writing import Members, NumberedSamples, require_new, write_dataset, write_metadata
+from bridge.data.sources import Part, expand_sources, find_parts
+from bridge.data.workers import worker_count
+from bridge.errors import ConfigError
 from bridge.settings import user_path
 
-ROWS_PER_SHARD = 10_000
-_USED_SETTINGS = {"train", "validation", "columns", "encoding", "max_bad_rows", "workers", "media_root"}
+__all__ = ["ROWS_PER_SHARD", "prepare", "write_dataset", "write_metadata"]
 
-type Members = Mapping[str, bytes | Media]
-"""One sample's files, by the end of their names."""
+ROWS_PER_SHARD = 10_000
+_USED_SETTINGS = {"train", "validation", "columns", "encoding", "max_bad_rows", "workers", "media_root", "decode_media"}
+# Part of the cache key: raise it with any change to what a row becomes.
+_INDEX_VERSION = 1
+
+type _Files = dict[str, Media]
+"""A sample's media, by the end of their names in the shard."""
 
 
 def _as_json(row: dict[str, Any]) -> bytes:
@@ -45,33 +47,36 @@ def _as_json(row: dict[str, Any]) -> bytes:
         raise BadRowError("holds invalid Unicode: stray bytes or half a surrogate pair") from None
 
 
-def _text_members(record: Record) -> Members:
-    return {"json": _as_json(as_row(record))}
-
-
-def _member_name(number: int, item: Media) -> str:
+def _member_name(number: int, item: Media, decode: bool) -> str:
     """Also checks the item. Decoders go by content, so a suffix need only tell the kind."""
     source = item.source()
     if item.kind == "audio":
         media.probe_audio(source, item.excerpt)
+    elif item.kind == "video":
+        video = media.probe_video(source)
+        if decode:
+            media.read_frames(source, [video.frames - 1])
+    elif decode:
+        media.read_image(source)
     else:
-        (media.read_image if item.kind == "image" else media.probe_video)(source)
+        media.probe_image(source)
     if (len(source) if isinstance(source, bytes) else source.stat().st_size) > MAX_MEDIA_SIZE:
         raise BadRowError(f"has {media.describe(source)}, larger than {MAX_MEDIA_SIZE_TEXT}")
     own = "" if isinstance(source, bytes) else source.suffix.lower()
     return f"{number}{own if own in SUFFIXES[item.kind] else SUFFIXES[item.kind][0]}"
 
 
-def _media_members(record: Record) -> Members:
+def _with_media(record: Record, decode: bool) -> tuple[Record, _Files]:
+    """The record with the names of members in place of its media, and those members."""
     if isinstance(record, Document):
-        return _text_members(record)
+        return record, {}
     chat = record if isinstance(record, Chat) else record.prompt
     items = iter(chat.media)
-    files: dict[str, Media] = {}
+    files: _Files = {}
 
     def stored(kind: str) -> dict[str, Any]:
         item = next(items)
-        names = [_member_name(len(files) + number, file) for number, file in enumerate(item.files)]
+        names = [_member_name(len(files) + number, file, decode) for number, file in enumerate(item.files)]
         files.update(zip(names, item.files, strict=True))
         return {
             "type": kind,
@@ -89,83 +94,94 @@ def _media_members(record: Record) -> Members:
     chat = Chat(list(map(typed, chat.messages)), chat.tools)
     if isinstance(record, Preference):
         sides = (list(map(typed, side)) for side in (record.chosen, record.rejected))
-        return {"json": _as_json(as_row(Preference(chat, *sides))), **files}
-    return {"json": _as_json(as_row(chat)), **files}
+        return Preference(chat, *sides), files
+    return chat, files
 
 
-def _add(archive: tarfile.TarFile, name: str, content: bytes | Media) -> None:
-    source = content.source() if isinstance(content, Media) else content
-    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
-        member = tarfile.TarInfo(name)
-        member.size = file.seek(0, io.SEEK_END)
-        file.seek(0)
-        archive.addfile(member, file)
+class MemberIndexer(RecordIndexer):
+    """A sample's record has a line with the places of its media, a line with its JSON, and any embedded media."""
+
+    columns: Fields = []  # noqa: RUF012
+
+    @property
+    def identity(self) -> Any:
+        return ["members", _INDEX_VERSION, self.reading_identity, self.config.decode_media]
+
+    def add(self, part: Part, rows: Sequence[ScannedRow], block: BlockWriter) -> None:
+        for row in rows:
+            reading = self.read(part, row)
+            if isinstance(reading, BadRowError):
+                block.refuse(row.number, reading)
+                continue
+            paths = list(media_index.files_of(media_of(reading.record)))
+            block.watch(paths)
+            try:
+                stored = self._stored(reading.record)
+            except BadRowError as error:
+                block.refuse(row.number, error)
+                continue
+            block.accept()
+            block.unused.add(**vars(reading.leftovers))
+            states = [cache.file_state(str(path)) for path in paths]
+            block.add_sample(row.number, (), stored, checksum(stored, repr(states).encode()))
+
+    def _stored(self, record: Record) -> bytes:
+        record, files = _with_media(record, self.config.decode_media) if self.has_media else (record, {})
+        embedded = bytearray()
+        places = {name: [file.kind, media_index.place_of(file, embedded)] for name, file in files.items()}
+        return b"\n".join([json.dumps(places).encode(), _as_json(as_row(record)), embedded])
 
 
-def _write_shards(folder: Path, split: str, samples: Iterator[Members], rows_per_shard: int) -> list[str]:
-    names: list[str] = []
-    keys = count()
-    for first in samples:
-        names.append(f"{split}-{len(names):06d}.tar")
-        with tarfile.open(folder / names[-1], "w") as archive:
-            for sample in chain([first], islice(samples, rows_per_shard - 1)):
-                key = f"{split}-{next(keys):012d}"
-                for ending, content in sample.items():
-                    _add(archive, f"{key}.{ending}", content)
-    return names
+def _members(table: RowTable[Part], row: int) -> Members:
+    places, described, embedded = table.record(row).split(b"\n", 2)
+    members: dict[str, bytes | Media] = {"json": described}
+    for name, (kind, place) in json.loads(places).items():
+        members[name] = Media(kind, media_index.location_at(place, embedded))
+    return members
 
 
-def write_metadata(folder: Path, shards: list[str], workers: int) -> None:
-    from megatron.energon.flavors import BaseWebdatasetFactory
-
-    splits = [("train", r"train-.*"), ("val", r"val-.*")]
-    splits = [(name, pattern) for name, pattern in splits if any(shard.startswith(name) for shard in shards)]
-    with contextlib.redirect_stdout(io.StringIO()):
-        BaseWebdatasetFactory.prepare_dataset(folder, shards, split_parts_patterns=splits, workers=workers)
-    (folder / ENERGON_FOLDER / "dataset.yaml").write_text("__module__: megatron.energon\n__class__: CrudeWebdataset\n")
-    (folder / ENERGON_FOLDER / MANIFEST).write_text(json.dumps({"format": SHARD_FORMAT}))
-    write_checksums(folder, [folder / ENERGON_FOLDER / MANIFEST, *(folder / name for name in shards)])
-
-
-def write_dataset(output: Path, splits: Mapping[str, Iterable[Members]], rows_per_shard: int, workers: int) -> None:
-    """Shards the samples of `train` and `val`. `output` appears only once it is complete."""
-    output = user_path(output)
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise DataError(f"{output} already exists. Choose a new folder.")
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{output.name}.partial-", dir=output.parent) as scratch:
-            (folder := Path(scratch).resolve() / "dataset").mkdir()
-            shards: list[str] = []
-            for split, samples in splits.items():
-                if not (written := _write_shards(folder, split, iter(samples), rows_per_shard)):
-                    raise DataError(f"data.{'validation' if split == 'val' else split} has no usable row.")
-                shards += written
-            write_metadata(folder, shards, min(workers, len(shards)))
-            folder.rename(output)
-    except OSError as error:
-        raise DataError(f"Cannot write {output}: {error}.") from None
+def _parts(sources: list[SourceConfig], validation: bool, with_media: bool, notices: list[str]) -> list[Part]:
+    sources = expand_sources(sources, validation=validation)
+    if any(source.weight for source in sources):
+        raise ConfigError("Weights apply when training. Prepare each source on its own, then mix them.")
+    parts = []
+    for source in sources:
+        parts += find_parts(source, validation=validation, notices=notices, captions=with_media)
+    return in_runs(parts)
 
 
 def prepare(
     config: DataConfig, output: Path, rows_per_shard: int = ROWS_PER_SHARD, with_media: bool = False
 ) -> Findings:
-    """Shards `config.train` and `config.validation`."""
-    if unused := config.model_dump(exclude_defaults=True).keys() - _USED_SETTINGS:
+    """Shards `config.train` and `config.validation`. The rows are checked first, into an index that is then deleted."""
+    unused = config.model_dump(exclude_defaults=True).keys() - _USED_SETTINGS
+    if unused:
         raise ConfigError(f"data.{min(unused)} applies when training: shards hold rows as they are, not tokens.")
-    findings, convert = Findings(), _media_members if with_media else _text_members
+    require_new(user_path(output))
+    indexer = MemberIndexer(config, with_media)
+    findings = Findings()
+    tables = {}
+    for split, sources in (("train", config.train), ("val", config.validation)):
+        if not sources:
+            continue
+        parts = _parts(as_list(sources), split == "val", with_media, findings.notices)
+        tables[split] = RowTable(parts, indexer, config.max_bad_rows)
+        found = tables[split].findings
+        findings.rows += found.rows
+        findings.bad_rows += found.bad_rows
+        findings.bad_examples = (findings.bad_examples + found.bad_examples)[:LISTED_BAD_ROWS]
+        findings.notices += found.notices
+        if findings.bad_rows > config.max_bad_rows:
+            raise bad_rows_error(findings.bad_examples, config.max_bad_rows)
 
-    def samples(split: str, sources: list[SourceConfig]) -> Iterator[Members]:
-        if any(source.weight for source in sources):
-            raise ConfigError("Weights apply when training. Prepare each source on its own, then mix them.")
-        parts = [
-            p
-            for s in sources
-            for p in find_parts(s, validation=split == "val", notices=findings.notices, captions=with_media)
-        ]
-        yield from (sample for *_, sample in scan(parts, config, convert, findings, config.max_bad_rows, with_media))
-
-    given = {"train": as_list(config.train), "val": as_list(config.validation)}
-    splits = {split: samples(split, sources) for split, sources in given.items() if sources}
+    splits = {split: NumberedSamples(partial(_members, table), _digests(table)) for split, table in tables.items()}
     write_dataset(output, splits, rows_per_shard, worker_count(config))
+    for table in tables.values():
+        table.remove()
     return findings
+
+
+def _digests(table: RowTable[Part]) -> NDArray[np.uint64]:
+    """Media are known by their places alone, so the state of each part counts too."""
+    of_parts = np.array([checksum(json.dumps(part.identity).encode()) for part in table.parts], np.uint64)
+    return table.entries["digest"] ^ of_parts[table.entries["part"]]

@@ -54,7 +54,8 @@ class DataReport:
     """Tokens over the room in the packs that hold them. Room left over is not computed on."""
     packs_per_step: float
     largest_pack: int
-    steps_per_epoch: int
+    steps_per_epoch: int | None
+    """None for a stream, whose length is not known."""
     examples: list[Example]
     error: str | None
     """Why training would refuse this data."""

@@ -7,6 +7,7 @@ windows that overlap, and the windows are joined at a place where both cut the t
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,13 @@ WINDOW_CHARS = 1 << 18
 OVERLAP_CHARS = 1 << 12
 MAX_WINDOW_CHARS = 1 << 22
 _AGREEING_TOKENS = 8
+_START = itemgetter(0)
+_END = itemgetter(1)
+
+type Spans = Sequence[tuple[int, int]]
+"""Ranges of characters."""
+type Tokenised = tuple[NDArray[np.int32], list[slice]]
+"""The token ids, and for each span the tokens that touch it."""
 
 
 @dataclass
@@ -73,12 +81,40 @@ def _windows(tokenizer: Tokenizer, text: str) -> Iterator[tuple[_Window, int, in
     yield window, first, len(window.encoding)
 
 
-def tokenise(
-    tokenizer: Tokenizer, text: str, spans: Sequence[tuple[int, int]] = ()
-) -> tuple[NDArray[np.int32], list[slice]]:
-    """The token ids, and for each span of characters the tokens that touch it."""
-    if not spans and len(text) <= WINDOW_CHARS:
-        return np.array(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids, np.int32), []
+def _with_slices(encoding: Encoding, spans: Spans) -> Tokenised:
+    offsets = encoding.offsets if spans else []
+    slices = [slice(bisect_right(offsets, a, key=_END), bisect_left(offsets, b, key=_START)) for a, b in spans]
+    return np.fromiter(encoding.ids, np.int32, len(encoding)), slices
+
+
+def _tokenise_together(tokenizer: Tokenizer, texts: list[tuple[str, Spans]]) -> list[Tokenised]:
+    needs_offsets = any(spans for _, spans in texts)
+    encode = tokenizer.encode_batch if needs_offsets else tokenizer.encode_batch_fast
+    encodings = encode([text for text, _ in texts], add_special_tokens=False)
+    return [_with_slices(encoding, spans) for encoding, (_, spans) in zip(encodings, texts, strict=True)]
+
+
+def tokenise_batch(tokenizer: Tokenizer, texts: list[tuple[str, Spans]]) -> list[Tokenised]:
+    """For texts of at most `WINDOW_CHARS`. The tokenizer gets as many at once as fit into that."""
+    tokenised = []
+    first = 0
+    characters = 0
+    for place, (text, _) in enumerate(texts):
+        characters += len(text)
+        if characters > WINDOW_CHARS:
+            tokenised += _tokenise_together(tokenizer, texts[first:place])
+            first = place
+            characters = len(text)
+    return tokenised + _tokenise_together(tokenizer, texts[first:])
+
+
+def is_short(text: str) -> bool:
+    return len(text) <= WINDOW_CHARS
+
+
+def tokenise(tokenizer: Tokenizer, text: str, spans: Spans = ()) -> Tokenised:
+    if is_short(text):
+        return _tokenise_together(tokenizer, [(text, spans)])[0]
     pieces = []
     starts = [0] * len(spans)
     stops = [0] * len(spans)

@@ -1,11 +1,9 @@
 """Which rows make one epoch of a split: each data set's sample, then the mixture, then any blocks."""
 
 import hashlib
-import shutil
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -16,7 +14,7 @@ from bridge.builders.data.encoding import Finished, OumiEncoder
 from bridge.builders.data.opening import Opened, open_dataset
 from bridge.builders.data.settings import block_lengths
 from bridge.builders.errors import DatasetError
-from bridge.data.dataset import Dataset, Rows
+from bridge.data.dataset import Dataset, Rows, fingerprint_of
 from bridge.data.index import Index, Sample
 from bridge.data.order import Integers, Mixture, cycle, permute
 from bridge.data.packing import plan_packs
@@ -106,10 +104,18 @@ class MixedStream:
         self._counts = counts
         self._seed = seed
         self._starts = np.cumsum(counts) - counts
-        digest = hashlib.sha256(repr([seed, *(index.findings.fingerprint for index in samples.indexes)]).encode())
-        for values in (samples.sources, samples.rows, counts):
+        self.fingerprint = self._fingerprint(earlier=False)
+
+    def _fingerprint(self, earlier: bool) -> str:
+        samples = self._samples
+        sources = [fingerprint_of(index, earlier) for index in samples.indexes]
+        digest = hashlib.sha256(repr([self._seed, *sources]).encode())
+        for values in (samples.sources, samples.rows, self._counts):
             digest.update(values.astype("<i8").data)
-        self.fingerprint = digest.hexdigest()
+        return digest.hexdigest()
+
+    def earlier_fingerprint(self) -> str:
+        return self._fingerprint(earlier=True)
 
     def __len__(self) -> int:
         return len(self._counts)
@@ -142,11 +148,6 @@ def find_replies(sources: list[Opened], train: DatasetSplitParams, tokenizer: ob
         if train.collator_name == COMPLETIONS_COLLATOR and source.kind == "tokens":
             source.parts = [Finished(part, reply_collator(train, tokenizer)) for part in source.parts]
     return sources
-
-
-def _discard(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.with_suffix(".lock").unlink(missing_ok=True)
 
 
 class MixedDataset(Dataset):
@@ -202,9 +203,10 @@ class MixedDataset(Dataset):
     def _index(self, source: Opened, encoder: OumiEncoder) -> Index:
         budget = self.config.max_bad_rows - self.bad_rows if self._enforce_budget else None
         try:
-            index = Index(self.finished_parts(source, encoder), encoder, budget)
+            workers = 1 if source.is_passing else None  # such rows may differ each time they are read
+            index = Index(self.finished_parts(source, encoder), encoder, budget, workers)
             if source.is_passing:
-                weakref.finalize(index, _discard, index.folder)
+                weakref.finalize(index, index.table.remove)
             self._notices += source.notices
             self.admit(source.name, index)
         except DataError as error:

@@ -2,34 +2,37 @@
 
 import hashlib
 import json
-import shutil
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from bridge.data.config import as_list
-from bridge.data.prepare import write_metadata
+from bridge.data.progress import with_progress
 from bridge.data.rows import BadRowError
-from bridge.data.scan import Findings, worker_count
+from bridge.data.scan import Findings
+from bridge.data.shard_writing import remove_leftovers, require_new, unfinished_dataset, write_metadata
+from bridge.data.sources import expand_sources
+from bridge.data.workers import worker_count
 from bridge.diffusion.config import DiffusionDataConfig
 from bridge.diffusion.data.buckets import DEFAULT_FRAMES, Buckets, Cut, read_pixels
 from bridge.diffusion.data.examples import Clip, Conditions
 from bridge.diffusion.data.listing import Listed, list_clips
 from bridge.diffusion.data.shards import LATENT_FORMAT, check_values, write_members
 from bridge.diffusion.data.staging import Staging
-from bridge.diffusion.progress import with_progress
 from bridge.diffusion.source import PipelineSource
 from bridge.errors import ConfigError, DataError, some_of
 from bridge.training.runtime import hardware
 
 ROWS_PER_SHARD = 256
 _NAMED_BAD_ROWS = 20
+_MOST_WAITING_WRITES = 64
+_MOST_CLIPS_AHEAD = 8
+"""Unless `data.workers` asks for more. A decoded clip may take hundreds of megabytes."""
 
 
 @dataclass(frozen=True)
@@ -52,17 +55,32 @@ def _read(job: _Job) -> list[Tensor]:
     return list(map(read_pixels, _files_of(job.row), job.cuts))
 
 
+def _read_ahead(jobs: list[_Job], pool: ThreadPoolExecutor, ahead: int) -> Iterator[Future[list[Tensor]]]:
+    """Each job's pixels in turn. Those of the next few are being decoded meanwhile."""
+    reads: deque[Future[list[Tensor]]] = deque()
+    for job in jobs:
+        reads.append(pool.submit(_read, job))
+        if len(reads) > ahead:
+            yield reads.popleft()
+    while reads:
+        yield reads.popleft()
+
+
 class _Preparation:
     def __init__(self, source: PipelineSource, config: DiffusionDataConfig) -> None:
-        self.source, self.config, self.findings = source, config, Findings()
-        kind, stride = source.kind, source.autoencoder.frame_stride
+        self.source = source
+        self.config = config
+        self.findings = Findings()
+        kind = source.kind
+        stride = source.autoencoder.frame_stride
         if not kind.makes_video and (config.frames or config.fps):
             raise ConfigError("data.frames and data.fps are for video, and this model trains on images.")
         self.edits = kind.pictures[-1] > 0 and not kind.makes_video
         self._needs_first_frame = kind.makes_video and 0 not in kind.pictures
         if not self.edits and (config.references or config.columns.references):
             raise ConfigError(f"Reference pictures are for a model that edits images, and this is {kind.name}.")
-        if config.frames and (extra := (config.frames - 1) % stride):
+        extra = (config.frames - 1) % stride if config.frames else 0
+        if config.frames and extra:
             raise ConfigError(
                 f"data.frames must be 1 more than a multiple of {stride}, such as {config.frames - extra}."
             )
@@ -73,7 +91,8 @@ class _Preparation:
         self._occurrences: Counter[str] = Counter()
 
     def check_budget(self) -> None:
-        found, budget = self.findings, self.config.max_bad_rows
+        found = self.findings
+        budget = self.config.max_bad_rows
         if found.bad_rows > budget:
             named = found.bad_examples[:_NAMED_BAD_ROWS]
             rest = [f"and {found.bad_rows - len(named):,} more"] * (found.bad_rows > len(named))
@@ -92,8 +111,10 @@ class _Preparation:
         return cuts
 
     def _check_caption(self, caption: str) -> None:
-        captions, remarks = self.source.captions, self._remarks
-        if len(tokens := captions.tokens(caption)) > captions.length:
+        captions = self.source.captions
+        remarks = self._remarks
+        tokens = captions.tokens(caption)
+        if len(tokens) > captions.length:
             if self.config.overlong == "error":
                 raise BadRowError(
                     f"has a caption of {len(tokens):,} tokens, more than model.text_length={captions.length} "
@@ -126,7 +147,8 @@ class _Preparation:
             raise cuts
         cut = cuts[0]
         self._check_pictures(row, cut)
-        if (tokens := self.buckets.tokens(cut)) > self.config.max_length:
+        tokens = self.buckets.tokens(cut)
+        if tokens > self.config.max_length:
             raise BadRowError(
                 f"would have {tokens:,} tokens, more than data.max_length={self.config.max_length} "
                 "(raise it, or lower data.resolution or data.frames)"
@@ -152,7 +174,8 @@ class _Preparation:
         return jobs
 
     def _encode(self, job: _Job, files: list[Tensor]) -> Clip:
-        source, cut = self.source, job.cut
+        source = self.source
+        cut = job.cut
         metadata = {"file": job.row.path.name, "caption": job.row.caption, "width": cut.width, "height": cut.height}
         metadata |= {"frames": cut.frame_count, "fps": cut.fps, "encoders": source.frozen_identity()}
         pixels, *references = files
@@ -165,18 +188,25 @@ class _Preparation:
     def encode(self, jobs: list[_Job], staging: Staging) -> None:
         missing = [job for job in jobs if not staging.has(job.key)]
         self._remarks["clips were already encoded by an earlier, unfinished run"] += len(jobs) - len(missing)
-        with ThreadPoolExecutor(1) as pool:
-            reads = (pool.submit(_read, job) for job in missing)
-            # The next clip is decoded while this one is encoded.
-            ahead: Iterator[Future[list[Tensor]] | None] = (read for read, _ in pairwise(chain(reads, [None])))
+        missing_keys = {job.key for job in missing}
+        readers = self.config.workers or min(worker_count(self.config), _MOST_CLIPS_AHEAD)
+        # The encoders wait neither for the clips that follow nor for the disk.
+        with ThreadPoolExecutor(readers) as reading, ThreadPoolExecutor(1) as writing:
+            reads = _read_ahead(missing, reading, readers)
+            writes: deque[Future[None]] = deque()
             for job in with_progress(jobs, "Encoding", len(jobs)):
                 try:
-                    if not staging.has(job.key) and (read := next(ahead)):
-                        staging.save(job.key, write_members(self._encode(job, read.result())))
-                    staging.append(job.key)
+                    if job.key in missing_keys:
+                        members = write_members(self._encode(job, next(reads).result()))
+                        writes.append(writing.submit(staging.save, job.key, members))
+                    writes.append(writing.submit(staging.append, job.key))
                 except BadRowError as error:
                     self.findings.refuse(f"{job.row.origin}: {error}")
                     self.check_budget()
+                while len(writes) > _MOST_WAITING_WRITES or (writes and writes[0].done()):
+                    writes.popleft().result()
+            for write in writes:
+                write.result()
 
     def summarise(self, jobs: list[_Job]) -> Findings:
         sizes = Counter((job.cut.width, job.cut.height, job.cut.frame_count) for job in jobs).most_common()
@@ -188,39 +218,31 @@ class _Preparation:
 
 def prepare(source: PipelineSource, config: DiffusionDataConfig, output: Path, rows_per_shard: int | None) -> Findings:
     """`output` appears only once it is complete. Until then the work is kept beside it, for a rerun to continue."""
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise DataError(f"{output} already exists. Choose a new folder.")
+    require_new(output)
     if config.train is None:
         raise ConfigError("data.train is not set. Add data.train=PATH.")
-    work, splits = _Preparation(source, config), {}
+    work = _Preparation(source, config)
+    splits = {}
     for split, sources in (("train", config.train), ("val", config.validation)):
         if sources:
-            listings = [list_clips(entry, config, work.edits, work.findings) for entry in as_list(sources)]
+            entries = expand_sources(as_list(sources), validation=split == "val")
+            listings = [list_clips(entry, config, work.edits, work.findings) for entry in entries]
             splits[split] = work.plan(list(chain(*listings)))
     work.check_budget()
 
     if hardware.device_type() == "cpu":
         hardware.keep_freed_memory()
-    scratch = output.resolve().with_name(f".{output.resolve().name}.partial")
-    try:
-        (folder := scratch / "dataset").mkdir(parents=True, exist_ok=True)
-        with FileLock(scratch / "lock", timeout=0):
-            shards = []
-            for split in ("train", "val"):
-                jobs = splits.get(split, [])
-                staging = Staging(folder, split, [job.key for job in jobs], rows_per_shard or ROWS_PER_SHARD)
-                work.encode(jobs, staging)
-                shards += (written := staging.finish())
-                if split in splits and not written:
-                    cause = "".join(f" {example}." for example in work.findings.bad_examples[:1])
-                    raise DataError(f"data.{'train' if split == 'train' else 'validation'} has no usable clip.{cause}")
-            for leftover in {*folder.iterdir()} - {folder / name for name in shards}:
-                (shutil.rmtree if leftover.is_dir() else Path.unlink)(leftover)  # of an interrupted run
-            write_metadata(folder, shards, min(worker_count(config), len(shards)))
-            folder.rename(output.resolve())
-        shutil.rmtree(scratch)
-    except Timeout:
-        raise DataError(f"Another process is preparing {output}. Wait for it, or choose another folder.") from None
-    except OSError as error:
-        raise DataError(f"Cannot write {output}: {error}. The same command continues from here.") from None
+    with unfinished_dataset(output) as folder:
+        shards = []
+        for split in ("train", "val"):
+            jobs = splits.get(split, [])
+            staging = Staging(folder, split, [job.key for job in jobs], rows_per_shard or ROWS_PER_SHARD)
+            work.encode(jobs, staging)
+            written = staging.finish()
+            if split in splits and not written:
+                cause = "".join(f" {example}." for example in work.findings.bad_examples[:1])
+                raise DataError(f"data.{'train' if split == 'train' else 'validation'} has no usable clip.{cause}")
+            shards += written
+        remove_leftovers(folder, shards)
+        write_metadata(folder, shards, min(worker_count(config), len(shards)))
     return work.summarise([job for jobs in splits.values() for job in jobs])

@@ -3,6 +3,7 @@
 One function does both, so the placeholders cannot disagree with the features.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from bridge.models.nemotron_omni.config import VIDEO_SETTINGS, MediaDataConfig
 from bridge.models.nemotron_omni.geometry import parts_of, patchify
 from bridge.models.nemotron_omni.sources import FEATURE_TOKENS, NemotronSource, OmniSource
 from bridge.models.nemotron_omni.towers import WHISPER
+from bridge.models.vlm.by_size import ExpanderBySize, layout_of
 from bridge.models.vlm.frames import FrameSampler
 from bridge.models.vlm.processors import has_soundtrack, read_picture, recording_seconds, refusing_failures, settings_of
 
@@ -55,6 +57,7 @@ class Frontend:
         picture = FEATURE_TOKENS["vision"]
         self.placeholders = self._placeholders(image=picture, video=picture, audio=FEATURE_TOKENS["audio"])
         self.sampler = FrameSampler(data)
+        self._by_size = ExpanderBySize(self.expand, self._layout)
 
     def _placeholders(self, image: str, video: str, audio: str) -> dict[Kind, str]:
         """The placeholder of each kind of media that the model has a tower for."""
@@ -78,6 +81,13 @@ class Frontend:
     def expand(self, media: list[Media]) -> list[str]:
         """The text that stands for each item in a row."""
         return [self.features(item).text for item in media]
+
+    def expand_by_size(self, media: list[Media]) -> list[str]:
+        return [text for item in media for text in self._by_size([item])]
+
+    def _layout(self, size: tuple[int, int]) -> Hashable:
+        """The tower takes every picture at one size."""
+        return None
 
     def features(self, item: Media) -> Features:
         """Decodes and processes one file. With `data.video_sound`, a soundtrack follows its video's frames."""
@@ -152,6 +162,9 @@ class NemotronFrontend(Frontend):
     @property
     def identity(self) -> Any:
         return super().identity, settings_of(self._processor.video_processor)
+
+    def _layout(self, size: tuple[int, int]) -> Hashable:
+        return layout_of(self._processor, size)
 
     def _image(self, item: Media) -> Features:
         processed = self._processor.image_processor(images=read_picture(item), return_tensors="pt")

@@ -7,6 +7,7 @@ settings, so transformers later samples the frames that training did.
 import copy
 import math
 from bisect import bisect_left, bisect_right
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -148,6 +149,11 @@ class FrameSampler:
             steady = [round(video.times[number] * video.fps) for number in numbers]
         metadata.frames_indices = steady
         size = self._size(item, video.width, video.height)
+        if item.is_blank:
+            with naming(source, "a video"):
+                media.require_decodable(size, len(numbers))
+            width, height = size
+            return np.zeros((len(numbers), height, width, 3), np.uint8), metadata
         return media.read_frames(source, [first + number for number in numbers], size), metadata
 
     def _of_list(self, item: Media, data: MediaDataConfig) -> Frames:
@@ -161,5 +167,6 @@ class FrameSampler:
         numbers = [math.floor(middle) for middle in _middles(video.frames, count)]
         size = self._size(item, width, height)
         media.require_decodable(size, count)
-        pictures = [np.asarray(read_picture(item.files[first + number]).resize(size)) for number in numbers]
+        frames = [replace(item.files[first + number], is_blank=item.is_blank) for number in numbers]
+        pictures = [np.asarray(read_picture(frame).resize(size)) for frame in frames]
         return np.stack(pictures), VideoMetadata(video.frames, fps, width, height, video.seconds, None, numbers)

@@ -48,7 +48,7 @@ def with_media(
             rows = [alike[place] for place in places]
             own = [tokens[row] for row in rows]
             joined = torch.cat(own)[None] if is_packed else nn.utils.rnn.pad_sequence(own, batch_first=True)
-            inputs = frontend.model_inputs([media[row] for row in rows], joined)
+            inputs = frontend.model_inputs([media[row] for row in rows], joined, are_indexed=True)
             batches.append((rows, inputs))
     return ImageTextPack(**vars(pack), batches=batches)
 

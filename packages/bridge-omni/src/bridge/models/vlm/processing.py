@@ -7,8 +7,10 @@ for a token, and the same way of finding replies serves every model.
 import math
 import re
 import threading
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import count, pairwise
 from typing import Any
 
@@ -22,6 +24,7 @@ from bridge.data.encoder import Sequence
 from bridge.data.media import MAX_DECODED_BYTES, Excerpt, image_size, read_audio
 from bridge.data.rows import BadRowError
 from bridge.errors import ConfigError, ModelError
+from bridge.models.vlm.by_size import ExpanderBySize, layout_of
 from bridge.models.vlm.config import VIDEO_SETTINGS, MediaDataConfig
 from bridge.models.vlm.frames import FrameSampler
 from bridge.models.vlm.processors import (
@@ -78,6 +81,11 @@ class ProcessorFrontend:
             raise ConfigError(f"data.video_sound: {type(processor).__name__} does not take a video with its sound.")
         videos = getattr(processor, "video_processor", None)
         self.sampler = FrameSampler(data, videos, side_multiple(videos))
+        added = self._tokenizer.get_added_vocab()
+        self._added_tokens = torch.tensor(list(added.values()))
+        self._image_tokens = [token for text, token in added.items() if text == self.placeholders.get("image")]
+        multiple = side_multiple(getattr(processor, "image_processor", None))
+        self._by_size = ExpanderBySize(self.expand, partial(layout_of, processor), multiple)
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
 
     @property
@@ -178,6 +186,9 @@ class ProcessorFrontend:
         between = [ids[start + 1 : end].tolist() for start, end in pairwise(separators)]
         return [decode(expansion, skip_special_tokens=False) for expansion in between]
 
+    def expand_by_size(self, media: list[Media]) -> list[str]:
+        return self._by_size(media)
+
     def delimited(self, item: Media, expansion: str) -> str:
         """An expansion between the tokens that a chat template would put around it. Some models find media by those."""
         sense = "audio" if item.kind == "audio" else "vision"
@@ -185,7 +196,16 @@ class ProcessorFrontend:
         closing = getattr(self.processor, f"{sense}_eos_token", "")
         return f"{opening}{expansion}{closing}"
 
-    def model_inputs(self, rows: list[list[Media]], tokens: Tensor) -> dict[str, Tensor]:
+    def _require_same_tokens(self, processed: Tensor, indexed: Tensor) -> None:
+        """The index relies on the processor's count of a picture's tokens, which is other code than its processing."""
+        separators = {self._tokenizer.eos_token_id, self._tokenizer.pad_token_id}
+        given = Counter(processed[torch.isin(processed, self._added_tokens)].tolist())
+        expected = Counter(indexed[torch.isin(indexed, self._added_tokens)].tolist())
+        lacking = any(given[token] > expected[token] for token in given.keys() - separators)
+        if lacking or any(0 < given[token] < expected[token] for token in self._image_tokens):
+            raise BadRowError("has media for which the processor gives other tokens than it did for their size")
+
+    def model_inputs(self, rows: list[list[Media]], tokens: Tensor, are_indexed: bool = False) -> dict[str, Tensor]:
         """The model's arguments other than `tokens`, for the media of `rows`.
 
         `tokens` has a line for each row, or one line in which all of them are packed.
@@ -198,6 +218,8 @@ class ProcessorFrontend:
         with _PADDING:
             outputs = self._process(rows, padding=len(rows) > 1)
         ids = outputs["input_ids"]
+        if are_indexed:
+            self._require_same_tokens(ids, tokens)
         inputs = {}
         for name, value in outputs.items():
             if name.endswith("token_type_ids"):  # they tell features from words, so each follows from its token

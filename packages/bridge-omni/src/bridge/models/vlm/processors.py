@@ -48,8 +48,19 @@ def requested_size(item: Media, width: int, height: int, multiple: int) -> tuple
     return width, height
 
 
+def picture_size(item: Media, multiple: int = 1) -> tuple[int, int]:
+    """The size that `read_picture` gives, from the file's header."""
+    source = item.source()
+    width, height = media.shrunk(media.probe_image(source), MOST_PICTURE_PIXELS)
+    size = requested_size(item, width, height, multiple)
+    check_shape(source, *size)
+    return size
+
+
 def read_picture(item: Media, multiple: int = 1) -> Image.Image:
     """Decodes an image, at the size that its own options ask for."""
+    if item.is_blank:
+        return Image.new("RGB", picture_size(item, multiple))
     source = item.source()
     picture = media.read_image(source, MOST_PICTURE_PIXELS)
     size = requested_size(item, *picture.size, multiple)

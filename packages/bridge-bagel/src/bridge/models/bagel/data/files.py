@@ -66,7 +66,7 @@ class RawRow(NamedTuple):
     """The Parquet row group that must be read whole to get at its images."""
 
 
-def _is_image(path: Path) -> bool:
+def is_image(path: Path) -> bool:
     return path.suffix.lower() in media.IMAGE_SUFFIXES
 
 
@@ -77,7 +77,7 @@ def _preferred(files: list[Path]) -> list[Path]:
         [file for file in tables if file.suffix.lower() == ".parquet"],
         [file for file in tables if file.suffix.lower() == ".tar"],
         [file for file in tables if file.suffix.lower() != ".json" or not _describes_an_image(file)],
-        list(filter(_is_image, files)),
+        list(filter(is_image, files)),
     )
     return next(filter(None, kinds), [])
 
@@ -119,21 +119,21 @@ def find_files(group: GroupConfig, validation: bool, notices: list[str], streame
     path = data_path(group.path)
     found = sorted(file for file in _found_files(path, notices, streamed) if file.is_file())
     files = _preferred(found)
-    companions = () if any(map(_is_image, files)) else (*media.IMAGE_SUFFIXES, *media.VIDEO_SUFFIXES, ".idx")
-    accounted = {*files, *(file.with_suffix(".txt") for file in files if _is_image(file))}
+    companions = () if any(map(is_image, files)) else (*media.IMAGE_SUFFIXES, *media.VIDEO_SUFFIXES, ".idx")
+    accounted = {*files, *(file.with_suffix(".txt") for file in files if is_image(file))}
     others = [file.name for file in found if file not in accounted and file.suffix.lower() not in companions]
     if others:
         notices.append(f"{path}: not read as rows: {some_of(others)}")
     files = _listed(files, user_path(group.parquet_info), notices) if group.parquet_info else files
     if not files:
         raise DataError(f"{path} matches no Parquet, tar, JSON Lines or CSV file, and no images with captions.")
-    notices += [] if validation else held_out_notices(path, [file for file in files if not _is_image(file)])
+    notices += [] if validation else held_out_notices(path, [file for file in files if not is_image(file)])
     return ready_files(list(map(File, files)), streamed)
 
 
 def files_read(files: list[File]) -> list[Path]:
     paths = [file.path for file in files]
-    return [part for path in paths for part in ([path, path.with_suffix(".txt")] if _is_image(path) else [path])]
+    return [part for path in paths for part in ([path, path.with_suffix(".txt")] if is_image(path) else [path])]
 
 
 def _file_picture(path: Path) -> Picture:
@@ -263,7 +263,7 @@ def read_rows(file: File, images: Path | None, options: ReadOptions) -> Iterator
     path = file.path
     folder = images or path.parent
     try:
-        if _is_image(path):
+        if is_image(path):
             yield RawRow(str(path), captioned_image(path, options))
         elif path.suffix.lower() == ".tar":
             yield from _shard_rows(file)
@@ -301,7 +301,7 @@ class Fetcher:
         """Of a record, which also has the `digest` of what was there."""
         source = self._source(place)
         try:
-            digest = media.digest(source).hex()
+            digest = (media.digest if "frames" in place else media.picture_digest)(source).hex()
         except OSError as error:
             raise BadRowError(f"has {place['file']}, which cannot be read: {error.strerror}") from None
         if digest != place["digest"]:

@@ -83,15 +83,18 @@ def _turns(cell: Any, images: int, videos: int, remarks: list[str]) -> list[dict
     return turns
 
 
-def _measured(picture: Picture, is_video: bool) -> Place:
-    """Decodes it whole, so that no damage is left for the middle of a run."""
+def _measured(picture: Picture, is_video: bool, decode: bool) -> Place:
+    source = picture.source
     if not is_video:
-        media.read_image(picture.source, MOST_DECODED_PIXELS)
-        width, height = media.image_size(picture.source)
-        return picture.place | {"width": width, "height": height}
-    video = media.probe_video(picture.source)
-    media.read_frames(picture.source, [video.frames - 1])
-    return picture.place | {"width": video.width, "height": video.height, "frames": video.frames}
+        if decode:
+            media.read_image(source, MOST_DECODED_PIXELS)
+        width, height = media.probe_image(source)
+        return picture.place | {"width": width, "height": height, "digest": media.picture_digest(source).hex()}
+    video = media.probe_video(source)
+    if decode:
+        media.read_frames(source, [video.frames - 1])
+    sizes = {"width": video.width, "height": video.height, "frames": video.frames}
+    return picture.place | sizes | {"digest": media.digest(source).hex()}
 
 
 def _holds_pictures(cell: Any) -> bool:
@@ -144,7 +147,8 @@ def _read_texts(
     return "captions", captions
 
 
-def recognise(origin: str, cells: dict[str, Any]) -> Checked:
+def recognise(origin: str, cells: dict[str, Any], decode: bool = True) -> Checked:
+    """Without `decode`, only the headers of its images and videos are read."""
     shown_columns, target_columns = _picture_columns(cells)
     video_columns = [name for name in VIDEO_COLUMNS if _holds_pictures(cells.get(name))]
     shown, targets, videos = (
@@ -165,9 +169,7 @@ def recognise(origin: str, cells: dict[str, Any]) -> Checked:
     except UnicodeEncodeError:
         raise BadRowError("holds invalid Unicode: stray bytes or half a surrogate pair") from None
 
-    places = [_measured(picture, bool(videos)) for picture in images or videos]
-    for place, picture in zip(places, images or videos, strict=True):
-        place["digest"] = media.digest(picture.source).hex()
+    places = [_measured(picture, bool(videos), decode) for picture in images or videos]
     contents = "".join(place["digest"] for place in places)
     used = (column, *shown_columns, *target_columns, *video_columns, *_SHARD_LABELS)
     unused = (name for name, cell in cells.items() if name not in used and cell and cell != images)

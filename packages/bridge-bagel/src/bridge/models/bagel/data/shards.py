@@ -1,12 +1,16 @@
 """`bridge prepare`: rows as Energon shards, from which a rank reads only the bytes of its own images."""
 
 import json
-from collections.abc import Iterator
+from bisect import bisect_right
+from itertools import accumulate
 from pathlib import Path
 
-from bridge.data.prepare import write_dataset
+import numpy as np
+
 from bridge.data.rows import BadRowError
-from bridge.data.scan import Findings, bad_rows_error, worker_count
+from bridge.data.scan import Findings, bad_rows_error
+from bridge.data.shard_writing import NumberedSamples, write_dataset
+from bridge.data.workers import worker_count
 from bridge.errors import ConfigError, DataError
 from bridge.models.bagel.config import BagelDataConfig
 from bridge.models.bagel.data.files import Fetcher
@@ -14,7 +18,15 @@ from bridge.models.bagel.data.index import Index
 from bridge.models.bagel.data.records import Record
 
 ROWS_PER_SHARD = 1000
-SETTINGS = ("data.train", "data.validation", "data.encoding", "data.max_bad_rows", "data.workers", "data.media_root")
+SETTINGS = (
+    "data.train",
+    "data.validation",
+    "data.encoding",
+    "data.max_bad_rows",
+    "data.workers",
+    "data.media_root",
+    "data.decode_media",
+)
 _GROUP_NAMES = {
     "captions": "t2i_pretrain",
     "instruction": "unified_edit",
@@ -34,7 +46,8 @@ def _member_name(record: Record, number: int) -> str:
 
 def _members(record: Record, fetch: Fetcher) -> dict[str, bytes]:
     """In the layout that Megatron-Bridge reads, with images as they were encoded."""
-    kind, members = record["kind"], {}
+    kind = record["kind"]
+    members = {}
     for number, place in enumerate(record["images"]):
         source = fetch(place)
         members[_member_name(record, number)] = source if isinstance(source, bytes) else source.read_bytes()
@@ -44,14 +57,21 @@ def _members(record: Record, fetch: Fetcher) -> dict[str, bytes]:
     return {"json": json.dumps(labels | texts | count).encode(), **members}
 
 
-def _samples(indexes: list[Index]) -> Iterator[dict[str, bytes]]:
+def _samples(indexes: list[Index]) -> NumberedSamples:
+    """The rows of all groups, one after the other."""
     fetch = Fetcher()
-    for index, record in ((group, group[row]) for group in indexes for row in range(len(group))):
+    starts = [0, *accumulate(map(len, indexes))]
+
+    def read(number: int) -> dict[str, bytes]:
+        group = bisect_right(starts, number) - 1
+        record = indexes[group][number - starts[group]]
         try:
-            yield _members(record, fetch)
+            return _members(record, fetch)
         except (BadRowError, OSError) as error:
-            index.discard()
+            indexes[group].discard()
             raise DataError(f"{record['origin']} has changed since it was checked ({error}). Run again.") from None
+
+    return NumberedSamples(read, np.concatenate([index.table.entries["checksum"] for index in indexes]))
 
 
 def prepare(data: BagelDataConfig, output: Path, rows_per_shard: int | None) -> Findings:
