@@ -9,3 +9,6 @@
 Only the table belongs to a whole source, and it is made from the blocks without reading a row. So a file that is added
 or changed costs only its own blocks, and a pass that is killed loses only the blocks under way.
 """
+
+FINGERPRINT_RULES = {"data.fingerprint": 2}
+"""Part of every run's identity: how `data.train` was worked out. Releases before 0.2 did not write it."""
