@@ -43,7 +43,8 @@ class _Sent(TorchDispatchMode):
                 self.total += 2 * _bytes(args[0]) * (ranks - 1) / ranks
             elif name.startswith("allgather"):
                 self.total += _bytes(args[1]) * (ranks - 1)
-            elif name == "alltoall_base" and (splits := given["input_split_sizes"]):
+            elif name == "alltoall_base" and given["input_split_sizes"]:
+                splits = given["input_split_sizes"]
                 self.total += _bytes(args[1]) * (1 - splits[group.rank()] / max(sum(splits), 1))
             elif name.startswith(("reduce_scatter", "alltoall")):
                 self.total += _bytes(args[1]) * (ranks - 1) / ranks
@@ -62,7 +63,8 @@ class CountBytes(Callback):
 
     def on_step_end(self, state: GlobalState) -> None:
         self._sent.__exit__(None, None, None)
-        parameters, pieces = list(state.model[0].parameters()), list(state.optimizer.state_pieces())
+        parameters = list(state.model[0].parameters())
+        pieces = list(state.optimizer.state_pieces())
         masters = [piece.weight for piece in pieces] if parameters[0].element_size() < 4 else []
         counts = {
             "stage": state.runtime.groups.pp.rank(),
