@@ -10,9 +10,11 @@ from bridge.training.recipes import load_config
 from bridge.training.train import train
 from harness.graphs import CountGraphs, CountWaits
 from harness.marks import slow
+from harness.model_types import write_toy
 from harness.runs import assert_same_run, read_metrics
 
 LORA = {"lora.rank": 4}
+AS_IT_IS = ["qwen3_5_text", "qwen3_next", "gpt_oss"]
 CASES = [
     ("llama-biases", LORA),
     ("gpt2", {}),
@@ -22,7 +24,10 @@ CASES = [
     slow("llama", {"model.fp8": "rowwise"}),
     slow("gemma2", LORA),
     slow("mixtral", {}),
+    slow("mixtral", LORA | {"lora.targets": "all-linear,experts", "model.quantize": "nf4"}),
+    slow("qwen3_moe", {"model.backend": "transformers", "model.recompute": True}),
     slow("nemotron_h", {}),
+    *(slow(name, {}) for name in AS_IT_IS),
     *(slow(f"{name}-tiny", {}) for name in ("wan", "flux", "bagel", "omni")),
 ]
 
@@ -30,6 +35,8 @@ CASES = [
 @pytest.fixture
 def changing_packs(configure, tmp_path):
     def config(model, changes):
+        if model in AS_IT_IS:
+            return configure({"train.micro_batch_tokens": 200, "model.source": write_toy(tmp_path / "toy", model)})
         if not model.endswith("-tiny"):
             return configure({"train.micro_batch_tokens": 200} | changes, model)
         quiet = {"logging.tensorboard": False, "train.preview": [], "model.compile": False}

@@ -22,14 +22,9 @@ def token_weights(segments: Segments, row_weights: Tensor) -> Tensor:
     return (row_weights / segments.boundaries.diff().float().square())[segments.ids]
 
 
-def weighted_imbalance(scores: Tensor, counts: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """One layer's loss over these tokens, given their `token_weights`."""
-    return (scores * counts[ids] * weights[:, None]).sum() * scores.shape[1]
-
-
-def imbalance(scores: Tensor, counts: Tensor, ids: Tensor, segments: Segments, row_weights: Tensor) -> Tensor:
-    """One layer's loss over all tokens of a pack, summed over rows by their weights."""
-    return weighted_imbalance(scores, counts, ids, token_weights(segments, row_weights))
+def imbalance_slopes(counts: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """[tokens, experts], from the tokens' `token_weights`. A layer's loss is the sum of its scores times these."""
+    return counts[ids] * weights[:, None] * counts.shape[1]
 
 
 class _WithLoss(torch.autograd.Function):

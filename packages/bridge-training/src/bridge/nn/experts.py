@@ -1,20 +1,19 @@
-"""Sends each token to its experts, on this rank or another, and brings the results back."""
+"""The products of all of a layer's experts, as operators that a compiled block can hold.
 
-from collections.abc import Callable, Sequence
+From Hopper on, torch's grouped product does them in one kernel, and reads the experts' row counts on the device.
+Elsewhere the host reads the counts, and each expert has a product of its own.
+"""
+
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from bridge.nn.kernel_checks import is_allowed, require_agreement, small_inputs
+
 GROUPED_ALIGNMENT = 8
-
-
-def _has_grouped_kernel(x: Tensor, weight: Tensor) -> bool:
-    is_aligned = weight.shape[1] % GROUPED_ALIGNMENT == weight.shape[2] % GROUPED_ALIGNMENT == 0
-    return (
-        x.is_cuda and x.dtype == torch.bfloat16 and is_aligned and torch.cuda.get_device_capability(x.device) >= (9, 0)
-    )
 
 
 def _products(lefts: Sequence[Tensor], rights: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
@@ -22,66 +21,77 @@ def _products(lefts: Sequence[Tensor], rights: Sequence[Tensor], outputs: Sequen
         torch.mm(left, right, out=output)
 
 
-class _ProductPerExpert(torch.autograd.Function):
-    """Each product lands in its place. Autograd would join the results, and copy every weight's gradient to do so."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, counts: list[int]) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        ctx.counts, output = counts, x.new_empty(len(x), weight.shape[1])
-        _products(x.split(counts), weight.mT.unbind(), output.split(counts))
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, weight = ctx.saved_tensors
-        grad_x, grad_weight = grad.new_empty(len(grad), weight.shape[2]), None
-        _products(grad.split(ctx.counts), weight.unbind(), grad_x.split(ctx.counts))
-        if x is not None:
-            grad_weight = torch.empty_like(weight)
-            _products(grad.T.split(ctx.counts, dim=1), x.split(ctx.counts), grad_weight.unbind())
-        return grad_x, grad_weight, None
+def _plain_outputs(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    sizes = counts.tolist()
+    output = x.new_empty(len(x), weight.shape[1])
+    _products(x.split(sizes), weight.mT.unbind(), output.split(sizes))
+    return output
 
 
-def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+def _plain_weight_gradient(grad: Tensor, x: Tensor, counts: Tensor) -> Tensor:
+    sizes = counts.tolist()
+    gradient = x.new_empty(len(sizes), grad.shape[1], x.shape[1])
+    _products(grad.T.split(sizes, dim=1), x.split(sizes), gradient.unbind())
+    return gradient
+
+
+def _grouped_outputs(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    return torch._grouped_mm(x.contiguous(), weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+
+
+def _grouped_weight_gradient(grad: Tensor, x: Tensor, counts: Tensor) -> Tensor:
+    return torch._grouped_mm(grad.contiguous().T, x.contiguous(), offs=counts.cumsum(0, dtype=torch.int32))
+
+
+@functools.cache
+def check_grouped_products(device: torch.device) -> None:
+    """Compares all three products with their plain forms. One expert has no rows, and the others have odd numbers."""
+    counts = torch.tensor([37, 0, 1, 154], device=device)
+    x, weight, grad = small_inputs(device, torch.bfloat16, (192, 64), (4, 136, 64), (192, 136))
+    fast = [_grouped_outputs(x, weight, counts), _grouped_outputs(grad, weight.mT, counts)]
+    fast.append(_grouped_weight_gradient(grad, x, counts))
+    plain = [_plain_outputs(x, weight, counts), _plain_outputs(grad, weight.mT, counts)]
+    plain.append(_plain_weight_gradient(grad, x, counts))
+    require_agreement("torch's grouped product", fast, plain, "model.plain_kernels=experts")
+
+
+def _is_grouped(x: Tensor, outputs: int) -> bool:
+    is_aligned = x.shape[1] % GROUPED_ALIGNMENT == outputs % GROUPED_ALIGNMENT == 0
+    if not (x.is_cuda and x.dtype == torch.bfloat16 and len(x) and is_aligned and is_allowed("experts")):
+        return False
+    if torch.cuda.get_device_capability(x.device) < (9, 0):
+        return False
+    check_grouped_products(x.device)
+    return True
+
+
+def expert_outputs(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     """`x` holds `counts[e]` rows for each expert e in turn; `weight` is [experts, out, in]."""
-    if len(x) and _has_grouped_kernel(x, weight):
-        return torch._grouped_mm(x, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
-    return _ProductPerExpert.apply(x, weight, counts.tolist())
+    multiply = _grouped_outputs if _is_grouped(x, weight.shape[1]) else _plain_outputs
+    return multiply(x, weight, counts)
 
 
-def _inverse(order: Tensor) -> Tensor:
-    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+def expert_weight_gradient(grad: Tensor, x: Tensor, counts: Tensor) -> Tensor:
+    multiply = _grouped_weight_gradient if _is_grouped(x, grad.shape[1]) else _plain_weight_gradient
+    return multiply(grad, x, counts)
 
 
-def run_experts(
-    x: Tensor,
-    chosen: Tensor,
-    expert_count: int,
-    experts: Callable[[Tensor, Tensor], Tensor],
-    group: dist.ProcessGroup | None,
-) -> Tensor:
-    """[tokens, size] and [tokens, k] expert numbers to [tokens, k, size]. No token is dropped.
+grouped_linear = torch.library.custom_op("bridge::grouped_linear", expert_outputs, mutates_args=())
+_weight_gradient = torch.library.custom_op("bridge::grouped_weight_gradient", expert_weight_gradient, mutates_args=())
+grouped_linear.register_fake(lambda x, weight, counts: x.new_empty(x.shape[0], weight.shape[1]))
+_weight_gradient.register_fake(lambda grad, x, counts: x.new_empty(counts.shape[0], grad.shape[1], x.shape[1]))
 
-    `experts(rows, counts)` applies this rank's experts. Rows move by permutations alone, so the
-    backward pass adds nothing in an uncertain order.
-    """
-    choices = chosen.flatten()
-    order = choices.argsort(stable=True)
-    counts = choices.new_zeros(expert_count).scatter_add_(0, choices, torch.ones_like(choices))
-    rows = x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1).index_select(0, order)
-    if group is None or group.size() == 1:
-        results = experts(rows, counts)
-    else:
-        from megatron.core.tensor_parallel.mappings import all_to_all  # checking a model should not wait for this
 
-        arriving = torch.empty_like(counts)
-        dist.all_to_all_single(arriving, counts, group=group)
-        sent, received = torch.stack([counts, arriving]).view(2, group.size(), -1).sum(-1).tolist()
-        rows = all_to_all(group, rows, received, sent)
-        # Rows arrive by sender and then by expert; the products want them by expert.
-        local_ids = torch.arange(expert_count, device=x.device) % (expert_count // group.size())
-        by_expert = local_ids.repeat_interleave(arriving, output_size=len(rows)).argsort(stable=True)
-        results = experts(rows.index_select(0, by_expert), arriving.view(group.size(), -1).sum(0))
-        results = all_to_all(group, results.index_select(0, _inverse(by_expert)), sent, received)
-    return results.index_select(0, _inverse(order)).unflatten(0, chosen.shape)
+def _keep_inputs(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> None:
+    x, weight, counts = inputs
+    ctx.save_for_backward(x if weight.requires_grad else None, weight, counts)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    x, weight, counts = ctx.saved_tensors
+    grad_x = grouped_linear(grad, weight.mT, counts) if ctx.needs_input_grad[0] else None
+    grad_weight = None if x is None else _weight_gradient(grad, x, counts)
+    return grad_x, grad_weight, None
+
+
+grouped_linear.register_autograd(_gradients, setup_context=_keep_inputs)

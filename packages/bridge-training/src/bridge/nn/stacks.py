@@ -1,5 +1,6 @@
 """A stack is one weight of all of a layer's routed experts: [experts, out, in]. It may be in 4 bits, and adapted."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,27 +8,37 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bridge.nn.compiling import uncompiled
-from bridge.nn.experts import GROUPED_ALIGNMENT, grouped_linear, run_experts
+from bridge.nn.experts import GROUPED_ALIGNMENT, expert_outputs, grouped_linear
 from bridge.nn.nf4 import Nf4Weight, restore
+from bridge.nn.routing import run_experts
 
 
-class _Nf4Products(torch.autograd.Function):
-    """Restores the stack in each pass."""
+# An operator, since the compiler would otherwise keep the restored stack for the backward pass.
+@torch.library.custom_op("bridge::nf4_grouped_linear", mutates_args=())
+def _nf4_products(
+    x: Tensor, counts: Tensor, codes: Tensor, scales: Tensor, shape: Sequence[int], is_transposed: bool
+) -> Tensor:
+    stack = restore(codes, scales, tuple(shape))
+    return expert_outputs(x, stack.mT if is_transposed else stack, counts)
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, counts: Tensor, weight: Nf4Weight, is_transposed: bool) -> Tensor:
-        ctx.save_for_backward(counts, weight.codes, weight.scales)
-        ctx.shape = weight.shape
-        ctx.is_transposed = is_transposed
-        stack = weight.restored()
-        return grouped_linear(x, stack.mT if is_transposed else stack, counts)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        counts, codes, scales = ctx.saved_tensors
-        stack = restore(codes, scales, ctx.shape)
-        return grouped_linear(grad.contiguous(), stack if ctx.is_transposed else stack.mT, counts), None, None, None
+@_nf4_products.register_fake
+def _nf4_products_shape(
+    x: Tensor, counts: Tensor, codes: Tensor, scales: Tensor, shape: Sequence[int], is_transposed: bool
+) -> Tensor:
+    return x.new_empty(x.shape[0], shape[2 if is_transposed else 1])
+
+
+def _keep_stack(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, counts, codes, scales, ctx.shape, ctx.is_transposed = inputs
+    ctx.save_for_backward(counts, codes, scales)
+
+
+def _nf4_products_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _nf4_products(grad, *ctx.saved_tensors, ctx.shape, not ctx.is_transposed), None, None, None, None, None
+
+
+_nf4_products.register_autograd(_nf4_products_gradient, setup_context=_keep_stack)
 
 
 class StackAdapter(nn.Module):
@@ -84,7 +95,7 @@ class StackHost:
         if quantised is None:
             output = grouped_linear(x, self.weight, counts)
         else:
-            output = _Nf4Products.apply(x, counts, quantised, self.is_transposed)
+            output = _nf4_products(x, counts, quantised.codes, quantised.scales, quantised.shape, self.is_transposed)
         adapter = getattr(self.module, f"{self.name}_adapter", None)
         if adapter is not None and adapter.enabled:
             output = output + adapter(x, counts)
@@ -98,9 +109,8 @@ def library_stacks(module: nn.Module) -> list[str]:
     return ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
 
 
-@uncompiled  # the number of tokens that each expert gets differs with every pack
 def library_experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """In place of the `forward` of such a module, which knows neither adapters nor 4-bit stacks."""
+    """In place of the `forward` of such a module, which copies more, and knows neither adapters nor 4-bit stacks."""
     first, second = library_stacks(module)
 
     def project(name: str, rows: Tensor, counts: Tensor) -> Tensor:
@@ -113,5 +123,4 @@ def library_experts_forward(module: Any, hidden_states: Tensor, top_k_index: Ten
         inner = project(first, rows, counts)
         return project(second, module._apply_gate(inner) if module.has_gate else module.act_fn(inner), counts)
 
-    results = run_experts(hidden_states, top_k_index, module.num_experts, experts, None)
-    return (results * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+    return run_experts(hidden_states, top_k_index, top_k_weights, module.num_experts, experts).to(hidden_states.dtype)

@@ -1,12 +1,14 @@
-"""Mamba-2's convolution and scan in plain torch, both starting afresh at each segment."""
+"""Mamba-2's convolution and scan, both starting afresh at each segment."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bridge.nn.chunks import CHUNK as CHUNK
+from bridge.nn.chunks import chunk_decay, entering_states, from_chunks, in_chunks
 from bridge.nn.compiling import fused
-
-CHUNK = 64
+from bridge.nn.kernel_checks import small_inputs
+from bridge.nn.recurrence import Recurrence, forgetting_at_starts
 
 
 @fused(token_arguments=2)
@@ -21,32 +23,48 @@ def causal_convolution(x: Tensor, positions: Tensor, weight: Tensor, bias: Tenso
     return F.silu(total if bias is None else total + bias).to(x.dtype)
 
 
+def _plain(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, segment_ids: Tensor) -> Tensor:
+    tokens, groups = b.shape[:2]
+
+    def by_group(per_head: Tensor) -> Tensor:
+        return per_head.unflatten(1, (groups, -1))
+
+    # All are [chunks, groups, heads of a group, ...]. The heads of a group share b and c.
+    decay = chunk_decay(log_decay, segment_ids)
+    x = by_group(in_chunks(x))
+    b = in_chunks(b)[:, :, None]
+    c = in_chunks(c)[:, :, None]
+    within = (by_group(decay.between) * (c @ b.mT)) @ x
+    added = torch.einsum("nghjp,ngjs->nghps", x * by_group(decay.until_leaving), b[:, :, 0])
+    states = entering_states(by_group(decay.throughout), added, torch.mul)
+    across = torch.einsum("nghps,ngis->nghip", states, c[:, :, 0]) * by_group(decay.since_entering)
+    return from_chunks((within + across).flatten(1, 2), tokens)
+
+
+def _with_fla(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, segment_ids: Tensor) -> Tensor:
+    from fla.ops.simple_gla import chunk_simple_gla
+
+    heads_per_group = x.shape[1] // b.shape[1]
+    keys = b.repeat_interleave(heads_per_group, dim=1)
+    queries = c.repeat_interleave(heads_per_group, dim=1)
+    log_decay = forgetting_at_starts(log_decay, segment_ids)
+    output, _ = chunk_simple_gla(queries[None], keys[None], x[None], log_decay[None], scale=1.0)
+    return output[0]
+
+
+def _trial(tokens: int, device: torch.device) -> list[Tensor]:
+    shapes = [(tokens, 4, 64), (tokens, 4), (tokens, 2, 128), (tokens, 2, 128)]
+    x, rate, b, c = small_inputs(device, torch.bfloat16, *shapes)
+    return [x, -0.02 * rate.float().exp(), b, c]
+
+
+SCAN = Recurrence("mamba_scan", _plain, _with_fla, _trial)
+
+
 def scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, segment_ids: Tensor) -> Tensor:
     """y = state · c, where each token does state = exp(log_decay) * state + x ⊗ b.
 
     `x` is [tokens, heads, size], `log_decay` [tokens, heads], and `b` and `c` [tokens, groups, state size].
-    Within a chunk this is a masked matrix product; only the states between chunks are sequential.
+    The result has the type of `b`.
     """
-    tokens, groups = b.shape[:2]
-
-    def chunked(t: Tensor) -> Tensor:
-        return torch.cat([t, t.new_zeros(-tokens % CHUNK, *t.shape[1:])]).unflatten(0, (-1, CHUNK))
-
-    # Axes: n chunk, i and j tokens, g group, h head of the group, p head size, s state size.
-    ids, b, c = chunked(segment_ids), chunked(b.float()), chunked(c.float())
-    x = chunked(x.float()).unflatten(2, (groups, -1))
-    elapsed = chunked(log_decay.float()).cumsum(1).unflatten(2, (groups, -1))  # nigh
-
-    reaches = (ids[:, :, None] == ids[:, None]).tril()[..., None, None]
-    decay = (elapsed[:, :, None] - elapsed[:, None]).masked_fill(~reaches, -torch.inf).exp()  # nijgh
-    mixing = decay * torch.einsum("nigs,njgs->nijg", c, b)[..., None]
-    within = torch.einsum("nijgh,njghp->nighp", mixing, x)
-
-    added = torch.einsum("njghp,njgs->nghps", x * decay[:, -1, ..., None], b)
-    continues = ids == F.pad(ids[:-1, -1], (1, 0), value=-1)[:, None]
-    carried = elapsed.exp() * continues[..., None, None]  # how much of the entering state each token sees
-    entering = [torch.zeros_like(added[0])]
-    for kept, new in zip(carried[:-1, -1].unbind(), added[:-1].unbind(), strict=True):
-        entering.append(entering[-1] * kept[..., None, None] + new)
-    across = torch.einsum("nghps,nigs->nighp", torch.stack(entering), c) * carried[..., None]
-    return (within + across).flatten(0, 1).flatten(1, 2)[:tokens]
+    return SCAN(x.to(b.dtype), log_decay, b, c, segment_ids=segment_ids)

@@ -57,10 +57,6 @@ class _Span:
     grids: list[NoiseGrid] = field(default_factory=list)
 
 
-def distribute(module: nn.Module, runtime: Runtime, overlap: bool) -> DataParallelModel:
-    return DataParallelModel(module, runtime, overlap)
-
-
 def _with_padding(pieces: list[Piece], size: int) -> list[Piece]:
     """A parameter may be longer than its pieces, as a padded vocabulary is."""
     covered = max((piece.stop for piece in pieces), default=0)

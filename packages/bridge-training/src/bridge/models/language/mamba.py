@@ -16,10 +16,15 @@ class MambaMixer(nn.Module):
     def __init__(self, blocks: Blocks, layer: int) -> None:
         super().__init__()
         assert blocks.architecture.mamba is not None
-        shape, ranks = blocks.architecture.mamba, blocks.groups.tp.size()
-        self.shape, self.context, self.eps = shape, blocks.groups.cp, blocks.architecture.norm_eps
-        self.heads, self.groups = shape.heads // ranks, shape.groups // ranks
-        inner, state = shape.heads * shape.head_size, shape.groups * shape.state_size
+        shape = blocks.architecture.mamba
+        ranks = blocks.groups.tp.size()
+        self.shape = shape
+        self.context = blocks.groups.cp
+        self.eps = blocks.architecture.norm_eps
+        self.heads = shape.heads // ranks
+        self.groups = shape.groups // ranks
+        inner = shape.heads * shape.head_size
+        state = shape.groups * shape.state_size
         sizes = (inner, inner, state, state, shape.heads)  # gate, x, B, C, step
         self.sizes = [size // ranks for size in sizes]
 
@@ -41,7 +46,8 @@ class MambaMixer(nn.Module):
         )
 
         step = to_all_tokens(F.softplus(step.float() + self.dt_bias).clamp(*self.shape.step_limits), self.context)
-        rate, skip = own_part(self.A_log, self.context).exp(), own_part(self.D, self.context)
+        rate = own_part(self.A_log, self.context).exp()
+        skip = own_part(self.D, self.context)
         y = pack.mixing.scan(self, x * step[..., None], -step * rate, b, c, pack.segments) + x * skip[:, None]
 
         gated = to_all_heads(y, self.context).flatten(1) * F.silu(gate.float())

@@ -3,7 +3,6 @@
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor, nn
 
 from bridge.models.language.architecture import MOE, Moe
@@ -11,23 +10,24 @@ from bridge.models.language.blocks import Blocks
 from bridge.models.language.dense import ACTIVATIONS, FeedForward
 from bridge.models.language.pack import Pack
 from bridge.nn import balance
-from bridge.nn.context import own_part
-from bridge.nn.experts import run_experts
 from bridge.nn.layers import mark, new_parameter, replicated
+from bridge.nn.routing import run_experts
 from bridge.nn.stacks import StackHost
 
 
 class Router(nn.Module):
     def __init__(self, blocks: Blocks, shape: Moe) -> None:
         super().__init__()
-        self.shape, self.routed_experts = shape, shape.experts  # inspection counts the choices of such a module
+        self.shape = shape
+        self.routed_experts = shape.experts  # inspection counts the choices of such a module
         self.weight = replicated(blocks.config, shape.experts, blocks.architecture.hidden_size, dtype=torch.float32)
         if shape.scores == "biased_sigmoid":
             self.expert_bias = new_parameter(blocks.config, shape.experts, dtype=torch.float32).requires_grad_(False)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Every expert's score, the chosen experts, and their weights."""
-        shape, logits = self.shape, F.linear(x.float(), self.weight)
+        shape = self.shape
+        logits = F.linear(x.float(), self.weight)
         scores = logits.softmax(-1) if shape.scores == "softmax" else logits.sigmoid()
         merit = scores.detach() if shape.scores == "softmax" else scores.detach() + self.expert_bias
         if shape.active_groups < shape.groups:  # a group stands or falls by its two best experts
@@ -81,7 +81,12 @@ class MixtureOfExperts(nn.Module):
     def __init__(self, blocks: Blocks, layer: int) -> None:
         super().__init__()
         assert blocks.architecture.moe is not None
-        self.shape, self.groups, self.layer = blocks.architecture.moe, blocks.groups, layer
+        self.shape = blocks.architecture.moe
+        groups = blocks.groups
+        self.expert_group = groups.ep if groups.ep.size() > 1 else None
+        self.token_group = groups.tp_cp if groups.tp_cp.size() > 1 else None
+        self.token_parts = groups.tp_cp.size()
+        self.token_part = groups.cp.rank() * groups.tp.size() + groups.tp.rank()
         self.moe_layers = blocks.architecture.pattern.count(MOE)
         self.router = Router(blocks, self.shape)
         self.experts = Experts(blocks, self.shape)
@@ -94,19 +99,26 @@ class MixtureOfExperts(nn.Module):
             self.from_latent = _whole_linear(blocks, self.shape.latent_size, hidden_size, self.shape.latent_bias)
 
     def forward(self, hidden: Tensor, pack: Pack) -> Tensor:
-        scores, chosen, weights = self.router(hidden[:, 0])
+        x = hidden.squeeze(1)
+        scores, chosen, weights = self.router(x)
         if self.shape.balance_weight:
             imbalance = self._imbalance(scores, chosen, pack)
-            pack.balance_losses[self.layer] = imbalance.detach()
-            weights = MoEAuxLossAutoScaler.apply(weights, imbalance * self.shape.balance_weight)
-        results = run_experts(self.to_latent(hidden[:, 0]), chosen, self.shape.experts, self.experts, self.groups.ep)
-        mixed = self.from_latent((results * weights[..., None].to(results.dtype)).sum(1, keepdim=True))
+            pack.balance_losses[0] = pack.balance_losses[0] + imbalance.detach()
+            weights = balance.with_loss(weights, imbalance * self.shape.balance_weight)
+        routed = run_experts(self.to_latent(x), chosen, weights, self.shape.experts, self.experts, self.expert_group)
+        mixed = self.from_latent(routed.unsqueeze(1))
         return mixed if self.shared_experts is None else mixed + self.shared_experts(hidden, pack)
+
+    def _own_tokens(self, per_token: Tensor) -> Tensor:
+        return per_token.view(self.token_parts, -1)[self.token_part]
 
     def _imbalance(self, scores: Tensor, chosen: Tensor, pack: Pack) -> Tensor:
         """This rank's part of the loss."""
-        ids = own_part(own_part(pack.segments.ids, self.groups.cp), self.groups.tp)
-        counts = balance.choice_counts(scores, chosen, ids, len(pack.segments.lengths))
-        if self.groups.tp_cp.size() > 1:
-            dist.all_reduce(counts, group=self.groups.tp_cp)
-        return balance.imbalance(scores, counts, ids, pack.segments, pack.segment_weights) / self.moe_layers
+        assert pack.balance_weights is not None
+        ids = self._own_tokens(pack.segments.ids)
+        # One row more than there are, since a size of 1 would be compiled apart.
+        counts = balance.choice_counts(scores, chosen, ids, len(pack.segments.boundaries))
+        if self.token_group is not None:
+            dist.all_reduce(counts, group=self.token_group)
+        slopes = balance.imbalance_slopes(counts, ids, self._own_tokens(pack.balance_weights))
+        return (scores * slopes).sum() / self.moe_layers

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
 from bridge.models.language.as_is import probe
-from bridge.models.language.as_is.balance import balance_weight, watch_routers
+from bridge.models.language.as_is.balance import watch_routers
 from bridge.models.language.as_is.passes import run_model
 from bridge.models.language.as_is.probe import Abilities
 from bridge.models.language.as_is.rows import RowBatch, current_rows
@@ -23,6 +22,7 @@ from bridge.nn.loss import Vocabulary
 from bridge.nn.segments import Segments
 from bridge.nn.sharded import keeping_in_step, most_calls
 from bridge.nn.single_stage import SingleStage
+from bridge.nn.stacks import library_experts_forward, library_stacks
 
 
 @uncompiled
@@ -37,17 +37,19 @@ class WrappedModel(SingleStage):
         self.abilities = abilities
         self._is_filler = False
         self._routers = len(watch_routers(model)) if abilities.has_routers else 0
-        if abilities.batching != "packed":
-            return
-        probe.pack(model, abilities)
+        if abilities.batching == "packed":
+            probe.pack(model, abilities)
         for name, module in model.named_modules():
-            # The number of tokens that each expert gets differs with every pack.
-            if name.endswith(".experts") and "forward" not in vars(module):
+            if library_stacks(module):
+                module.forward = MethodType(library_experts_forward, module)
+            elif name.endswith(".experts") and "forward" not in vars(module):
+                # Experts of the model's own design. The number of tokens that each gets differs with every pack.
                 module.forward = MethodType(_eager_forward, module)
 
     def real_values(self, like: Tensor) -> Callable[[Tensor], Tensor]:
         """For inspection: how to cut the padding from one of the current batch's tensors, in the usual shapes."""
-        rows, is_filler = current_rows(), self._is_filler
+        rows = current_rows()
+        is_filler = self._is_filler
         if rows is None:
             return lambda values: values
         lines, tokens = rows.shape
@@ -112,9 +114,7 @@ class WrappedModel(SingleStage):
             at_labels = at_labels + self._filler_call()
 
         if self._routers:
-            imbalance = torch.stack(imbalances).sum() / self._routers
-            pack.balance_losses[0] = imbalance.detach()
-            at_labels = MoEAuxLossAutoScaler.apply(at_labels, imbalance * balance_weight(self.model))
+            pack.balance_losses[0] = torch.stack(imbalances).sum() / self._routers
         usual = Predictions.token_losses if per_token else Predictions.summed_loss
         return (pack.head or usual)(self._predictions(at_labels, pack.labels))
 
