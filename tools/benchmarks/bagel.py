@@ -11,7 +11,6 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,7 +92,8 @@ def _with_dense_masks() -> Any:
     import torch.nn.functional as F
 
     from bridge.models.bagel.data.batches import attention_mask
-    from bridge.models.bagel.nn.attention import Run, SplitAttention
+    from bridge.models.bagel.nn.attention import Run
+    from bridge.nn.compiling import uncompiled
 
     class DenseAttention:
         def __init__(self, runs: list[Run]) -> None:
@@ -110,6 +110,7 @@ def _with_dense_masks() -> Any:
             self.samples = [(rows.to(device), mask.to(device)) for rows, mask in self.samples]
             return self
 
+        @uncompiled  # each sample has a size of its own
         def __call__(self, query: Any, key: Any, value: Any) -> Any:
             outputs = []
             for rows, mask in self.samples:
@@ -119,12 +120,7 @@ def _with_dense_masks() -> Any:
             all_rows = torch.cat([rows for rows, _ in self.samples])
             return torch.zeros_like(query).index_copy(0, all_rows, torch.cat(outputs))
 
-    def plan(runs: Iterator[Run], rows: int) -> Any:
-        listed = list(runs)
-        is_vit = not any(run.is_causal for run in listed)  # which has no mask in the official code either
-        return SplitAttention(listed, rows) if is_vit else DenseAttention(listed)
-
-    return patch("bridge.models.bagel.nn.pack.SplitAttention", plan)
+    return patch("bridge.models.bagel.nn.pack.SplitAttention", lambda runs, rows: DenseAttention(list(runs)))
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,8 @@ class Inputs:
 @dataclass(frozen=True)
 class MicroBatch:
     pack: Pack
-    images: list[Tensor]
+    images: list[Tensor | None]
+    """None for one whose slots are all on other tensor-parallel ranks."""
     posterior_noise: list[Tensor]
     counts: Counts
     totals: Counts
@@ -100,8 +101,20 @@ def own_parts(packs: list[Keyed], dataset: Dataset, runtime: Runtime) -> list[Ke
     return parts + [[] for _ in range(passes - len(parts))]
 
 
+def _own_images(inputs: Inputs, share: Share, shape: Architecture) -> list[Tensor | None]:
+    own = share.own_places(len(inputs.noise))
+    images: list[Tensor | None] = []
+    start = 0
+    for image in inputs.images:
+        stop = start + image[0].numel() // shape.slot_pixels**2
+        images.append(image if start < own.stop and stop > own.start else None)
+        start = stop
+    return images
+
+
 def micro_batch(samples: Keyed, totals: Counts, dataset: Dataset, runtime: Runtime) -> MicroBatch:
-    inputs, tensor, shift = inputs_of(samples, dataset), runtime.groups.tp, dataset.config.model.timestep_shift
-    pack = Pack.of(inputs.batch, inputs.noise, dataset.shape, shift, Share(tensor.rank(), tensor.size()))
+    inputs = inputs_of(samples, dataset)
+    share = Share(runtime.groups.tp.rank(), runtime.groups.tp.size())
+    pack = Pack.of(inputs.batch, inputs.noise, dataset.shape, dataset.config.model.timestep_shift, share)
     counts = Counts().add(sample for _, sample in samples)
-    return MicroBatch(pack, inputs.images, inputs.posterior_noise, counts, totals)
+    return MicroBatch(pack, _own_images(inputs, share, dataset.shape), inputs.posterior_noise, counts, totals)

@@ -18,9 +18,11 @@ from bridge.diffusion.components import Component
 from bridge.errors import ModelError
 from bridge.models.bagel.architecture import Architecture
 from bridge.models.bagel.data.batches import patchify
+from bridge.nn.segments import send
 from bridge.settings import user_path
 
-OFFICIAL_FILE, FOLDER = "ae.safetensors", "vae"
+OFFICIAL_FILE = "ae.safetensors"
+FOLDER = "vae"
 
 
 @dataclass(frozen=True)
@@ -90,18 +92,41 @@ def computing_in(dtype: torch.dtype, device: torch.device) -> AbstractContextMan
     return torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if is_wide else torch.autocast("cuda", dtype)
 
 
+def _first_uses(images: Sequence[Tensor | None]) -> dict[int, int]:
+    """For each image, the number under which it is encoded. An edit's result comes again as the next edit's input."""
+    first_uses: dict[int, int] = {}
+    for number, image in enumerate(images):
+        if image is None:
+            continue
+        previous = images[number - 1] if number else None
+        is_repeated = previous is not None and torch.equal(previous, image)
+        first_uses[number] = first_uses[number - 1] if is_repeated else number
+    return first_uses
+
+
 def encode_slots(
-    vae: ImageAutoencoder, images: Sequence[Tensor], noise: Sequence[Tensor], shape: Architecture
+    vae: ImageAutoencoder, images: Sequence[Tensor | None], noise: Sequence[Tensor], shape: Architecture
 ) -> Tensor:
-    """The images' latent tokens, [slots, size]. `noise` picks each one's sample of the posterior.
+    """The images' latent tokens, [slots, size]. `noise` picks each one's sample of the posterior. None gives zeros.
 
     Only images of one size are encoded together. Padding would make a latent depend on its neighbours in the pack.
     """
-    by_size, latents = defaultdict(list), dict[int, Tensor]()
+    first_uses = _first_uses(images)
+    by_size: dict[torch.Size, dict[int, Tensor]] = defaultdict(dict)
     for number, image in enumerate(images):
-        by_size[image.shape].append(number)
-    for numbers in by_size.values():
-        encoded = vae.encode(torch.stack([images[n] for n in numbers]), noise=torch.stack([noise[n] for n in numbers]))
-        latents |= dict(zip(numbers, encoded, strict=True))
-    slots = [patchify(latents[number], shape.latent_patch_size) for number in range(len(images))]
-    return torch.cat(slots) if slots else torch.zeros(0, shape.slot_size, device=vae.device)
+        if image is not None and first_uses[number] == number:
+            by_size[image.shape][number] = image
+    posteriors: dict[int, tuple[Tensor, Tensor]] = {}
+    for alike in by_size.values():
+        means, deviations = vae.posterior(torch.stack(list(alike.values())))
+        posteriors.update(zip(alike, zip(means, deviations, strict=True), strict=True))
+
+    slots = [torch.zeros(0, shape.slot_size, device=vae.device)]
+    for number, own_noise in enumerate(noise):
+        if number in first_uses:
+            mean, deviation = posteriors[first_uses[number]]
+            latents = vae.standardise(mean + deviation * send(own_noise, vae.device).to(mean.dtype))
+        else:
+            latents = torch.zeros(own_noise.shape, device=vae.device)
+        slots.append(patchify(latents, shape.latent_patch_size))
+    return torch.cat(slots)

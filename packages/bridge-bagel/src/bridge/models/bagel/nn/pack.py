@@ -1,20 +1,20 @@
 """A packer's batch, rearranged for one forward pass on one tensor-parallel rank.
 
 The model holds each rank's text and ViT patches, rank after rank, and then all latent slots. Each of
-the three kinds is padded to divide among the ranks, and to at least one token each where it is absent.
+the three kinds is padded to divide among the ranks, and to at least two tokens each: a compiled block would need
+another graph for a size of 0 or 1.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from bridge.diffusion.flow import shifted
 from bridge.models.bagel.architecture import Architecture
-from bridge.models.bagel.nn.attention import SplitAttention, runs_of
+from bridge.models.bagel.nn.attention import ImageAttention, SplitAttention, runs_of
 from bridge.nn.segments import send
 
 
@@ -26,11 +26,15 @@ class Share:
     ranks: int = 1
 
     def padded(self, x: Tensor, filler: float = 0) -> Tensor:
-        missing = -len(x) % self.ranks if len(x) else self.ranks
+        missing = max(-len(x) % self.ranks, 2 * self.ranks - len(x))
         return torch.cat([x, x.new_full((missing, *x.shape[1:]), filler)]) if missing else x
 
     def own(self, x: Tensor) -> Tensor:
         return self.padded(x).chunk(self.ranks)[self.rank]
+
+    def own_places(self, tokens: int) -> range:
+        size = len(self.padded(torch.empty(tokens, device="meta"))) // self.ranks
+        return range(self.rank * size, (self.rank + 1) * size)
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Pack:
     understanding_positions: Tensor
     generation_positions: Tensor
     attention: SplitAttention
-    vit_attention: SplitAttention
+    vit_attention: ImageAttention
     label_rows: Tensor
     labels: Tensor
     label_weights: Tensor
@@ -82,8 +86,6 @@ class Pack:
         is_noised = torch.zeros(length + 1, dtype=torch.bool).index_fill_(0, integers("mse_loss_indexes"), True)
 
         splits = runs_of(batch["split_lens"], batch["attn_modes"], rows.numpy())
-        images = [[count] for count in integers("vit_token_seqlens").tolist()]
-        vit_splits = runs_of(images, [["full"]] * len(images), np.arange(len(patches)))
         kinds = {"text": text, "patches": patches, "understanding": understood, "generation": slots}
         return cls(
             share=share,
@@ -91,7 +93,7 @@ class Pack:
             understanding_positions=positions[understood],
             generation_positions=positions[slots],
             attention=SplitAttention(splits, len(places)),
-            vit_attention=SplitAttention(vit_splits, len(patches)),
+            vit_attention=ImageAttention.of(integers("vit_token_seqlens").tolist(), len(patches)),
             label_rows=rows[integers("ce_loss_indexes")],
             labels=integers("packed_label_ids"),
             label_weights=batch.get("ce_loss_weights", torch.zeros(0)),
