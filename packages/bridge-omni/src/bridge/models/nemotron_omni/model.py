@@ -9,6 +9,7 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, Self
 
+import numpy as np
 import torch
 from megatron.core.enums import ModelType
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -16,7 +17,9 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MegatronModule
 from torch import Tensor, nn
 
+from bridge.data.order import Integers
 from bridge.models.nemotron_omni.pack import MediaInputs, OmniPack
+from bridge.nn.segments import send
 
 
 def _boundaries(shape: torch.Size | None, packing: PackedSeqParams | None, mask: Tensor | None) -> list[int]:
@@ -38,10 +41,14 @@ class OmniModel(MegatronModule):
 
     def __init__(self, language_model: Any, groups: ProcessGroupCollection, token_multiple: int) -> None:
         super().__init__(language_model.config)
-        self.language_model, self.pg_collection, self._token_multiple = language_model, groups, token_multiple
-        self.pre_process, self.post_process = language_model.pre_process, language_model.post_process
+        self.language_model = language_model
+        self.pg_collection = groups
+        self._token_multiple = token_multiple
+        self.pre_process = language_model.pre_process
+        self.post_process = language_model.post_process
         self.share_embeddings_and_output_weights = language_model.share_embeddings_and_output_weights
-        self.towers, self.projectors = nn.ModuleDict(), nn.ModuleDict()
+        self.towers = nn.ModuleDict()
+        self.projectors = nn.ModuleDict()
         self.frozen: tuple[nn.Module, ...] = ()
         self._is_encoding = False
 
@@ -109,7 +116,8 @@ class OmniModel(MegatronModule):
         if labels is None or is_scored is None:
             values = self.language_model.logits(pack, embedded)
         else:
-            values, count = self.language_model(pack, per_token, embedded), len(pack.labels)
+            values = self.language_model(pack, per_token, embedded)
+            count = len(pack.labels)
             values = values if per_token else (values / max(count, 1)).expand(count)
 
         def spread(own: Tensor) -> Tensor:
@@ -126,8 +134,7 @@ class OmniModel(MegatronModule):
     def _embed(self, pack: OmniPack) -> Tensor | None:
         if not self.pre_process:
             return None
-        media = pack.media
-        for sense, (values, *_) in media.items():
+        for sense, values in pack.media.items():
             if sense not in self.towers and values is not None and values.numel():
                 raise ValueError(f"the batch has input for a {sense} tower, which this model lacks")
         encoders: dict[str, Any] = dict(self.towers.items())
@@ -140,24 +147,27 @@ class OmniModel(MegatronModule):
         self._is_encoding = True
         try:
             for sense, encoder in encoders.items():
-                places = (pack.all_tokens == encoder.tower.token).nonzero()[:, 0] - self._first_own_token(pack)
-                embedded = self._insert(embedded, places, sense, encoder.items(*media[sense]), len(pack.tokens))
+                places = np.flatnonzero(pack.host_tokens == encoder.tower.token) - self._first_own_token(pack)
+                items = encoder.items(pack.media[sense], *pack.host_sizes[sense])
+                embedded = self._insert(embedded, places, sense, items, len(pack.tokens))
         finally:
             self._is_encoding = False
         return embedded
 
-    def _insert(self, embedded: Tensor, places: Tensor, sense: str, items: list[Any], held: int) -> Tensor:
+    def _insert(self, embedded: Tensor, places: Integers, sense: str, items: list[Any], held: int) -> Tensor:
         """`places` count from this context-parallel rank's first token, of which it has `held`."""
         encoder: Any = self.towers[sense]
-        ends, listed = [0, *accumulate(map(encoder.tokens, items))], places.tolist()
-        if ends[-1] != len(listed):
-            raise ValueError(f"the batch has {len(listed)} {sense} placeholders for {ends[-1]} features")
-        first, stop = bisect_left(listed, 0), bisect_left(listed, held)
+        ends = [0, *accumulate(map(encoder.tokens, items))]
+        if ends[-1] != len(places):
+            raise ValueError(f"the batch has {len(places)} {sense} placeholders for {ends[-1]} features")
+        first, stop = places.searchsorted([0, held]).tolist()
         if first == stop:
             return embedded
         chosen = slice(bisect_right(ends, first) - 1, bisect_left(ends, stop))
-        features, origin = self.projectors[sense](encoder(items[chosen])), ends[chosen.start]
+        features = self.projectors[sense](encoder(items[chosen]))
+        origin = ends[chosen.start]
         # Tensor parallelism divides those tokens again.
         offset = self.pg_collection.tp.rank() * len(embedded)
-        first, stop = bisect_left(listed, offset), bisect_left(listed, offset + len(embedded))
-        return embedded.index_copy(0, places[first:stop] - offset, features[first - origin : stop - origin, None])
+        first, stop = places.searchsorted([offset, offset + len(embedded)]).tolist()
+        rows = send(torch.from_numpy(places[first:stop] - offset), embedded.device)
+        return embedded.index_copy(0, rows, features[first - origin : stop - origin, None])

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from bridge.data.order import Integers
 from bridge.models.language.pack import Pack
 from bridge.nn.segments import Segments, send
 
@@ -18,9 +19,12 @@ type MediaInputs = dict[str, tuple[Tensor | None, ...]]
 
 @dataclass(kw_only=True)
 class OmniPack(Pack):
-    all_tokens: Tensor
-    """Of every context-parallel rank, which tell where each item's features go."""
-    media: MediaInputs
+    host_tokens: Integers
+    """Of every context-parallel rank. They tell the host where each item's features go, without asking the device."""
+    media: dict[str, Tensor | None]
+    """By sense."""
+    host_sizes: MediaInputs
+    """The sizes that go with those values, which only the host reads."""
 
     @classmethod
     def of(
@@ -61,8 +65,9 @@ class OmniPack(Pack):
             labels=fitted(labels)[own][places],
             label_segments=segments.ids[own][places],
             segment_weights=send(weights, device),
-            all_tokens=all_tokens,
-            media=media,
+            host_tokens=all_tokens.cpu().numpy(),
+            media={sense: inputs[0] for sense, inputs in media.items()},
+            host_sizes={sense: inputs[1:] for sense, inputs in media.items()},
         )
 
     @classmethod
@@ -78,9 +83,5 @@ class OmniPack(Pack):
         return cls.of(edges, *text, media, multiple, context, torch.device("cpu"))
 
     def to(self, device: torch.device) -> Self:
-        """Sizes stay on the host, which reads them."""
-        media = {
-            sense: (None if values is None else send(values, device), *sizes)
-            for sense, (values, *sizes) in self.media.items()
-        }
+        media = {sense: None if values is None else send(values, device) for sense, values in self.media.items()}
         return replace(super().to(device), media=media)
