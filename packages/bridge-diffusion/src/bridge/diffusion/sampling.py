@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bridge.data import media
+from bridge.data.progress import with_progress
 from bridge.data.rows import BadRowError
 from bridge.diffusion.config import MAX_SIDE, SampleConfig
 from bridge.diffusion.data.buckets import covering, read_pixels
@@ -28,7 +29,6 @@ from bridge.diffusion.pictures import (
     to_bytes,
     write_sample,
 )
-from bridge.diffusion.progress import with_progress
 from bridge.diffusion.schedulers import make_scheduler
 from bridge.diffusion.source import PipelineSource
 from bridge.errors import ConfigError, NonFiniteError
