@@ -97,6 +97,8 @@ class Decoder(HybridModel):
         finish = partial(self._apply_head, pack, head)
         if self.pre_process and embedded is None:
             embedded = self.embed(pack)
+        if embedded is not None:  # with the strides of every later layer's input, or it would get a graph of its own
+            embedded = embedded.squeeze(1).unsqueeze(1)
         with eager_blocks() if pack.mixing.keeps_cache else nullcontext():
             return super().forward(
                 None, None, None, decoder_input=embedded, packed_seq_params=pack, output_processor=finish
