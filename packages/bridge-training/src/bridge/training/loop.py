@@ -4,13 +4,13 @@ import hashlib
 import math
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 
 import torch
 
 from bridge.training.callbacks import Callback
 from bridge.training.callbacks.validation import is_validated, validate
+from bridge.training.loader import BatchLoader
 from bridge.training.non_finite import non_finite_error
 from bridge.training.passes import reduce_means, run_pass, to_host
 from bridge.training.rescue import saving_on_error
@@ -20,13 +20,12 @@ from bridge.training.task import Batch
 from bridge.training.timing import COMMUNICATION, COMPUTE, DATA, OPTIMIZER
 
 
-def run_loop(state: GlobalState, callbacks: Sequence[Callback]) -> None:
-    """Trains from `state.step` to the last step, or until asked to stop. A thread prepares the next batch."""
+def run_loop(state: GlobalState, loader: BatchLoader, callbacks: Sequence[Callback]) -> None:
+    """Trains from `state.step` to the last step, or until asked to stop."""
     runtime = state.runtime
     timer = runtime.timer
     with ExitStack() as cleanup:
-        loader = cleanup.enter_context(ThreadPoolExecutor(1, "bridge-data"))
-        upcoming = loader.submit(state.task.batch, state.step + 1, runtime)
+        loader.look_ahead(state.step + 1, state.total_steps)
         for callback in callbacks:
             cleanup.callback(callback.close, state)
             callback.on_train_start(state)
@@ -42,9 +41,8 @@ def run_loop(state: GlobalState, callbacks: Sequence[Callback]) -> None:
                 state.samples = []
                 timer.reset()
                 with timer.phase(DATA):
-                    state.batch = upcoming.result()
+                    state.batch = loader.take(state.step + 1, state.total_steps)
                     runtime.check_peers()  # no rank enters the model unless all do
-            upcoming = loader.submit(state.task.batch, state.step + 2, runtime)
             state.metrics = train_step(state, state.batch, callbacks)
             state.step += 1
             state.stopping = runtime.any(state.stop_requested)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from bridge.data.indexing import FINGERPRINT_RULES
 from bridge.nn.compiling import compiled_kernels
 from bridge.nn.kernel_checks import plain_kernels
 from bridge.settings import user_path
@@ -31,6 +32,7 @@ from bridge.training.console import counted, say
 from bridge.training.data_parallel import DataParallelModel
 from bridge.training.fitting import fit_to_devices
 from bridge.training.layouts import describe
+from bridge.training.loader import BatchLoader
 from bridge.training.loop import run_loop
 from bridge.training.optimizer import Optimizer
 from bridge.training.overrides import override, read_yaml
@@ -64,6 +66,7 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
         held.enter_context(plain_kernels(config.model.plain_kernels))
         from_addons = held.enter_context(addons.attached(config, runtime, folder))
         fit_to_devices(task, runtime)
+        loader = held.enter_context(BatchLoader(task, runtime))
         state = _build(task, runtime, folder)
         state.best = best
         may_read_weights = callbacks or any(map(_acts_after_step, from_addons))
@@ -84,7 +87,7 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
                 _record(task, folder, is_new=checkpoint is None)
 
         held.enter_context(compiled_kernels(config.model.compile is True))
-        run_loop(state, _callbacks(config, identity, callbacks))
+        run_loop(state, loader, _callbacks(config, identity, callbacks))
         state.model[0].wait_for_weights()
         stop_signal = next(filter(None, runtime.gather(state.stop_signal)), None)
         outcome = state.step, stop_signal, state.best
@@ -139,6 +142,7 @@ def _identity(task: Task) -> dict[str, Any]:
         "train.seed": config.train.seed,
         "train.batch_size": config.train.batch_size,
         **task.identity(),
+        **FINGERPRINT_RULES,
     }
 
 
