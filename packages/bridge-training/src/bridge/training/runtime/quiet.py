@@ -5,7 +5,17 @@ import os
 import sys
 import warnings
 
-_LIBRARIES = ("megatron", "torch", "transformers", "huggingface_hub", "datasets", "diffusers", "tensorboard", "wandb")
+_LIBRARIES = (
+    "megatron",
+    "torch",
+    "transformers",
+    "huggingface_hub",
+    "datasets",
+    "diffusers",
+    "tensorboard",
+    "wandb",
+    "fla",
+)
 
 
 def silence_libraries() -> None:
