@@ -16,13 +16,6 @@ class AtStart(Callback):
         self.change(state.model[0].module.decoder.layers[3].mlp.linear_fc2.weight)
 
 
-def add_to_gradient(weight, value):
-    def add(_):
-        weight.main_grad.add_(value)
-
-    weight.register_hook(add)
-
-
 def test_a_frozen_weight_is_blamed_rather_than_its_adapter_and_the_step_is_reported(configure, run):
     config = configure(inspected() | {"lora.rank": 2})
     with pytest.raises(NonFiniteError, match=r"in decoder.layers.3.mlp.linear_fc2, in the forward.*not finite: weight"):
@@ -39,9 +32,9 @@ def test_a_gradient_that_goes_wrong_in_the_loss(configure, run, monkeypatch):
 
 def test_a_finite_gradient_whose_norm_overflows(configure, run):
     with pytest.raises(NonFiniteError, match=r"largest gradient.*layers.3.mlp.linear_fc2 on rank 0.*line 1"):
-        run(configure(), callbacks=[AtStart(lambda weight: add_to_gradient(weight, 1e25))])
+        run(configure(), callbacks=[AtStart(lambda weight: weight.register_hook(lambda grad: grad * 1e25))])
 
 
 def test_a_gradient_that_goes_wrong_in_one_weight_alone(configure, run):
     with pytest.raises(NonFiniteError, match=r"in decoder.layers.3.mlp.linear_fc2, in the backward pass"):
-        run(configure(), callbacks=[AtStart(lambda weight: add_to_gradient(weight, torch.nan))])
+        run(configure(), callbacks=[AtStart(lambda weight: weight.register_hook(lambda grad: grad * torch.nan))])

@@ -56,7 +56,7 @@ class _Witness:
                 hooks.enter_context(hook)
             for parameter in module.parameters(recurse=False):
                 if parameter.requires_grad:
-                    hooks.enter_context(parameter.register_hook(partial(self._weight_gradient, path, parameter)))
+                    hooks.enter_context(parameter.register_hook(partial(self._weight_gradient, path)))
 
     def _next_micro_batch(self, *_: object) -> None:
         self._micro_batch += 1
@@ -87,9 +87,7 @@ class _Witness:
         if not is_recomputing():
             self._record(self._micro_batch, False, path, (output[0] if isinstance(output, tuple) else output).detach())
 
-    def _weight_gradient(self, path: str, parameter: nn.Parameter, gradient: Tensor | None) -> None:
-        if gradient is None:  # a linear layer has added it straight to the step's total
-            gradient = getattr(parameter, "main_grad", None)
+    def _weight_gradient(self, path: str, gradient: Tensor | None) -> None:
         if gradient is not None:
             self._record(self._backward_micro_batch, True, path, gradient)
 
