@@ -23,6 +23,7 @@ from harness.runs import column, read_metrics
 
 # No accident may come after the last step. With a constant rate, the length can be settled afterwards.
 ENDLESS = {"train.steps": 1_000_000, "optimizer.schedule": "constant", "optimizer.warmup_share": 0, "train.preview": []}
+STREAMED = {"data.stream": True, "data.workers": 2}
 _LONGEST_DELAY_SECONDS = 0.15
 
 
@@ -96,10 +97,12 @@ def _losses(config: ConfigContainer, ranks: int) -> list[float]:
     return column(read_metrics(run.folder.path))
 
 
-def survive(recipe: str, ranks: int, accidents: list[Accident], generator: Random, scratch: Path) -> int:
+def survive(
+    recipe: str, ranks: int, accidents: list[Accident], generator: Random, scratch: Path, stream: bool = False
+) -> int:
     """Returns the number of steps that were compared."""
     saving = {"checkpoint.every": 2, "checkpoint.background": generator.random() < 0.5, "ema.decay": 0.9}
-    config = load_config(recipe, ENDLESS | saving | {"output": scratch / recipe})
+    config = load_config(recipe, ENDLESS | saving | (STREAMED if stream else {}) | {"output": scratch / recipe})
     for accident in accidents:
         with Training(config, ranks, on_terminal=accident is hang_up) as run:
             accident(run, generator)
@@ -118,6 +121,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("recipes", nargs="*", help="default: every tiny one")
     parser.add_argument("--kills", type=int, default=100, help="rounds, over all recipes")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--stream", action="store_true", help="with data.stream=true and two workers on each rank")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
 
@@ -130,7 +134,7 @@ def main(arguments: list[str] | None = None) -> None:
         accidents = list(islice(upcoming, count))
         generator.shuffle(accidents)
         with tempfile.TemporaryDirectory() as scratch:
-            steps = survive(recipe, ranks, accidents, generator, Path(scratch))
+            steps = survive(recipe, ranks, accidents, generator, Path(scratch), options.stream)
         names = ", ".join(accident.__name__ for accident in accidents)
         print(f"{recipe}, --nproc {ranks}: the same {steps} losses after {names}", flush=True)
 

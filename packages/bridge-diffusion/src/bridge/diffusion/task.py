@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,9 @@ from bridge.data import report
 from bridge.data.dataset import Rows, Splits
 from bridge.data.packing import plan_packs
 from bridge.data.scan import Findings
+from bridge.data.stream.encoding import StreamedSample
+from bridge.data.stream.feed import Feed
+from bridge.data.stream.sampling import as_sample_report
 from bridge.diffusion import exporting, sampling
 from bridge.diffusion.adapters import export_lora, plan_lora
 from bridge.diffusion.config import (
@@ -38,6 +41,7 @@ from bridge.diffusion.data.examples import Caption, Clip, Example, draw_example
 from bridge.diffusion.data.index import LatentIndex
 from bridge.diffusion.data.packing import padded, padding_multiple
 from bridge.diffusion.data.prepare import prepare
+from bridge.diffusion.data.streaming import ClipPlace, StreamedClips
 from bridge.diffusion.experts import expert_at
 from bridge.diffusion.flow import TIMESTEPS, Flow, configured
 from bridge.diffusion.models.as_is import AsIsSpec
@@ -70,6 +74,12 @@ _KEYS_OF_SHARDS = (
 )
 
 
+class _Plan(NamedTuple):
+    start: int
+    """The position of the step's first row."""
+    streamed: list[StreamedSample[ClipPlace]] | None
+
+
 def _described(clip: Clip) -> report.Example:
     parts = [(f"{clip.metadata.get('caption', '')} ", False), (f"latents of {list(clip.latents.shape)}", True)]
     parts += [(f", given {list(reference.shape)}", False) for reference in clip.conditions.references]
@@ -80,6 +90,7 @@ class DiffusionTask(ModelTask):
     usual_kind: ClassVar[type[Family] | None] = None
     """The family of a new model. Otherwise the source says which it is."""
     accepts = frozenset({"out", "images"})
+    can_stream = True
     sampling_options = SampleConfig
     config: DiffusionConfig
 
@@ -99,11 +110,24 @@ class DiffusionTask(ModelTask):
 
     @cached_property
     def dataset(self) -> Splits[Clip]:
+        """For a stream, its `train` is only a sample."""
         return self._open_data(enforce_budget=True)
 
     def _open_data(self, enforce_budget: bool) -> Splits[Clip]:
         data = self.config.data
+        if self.is_streamed:
+            return StreamedClips(self.source, data, self.config.train.seed, enforce_budget)
         return Splits(data, self.config.train.seed, partial(LatentIndex, self.source, data), enforce_budget)
+
+    @cached_property
+    def feed(self) -> Feed[list[StreamedSample[ClipPlace]]] | None:
+        train = self.config.train
+        return self._sampled.feed(train.seed, train.batch_size) if self.is_streamed else None
+
+    @property
+    def _sampled(self) -> StreamedClips:
+        assert isinstance(self.dataset, StreamedClips)
+        return self.dataset
 
     @cached_property
     def _usual_sample(self) -> SampleConfig:
@@ -167,7 +191,7 @@ class DiffusionTask(ModelTask):
 
     @property
     def rows_per_epoch(self) -> int:
-        return len(self.dataset.train)
+        return self.steps * self.config.train.batch_size if self.is_streamed else len(self.dataset.train)
 
     @cached_property
     def spec(self) -> DenoiserSpec:
@@ -220,6 +244,8 @@ class DiffusionTask(ModelTask):
 
     def identity(self) -> dict[str, Any]:
         data = {"data.shuffle": self.config.data.shuffle, "data.train": f"sha256:{self.dataset.train.fingerprint}"}
+        if self.is_streamed:
+            data |= self._sampled.identity
         model = self.source.identity() | self.source.frozen_identity() | {"model.text_length": self.source.text_length}
         return model | data | (self.adapters.identity() if self.adapters else {"lora.rank": None})
 
@@ -238,15 +264,29 @@ class DiffusionTask(ModelTask):
         dropout = self.config.flow.caption_dropout * is_training
         return draw_example(clip, self.flow, generator, dropout, self._captions.get(""), self._first_frames)
 
-    def examples(self, step: int) -> list[Example]:
-        """All of a step's rows with their noise, whichever ranks they go to."""
-        size = self.config.train.batch_size
-        rows = self.dataset.train.take(start := (step - 1) * size, size)
-        return [self._example(rows[place], start + place, is_training=True) for place in range(size)]
+    @property
+    def loading(self) -> Literal["next", "pool"]:
+        return "pool"
+
+    def plan_batch(self, step: int) -> _Plan:
+        return _Plan((step - 1) * self.config.train.batch_size, self.feed.step(step) if self.feed else None)
+
+    def _rows(self, plan: _Plan) -> Rows[Clip]:
+        if plan.streamed is not None:
+            return self._sampled.rows(plan.streamed)
+        return self.dataset.train.take(plan.start, self.config.train.batch_size)
+
+    def load_batch(self, plan: _Plan, runtime: Runtime) -> Batch:
+        return self._batch(self._rows(plan), plan.start, runtime, is_training=True)
 
     def batch(self, step: int, runtime: Runtime) -> Batch:
-        size = self.config.train.batch_size
-        return self._batch(self.dataset.train.take(start := (step - 1) * size, size), start, runtime, is_training=True)
+        return self.load_batch(self.plan_batch(step), runtime)
+
+    def examples(self, step: int) -> list[Example]:
+        """All of a step's rows with their noise, whichever ranks they go to."""
+        plan = self.plan_batch(step)
+        rows = self._rows(plan)
+        return [self._example(rows[place], plan.start + place, is_training=True) for place in range(len(rows))]
 
     def validation_batches(self, runtime: Runtime) -> Iterator[Batch]:
         if stream := self.dataset.validation:
@@ -351,7 +391,8 @@ class DiffusionTask(ModelTask):
         dataset = self._open_data(enforce_budget=False)
         first = dataset.train.take(0, min(samples, len(dataset.train)))
         shown = [_described(first[place]) for place in range(len(first))]
-        return report.summarise(dataset, self.config.train.batch_size, self._capacity, data_ranks, shown)
+        described = report.summarise(dataset, self.config.train.batch_size, self._capacity, data_ranks, shown)
+        return as_sample_report(described) if self.is_streamed else described
 
 
 class WanTask(DiffusionTask):

@@ -10,12 +10,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from bridge.data.config import DataConfig
 from bridge.errors import ConfigError, did_you_mean
 from bridge.settings import Section
+from bridge.training import plugins
 from bridge.training.batch import LOSS, Batch, LossFunction, summed_loss_function
 from bridge.training.config import ConfigContainer, ParallelConfig, Precision
 from bridge.training.overrides import config_class
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
     from bridge.data.report import DataReport
     from bridge.data.scan import Findings
+    from bridge.data.stream.feed import Feed
     from bridge.nn.pieces import Layout
     from bridge.training.callbacks import Callback
     from bridge.training.checkpoint.reader import Checkpoint
@@ -56,6 +58,8 @@ class Task(ABC):
     """Which of a request's `images`, `audio`, `videos` and `out` `generate` can use."""
     writes_text: ClassVar[bool] = False
     """Whether the task takes `objective`, `eval.metrics` and `train.loss`, and can `answer` rows."""
+    can_stream: ClassVar[bool] = False
+    """Whether the task has a `feed` under `data.stream`."""
     keeps_source_dtypes: ClassVar[bool] = False
     """`export` then gets no `precision` unless the user chose one."""
     sampling_options: ClassVar[type[Section]] = NoOptions
@@ -82,13 +86,24 @@ class Task(ABC):
         return train.steps or max(math.ceil(round((train.epochs or 1) * self.rows_per_epoch / train.batch_size, 6)), 1)
 
     @property
+    def is_streamed(self) -> bool:
+        """`answer` needs every row once, so it indexes them."""
+        return self.config.data.stream and not self.only_answers
+
+    @property
+    def feed(self) -> Feed[Any] | None:
+        """Gives a streamed run its steps. It must be the same object every time."""
+        return None
+
+    @property
     def reported(self) -> tuple[str, ...]:
         """The names of further `[sum, count]` pairs, from loss functions or `GlobalState.report`."""
         return ()
 
     @property
     @abstractmethod
-    def rows_per_epoch(self) -> int: ...
+    def rows_per_epoch(self) -> int:
+        """A stream has one epoch, which is the whole run."""
 
     @property
     @abstractmethod
@@ -151,11 +166,13 @@ class Task(ABC):
 
         Rank 0's go into the checkpoint. Later steps' batches may already have been made.
         """
-        return None
+        return self.feed.state(step) if self.feed else None
 
     def resume_data(self, step: int, state: dict[str, Any]) -> None:
         """Runs on every rank before the first `batch`, for a checkpoint that holds a `data_state`."""
-        raise NotImplementedError
+        if self.feed is None:
+            raise NotImplementedError
+        self.feed.resume(step, state)
 
     @abstractmethod
     def validation_batches(self, runtime: Runtime) -> Iterator[Batch]: ...
@@ -233,8 +250,8 @@ class Task(ABC):
 
 
 def create_task(config: ConfigContainer) -> Task:
-    kind = config_class(config.task)  # names the package to install, for a task of Bridge's own
-    installed = entry_points(group=GROUP)
+    kind = config_class(config.task)  # names the package to install, for a known task
+    installed = plugins.installed(GROUP)
     if config.task not in installed.names:
         raise ConfigError(
             f"task: no installed package offers {config.task!r}. {did_you_mean(config.task, installed.names)}"
@@ -243,7 +260,23 @@ def create_task(config: ConfigContainer) -> Task:
         raise ConfigError(f"task={config.task} has settings of its own. Start from one of its recipes.")
     task: Task = installed[config.task].load()(config)
     _refuse_unused_settings(task)
+    _check_stream_settings(task)
     return task
+
+
+def _check_stream_settings(task: Task) -> None:
+    config = task.config
+    if not config.data.stream:
+        for key in ("shuffle_buffer", "readers"):
+            if getattr(config.data, key) != DataConfig.model_fields[key].default:
+                raise ConfigError(f"data.{key} is for a stream. Add data.stream=true, or leave it unset.")
+    elif not task.can_stream:
+        raise ConfigError(f"data.stream: task={config.task} cannot stream. Leave it unset.")
+    elif config.train.steps is None:
+        raise ConfigError(
+            "A stream does not count its rows, so it has no epochs. Set train.steps: "
+            f"one pass over N rows takes N / {config.train.batch_size} steps."
+        )
 
 
 def _refuse_unused_settings(task: Task) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from functools import cache, cached_property
 from itertools import batched, chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from bridge.assembly.adapters import AdapterPlan
 from bridge.assembly.exporting import trained_tensors, write_adapter
 from bridge.assembly.task import ModelTask
+from bridge.data.stream.feed import Feed
+from bridge.data.stream.sampling import as_sample_report
 from bridge.diffusion.autoencoder import ImageAutoencoder
 from bridge.errors import ConfigError
 from bridge.models.bagel import exporting, steps
@@ -23,7 +25,8 @@ from bridge.models.bagel.costs import encoder_rates, step_flops
 from bridge.models.bagel.data import report
 from bridge.models.bagel.data.dataset import Dataset
 from bridge.models.bagel.data.images import OFFICIAL_SIDES, SIZE_KEYS, sizing
-from bridge.models.bagel.data.stream import Stream, validation_packs
+from bridge.models.bagel.data.stream import Packs, Stream, validation_packs
+from bridge.models.bagel.data.streaming import StreamedGroups
 from bridge.models.bagel.generating import Generator
 from bridge.models.bagel.reference import Reference
 from bridge.models.bagel.sampling import SamplingOptions
@@ -53,6 +56,7 @@ class BagelTask(ModelTask):
 
     config: BagelConfig
     accepts = frozenset({"images", "out"})
+    can_stream = True
     keeps_source_dtypes = True
     sampling_options = SamplingOptions
 
@@ -71,10 +75,19 @@ class BagelTask(ModelTask):
 
     @cached_property
     def dataset(self) -> Dataset:
-        return Dataset(self.config, self.source.architecture, self.source.tokens)
+        return self._open_data(enforce_budget=True)
+
+    def _open_data(self, enforce_budget: bool) -> Dataset:
+        kind = StreamedGroups if self.is_streamed else Dataset
+        return kind(self.config, self.source.architecture, self.source.tokens, enforce_budget)
+
+    @cached_property
+    def feed(self) -> Feed[Packs] | None:
+        return self.dataset.feed() if isinstance(self.dataset, StreamedGroups) else None
 
     @cached_property
     def stream(self) -> Stream:
+        """The packs of an indexed run."""
         return Stream(self.dataset)
 
     @cached_property
@@ -88,7 +101,7 @@ class BagelTask(ModelTask):
 
     @property
     def rows_per_epoch(self) -> int:
-        return self.dataset.packs_per_epoch
+        return self.steps * self.config.train.batch_size if self.is_streamed else self.dataset.packs_per_epoch
 
     @property
     def reported(self) -> tuple[str, ...]:
@@ -137,6 +150,7 @@ class BagelTask(ModelTask):
             **self.source.identity(),
             "model.freeze": sorted(set(config.model.freeze)),
             "data.train": self.dataset.fingerprint,
+            **(self.dataset.identity if isinstance(self.dataset, StreamedGroups) else {}),
             **{f"data.{key}": value for key, value in shaping.items()},
             **{f"packing.{key}": value for key, value in config.packing.model_dump().items()},
             "lora.expert": config.lora.expert,
@@ -153,7 +167,12 @@ class BagelTask(ModelTask):
     def callbacks(self) -> list[Callback]:
         from bridge.models.bagel.metrics import StreamMetrics
 
-        return [StreamMetrics(self.stream)]
+        return [StreamMetrics(self._packer_counts)]
+
+    def _packer_counts(self, step: int) -> dict[str, int]:
+        packer = self.feed.after[step].packer if self.feed else self.stream.states[step]["packer"]
+        assert packer is not None
+        return dict(packer["counts"])
 
     def _batch(self, packs: list[steps.Keyed], totals: report.Counts | None, runtime: Runtime) -> Batch:
         """`totals` are what the losses are divided by, if more than these packs."""
@@ -164,14 +183,24 @@ class BagelTask(ModelTask):
         flops = step_flops(self._flop_rates, samples, counts)
         return Batch(micro_batches, counts.tokens, counts.trained, flops, origins)
 
+    @property
+    def loading(self) -> Literal["next", "pool"]:
+        return "pool"
+
+    def plan_batch(self, step: int) -> list[steps.Keyed]:
+        return steps.keyed(step, self.feed.step(step) if self.feed else self.stream.packs(step))
+
+    def load_batch(self, plan: list[steps.Keyed], runtime: Runtime) -> Batch:
+        return self._batch(plan, None, runtime)
+
     def batch(self, step: int, runtime: Runtime) -> Batch:
-        return self._batch(steps.keyed(step, self.stream.packs(step)), None, runtime)
+        return self.load_batch(self.plan_batch(step), runtime)
 
     def data_state(self, step: int) -> dict[str, Any]:
-        return self.stream.states[step]
+        return self.feed.state(step) if self.feed else self.stream.states[step]
 
     def resume_data(self, step: int, state: dict[str, Any]) -> None:
-        self.stream.resume(step, state)
+        (self.feed or self.stream).resume(step, state)
 
     def validation_batches(self, runtime: Runtime) -> Iterator[Batch]:
         packs = validation_packs(self.dataset)
@@ -243,7 +272,7 @@ class BagelTask(ModelTask):
             return None
         source, settings, shift = self._source_of(model), self.config.loss, self.config.model.timestep_shift
         reference = Reference(source.architecture, cache(lambda name: source.tensor(name).float()))
-        vae, samples = ImageAutoencoder(source.vae_files), list(chain(*steps.keyed(step, self.stream.packs(step))))
+        vae, samples = ImageAutoencoder(source.vae_files), list(chain(*self.plan_batch(step)))
         ce = mse = 0.0
         for sample in samples:
             inputs = steps.inputs_of([sample], self.dataset, dense_masks=True)
@@ -255,10 +284,10 @@ class BagelTask(ModelTask):
 
     def describe_data(self, data_ranks: int, samples: int) -> DataReport:
         config = self.config
-        dataset = Dataset(config, self.source.architecture, self.source.tokens, enforce_budget=False)
+        dataset = self._open_data(enforce_budget=False)
         described = report.describe(dataset, hardware.micro_batch_tokens(config) if config.data.pack else 0, samples)
         described.notices += self._size_notices() + self._dealing_notices(data_ranks)
-        return described
+        return as_sample_report(described) if self.is_streamed else described
 
     def _dealing_notices(self, data_ranks: int) -> list[str]:
         packs = self.config.train.batch_size

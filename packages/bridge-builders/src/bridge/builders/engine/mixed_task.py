@@ -23,6 +23,7 @@ from bridge.builders.data.encoding import Collator, OumiEncoder, as_token_row
 from bridge.builders.data.mixing import MixedDataset, find_replies, open_split
 from bridge.builders.data.opening import Opened
 from bridge.builders.data.plain_text import TrlRowUse
+from bridge.builders.data.streaming import StreamedMixture, stream_obstacle
 from bridge.builders.engine.config import OumiConfig, OumiSettings
 from bridge.builders.engine.extras import refuse_shards, run_callbacks, settle
 from bridge.builders.engine.held import inner_model, is_plain_lora
@@ -146,32 +147,45 @@ class MixedTask(LanguageTask):
         return self._new_encoder().for_use(self.row_use)
 
     def opened(self, name: str) -> tuple[DatasetSplitParams, list[Opened]] | None:
-        split = getattr(self.config.data, name)
+        data = self.config.data
+        split = getattr(data, name)
         if split is None or not split.datasets:
             return None
-        sources = open_split(split, self.source.tokenizer, self.config.data.max_bad_rows, self.objective_name == "grpo")
-        return split, find_replies(sources, self.config.data.train or split, self.source.tokenizer)
+        in_place = name == "train" and self.is_streamed
+        obstacle = stream_obstacle(split) if in_place else None
+        if obstacle:
+            raise OumiConfigError(f"data.stream: {obstacle}. Leave it unset.")
+        tokenizer = self.source.tokenizer
+        sources = open_split(split, tokenizer, data.max_bad_rows, self.objective_name == "grpo", in_place)
+        return split, find_replies(sources, data.train or split, tokenizer)
 
-    def _mixed(self, enforce_budget: bool) -> MixedDataset:
-        dataset = MixedDataset(self.encoder_in_use, enforce_budget)
-        seed = self.config.oumi.data_seed
+    @property
+    def order_seed(self) -> int:
+        return self.config.oumi.data_seed
 
-        def mixed(name: str, order_seed: int | None) -> Any:
-            found = self.opened(name)
-            if found is None:
-                return None
-            split, sources = found
-            return dataset.mix(split, sources, seed if split.seed is None else split.seed, order_seed)
-
-        dataset.train = mixed("train", seed if self.config.data.shuffle else None)
-        if dataset.train is None:
+    def _open_data(self, enforce_budget: bool) -> MixedDataset:
+        if self.is_streamed and self.config.oumi.from_script:
+            raise OumiConfigError("data.stream: a stream reads files or the Hub, and these rows are a script's own.")
+        train = self.opened("train")
+        if train is None:
             raise ConfigError("data.train is not set. A run that a script began is continued by that script.")
-        dataset.validation = mixed("validation", None)
+
+        def mixed(split: DatasetSplitParams, sources: list[Opened], order_seed: int | None) -> Any:
+            return dataset.mix(split, sources, self.order_seed if split.seed is None else split.seed, order_seed)
+
+        dataset: MixedDataset
+        if self.is_streamed:
+            dataset = StreamedMixture(self.encoder_in_use, *train, enforce_budget, self.learned_positions)
+        else:
+            dataset = MixedDataset(self.encoder_in_use, enforce_budget)
+            dataset.train = mixed(*train, self.order_seed if self.config.data.shuffle else None)
+        validation = self.opened("validation")
+        dataset.validation = mixed(*validation, None) if validation else None
         return dataset
 
     @cached_property
     def dataset(self) -> MixedDataset:
-        return self._mixed(enforce_budget=True)
+        return self._open_data(enforce_budget=True)
 
     def own_notices(self, dataset: MixedDataset) -> list[str]:
         notices = [*getattr(self.source, "notices", ()), *dataset.prompt_notices()]
@@ -188,7 +202,7 @@ class MixedTask(LanguageTask):
         return [*settle(self.config, self.rows_per_epoch), *self.own_notices(self.dataset), *notices]
 
     def describe_data(self, data_ranks: int, samples: int) -> report.DataReport:
-        dataset = self._mixed(enforce_budget=False)
+        dataset = self._open_data(enforce_budget=False)
         described = self._describe(dataset, data_ranks, samples)
         described.notices[:0] = [*self.config.oumi.notices, *self.own_notices(dataset)]
         return described

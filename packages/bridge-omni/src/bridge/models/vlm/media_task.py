@@ -96,6 +96,8 @@ class MediaTask(LanguageTask):
         notices = super()._position_notices(dataset)
         kinds = {kind for _, index in dataset.indexes for kind in KINDS if index.column(kind).any()}
         needs_media = not (self.began_earlier or self.only_answers)
+        if needs_media and not kinds and self.is_streamed:
+            return [*notices, "no sampled row has an image, a video or a recording (data.columns.image names a column)"]
         if needs_media and not kinds and not dataset.budget_error():
             seen = "".join(f" {notice}." for notice in dataset.notices() if "not used" in notice)
             raise DataError(

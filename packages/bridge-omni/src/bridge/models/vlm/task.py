@@ -73,7 +73,7 @@ class VlmTask(MediaTask):
     def _feature_cache(self) -> FeatureCache | None:
         """Under sharding, a rank that skipped a tower would leave the others waiting for it."""
         config = self.config
-        is_one_pass = config.train.steps is None and (config.train.epochs or 1) <= 1
+        is_one_pass = self.is_streamed or (config.train.steps is None and (config.train.epochs or 1) <= 1)
         is_validated = config.data.validation or config.data.validation_share
         media_recur = not is_one_pass or is_validated or self.objective_name != "sft"
         if config.parallel.shard or not (media_recur and config.model.feature_cache_gib):

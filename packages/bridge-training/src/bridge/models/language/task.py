@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -29,6 +29,10 @@ from bridge.data.chat.sources import chat_template_source
 from bridge.data.dataset import Dataset, Rows
 from bridge.data.encoder import Encoder
 from bridge.data.index import Index, Sample
+from bridge.data.stream.encoding import StreamedSample
+from bridge.data.stream.feed import Feed
+from bridge.data.stream.sampling import SampledSplits, as_sample_report
+from bridge.data.stream.tokens import StreamedDataset
 from bridge.data.uses import RowUse
 from bridge.errors import ConfigError
 from bridge.models.language import evaluating, exporting, inference, splitting
@@ -75,6 +79,7 @@ def describe_decoder(source: ModelSource, adapters: AdapterPlan | None) -> Decod
 
 class LanguageTask(ModelTask):
     writes_text = True
+    can_stream = True
     default_objective: ClassVar[ObjectiveName] = "sft"
     source_class = ModelSource
     _generator: LiveGenerator | None = None
@@ -135,7 +140,26 @@ class LanguageTask(ModelTask):
 
     @cached_property
     def dataset(self) -> Dataset:
-        return Dataset(self.encoder_in_use, self.config.train.seed)
+        """For a stream, its `train` is only a sample."""
+        return self._open_data(enforce_budget=True)
+
+    def _open_data(self, enforce_budget: bool) -> Dataset:
+        if self.is_streamed:
+            return StreamedDataset(self.encoder_in_use, self.order_seed, enforce_budget, self.learned_positions)
+        return Dataset(self.encoder_in_use, self.order_seed, enforce_budget)
+
+    @cached_property
+    def feed(self) -> Feed[list[StreamedSample[Sample]]] | None:
+        return self._sampled.feed(self.order_seed, self.config.train.batch_size) if self.is_streamed else None
+
+    @property
+    def order_seed(self) -> int:
+        return self.config.train.seed
+
+    @property
+    def _sampled(self) -> SampledSplits[Sample, Sample]:
+        assert isinstance(self.dataset, SampledSplits)
+        return self.dataset
 
     @cached_property
     def encoder_in_use(self) -> Encoder:
@@ -148,7 +172,7 @@ class LanguageTask(ModelTask):
 
     @property
     def rows_per_epoch(self) -> int:
-        return len(self.dataset.train)
+        return self.steps * self.config.train.batch_size if self.is_streamed else len(self.dataset.train)
 
     @cached_property
     def reported(self) -> tuple[str, ...]:
@@ -215,6 +239,8 @@ class LanguageTask(ModelTask):
     def identity(self) -> dict[str, Any]:
         data = {"data.shuffle": self.config.data.shuffle, "data.train": f"sha256:{self.dataset.train.fingerprint}"}
         data |= earlier_run.RULES
+        if self.is_streamed:
+            data |= self._sampled.identity
         kind: dict[str, Any] = {"model.backend": "megatron" if self.source.family else "transformers"}
         kind["model.add_tokens"] = self.config.model.add_tokens
         kind["objective"] = None if self.objective_name == self.default_objective else self.objective_name
@@ -243,11 +269,26 @@ class LanguageTask(ModelTask):
         return {"model.init": model.init, "model.layers": model.layers, "model.source": self.source.fingerprint}
 
     def rows(self, step: int) -> Rows[Sample]:
+        if self.feed:
+            return self._sampled.rows(self.feed.step(step))
         size = self.config.train.batch_size
         return self.dataset.train.take((step - 1) * size, size)
 
     def batch(self, step: int, runtime: Runtime) -> Batch:
         return self.objective.batch(self.rows(step), step, runtime)
+
+    @property
+    def loading(self) -> Literal["next", "pool"]:
+        return "pool"
+
+    def plan_batch(self, step: int) -> tuple[int, list[StreamedSample[Sample]] | None]:
+        return step, self.feed.step(step) if self.feed else None
+
+    def load_batch(self, plan: tuple[int, list[StreamedSample[Sample]] | None], runtime: Runtime) -> Batch:
+        step, streamed = plan
+        if streamed is None:
+            return self.batch(step, runtime)
+        return self.objective.batch(self._sampled.rows(streamed), step, runtime)
 
     def validation_batches(self, runtime: Runtime) -> Iterator[Batch]:
         stream = self.dataset.validation
@@ -414,8 +455,7 @@ class LanguageTask(ModelTask):
         return torch.stack([inference.sequence_loss(loaded, s) for n in range(len(rows)) for s in rows[n].sequences])
 
     def describe_data(self, data_ranks: int, samples: int) -> report.DataReport:
-        dataset = Dataset(self.encoder_in_use, self.config.train.seed, enforce_budget=False)
-        return self._describe(dataset, data_ranks, samples)
+        return self._describe(self._open_data(enforce_budget=False), data_ranks, samples)
 
     def _describe(self, dataset: Dataset, data_ranks: int, samples: int) -> report.DataReport:
         decode = partial(self.source.tokenizer.decode, clean_up_tokenization_spaces=False)
@@ -423,4 +463,4 @@ class LanguageTask(ModelTask):
         described = report.describe(dataset, self.config.train.batch_size, capacity, data_ranks, samples, decode)
         described.notices += self._position_notices(dataset)
         require_scorable(self, dataset)
-        return described
+        return as_sample_report(described) if self.is_streamed else described

@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from random import Random
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from PIL import Image
@@ -16,6 +16,7 @@ from bridge.data import media
 from bridge.data.order import Integers, permute
 from bridge.data.rows import BadRowError
 from bridge.data.scan import bad_rows_error
+from bridge.data.sources import expand_sources
 from bridge.diffusion.data.buckets import MOST_DECODED_PIXELS
 from bridge.errors import ConfigError, DataError
 from bridge.models.bagel.architecture import Architecture
@@ -23,9 +24,10 @@ from bridge.models.bagel.config import BagelConfig, GroupConfig
 from bridge.models.bagel.data.energon import BagelSample
 from bridge.models.bagel.data.files import Fetcher
 from bridge.models.bagel.data.images import resized, to_pixels
-from bridge.models.bagel.data.index import Index
+from bridge.models.bagel.data.index import Index, Summary
 from bridge.models.bagel.data.packing import BagelPacker
 from bridge.models.bagel.data.plans import cost
+from bridge.models.bagel.data.records import Record
 from bridge.models.bagel.data.samples import Sampler
 from bridge.models.bagel.tokens import Tokens
 
@@ -49,15 +51,32 @@ def shuffled_rows(positions: Integers, unit_starts: list[int], rows: int, key: s
     return result
 
 
+class RecordIndex(Protocol):
+    """A group's usable rows, by number."""
+
+    @property
+    def summary(self) -> Summary: ...
+
+    @property
+    def notices(self) -> list[str]: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, row: int) -> Record: ...
+
+    def discard(self) -> None: ...
+
+
 class Group:
     def __init__(
-        self, number: int, config: GroupConfig, index: Index, sampler: Sampler, seed: int, shuffle: bool
+        self, number: int, config: GroupConfig, index: RecordIndex, sampler: Sampler, seed: int, shuffle: bool
     ) -> None:
         self.number, self.config, self.index = number, config, index
         self._sampler, self._key, self._shuffle = sampler, f"{seed}/{number}", shuffle
         self._fetch = Fetcher()
         # A sample may show an image three times, and a video's frames are decoded together.
-        self._block, self._decoded = lru_cache(1)(self._rows_of_block), lru_cache(2)(self._decode)
+        self._decoded = lru_cache(2)(self._decode)
+        self._block = lru_cache(1)(self._rows_of_block)
 
     def _rows_of_block(self, block: int) -> list[int]:
         positions = np.arange(block * _BLOCK, (block + 1) * _BLOCK)
@@ -70,6 +89,14 @@ class Group:
     def sample(self, row: int, draw: int = 0) -> BagelSample:
         address = {"group": self.number, "row": row}
         return self._sampler(self.index[row], address, self.config.path, Random(f"{self._key}/{row}/{draw}"))
+
+    def sample_of(self, record: Record, draw: int) -> BagelSample:
+        """Of a streamed record. No index will have it later, so each image carries its own place."""
+        choices = Random(f"{self._key}/streamed/{draw}")
+        sample = self._sampler(record, {"group": self.number, "origin": record["origin"]}, self.config.path, choices)
+        for image in sample.image_tensor_list:
+            image["place"] = record["images"][image["number"]]
+        return sample
 
     @property
     def _spread_rows(self) -> list[int]:
@@ -86,23 +113,27 @@ class Group:
         plans = (self.sample(row).sequence_plan for row in self._spread_rows)
         return any(item["type"] == "vae_image" for plan in plans for item in plan)
 
-    def _decode(self, row: int, number: int, frames: tuple[int, ...]) -> list[Image.Image]:
-        record = self.index[row]
-        place = record["images"][number]
+    def _decode(self, origin: str, place: tuple[tuple[str, Any], ...], frames: tuple[int, ...]) -> list[Image.Image]:
         try:
-            source = self._fetch(place)
+            source = self._fetch(dict(place))
             if frames:
                 return list(map(Image.fromarray, media.read_frames(source, frames)))
             return [media.read_image(source, MOST_DECODED_PIXELS)]
         except BadRowError as error:
             self.index.discard()
             raise DataError(
-                f"{record['origin']} has changed since it was checked, and {error}. "
-                "Restore it, and start the run again."
+                f"{origin} has changed since it was checked, and {error}. Restore it, and start the run again."
             ) from None
 
     def pixels(self, image: Mapping[str, Any]) -> Tensor:
-        decoded = self._decoded(image["row"], image["number"], tuple(image.get("frames", ())))[image.get("frame", 0)]
+        if "place" in image:
+            origin = image["origin"]
+            place = image["place"]
+        else:
+            record = self.index[image["row"]]
+            origin = record["origin"]
+            place = record["images"][image["number"]]
+        decoded = self._decoded(origin, tuple(place.items()), tuple(image.get("frames", ())))[image.get("frame", 0)]
         return to_pixels(resized(decoded, (image["shape"][2], image["shape"][1])))
 
 
@@ -129,13 +160,25 @@ class Dataset:
         self.config, self.shape, self.tokens = config, shape, tokens
         self.sampler = Sampler(data, shape, tokens)
         self.groups: list[Group] = []
-        for is_validation in (False, True):
-            for group in data.groups(is_validation):
-                index = Index(group, data, is_validation, data.max_bad_rows if enforce_budget else None)
-                self.groups.append(Group(len(self.groups), group, index, self.sampler, config.train.seed, data.shuffle))
-        self.train, self.validation = self.groups[: len(data.groups())], self.groups[len(data.groups()) :]
-        if enforce_budget and (error := self.error()):
+        budget = data.max_bad_rows if enforce_budget else None
+        self.train = self._add_groups(False, budget)
+        self.validation = self._add_groups(True, budget)
+        error = self.error() if enforce_budget else None
+        if error:
             raise error
+
+    def _open(self, group: GroupConfig, validation: bool, budget: int | None) -> RecordIndex:
+        return Index(group, self.config.data, validation, budget)
+
+    def _add_groups(self, validation: bool, budget: int | None) -> list[Group]:
+        data = self.config.data
+        first = len(self.groups)
+        for group in expand_sources(data.groups(validation), validation):
+            index = self._open(group, validation, budget)
+            self.groups.append(
+                Group(len(self.groups), group, index, self.sampler, self.config.train.seed, data.shuffle)
+            )
+        return self.groups[first:]
 
     @property
     def longest_sample(self) -> int:
@@ -186,7 +229,7 @@ class Dataset:
         groups = [[g.index.summary.fingerprint, g.index.summary.unit_starts, g.config.mandatory] for g in self.train]
         return "sha256:" + hashlib.sha256(json.dumps([groups, self.weights]).encode()).hexdigest()
 
-    def packer(self, readers: list[Reader], dropout: bool = True) -> BagelPacker:
+    def packer(self, readers: Sequence[Iterator[BagelSample]], dropout: bool = True) -> BagelPacker:
         packing, shape = self.config.packing, self.shape
         preferred = packing.prefer_buffer_before
         return BagelPacker(

@@ -3,6 +3,7 @@
 from typing import Any
 
 from bridge.data.packing import plan_packs
+from bridge.data.stream.feed import STEPS_KEPT
 from bridge.errors import CheckpointError
 from bridge.models.bagel.data.batches import PlacedSample
 from bridge.models.bagel.data.dataset import Dataset, Reader
@@ -10,7 +11,6 @@ from bridge.models.bagel.data.plans import cost
 from bridge.training.versioned import require_format
 
 STREAM_FORMAT = 1
-_STATES_KEPT = 3  # a step is saved after the next has been made
 
 type Packs = list[list[PlacedSample]]
 
@@ -48,7 +48,7 @@ class Stream:
             packs = [self._packer.next_placed() for _ in range(self._packs_per_step)]
             self._step += 1
             self.states[self._step] = self._state()
-            self.states.pop(self._step - _STATES_KEPT, None)
+            self.states.pop(self._step - STEPS_KEPT, None)
         return packs
 
 

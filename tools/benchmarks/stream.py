@@ -1,0 +1,111 @@
+"""From typing `bridge train` to the end of step 1, and the memory of all its processes, for streams of two sizes."""
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import batched, cycle, islice
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from benchmarks.measuring import word_problem
+
+_DISTINCT_ROWS = 2000
+_ROWS_PER_FILE = 50_000
+
+
+def _rows(count: int) -> Iterator[dict[str, str]]:
+    generator = random.Random(0)
+    return islice(cycle([word_problem(generator) for _ in range(_DISTINCT_ROWS)]), count)
+
+
+def write_jsonl(folder: Path, count: int) -> None:
+    lines = [f"{json.dumps(row)}\n" for row in _rows(_DISTINCT_ROWS)]
+    with (folder / "rows.jsonl").open("w") as file:
+        file.writelines(islice(cycle(lines), count))
+
+
+def write_parquet(folder: Path, count: int) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    for number, rows in enumerate(batched(_rows(count), _ROWS_PER_FILE)):
+        pq.write_table(pa.Table.from_pylist(list(rows)), folder / f"{number:04}.parquet", row_group_size=1000)
+
+
+def write_shards(folder: Path, count: int) -> None:
+    """With Energon's `.tar.idx`. All shards are links to one, since writing 2,000,000 samples would take minutes."""
+    offsets = [0]
+    with tarfile.open(folder / "0000.tar", "w") as archive:
+        for number, row in enumerate(_rows(_DISTINCT_ROWS if count > _DISTINCT_ROWS else count)):
+            content = json.dumps(row).encode()
+            header = tarfile.TarInfo(f"{number}.json")
+            header.size = len(content)
+            archive.addfile(header, io.BytesIO(content))
+            offsets.append(archive.offset)
+    np.array(offsets, "<u8").tofile(folder / "0000.tar.idx")
+    for number in range(1, count // _DISTINCT_ROWS):
+        for suffix in (".tar", ".tar.idx"):
+            (folder / f"{number:04}{suffix}").hardlink_to(folder / f"0000{suffix}")
+
+
+WRITERS = {"jsonl": write_jsonl, "parquet": write_parquet, "shards": write_shards}
+
+
+def _memory(process: psutil.Process) -> int:
+    """Pages that forked workers share are counted once."""
+    return sum(member.memory_full_info().pss for member in [process, *process.children(recursive=True)])
+
+
+def first_step(*arguments: str) -> tuple[float, int]:
+    """Seconds, and bytes at that moment."""
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "bridge.training.cli", "train", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+        try:
+            for line in process.stdout or ():
+                if line.startswith("step 1/"):
+                    return time.perf_counter() - started, _memory(psutil.Process(process.pid))
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    raise SystemExit(f"The run ended with status {process.returncode} before its first step.")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[2_000, 2_000_000])
+    parser.add_argument("--formats", nargs="+", choices=list(WRITERS), default=list(WRITERS))
+    parser.add_argument("--model", help="default: the tiny recipe's, so that the data is as large a part as it can be")
+    parser.add_argument("--repeats", type=int, default=3, help="the median is shown")
+    options = parser.parse_args(arguments)
+
+    recipe = ["sft", f"model.source={options.model}"] if options.model else ["sft-tiny"]
+    settings = [*recipe, "data.stream=true", "data.max_length=2048", "train.steps=1000", "train.batch_size=8"]
+    print(f"{'format':<10}{'rows':>12}{'to step 1':>12}{'memory':>12}")
+    for name in options.formats:
+        for count in options.rows:
+            with tempfile.TemporaryDirectory() as scratch:
+                rows = Path(scratch, "rows")
+                rows.mkdir()
+                WRITERS[name](rows, count)
+                outputs = [f"output={scratch}/{number}" for number in range(options.repeats)]
+                measured = [first_step(*settings, f"data.train={rows}", output) for output in outputs]
+            seconds, memory = map(statistics.median, zip(*measured, strict=True))
+            print(f"{name:<10}{count:>12,}{seconds:>10.1f} s{memory / 2**20:>8,.0f} MiB", flush=True)
+
+
+if __name__ == "__main__":
+    main()
