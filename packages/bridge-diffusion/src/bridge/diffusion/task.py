@@ -52,6 +52,7 @@ from bridge.diffusion.models.spec import DenoiserSpec
 from bridge.diffusion.models.wan import Wan, WanImageToVideo
 from bridge.diffusion.source import PipelineSource
 from bridge.errors import ConfigError
+from bridge.nn.compiling import compiled_kernels
 from bridge.nn.seeding import generator_for
 from bridge.settings import user_path
 from bridge.training.config import ParallelConfig, Precision
@@ -71,6 +72,7 @@ _VALIDATION_ROWS_PER_RANK = 8
 _KEYS_OF_SHARDS = (
     *(f"data.{key}" for key in (*PREPARING_KEYS, "train", "validation", "max_length", "overlong", "max_bad_rows")),
     *(f"model.{key}" for key in ("source", "pipeline", "revision", "vae", "text_encoder", "text_length", "precision")),
+    "model.compile",
 )
 
 
@@ -249,6 +251,9 @@ class DiffusionTask(ModelTask):
         model = self.source.identity() | self.source.frozen_identity() | {"model.text_length": self.source.text_length}
         return model | data | (self.adapters.identity() if self.adapters else {"lora.rank": None})
 
+    def earlier_data_identity(self) -> str | None:
+        return None if self.config.data.stream else f"sha256:{self.dataset.train.earlier_fingerprint()}"
+
     def callbacks(self) -> list[Callback]:
         from bridge.diffusion.previews import Previews
 
@@ -369,7 +374,8 @@ class DiffusionTask(ModelTask):
         data = self.config.data
         if "data.validation" not in changed:  # a recipe's own names shards, as its data.train does
             data = data.model_copy(update={"validation": None})
-        return prepare(self.source, data, user_path(output), rows_per_shard)
+        with compiled_kernels(self.config.model.compile is not False):  # the autoencoder, on a GPU
+            return prepare(self.source, data, user_path(output), rows_per_shard)
 
     @torch.no_grad()
     def reference_loss(self, model: Path | None, step: int) -> float | None:

@@ -125,6 +125,10 @@ class Task(ABC):
     def identity(self) -> dict[str, Any]:
         """Plain values, by config key, that may not change between a checkpoint and its resumption."""
 
+    def earlier_data_identity(self) -> str | None:
+        """`identity()["data.train"]` as releases before 0.2 gave it, if that differs. It may read all of the data."""
+        return None
+
     def data_files(self) -> list[Path]:
         """The files that the rows come from, where the task knows them."""
         return []

@@ -158,6 +158,9 @@ class BagelTask(ModelTask):
             "lora.targets": config.lora.targets and sorted(config.lora.targets),
         }
 
+    def earlier_data_identity(self) -> str | None:
+        return None if self.config.data.stream else self.dataset.earlier_fingerprint()
+
     def build_model(self, runtime: Runtime) -> tuple[nn.Module, Layout]:
         self._vae = ImageAutoencoder(self.source.vae_files, runtime.device)
         with runtime.together():

@@ -53,7 +53,7 @@ def _around(derived: Any, innermost: Part) -> Part:
     if not isinstance(derived, Derived):
         return innermost
     part: Any = replace(derived, part=_around(derived.part, innermost))
-    return part  # type: ignore[no-any-return]
+    return part
 
 
 class _ShapingEncoder(TokenEncoder):

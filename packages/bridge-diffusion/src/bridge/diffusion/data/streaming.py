@@ -14,8 +14,7 @@ from bridge.data.stream.slices import StreamRow, read_extent
 from bridge.diffusion.config import DiffusionDataConfig
 from bridge.diffusion.data.checking import ClipChecker
 from bridge.diffusion.data.examples import Clip
-from bridge.diffusion.data.index import LatentIndex
-from bridge.diffusion.data.index import shard_path
+from bridge.diffusion.data.index import LatentIndex, shard_path
 from bridge.diffusion.data.shards import FIELDS, MAX_MEMBER_BYTES
 from bridge.diffusion.source import PipelineSource
 from bridge.errors import DataError

@@ -12,7 +12,7 @@ from bridge.data.dataset import Dataset
 from bridge.data.encoder import Encoder, Sequence
 from bridge.data.records import Chat
 from bridge.data.rows import BadRowError
-from bridge.data.scan import Findings
+from bridge.data.scan import Findings, late_damage_error
 from bridge.errors import ConfigError, DataError
 from bridge.models.language.task import LanguageTask
 from bridge.models.vlm.config import VIDEO_SETTINGS, MediaConfig, MediaDataConfig
@@ -40,13 +40,11 @@ def _began_earlier(config: MediaConfig) -> bool:
 
 @contextmanager
 def rereading(origins: list[str]) -> Iterator[None]:
-    """Surrounds the decoding of rows that were sound when they were indexed."""
+    """Surrounds the decoding of rows of which the index may have read only the headers."""
     try:
         yield
     except BadRowError as error:
-        raise DataError(
-            f"{' or '.join(origins)} has changed since the run began: it {error}. Start it again."
-        ) from None
+        raise late_damage_error(" or ".join(origins), error) from None
 
 
 def prompt_of(request: Request, encoder: Encoder) -> Sequence:

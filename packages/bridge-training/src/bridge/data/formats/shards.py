@@ -197,20 +197,3 @@ def read_tar(path: Path, options: ReadOptions, rules: ShardRules = NO_RULES) -> 
                 yield Row(number, error)
     except (OSError, UnicodeError, tarfile.TarError) as error:
         raise DataError(f"{path} cannot be read: {error}") from None
-
-
-def tar_samples(archive: tarfile.TarFile) -> Iterator[Iterator[tuple[str, tarfile.TarInfo]]]:
-    """For the callers that do not use `shard_samples` yet."""
-    for _, members in groupby(_headers(archive), key=lambda member: _key_and_field(member)[0]):
-        yield ((_key_and_field(member)[1], member) for member in members)
-    archive.fileobj.seek(archive.offset)
-    if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-        raise DataError(f"{archive.name!s} is cut short or damaged at byte {archive.offset:,}.")
-
-
-def energon_shards(folder: Path, split: str) -> list[Path]:
-    """For the callers that do not use `find_parts` yet."""
-    from bridge.data.config import SourceConfig
-    from bridge.data.energon.prepared import prepared_shards
-
-    return list(prepared_shards(folder, SourceConfig(path=str(folder)), split, []))

@@ -153,6 +153,7 @@ class SampledSplits[C, S](Splits[S]):
             return super()._open(source, validation)
         captions = self.config.reads_caption_files
         parts = find_parts(source, validation=False, notices=self._notices, captions=captions, streamed=True)
+        self._trained_parts |= {str(part.identity) for part in parts}
         index = self.streamed.add(source.path, parts, source.weight, self.load)
         self.admit(sample_name(source.path), index)
         return index

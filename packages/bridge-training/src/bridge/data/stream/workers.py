@@ -32,7 +32,7 @@ def _failed(error: Exception) -> Share[Any]:
     return Share(failure=RuntimeError(f"A worker of the stream failed:\n{traceback.format_exc()}"))
 
 
-class _Shares[C](SavableDataset):  # type: ignore[misc]
+class _Shares[C](SavableDataset):
     def __init__(self, make: ShareMaker[C], on_start: Callable[[], None], worker_config: WorkerConfig) -> None:
         super().__init__(worker_config=worker_config)
         self._make = make
@@ -60,7 +60,7 @@ class _Shares[C](SavableDataset):  # type: ignore[misc]
         return {"type": type(self).__qualname__}
 
 
-class _ShareEncoder[C](TaskEncoder):  # type: ignore[misc]
+class _ShareEncoder[C](TaskEncoder):
     decoder = None  # Energon's own would unpickle members
 
     def __init__(self, encoder: StreamEncoder[C]) -> None:

@@ -258,6 +258,9 @@ class LanguageTask(ModelTask):
         loss = name_of(self.given_loss) if self.given_loss else None
         return {GIVEN_LOSS: loss, GIVEN_REWARDS: list(map(name_of, self.given_rewards)) or None}
 
+    def earlier_data_identity(self) -> str | None:
+        return None if self.config.data.stream else f"sha256:{self.dataset.train.earlier_fingerprint()}"
+
     def data_files(self) -> list[Path]:
         return [file for _, index in self.dataset.indexes if isinstance(index, Index) for file in index.files]
 

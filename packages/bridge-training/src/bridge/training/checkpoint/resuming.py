@@ -5,6 +5,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from bridge.data.indexing import FINGERPRINT_RULES
 from bridge.errors import CheckpointError, ConfigError
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.checkpoint.reader import Checkpoint
@@ -69,6 +70,14 @@ def _changed_data_settings(folder: RunFolder, task: Task) -> list[str]:
     return [f"data.{key} was {earlier[key]} and is now {current[key]}" for key in changed]
 
 
+def _with_earlier_fingerprint(identity: dict[str, Any], checkpoint: Checkpoint, task: Task) -> dict[str, Any]:
+    """Before 0.2, one hash ran over all rows. It is taken again only to resume a checkpoint that has it."""
+    if FINGERPRINT_RULES.keys() <= checkpoint.identity.keys():
+        return identity
+    earlier = task.earlier_data_identity()
+    return identity if earlier is None else identity | {"data.train": earlier}
+
+
 def checkpoint_to_resume(folder: RunFolder, identity: dict[str, Any], task: Task) -> Checkpoint | None:
     steps = folder.saved_steps()
     if not steps:
@@ -76,9 +85,17 @@ def checkpoint_to_resume(folder: RunFolder, identity: dict[str, Any], task: Task
     checkpoint = Checkpoint(folder.checkpoint(steps[-1]))
     checkpoint.identity = IMPLIED_IDENTITY | _BEFORE_EXPERT_ADAPTERS | checkpoint.identity
 
-    identity = comparable_identity(identity, checkpoint.identity, checkpoint.path, task.config, task.data_files())
     remedy = f"Restore it to resume {folder.path}, or choose another output to start afresh."
-    if checkpoint.first_difference(identity) == "data.train" and (changes := _changed_data_settings(folder, task)):
+    if checkpoint.identity.get("data.stream", False) != task.is_streamed:
+        raise CheckpointError(
+            f"data.stream cannot be turned on or off after step {checkpoint.step}, since a stream has another order "
+            f"than an index. {remedy}"
+        )
+    identity = _with_earlier_fingerprint(identity, checkpoint, task)
+    identity = comparable_identity(identity, checkpoint.identity, checkpoint.path, task.config, task.data_files())
+    has_other_rows = checkpoint.first_difference(identity) == "data.train"
+    changes = _changed_data_settings(folder, task) if has_other_rows else []
+    if changes:
         raise CheckpointError(
             f"{', and '.join(changes)}, so the rows differ from those trained on up to step {checkpoint.step}. {remedy}"
         )
@@ -101,7 +118,8 @@ def require_agreement(runtime: Runtime, identity: dict[str, Any], checkpoint: Ch
     """Nodes can see different files under the same path."""
     views = runtime.gather(identity | {"output": checkpoint and checkpoint.step})
     for rank, view in enumerate(views):
-        if differing := [key for key in view if view[key] != views[0].get(key)]:
+        differing = [key for key in view if view[key] != views[0].get(key)]
+        if differing:
             raise CheckpointError(
                 f"Ranks 0 and {rank} see a different {differing[0]}. Every node needs the same files."
             )

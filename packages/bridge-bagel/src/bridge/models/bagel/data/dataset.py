@@ -15,7 +15,7 @@ from torch import Tensor
 from bridge.data import media
 from bridge.data.order import Integers, permute
 from bridge.data.rows import BadRowError
-from bridge.data.scan import bad_rows_error
+from bridge.data.scan import bad_rows_error, late_damage_error
 from bridge.data.sources import expand_sources
 from bridge.diffusion.data.buckets import MOST_DECODED_PIXELS
 from bridge.errors import ConfigError, DataError
@@ -65,6 +65,8 @@ class RecordIndex(Protocol):
     def __getitem__(self, row: int) -> Record: ...
 
     def discard(self) -> None: ...
+
+    def earlier_fingerprint(self) -> str: ...
 
 
 class Group:
@@ -116,14 +118,17 @@ class Group:
     def _decode(self, origin: str, place: tuple[tuple[str, Any], ...], frames: tuple[int, ...]) -> list[Image.Image]:
         try:
             source = self._fetch(dict(place))
-            if frames:
-                return list(map(Image.fromarray, media.read_frames(source, frames)))
-            return [media.read_image(source, MOST_DECODED_PIXELS)]
         except BadRowError as error:
             self.index.discard()
             raise DataError(
                 f"{origin} has changed since it was checked, and {error}. Restore it, and start the run again."
             ) from None
+        try:
+            if frames:
+                return list(map(Image.fromarray, media.read_frames(source, frames)))
+            return [media.read_image(source, MOST_DECODED_PIXELS)]
+        except BadRowError as error:
+            raise late_damage_error(origin, error) from None
 
     def pixels(self, image: Mapping[str, Any]) -> Tensor:
         if "place" in image:
@@ -226,7 +231,17 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        groups = [[g.index.summary.fingerprint, g.index.summary.unit_starts, g.config.mandatory] for g in self.train]
+        return self._fingerprint([group.index.summary.fingerprint for group in self.train])
+
+    def earlier_fingerprint(self) -> str:
+        """What a checkpoint of a release before 0.2 has for these rows."""
+        return self._fingerprint([group.index.earlier_fingerprint() for group in self.train])
+
+    def _fingerprint(self, of_groups: list[str]) -> str:
+        groups = [
+            [own, group.index.summary.unit_starts, group.config.mandatory]
+            for own, group in zip(of_groups, self.train, strict=True)
+        ]
         return "sha256:" + hashlib.sha256(json.dumps([groups, self.weights]).encode()).hexdigest()
 
     def packer(self, readers: Sequence[Iterator[BagelSample]], dropout: bool = True) -> BagelPacker:

@@ -8,7 +8,7 @@ from megatron.energon import Sample
 
 @dataclass(slots=True, kw_only=True)
 class BagelSample(Sample):
-    """Texts and images, and the plan that interleaves them. `docs/bagel.md` lists the keys of a plan's entries."""
+    """Texts and images, and the plan that interleaves them. `docs/bagel-reference.md` lists a plan's keys."""
 
     image_tensor_list: list[Any]
     """One for each image entry: float32 [3, height, width], or a mapping with that `shape` for `load_image`."""

@@ -19,8 +19,7 @@ from bridge.models.bagel.config import BagelConfig, BagelDataConfig, GroupConfig
 from bridge.models.bagel.data.dataset import Dataset, Group, RecordIndex
 from bridge.models.bagel.data.energon import BagelSample
 from bridge.models.bagel.data.files import captioned_image, cells_of, find_files, shard_cells
-from bridge.models.bagel.data.index import COLUMNS
-from bridge.models.bagel.data.index import Summary
+from bridge.models.bagel.data.index import COLUMNS, Summary
 from bridge.models.bagel.data.records import Record, all_pictures, recognise
 from bridge.models.bagel.data.stream import Packs
 from bridge.models.bagel.tokens import Tokens
@@ -102,6 +101,9 @@ class _SampledRecords:
 
     def discard(self) -> None:
         """Nothing of it is stored."""
+
+    def earlier_fingerprint(self) -> str:
+        return self.summary.fingerprint
 
 
 def _samples(group: Group, stream: SampleStream[Record]) -> Iterator[BagelSample]:
