@@ -1,12 +1,18 @@
 """`model.compile`: each repeated block becomes one graph, with its sizes left open. Blocks of one kind share it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as functorch_config
+from torch.compiler import config as compiler_config
 from torch.fx.experimental import _config
 
+from bridge.checksums import checksum
+from bridge.nn import attention_operator
 from bridge.nn.accumulation import is_watched
 from bridge.nn.compiling import INDUCTOR_OPTIONS, are_blocks_eager, compiled_kernels
 from bridge.nn.functional import rms_norm, swiglu
@@ -21,6 +27,25 @@ _DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,
 }
 _shape_settings: Any = _config  # torch turns the module into an object that can be patched
+_autograd_settings: Any = functorch_config
+_compiler_settings: Any = compiler_config
+
+
+# torch's cache key covers the graph, and not the backward formula that is registered for an operator in it.
+_CACHE_TAG = f"bridge-{checksum(Path(attention_operator.__file__).read_bytes()):x}"
+
+
+@contextmanager
+def _block_settings() -> Iterator[None]:
+    with (
+        torch._dynamo.config.patch(_DYNAMO_SETTINGS),
+        # Otherwise a pack as long as the model is wide would tie the two sizes together.
+        _shape_settings.patch(use_duck_shape=False),
+        # Otherwise every run would trace the backward pass of each block again, however warm the cache.
+        _autograd_settings.patch(autograd_cache_allow_custom_autograd_functions=True),
+        _compiler_settings.patch(cache_key_tag=_compiler_settings.cache_key_tag + _CACHE_TAG),
+    ):
+        yield
 
 
 class _Compiler:
@@ -37,8 +62,7 @@ class _Compiler:
             if self.has_failed or are_blocks_eager() or _count_hooks(inner) != own_hooks:
                 return eager(*args, **kwargs)
             try:
-                # Without the second setting, a pack as long as the model is wide would tie the two sizes together.
-                with torch._dynamo.config.patch(_DYNAMO_SETTINGS), _shape_settings.patch(use_duck_shape=False):
+                with _block_settings():
                     return compiled(*args, **kwargs)
             except torch._dynamo.exc.TorchDynamoException as error:
                 self.has_failed = True
