@@ -1,24 +1,30 @@
 """The benchmarks at toy sizes, so that they keep working. Nothing here looks at a time."""
 
 import json
+import pkgutil
 import re
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+import torch
 
-from benchmarks import breakdown, chart, generation, grpo, saving
+from benchmarks import breakdown, chart, generation, grpo, precision, saving
 from benchmarks.cluster import traffic
-from benchmarks.gpu import runner
-from benchmarks.measuring import Timing, best_micro_batch
+from benchmarks.gpu import qwen, runner, targets
+from benchmarks.measuring import StepMeter, Timing, best_micro_batch
 from bridge.training.task import create_task
 from harness.counting import CountBytes
+from harness.marks import slow
 
 
 def in_this_process(function, *arguments, timeout=None):
     return function(*arguments)
 
 
-@pytest.mark.parametrize("case", runner.CASES)
+@pytest.mark.parametrize(
+    "case", [slow(case) if case.startswith("qwen") and "lora" not in case else case for case in runner.CASES]
+)
 def test_a_gpu_case_runs_with_its_peers_on_the_same_tokens(case, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     runner.main([case, "--small", f"--out={tmp_path}", f"--work={tmp_path}"], in_this_process)
@@ -26,8 +32,61 @@ def test_a_gpu_case_runs_with_its_peers_on_the_same_tokens(case, tmp_path, monke
     assert [side["error"] for side in (bridge, *peers) if "error" in side] == []
     assert all(peer["tokens"] == bridge["tokens"] for peer in peers)
     assert (tmp_path / "results.md").read_text().count("x |") == 1 + len(peers) > 1
+    for side in (bridge, *peers):
+        assert len(side["grad_norms"]) == len(side["seconds"])
+        assert min(side["grad_norms"]) > 0
+        assert any(name.startswith("aten::") for name in side["kernels"])
     if case.startswith("qwen"):
-        assert bridge["tokens"] == [512] * 4
+        assert [peer["losses"][0] for peer in peers] == pytest.approx([bridge["losses"][0]] * len(peers), rel=0.01)
+
+
+def result(seconds, peak_bytes=1):
+    """The first step, one that compiled and the profiled one are all slow."""
+    timing = Timing([99, seconds, 99, seconds, 99], [1000] * 5, [1.0] * 5, peak_bytes, [4e14] * 5, [2.0] * 5, [2, 4])
+    return asdict(timing)
+
+
+def test_a_target_is_judged_on_steady_steps_against_the_best_micro_batch():
+    sides = {"Bridge": result(1.0, peak_bytes=5), "Bridge, FP8": result(0.5), "Bridge, as it is": result(1.25)}
+    sides |= {"TRL with Liger (1 row a pass)": result(4.0, 9), "TRL with Liger (2 rows a pass)": result(2.0, 4)}
+    sides |= {"TRL with Liger (4 rows a pass)": {"error": "OutOfMemoryError"}}
+    judged = [targets.judge(target, sides, 1e15) for target in targets.TARGETS if target.case == "qwen3-8b-lora"]
+    assert judged == [(1000, False), (2000, False), (2, False), (4, True), (0.8, False)]  # the third needs more memory
+    assert targets.judge(targets.Target("", 40, "% of peak"), sides, 1e15) == (40, True)
+
+    results = {"machine": {"device": "H100", "torch": "2", "peak_flops": 1e15}, "small": False}
+    text = targets.report(results | {"cases": {"qwen3-8b-lora": sides}})
+    assert "| qwen3-8b-lora | Bridge | 18,000 tokens/s | 1,000 | missed |" in text
+    assert "| wan | Bridge | 450 TFLOP/s | not measured |" in text
+
+
+def test_every_target_has_its_trainers():
+    for target in targets.TARGETS:
+        sides = pkgutil.resolve_name(runner.CASES[target.case]).SIDES
+        assert target.side in sides
+        assert any(side.startswith(target.against) for side in sides)
+
+
+def test_a_step_that_compiles_is_not_timed():
+    meter = StepMeter(4)
+    doubled = torch.compile(lambda x: x * 2, backend="eager", dynamic=False)
+    for size in (2, 2, 3, 3):
+        meter.start_step()
+        doubled(torch.ones(size))
+        meter.end_step()
+    assert meter.finish().steady_steps == [1, 3]
+
+
+@pytest.mark.slow
+def test_the_precisions_are_compared_with_bf16(configure, capsys):
+    config = configure()
+    arguments = [str(config.data.train), f"--model={config.model.source}", "--steps=3", "--rows=2"]
+    precision.main(arguments, in_this_process)
+    losses = json.loads(next(line for line in capsys.readouterr().out.splitlines() if line.startswith("{")))
+    assert len({tuple(own) for own in losses.values()}) == 3
+
+    with pytest.raises(SystemExit, match=r"More than 2% from the bf16 run: model\.fp8=rowwise$"):
+        precision.main(arguments, lambda _, settings: [1.03 if "model.fp8" in settings else 1.0] * 3)
 
 
 @pytest.mark.slow
@@ -53,7 +112,7 @@ def test_a_call_that_runs_out_of_time_is_continued(tmp_path, monkeypatch, capsys
     assert "Left for another call: qwen3-1.7b (Bridge)" in capsys.readouterr().out
     for _ in range(2):
         runner.main(arguments, failing)
-    assert measured == ["Bridge", "TRL with Liger", "TRL, compiled"]
+    assert measured == list(qwen.FULL_1_7B.SIDES)
     assert "failed: MemoryError too large" in (tmp_path / "results.md").read_text()
 
 

@@ -3,13 +3,12 @@
 import argparse
 import random
 import tempfile
-import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import Timing, compile_layers, isolated, peak_memory, print_comparison, time_bridge
+from benchmarks.measuring import StepMeter, Timing, compile_layers, isolated, print_comparison, time_bridge
 
 LEARNING_RATE = 2e-5
 CAPTION_TOKENS = 10, 60
@@ -94,7 +93,7 @@ def run_diffusers(case: Case, folder: Path, fastest: bool = False) -> Timing:
 
     task: Any = create_task(_config(case, folder))
     device = hardware.device_type()
-    timing = Timing([], [], [], 0)
+    meter = StepMeter(case.steps)
     model = diffusers.WanTransformer3DModel.from_pretrained(folder / "model/transformer").to(device).train()
     if case.recompute:
         model.enable_gradient_checkpointing()
@@ -127,16 +126,14 @@ def run_diffusers(case: Case, folder: Path, fastest: bool = False) -> Timing:
         compute_gradients(list(one_of_each_shape.values()))
         optimizer.zero_grad()
     for batches in map(batches_of, steps):
-        started = time.perf_counter()
+        meter.start_step()
         total = compute_gradients(batches)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        timing.losses.append(total.item())  # waits for the device
-        timing.seconds.append(time.perf_counter() - started)
-        timing.tokens.append(sum(batch[0].numel() for batch in batches) // 64)
-    timing.peak_bytes = peak_memory()
-    return timing
+        meter.end_step()
+        meter.note(sum(batch[0].numel() for batch in batches) // 64, total.item(), grad_norm.item())
+    return meter.finish()
 
 
 def main(arguments: list[str] | None = None) -> None:

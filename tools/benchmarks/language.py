@@ -1,5 +1,6 @@
 """One fine-tuning job, run by Bridge or by TRL's SFTTrainer on the same rows in the same order."""
 
+import importlib.util
 import json
 import tempfile
 from dataclasses import dataclass
@@ -23,6 +24,9 @@ class Job:
     pack_tokens: int | None = None
     trl_passes: int = 1
     """Forward passes that TRL divides a step into."""
+    lora_targets: tuple[str, ...] | None = None
+    """Unset, all linear layers."""
+    optimizer_state: str = "fp32"
 
 
 def bridge_settings(job: Job) -> dict[str, Any]:
@@ -32,15 +36,18 @@ def bridge_settings(job: Job) -> dict[str, Any]:
         "train": {"steps": job.steps, "epochs": None, "batch_size": job.batch_size},
         "train.micro_batch_tokens": job.pack_tokens,
         "optimizer.lr": LEARNING_RATE,
+        "optimizer.state": job.optimizer_state,
         "lora.rank": job.lora_rank,
+        "lora.targets": job.lora_targets and list(job.lora_targets),
     }
 
 
-def run_bridge(job: Job, backend: str | None = None) -> Timing:
+def run_bridge(job: Job, backend: str | None = None, settings: dict[str, Any] | None = None) -> Timing:
     from bridge.training.recipes import load_config
 
     with tempfile.TemporaryDirectory() as scratch:
-        return time_bridge(load_config("sft", bridge_settings(job) | {"output": scratch, "model.backend": backend}))
+        further = {"output": scratch, "model.backend": backend, **(settings or {})}
+        return time_bridge(load_config("sft", bridge_settings(job) | further))
 
 
 def run_trl(job: Job, fastest: bool = False, liger: bool = False) -> Timing:
@@ -54,14 +61,20 @@ def run_trl(job: Job, fastest: bool = False, liger: bool = False) -> Timing:
     from benchmarks.trl_timing import common_arguments, time_trl
     from bridge.training.runtime import hardware
 
-    # As in Bridge: trained weights have fp32 masters, and frozen ones do not.
-    dtype = hardware.dtype_of(job.precision) if job.lora_rank else torch.float32
-    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=dtype, device_map=hardware.device_type())
+    # As in Bridge: trained weights have fp32 masters unless the state is bf16, and frozen ones do not.
+    has_masters = not job.lora_rank and job.optimizer_state == "fp32"
+    dtype = torch.float32 if has_masters else hardware.dtype_of(job.precision)
+    has_flash = torch.cuda.is_available() and importlib.util.find_spec("flash_attn") is not None
+    attention = "flash_attention_2" if has_flash else None
+    model = AutoModelForCausalLM.from_pretrained(
+        job.model, dtype=dtype, device_map=hardware.device_type(), attn_implementation=attention
+    )
     if fastest:
         compile_layers(model.model.layers)
     adapters = None
     if job.lora_rank:
-        adapters = LoraConfig(r=job.lora_rank, lora_alpha=2 * job.lora_rank, target_modules="all-linear")
+        targets = list(job.lora_targets) if job.lora_targets else "all-linear"
+        adapters = LoraConfig(r=job.lora_rank, lora_alpha=2 * job.lora_rank, target_modules=targets)
     chats = [json.loads(line)["messages"] for line in job.rows.read_text().splitlines()]
 
     with tempfile.TemporaryDirectory() as scratch:

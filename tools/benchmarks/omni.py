@@ -8,19 +8,18 @@ import random
 import re
 import string
 import tempfile
-import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import batched
 from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import (
+    StepMeter,
     Timing,
     best_micro_batch,
     compile_layers,
     isolated,
-    peak_memory,
     print_comparison,
     time_bridge,
 )
@@ -130,7 +129,7 @@ def run_transformers(job: Job, folder: Path, rows_per_pass: int, fastest: bool =
         tower.requires_grad_(False).eval()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trainable, LEARNING_RATE, weight_decay=0.0, fused=True)
-    timing = Timing([], [], [], 0)
+    meter = StepMeter(job.steps)
 
     def compute_gradients(chats: tuple[Any, ...]) -> tuple[Any, int]:
         """The loss, and the real tokens."""
@@ -154,15 +153,14 @@ def run_transformers(job: Job, folder: Path, rows_per_pass: int, fastest: bool =
             compute_gradients(chats)
         optimizer.zero_grad()
     for chats in steps:
-        started = time.perf_counter()
+        meter.start_step()
         loss, tokens = compute_gradients(chats)
-        torch.nn.utils.clip_grad_norm_(trainable, 1.0)
+        grad_norm = torch.nn.utils.clip_grad_norm_(trainable, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        timing.losses.append(float(loss))
-        timing.tokens.append(tokens)
-        timing.seconds.append(time.perf_counter() - started)
-    return replace(timing, peak_bytes=peak_memory())
+        meter.end_step()
+        meter.note(tokens, float(loss), float(grad_norm))
+    return meter.finish()
 
 
 def main(arguments: list[str] | None = None) -> None:

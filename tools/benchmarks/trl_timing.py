@@ -1,30 +1,26 @@
 """Times the steps of one of TRL's trainers. It imports transformers, so import it only in the measuring process."""
 
-import time
-from itertools import pairwise
 from typing import Any
 
 import torch
-from torch._dynamo.utils import counters
 from transformers import TrainerCallback
 
-from benchmarks.measuring import Timing, peak_memory
+from benchmarks.measuring import StepMeter, Timing
 
 
 class _StepClock(TrainerCallback):
-    """Notes the time and the number of compiled graphs, when training begins and after each step."""
+    """A step begins when the last one ends, since the trainer fetches its batches before `on_step_begin`."""
 
-    def __init__(self) -> None:
-        self.times: list[float] = []
-        self.graphs: list[int] = []
+    def __init__(self, meter: StepMeter) -> None:
+        self._meter = meter
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
-        self.graphs.append(counters["stats"]["unique_graphs"])
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._meter.start_step()
 
-    on_train_begin = on_step_end
+    def on_step_end(self, arguments: Any, state: Any, *_: Any, **__: Any) -> None:
+        self._meter.end_step()
+        if state.global_step < arguments.max_steps:
+            self._meter.start_step()
 
 
 def common_arguments(folder: str, steps: int, learning_rate: float) -> dict[str, Any]:
@@ -44,14 +40,12 @@ def common_arguments(folder: str, steps: int, learning_rate: float) -> dict[str,
 
 
 def time_trl(trainer: Any) -> Timing:
-    """Trains, and returns each step's seconds, tokens and loss. The trainer must have `common_arguments`."""
-    clock = _StepClock()
-    trainer.add_callback(clock)
+    """Trains, and returns what each step took and gave. The trainer must have `common_arguments`."""
+    meter = StepMeter(trainer.args.max_steps)
+    trainer.add_callback(_StepClock(meter))
     trainer.train()
-    if clock.graphs[-1] > clock.graphs[1]:
-        print("Note: TRL compiled again after its first step, and that time counts against it.")
-    log = trainer.state.log_history[: trainer.args.max_steps]
-    tokens_so_far = [0, *(round(entry["num_tokens"]) for entry in log)]
-    seconds = [after - before for before, after in pairwise(clock.times)]
-    tokens = [after - before for before, after in pairwise(tokens_so_far)]
-    return Timing(seconds, tokens, [entry["loss"] for entry in log], peak_memory())
+    earlier_tokens = 0
+    for entry in trainer.state.log_history[: trainer.args.max_steps]:
+        meter.note(round(entry["num_tokens"]) - earlier_tokens, entry["loss"], entry["grad_norm"])
+        earlier_tokens = round(entry["num_tokens"])
+    return meter.finish()

@@ -1,6 +1,8 @@
 """Runs the GPU cases and their peers, offline, and writes results.json and results.md.
 
 A call ends within --minutes. Repeat it until nothing is left: it continues from results.json.
+
+A speed is that of the steady steps. The first step, any that compiles, and the last, which is profiled, are left out.
 """
 
 import argparse
@@ -11,20 +13,24 @@ import shutil
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import Timing, isolated
+from benchmarks.gpu.targets import report
+from benchmarks.measuring import Timing, isolated, profiling_last_steps
 
 # Each has `write(folder, small)`, and `SIDES`: functions of the same arguments, Bridge's first.
 CASES = {
     "qwen3-8b-lora": "benchmarks.gpu.qwen:LORA_8B",
     "qwen3-1.7b": "benchmarks.gpu.qwen:FULL_1_7B",
+    "qwen2.5-7b": "benchmarks.gpu.qwen:FULL_7B",
+    "qwen3-30b-a3b": "benchmarks.gpu.qwen:EXPERTS",
     "bagel": "benchmarks.gpu.bagel",
     "wan": "benchmarks.gpu.diffusion",
     "omni": "benchmarks.gpu.omni",
 }
+_PACKAGES = ("torch", "transformers", "megatron-core", "trl", "liger-kernel", "flash-attn", "fla-core")
 
 
 def _write(case: str, folder: Path, small: bool) -> None:
@@ -32,7 +38,10 @@ def _write(case: str, folder: Path, small: bool) -> None:
 
 
 def _measure(case: str, side: str, folder: Path, small: bool) -> Timing:
-    return pkgutil.resolve_name(CASES[case]).SIDES[side](folder, small)
+    with profiling_last_steps():
+        timing: Timing = pkgutil.resolve_name(CASES[case]).SIDES[side](folder, small)
+    print(f"{case}, {side}: {timing.tokens_per_second:,.0f} tokens/s, gradient norm {timing.grad_norms[-1]:.3g}")
+    return timing
 
 
 def _machine() -> dict[str, Any]:
@@ -42,33 +51,9 @@ def _machine() -> dict[str, Any]:
     from bridge.training.runtime import hardware
 
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    versions = {name: version(name) for name in ("torch", "transformers", "megatron-core")}
+    installed = {package.name.replace("_", "-"): package.version for package in distributions()}
+    versions = {name: installed.get(name) for name in _PACKAGES}
     return {"device": device, "peak_flops": hardware.peak_flops(ConfigContainer()), **versions}
-
-
-def table(results: dict[str, Any]) -> str:
-    machine = results["machine"]
-    lines = [
-        f"{machine['device']}, torch {machine['torch']}{', toy shapes' * results['small']}\n",
-        "| Case | Trainer | Tokens/s | Bridge is | TFLOP/s | MFU | Peak GiB |",
-        "|---|---|---|---|---|---|---|",
-    ]
-    for case, sides in results["cases"].items():
-        bridge = Timing(**sides["Bridge"]) if "seconds" in sides.get("Bridge", {}) else None
-        for side, result in sides.items():
-            if "error" in result:
-                lines.append(f"| {case} | {side} | failed: {result['error']} | | | | |")
-                continue
-            timing, cells = Timing(**result), ["", "", ""]
-            if bridge and bridge.tokens != timing.tokens:
-                cells[0] = "on other tokens"
-            elif bridge:  # the same rows need the same products, whoever trains on them
-                flops, peak = timing.rate(bridge.flops), machine["peak_flops"]
-                ratio = bridge.tokens_per_second / timing.tokens_per_second
-                cells = [f"{ratio:.2f}x", f"{flops / 1e12:.3g}", f"{flops / peak:.1%}" if peak else ""]
-            row = [case, side, f"{timing.tokens_per_second:,.0f}", *cells, f"{timing.peak_bytes / 2**30:.1f}"]
-            lines.append(f"| {' | '.join(row)} |")
-    return "\n".join(lines) + "\n"
 
 
 def main(arguments: list[str] | None = None, call: Callable[..., Any] = isolated) -> None:
@@ -76,11 +61,12 @@ def main(arguments: list[str] | None = None, call: Callable[..., Any] = isolated
     parser.add_argument("cases", nargs="*", choices=CASES, help="default: all")
     parser.add_argument("--out", type=Path, default=Path("runs/bench-gpu"))
     parser.add_argument("--work", type=Path, default=Path("runs/bench-work"), help="for weights, up to 20 GB at a time")
-    parser.add_argument("--minutes", type=float, default=7.5)
+    parser.add_argument("--minutes", type=float, default=15.0)
     parser.add_argument("--small", action="store_true", help="toy shapes, for a CPU")
     parser.add_argument("--again", action="store_true", help="measure these cases anew")
     options = parser.parse_args(arguments)
-    started, budget = time.monotonic(), 60 * options.minutes
+    started = time.monotonic()
+    budget = 60 * options.minutes
     os.environ["HF_HUB_OFFLINE"] = "1"
 
     def in_time(function: Callable[..., Any], *given: Any) -> Any:
@@ -99,7 +85,8 @@ def main(arguments: list[str] | None = None, call: Callable[..., Any] = isolated
     for case in options.cases or CASES:
         if options.again:
             results["cases"].pop(case, None)
-        done, folder = results["cases"].setdefault(case, {}), options.work.absolute() / case
+        done = results["cases"].setdefault(case, {})
+        folder = options.work.absolute() / case
         for side in (side for side in pkgutil.resolve_name(CASES[case]).SIDES if side not in done):
             if time.monotonic() - started > budget / 2:  # so that every side has at least half a call
                 left.append(f"{case} ({side})")
@@ -117,5 +104,6 @@ def main(arguments: list[str] | None = None, call: Callable[..., Any] = isolated
         if not left:
             shutil.rmtree(folder, ignore_errors=True)
     path.write_text(json.dumps(results, indent=2))
-    (options.out / "results.md").write_text(text := table(results))
+    text = report(results)
+    (options.out / "results.md").write_text(text)
     print(text + (f"\nLeft for another call: {', '.join(left)}" if left else ""))
