@@ -1,5 +1,5 @@
-import logging
 from types import SimpleNamespace
+from unittest import TestCase
 
 import pytest
 import torch
@@ -135,14 +135,14 @@ def test_the_loss_is_a_sum_and_a_count(losses, mask, expected, from_model):
     assert (total.dtype, count.dtype, report["lm loss"].requires_grad) == (torch.float32, torch.int32, False)
 
 
-def test_nan_is_fatal_and_a_spike_is_logged_when_asked(caplog):
+def test_nan_is_fatal_and_a_spike_is_logged_when_asked():
     flags = SimpleNamespace(check_for_nan_in_loss=True, check_for_spiky_loss=True)
     state = SimpleNamespace(cfg=SimpleNamespace(rerun_state_machine=flags))
     _, loss_function, _ = take_step({"tokens": torch.ones(1), "loss_mask": torch.ones(1)}, state=state)
-    with caplog.at_level(logging.WARNING, step.logger.name):
+    with TestCase().assertLogs(step.logger, "WARNING") as logged:
         for loss in (1.0, 5.0, 60.0):
             loss_function(torch.tensor([loss]))
-    assert [record.args for record in caplog.records] == [(60.0, 5.0)]
+    assert [record.args for record in logged.records] == [(60.0, 5.0)]
     with pytest.raises(NonFiniteError):
         loss_function(torch.tensor([torch.inf]))
 
