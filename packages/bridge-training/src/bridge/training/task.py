@@ -224,7 +224,8 @@ class Task(ABC):
         """`bridge prepare`: `data.train` as Energon shards. `changed` are the keys that the user set."""
         from bridge.data.prepare import ROWS_PER_SHARD, prepare
 
-        if others := [key for key in changed if not key.startswith("data.")]:
+        others = [key for key in changed if not key.startswith("data.")]
+        if others:
             raise ConfigError(f"{others[0]} has no effect on shards; only data keys do.")
         data = self.config.data.model_dump(include={key.split(".")[1] for key in changed})
         return prepare(type(self.config.data).model_validate(data), output, rows_per_shard or ROWS_PER_SHARD)

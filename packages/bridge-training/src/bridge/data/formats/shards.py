@@ -11,7 +11,6 @@ from typing import IO, Any, NamedTuple
 
 from bridge.data.attachments import MEMBERS, Extent, Kind, Media
 from bridge.data.energon.rules import NO_RULES, MappedField, ShardRules
-from bridge.data.formats.shard_checksums import ENERGON_FOLDER as ENERGON_FOLDER
 from bridge.data.formats.shard_checksums import open_shard
 from bridge.data.json_values import parse_json
 from bridge.data.media import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
@@ -58,7 +57,7 @@ def _key_and_field(header: tarfile.TarInfo) -> tuple[str, str]:
 
 
 def _headers(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
-    while (header := archive.next()) is not None:
+    for header in iter(archive.next, None):
         archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
         if header.isfile() and not header.name.rpartition("/")[2].startswith("."):
             yield header
