@@ -235,7 +235,7 @@ def test_the_completions_collator_masks_a_registered_sets_tokens(oumi_file, targ
 def test_pretraining_counts_blocks(oumi_file, tokenizer, tmp_path):
     changes = {
         "model": {"load_pretrained_weights": False, "model_kwargs": {"disable_dropout": True, "n_layer": 1}},
-        "data.train": {"pack": True, "stream": True},
+        "data.train": {"pack": True},
         "data.train.datasets.0": {"dataset_name": "HuggingFaceFW/fineweb-edu", "dataset_kwargs": {"seq_length": 64}},
     }
     train(load_config(path := oumi_file(changes, "gpt2", "documents")))

@@ -171,10 +171,8 @@ def _show_lengths(data: DataReport) -> None:
     for limit, count in data.length_histogram.items():
         bar = "#" * math.ceil(count * _BAR_WIDTH / tallest)
         say(f"  up to {limit:>7,} {count:>11,} {bar}")
-    say(
-        f"\n{data.steps_per_epoch:,} steps per epoch, {data.packs_per_step:.1f} packs per step, "
-        f"{data.packing_efficiency:.1%} full"
-    )
+    epoch = "" if data.steps_per_epoch is None else f"{data.steps_per_epoch:,} steps per epoch, "
+    say(f"\n{epoch}{data.packs_per_step:.1f} packs per step, {data.packing_efficiency:.1%} full")
 
 
 def _show_memory(report: Report) -> None:

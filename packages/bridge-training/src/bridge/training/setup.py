@@ -38,6 +38,7 @@ from bridge.training.optimizer import Optimizer
 from bridge.training.overrides import override, read_yaml
 from bridge.training.runtime.distributed import Runtime, start_runtime
 from bridge.training.state import GlobalState
+from bridge.training.streaming import streaming
 from bridge.training.task import Task
 
 
@@ -87,7 +88,8 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
                 _record(task, folder, is_new=checkpoint is None)
 
         held.enter_context(compiled_kernels(config.model.compile is True))
-        run_loop(state, loader, _callbacks(config, identity, callbacks))
+        with streaming(task, runtime) as stream_callbacks:
+            run_loop(state, loader, _callbacks(config, identity, callbacks, stream_callbacks))
         state.model[0].wait_for_weights()
         stop_signal = next(filter(None, runtime.gather(state.stop_signal)), None)
         outcome = state.step, stop_signal, state.best
@@ -107,7 +109,9 @@ def _build(task: Task, runtime: Runtime, folder: RunFolder) -> GlobalState:
     return GlobalState(config, task, runtime, folder, [model], layout, optimizer, task.steps)
 
 
-def _callbacks(config: ConfigContainer, identity: dict[str, Any], extra: Sequence[Callback]) -> list[Callback]:
+def _callbacks(
+    config: ConfigContainer, identity: dict[str, Any], extra: Sequence[Callback], of_stream: Sequence[Callback]
+) -> list[Callback]:
     """All callbacks in order: those that add metrics, then those that log them, and saving last."""
     loggers = [MetricsFile(), SamplesFile(), ProgressReport()]
     if config.logging.tensorboard:
@@ -118,6 +122,7 @@ def _callbacks(config: ConfigContainer, identity: dict[str, Any], extra: Sequenc
     profiling = [Profiling()] if config.logging.trace_steps else []
     return [
         StopOnSignal(),
+        *of_stream,
         *averaging,
         *profiling,
         Validation(),
@@ -166,7 +171,8 @@ def _announce(task: Task, state: GlobalState) -> None:
     say(f"Training {name} ({task.parameter_count:,} parameters, {mode}) on {hardware.strip()}")
     if summary is not None:
         say(summary.describe_trainable())
-    say(f"{state.total_steps:,} steps of {config.train.batch_size} rows, from {task.rows_per_epoch:,} per epoch")
+    origin = "a stream" if task.is_streamed else f"{task.rows_per_epoch:,} per epoch"
+    say(f"{state.total_steps:,} steps of {config.train.batch_size} rows, from {origin}")
     if state.step:
         say(f"Resuming from step {state.step}")
         _note_changed_settings(config, state.folder)

@@ -19,6 +19,7 @@ from bridge.builders.configs import (
 from bridge.builders.configs.model import DTYPES
 from bridge.builders.configs.whole import is_oumi_key
 from bridge.builders.data.settings import collator_options, data_settings
+from bridge.builders.data.streaming import stream_obstacle
 from bridge.builders.engine.arguments import OWN_LOADING, translate_arguments, translate_precision
 from bridge.builders.engine.config import LATEST_RULES, OumiConfig, as_datasets
 from bridge.builders.engine.notes import Translation, refuse
@@ -119,7 +120,7 @@ def _split(made: Translation, config: TrainingConfig, name: str) -> DatasetSplit
         refuse(f"{section}.pack", "blocks are for fine-tuning on text", "Turn it off: Bridge pads as little either way")
     if split.pack:
         made.note(f"{section}.pack", "the samples of a block stay whole, keep their masks and do not see each other")
-    if split.stream:
+    if split.stream and name != "train":
         made.note(f"{section}.stream", "rows are read and tokenised before the first step; sample_count limits them")
     made.unused(OWN_LOADING, section, split, "use_torchdata")
     made.unused("it is deprecated for dataset_kwargs.dataset_text_field", section, split, "target_col")
@@ -192,14 +193,40 @@ def _batch_size(made: Translation, args: TrainingParams, config: OumiConfig, ran
     return math.ceil(rows / group_size)
 
 
+def _earlier_config(config: OumiConfig) -> OumiConfig | None:
+    """Of a run that has begun, and so goes on as it began."""
+    folder = None if config.output is None else RunFolder(config.output)
+    if folder is None or not (folder.saved_steps() and folder.config.is_file()):
+        return None
+    earlier = read_yaml(folder.config)
+    return earlier if isinstance(earlier, OumiConfig) else None
+
+
 def _rules(config: OumiConfig) -> int:
-    """The version of the translation to use. A run that has begun keeps the one that it began with."""
-    if config.output is not None:
-        folder = RunFolder(config.output)
-        if folder.saved_steps() and folder.config.is_file():
-            earlier = read_yaml(folder.config)
-            return earlier.oumi.rules if isinstance(earlier, OumiConfig) else LATEST_RULES
-    return LATEST_RULES
+    """The version of the translation to use."""
+    earlier = _earlier_config(config)
+    return earlier.oumi.rules if earlier else LATEST_RULES
+
+
+def _stream_keys(made: Translation, config: OumiConfig) -> dict[str, Any]:
+    """For `data.train.stream`. Each data set's own `shuffle` then becomes the stream's."""
+    split = config.data.train
+    if split is None or not split.stream:
+        return {}
+    earlier = _earlier_config(config)
+    obstacle = stream_obstacle(split)
+    if config.task == "oumi-custom":
+        obstacle = "a custom model's collator takes its rows by number"
+    elif config.train.steps is None:
+        obstacle = "a stream has no epochs, and training.max_steps is not set"
+    elif earlier is not None and not earlier.data.stream:
+        obstacle = "the run began so"
+    if obstacle:
+        made.note("data.train.stream", f"rows are read and tokenised before the first step, since {obstacle}")
+        return {}
+    buffers = [params.shuffle_buffer_size for params in split.datasets if params.shuffle]
+    shuffling = {"data.shuffle": True, "data.shuffle_buffer": min(max(buffers), 1 << 20)} if buffers else {}
+    return {"data.stream": True} | shuffling
 
 
 def finished(made: Translation, args: TrainingParams, changes: Mapping[str, Any], ranks: int) -> OumiConfig:
@@ -217,6 +244,8 @@ def finished(made: Translation, args: TrainingParams, changes: Mapping[str, Any]
     derived: dict[str, Any] = {"parallel.shard": settle_sharding(made, is_split, asked_to_shard)}
     if not (_given(changes, "train.batch_size") or "train.batch_size" in made.keys):
         derived["train.batch_size"] = _batch_size(made, args, config, ranks)
+    if not _given(changes, "data.stream"):
+        derived |= {key: value for key, value in _stream_keys(made, config).items() if not _given(changes, key)}
     config = override(config, derived | {"oumi.rules": _rules(config)})
     if config.task != "oumi-custom":
         unit = "prompts" if config.objective == "grpo" else "rows"
