@@ -16,7 +16,7 @@ _ROWS_PER_GROUP = 1000
 
 
 def _as_plain(value: Any) -> Any:
-    """For what JSON has no type of its own."""
+    """Converts a value that JSON has no type for."""
     if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers
         return value.tolist()
     if isinstance(value, Mapping):
@@ -42,12 +42,15 @@ def _write_parquet(dataset: Any, file: IO[bytes]) -> None:
 
 
 def _is_arrow_dataset(rows: Any) -> bool:
-    """A data set with a transform gives other rows than it stores."""
+    """Whether it is a `datasets.Dataset` that gives the rows that it stores. One with a transform does not."""
     return hasattr(rows, "to_parquet") and hasattr(rows, "_fingerprint") and rows.format["type"] != "custom"
 
 
 def stored_rows(rows: Iterable[Any], name: str) -> Path:
-    """The file is named after `name`, and its folder after its content, so equal rows find their index again."""
+    """Writes rows to a file in the cache, and returns its path.
+
+    The file is named after `name`, and its folder after its content, so equal rows find their index again.
+    """
     if isinstance(rows, str | Path | Mapping) or not hasattr(rows, "__len__") or hasattr(rows, "iloc"):
         raise DataError(f"{name} should be a list of rows or a datasets.Dataset, and is a {type(rows).__name__}.")
     is_arrow = _is_arrow_dataset(rows)
@@ -62,7 +65,8 @@ def stored_rows(rows: Iterable[Any], name: str) -> Path:
                 else:
                     _write_json(rows, file, name)
             with written.open("rb") as file:
-                path = root / hashlib.file_digest(file, "sha256").hexdigest()[:32] / written.name
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            path = root / digest[:32] / written.name
             path.parent.mkdir(exist_ok=True)
             if not path.exists():
                 written.replace(path)

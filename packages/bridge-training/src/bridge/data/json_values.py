@@ -59,7 +59,8 @@ def parse_json(text: str) -> Any:
 
 
 def unpack_json(value: Any) -> Any:
-    """Flat formats hold nested values as JSON text."""
+    """Parses a cell that holds a list or an object as JSON text, as flat formats do. Any other stays as it is."""
     if isinstance(value, str) and value.startswith(("[{'", "{'")):
         raise BadRowError("holds Python's spelling of a list or dict. Write that column with json.dumps")
-    return parse_json(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+    is_json = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+    return parse_json(value) if is_json else value

@@ -21,11 +21,14 @@ _PRIVATE_USE = 0xF0000
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that matches the longest of these texts, or nothing if there are none."""
     longest_first = sorted(texts, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 class LiteralTokenizer:
+    """A tokenizer that spells out the special tokens that were in a message, and matches only the template's."""
+
     def __init__(self, original: Tokenizer, turn_tokens: set[str]) -> None:
         """`turn_tokens` count as special even where the tokenizer does not flag them."""
         self._original = original
@@ -53,11 +56,12 @@ class LiteralTokenizer:
         tokenizer = Tokenizer.from_str(self._original.to_str())
         tokenizer.add_special_tokens([token.content for token in self.special.values() if not token.special])
         tokenizer.encode_special_tokens = True
-        tokenizer.add_tokens([
-            AddedToken(self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized)
-            for t in self.special.values()
-        ])  # fmt: skip
-        new_ids = {token.content: i for i, token in tokenizer.get_added_tokens_decoder().items()}
+        aliases = []
+        for token in self.special.values():
+            alias = self._aliases[token.content]
+            aliases.append(AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized))
+        tokenizer.add_tokens(aliases)
+        new_ids = {token.content: token_id for token_id, token in tokenizer.get_added_tokens_decoder().items()}
         real_ids = np.arange(max(tokenizer.get_vocab().values()) + 1, dtype=np.int32)
         for token_id, token in self.special.items():
             real_ids[new_ids[self._aliases[token.content]]] = token_id

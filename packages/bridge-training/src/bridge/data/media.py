@@ -43,10 +43,10 @@ __all__ = [
 ]
 
 MAX_PIXELS = 1 << 27
-"""Of one image or frame."""
+"""The most pixels of one image or frame."""
 MAX_VIDEO_FRAMES = 1 << 20
 MAX_DECODED_BYTES = 4 << 30
-"""Of the frames that one call returns."""
+"""The most bytes of the frames that one call returns."""
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".heic", ".heif", ".avif")
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".oga", ".m4a", ".aac", ".weba", ".aiff", ".caf", ".amr")
@@ -128,7 +128,7 @@ def _ends_properly(image: Image.Image) -> bool:
 
 
 def probe_image(source: Source) -> tuple[int, int]:
-    """As `image_size`, and refuses what `read_image` would, except for damage in the midst of the pixels.
+    """Like `image_size`, but also refuses what `read_image` would, except for damage in the midst of the pixels.
 
     Only the header is read, unless the file may have been cut short.
     """
@@ -143,6 +143,7 @@ def probe_image(source: Source) -> tuple[int, int]:
 
 
 def shrunk(size: tuple[int, int], most_pixels: int) -> tuple[int, int]:
+    """The size with the same aspect ratio and at most `most_pixels`."""
     scale = math.sqrt(most_pixels / math.prod(size))
     width, height = size
     return size if scale >= 1 else (max(int(width * scale), 1), max(int(height * scale), 1))
@@ -162,7 +163,7 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
 
 
 def read_image(source: Source, most_pixels: int = MAX_PIXELS) -> Image.Image:
-    """Upright, in 8-bit RGB, with anything transparent on white. A larger image is shrunk to `most_pixels`."""
+    """Decodes an image: upright, in 8-bit RGB, with anything transparent on white, and within `most_pixels`."""
     with _image(source) as image:
         ImageOps.exif_transpose(image, in_place=True)
         image = _in_8_bits(image)
@@ -179,6 +180,8 @@ def read_image(source: Source, most_pixels: int = MAX_PIXELS) -> Image.Image:
 
 @dataclass(frozen=True)
 class VideoInfo:
+    """A video's size and timing."""
+
     width: int
     height: int
     """As shown, after any rotation that the file asks for."""
@@ -236,19 +239,25 @@ def _as_shown(frame: Any, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 
 def probe_video(source: Source) -> VideoInfo:
-    """Counts the frames by their packets, since headers may lack the count, and decodes only the first."""
+    """A video's size and timing. Frames are counted by packets, as headers may lack the count; one is decoded."""
     with _video(source) as (video, stream):
-        first, stamps, packets, end = None, [], 0, 0.0
+        first = None
+        stamps = []
+        packets = 0
+        end = 0.0
         for packet in video.demux():
             if packet.is_corrupt:
                 raise BadRowError("is cut short or damaged")
-            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+            stamp = packet.dts if packet.pts is None else packet.pts
+            if stamp is not None:
                 end = max(end, float((stamp + (packet.duration or 0)) * packet.time_base))
             if packet.stream is not stream:
                 continue
             first = first or next(iter(packet.decode()), None)
-            packets += bool(packet.size)
-            if packet.size and not packet.is_discard:
+            if not packet.size:
+                continue
+            packets += 1
+            if not packet.is_discard:
                 stamps.append(stamp)
             if packets > MAX_VIDEO_FRAMES:
                 raise BadRowError(f"is over the limit of {MAX_VIDEO_FRAMES:,} frames")
@@ -257,13 +266,15 @@ def probe_video(source: Source) -> VideoInfo:
         stamps.sort()
         times = tuple(float((stamp - stamps[0]) * stream.time_base) for stamp in stamps)
         fps = (len(times) - 1) / times[-1] if times[-1] else float(stream.guessed_rate or 1)
-        if (declared := (video.duration or 0) / 1e6) > end + 1.5 / fps + SLACK_SECONDS:
+        declared = (video.duration or 0) / 1e6
+        if declared > end + 1.5 / fps + SLACK_SECONDS:
             raise BadRowError(f"ends after {end:.2f} s of the {declared:.2f} s that its header gives")
         height, width = _as_shown(first, np.empty((first.height, first.width), np.uint8)).shape
         return VideoInfo(width, height, fps, times)
 
 
 def require_decodable(size: tuple[int, int], frames: int) -> None:
+    """Refuses so many frames of this size if they would pass `MAX_DECODED_BYTES`."""
     needed = 3 * math.prod(size) * frames
     if needed > MAX_DECODED_BYTES:
         raise BadRowError(f"would decode to {needed / 2**30:.1f} GiB; the limit is {MAX_DECODED_BYTES >> 30} GiB")
@@ -285,16 +296,18 @@ def _frames_from(video: Any, stream: Any, first: int) -> Iterator[tuple[int, Any
 
 
 def read_frames(source: Source, numbers: Sequence[int], size: tuple[int, int] | None = None) -> NDArray[np.uint8]:
-    """[frames, height, width, RGB], upright. `numbers` may repeat. `size` resizes each to (width, height)."""
+    """Decodes upright frames as [frames, height, width, RGB]. `numbers` may repeat. `size` is a width and height."""
     with _video(source) as (video, stream):
         width, height = size or (stream.codec_context.width, stream.codec_context.height)
         require_decodable((width, height), len(numbers))
-        wanted, pictures = set(numbers), {}
+        wanted = set(numbers)
+        pictures = {}
         for number, frame in _frames_from(video, stream, min(wanted)):
             if frame.is_corrupt:
                 raise BadRowError(f"is damaged at frame {number}")
             if number in wanted:
-                picture = Image.fromarray(_as_shown(frame, _colours(frame, max(size or [math.inf]))))
+                longest_side = max(size) if size else math.inf
+                picture = Image.fromarray(_as_shown(frame, _colours(frame, longest_side)))
                 size = size or picture.size  # a stream may change size midway
                 pictures[number] = np.asarray(picture.resize(size, Image.Resampling.BICUBIC))
             if len(pictures) == len(wanted):

@@ -34,7 +34,7 @@ def _hlg_nits(signal: Pixels) -> Pixels:
 
 
 def tone_mapped(pixels: NDArray[np.uint16], transfer: int) -> NDArray[np.uint8]:
-    """Takes [height, width, RGB] in 16 bits."""
+    """Converts 16-bit [height, width, RGB] with the `PQ` or `HLG` transfer function to 8-bit BT.709."""
     signal = np.divide(pixels, 65535, dtype=np.float32)
     nits = _pq_nits(signal) if transfer == PQ else _hlg_nits(signal)
     light = np.maximum(nits @ _BT2020_TO_BT709.T / _WHITE_NITS, 0)

@@ -21,16 +21,19 @@ _ABOUT_CUTTING = re.compile(r"(^|_)(start|end|offset|duration|n?frames|fps|pixel
 
 
 def as_seconds(value: Any) -> float | None:
-    """From a number, or from text such as `2.5` or `01:02.5`."""
+    """Reads a number, or text such as `2.5` or `01:02.5`, as seconds. None if it is neither."""
     if isinstance(value, str):
         clock = _CLOCK.fullmatch(value.strip())
-        return sum(float(part or 0) * 60**power for power, part in enumerate(clock.groups()[::-1])) if clock else None
+        if clock is None:
+            return None
+        hours, minutes, seconds = (float(part or 0) for part in clock.groups())
+        return sum([seconds, 60 * minutes, 3600 * hours])
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     return float(value) if is_number and 0 <= value < 1e9 else None
 
 
 def excerpt_of(fields: Mapping[str, Any]) -> Excerpt:
-    """From `offset` or `start`, and `duration` or `end`."""
+    """The excerpt that an item's fields give, by `offset` or `start`, and `duration` or `end`."""
     times: dict[str, float] = {}
     for key, value in fields.items():
         known = TIME_KEY.fullmatch(key)
@@ -44,7 +47,7 @@ def excerpt_of(fields: Mapping[str, Any]) -> Excerpt:
             raise BadRowError(f"gives two different times for the {name} of its excerpt")
     start = times.get("start", 0.0)
     end = times.get("end", start + times.get("duration", math.inf))
-    if abs(end - start - times.get("duration", 0)) > 0.1 and "duration" in times:
+    if "duration" in times and abs(end - start - times["duration"]) > 0.1:
         raise BadRowError(f"has an excerpt from {start:g} s to {end:g} s, but the duration {times['duration']:g}")
     if end <= start:
         raise BadRowError(f"has an excerpt from {start:g} s to {end:g} s, which is empty")
@@ -52,11 +55,12 @@ def excerpt_of(fields: Mapping[str, Any]) -> Excerpt:
 
 
 def is_setting(key: str) -> bool:
+    """Whether a key of an item is about its excerpt, its size or its rate."""
     return key in SIZE_KEYS + FRAME_KEYS or TIME_KEY.fullmatch(key) is not None
 
 
 def options_of(kind: str, fields: Mapping[str, Any]) -> Options:
-    """Refuses a key that would cut or size the item in a way that Bridge does not."""
+    """An item's options for size and rate. Refuses a key that would cut or size it in a way that Bridge does not."""
     options = {}
     for key, value in fields.items():
         if key in _OPTIONS_OF[kind]:
@@ -67,7 +71,9 @@ def options_of(kind: str, fields: Mapping[str, Any]) -> Options:
                     f"has the {key} {value!r:.40} for its {kind}; give a number from {least:g} to {limit:,}"
                 )
             options[key] = float(value)
-        elif (is_setting(key) or _ABOUT_CUTTING.search(key)) and not (kind != "image" and TIME_KEY.fullmatch(key)):
+        elif kind != "image" and TIME_KEY.fullmatch(key):
+            continue  # `excerpt_of` reads it
+        elif is_setting(key) or _ABOUT_CUTTING.search(key):
             times = () if kind == "image" else ("start", "end", "offset", "duration")
             raise BadRowError(f"has {key!r} for its {kind}, which takes only {', '.join(times + _OPTIONS_OF[kind])}")
     if ("resized_width" in options) != ("resized_height" in options):
@@ -78,7 +84,7 @@ def options_of(kind: str, fields: Mapping[str, Any]) -> Options:
 
 
 def as_fields(excerpt: Excerpt, options: Options) -> dict[str, float]:
-    """What `excerpt_of` and `options_of` read back."""
+    """The inverse of `excerpt_of` and `options_of`."""
     fields = dict(options)
     if excerpt.start:
         fields["start"] = excerpt.start

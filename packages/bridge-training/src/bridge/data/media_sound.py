@@ -28,8 +28,10 @@ _RUN_UP_SECONDS = 1
 
 @dataclass(frozen=True)
 class AudioInfo:
+    """A recording's length and format."""
+
     samples: int
-    """Of one channel."""
+    """The samples of one channel."""
     rate: int
     channels: int
 
@@ -97,7 +99,7 @@ class _Reader:
             self._stream.codec_context.options = {"flags2": "+skip_manual"}
 
     def _frames(self) -> Iterator[tuple[int, Any]]:
-        """Each with the number of its first sample, from somewhere before the excerpt."""
+        """The codec's frames, each with the number of its first sample, from somewhere before the excerpt."""
         stream = self._stream
         frames = self._container.decode(stream)
         first = next(frames, None)
@@ -105,9 +107,8 @@ class _Reader:
             raise BadRowError("is empty")
         origin = (stream.start_time if self._is_padded else first.pts) or 0
         if _SEEK_FROM_SECONDS < self._excerpt.start < self._stated_seconds:
-            self._container.seek(
-                origin + int((self._excerpt.start - _RUN_UP_SECONDS) / stream.time_base), stream=stream
-            )
+            run_up = int((self._excerpt.start - _RUN_UP_SECONDS) / stream.time_base)
+            self._container.seek(origin + run_up, stream=stream)
             frames = self._container.decode(stream)
             first = next(frames, first)
 
@@ -155,12 +156,13 @@ class _Reader:
 
 
 def has_sound(source: Source) -> bool:
+    """Whether a file has an audio stream."""
     with _container(source) as container:
         return bool(container.streams.audio)
 
 
 def probe_audio(source: Source, excerpt: Excerpt = WHOLE) -> AudioInfo:
-    """Decodes it, and keeps none of it."""
+    """The length and format of a recording's excerpt. It is decoded to find them, and none of it is kept."""
     with _container(source) as container:
         reader = _Reader(container, excerpt)
         for _ in reader.blocks():
@@ -169,7 +171,7 @@ def probe_audio(source: Source, excerpt: Excerpt = WHOLE) -> AudioInfo:
 
 
 def read_audio(source: Source, rate: int, excerpt: Excerpt = WHOLE) -> NDArray[np.float32]:
-    """The mean of the channels, at `rate` samples a second."""
+    """Decodes a recording's excerpt as the mean of its channels, at `rate` samples a second."""
     with _container(source) as container:
         import soxr
 
@@ -182,7 +184,7 @@ def read_audio(source: Source, rate: int, excerpt: Excerpt = WHOLE) -> NDArray[n
 
 
 def as_wav(samples: Any, rate: Any) -> bytes:
-    """A file that holds `datasets`' `array` at its `sampling_rate`. Of two axes, the shorter is the channels."""
+    """Encodes `datasets`' `array` and `sampling_rate` as a WAV file. Of two axes, the shorter is the channels."""
     if isinstance(rate, bool) or not isinstance(rate, int | float) or not 1 <= rate <= 1e6 or rate % 1:
         raise BadRowError(f"has an audio array with the sampling_rate {rate!r:.40}; give its samples a second")
     try:

@@ -63,7 +63,8 @@ def _why_it_matters(key: str, value: Any, reply: Message) -> str | None:
     is_switch = _ABOUT_LEAVING_OUT.search(key) and as_flag(value) is not None
     if is_bad_label or is_switch or _ABOUT_THE_LOSS.search(key):
         return "It may say what is trained. Put weight: 0 on a whole message to leave it out of the loss"
-    if meant := _misspelt_key(key):
+    meant = _misspelt_key(key)
+    if meant:
         return f"Did you mean {meant}? Correct or remove it"
     is_words = isinstance(value, str | list | dict)
     is_reasoning = _ABOUT_REASONING.search(key) or (key, value) == ("channel", "analysis")
@@ -75,7 +76,7 @@ def _why_it_matters(key: str, value: Any, reply: Message) -> str | None:
 
 
 def _take_flags(given: dict[str, Any], what: str) -> bool | None:
-    """Whether the message asks to be trained, if it says."""
+    """Takes keys such as `weight` out of a message. Returns whether they ask for it to be trained, if any says."""
     wishes = {}
     for key in [key for key in given if key in _TRAINED_IF_TRUE or key in _TRAINED_IF_FALSE]:
         value = given.pop(key)
@@ -122,7 +123,8 @@ class _Body:
             if key is None:
                 raise BadRowError(f"{what} has a part without text")
             is_reasoning = kind in _REASONING_PARTS or key in _REASONING_PARTS
-            (self.reasoning if is_reasoning else self.pieces).append(as_text(part[key], what))
+            texts = self.reasoning if is_reasoning else self.pieces
+            texts.append(as_text(part[key], what))
             self.unknown += [(other, value) for other, value in part.items() if other not in ("type", key)]
         elif takes_media:
             self.pieces.append(part)
@@ -145,6 +147,7 @@ class MessageReader:
         self.notes: list[str] = []
 
     def read(self, value: Any, column: str) -> list[Message]:
+        """The messages in one cell, with the roles and keys that chat templates expect."""
         messages: list[Message] = []
         for number, item in enumerate(list_of_objects(value, f"the column {column!r}"), 1):
             given = with_plain_names(item, _KEYS)
@@ -167,11 +170,17 @@ class MessageReader:
             raise BadRowError(f"{what} has tool_responses; give each result as a message with the role tool")
         message, unknown = self._said(role, given, what)
         for key in ("name", "tool_call_id"):
-            if value := given.pop(key, None):
+            value = given.pop(key, None)
+            if value:
                 message[key] = as_text(value, f"{key} of {what}")
         for key in ("tools", "functions"):
             self.tools += read_tools(given.pop(key, None))
-        if media := {key: value for key in MEDIA_KEYS if (value := given.pop(key, None))}:
+        media = {}
+        for key in MEDIA_KEYS:
+            value = given.pop(key, None)
+            if value:
+                media[key] = value
+        if media:
             if not self._takes_media:
                 raise BadRowError(f"{what} has {min(media)!r}, and this recipe trains on text alone")
             message[LISTED_MEDIA] = media
@@ -200,7 +209,8 @@ class MessageReader:
                 raise BadRowError(f"{what} has a function_call that is not among its tool_calls. Move it there")
         if "content" not in given and not body.calls:
             raise BadRowError(f"{what} has no content, only {', '.join(['role', *given])}")
-        if reasoning := given.pop("reasoning_content", None):
+        reasoning = given.pop("reasoning_content", None)
+        if reasoning:
             body.reasoning.append(as_text(reasoning, f"reasoning_content of {what}"))
 
         content = given.pop("content", "")
@@ -223,17 +233,19 @@ class MessageReader:
         return message, body.unknown
 
     def _set_aside(self, unknown: list[tuple[str, Any]], message: Message, what: str) -> None:
+        """Notes a message's unknown keys. Refuses one without which a trained reply could be taught wrongly."""
         is_taught = message["role"] == "assistant" and "weight" not in message
         for key, value in unknown:
             if isinstance(value, str | list | dict) and not value:
                 continue
-            if is_taught and (reason := _why_it_matters(key, value, message)):
+            reason = _why_it_matters(key, value, message) if is_taught else None
+            if reason:
                 raise BadRowError(f"{what} has the key {key!r}, which Bridge does not understand there. {reason}")
             self.unused_keys.append(key)
 
 
 def _add_call_turn(messages: list[Message], turn: Message) -> None:
-    """Calls that follow a reply or another call, with no result in between, were written in the same turn."""
+    """Adds a message of calls. Calls that follow a reply or a call, with no result between, join that turn."""
     previous = messages[-1] if messages else {}
     is_same_turn = previous.get("role") == "assistant" and previous.get("weight") == turn.get("weight")
     if is_same_turn and "reasoning_content" not in turn:

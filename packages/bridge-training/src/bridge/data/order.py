@@ -35,9 +35,12 @@ def permute(places: Integers, size: int, key: str) -> Integers:
     result = places.astype(np.uint64)
     pending = np.ones(len(result), bool)
     while pending.any():
-        left, right = result[pending] >> half, result[pending] & mask
+        left = result[pending] >> half
+        right = result[pending] & mask
         for round_key in round_keys:
-            left, right = right, left ^ (_scramble(right + round_key) & mask)
+            mixed = left ^ (_scramble(right + round_key) & mask)
+            left = right
+            right = mixed
         result[pending] = left << half | right
         pending = result >= size
     return result.astype(np.int64)
@@ -61,7 +64,8 @@ class Mixture:
         turns = np.concatenate([np.arange(count) for count in self._counts])
         sources = np.repeat(np.arange(len(weights)), self._counts)
         by_time = np.argsort((turns + 0.5) / self._counts[sources], kind="stable")
-        self._sources, self._turns = sources[by_time], turns[by_time]
+        self._sources = sources[by_time]
+        self._turns = turns[by_time]
 
     def locate(self, positions: Integers) -> tuple[Integers, Integers]:
         """Each position's source, and how many draws from that source came before it."""

@@ -5,6 +5,7 @@ Every rank gets the same number of packs, because expert and pipeline parallelis
 """
 
 import heapq
+import math
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 
@@ -44,12 +45,16 @@ def plan_packs(lengths: Sequence[int], capacity: int, ranks: int) -> list[list[P
     """Each rank's packs. A row longer than `capacity` has a pack to itself, so 0 turns packing off."""
     longest_first = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     tight = _tightest(lengths, longest_first, capacity)
-    count = -(-len(tight) // ranks) * ranks
-    packs = _evenest(lengths, longest_first, count, capacity) or tight + [[] for _ in range(count - len(tight))]
+    count = math.ceil(len(tight) / ranks) * ranks
+    packs = _evenest(lengths, longest_first, count, capacity)
+    if packs is None:
+        packs = tight + [[] for _ in range(count - len(tight))]
     packs.sort(key=lambda pack: -sum(lengths[row] for row in pack))
 
+    # Dealt back and forth, so that no rank gets the fullest pack of every round.
     dealt: list[list[Pack]] = [[] for _ in range(ranks)]
     for place, pack in enumerate(packs):
         round_number, seat = divmod(place, ranks)
-        dealt[ranks - 1 - seat if round_number % 2 else seat].append(sorted(pack))
+        rank = ranks - 1 - seat if round_number % 2 else seat
+        dealt[rank].append(sorted(pack))
     return dealt

@@ -37,6 +37,8 @@ _SUFFIXES: dict[Kind, tuple[str, ...]] = {"image": IMAGE_SUFFIXES, "video": VIDE
 
 @dataclass
 class Chat:
+    """A conversation, with the tools that it may call and its media."""
+
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     media: list[Media] = field(default_factory=list)
@@ -45,6 +47,8 @@ class Chat:
 
 @dataclass
 class Preference:
+    """A prompt with a better and a worse reply."""
+
     prompt: Chat
     chosen: list[Message]
     rejected: list[Message]
@@ -52,16 +56,24 @@ class Preference:
 
 @dataclass
 class Document:
+    """Plain text, with no roles."""
+
     text: str
 
 
 type Record = Chat | Preference | Document
 
 
+def as_context(messages: list[Message]) -> list[Message]:
+    """The messages, with every reply left out of the loss."""
+    return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
+
+
 def _chat(columns: Columns, messages: list[Message]) -> Chat:
     if not messages:
         raise BadRowError("has no messages")
-    if system := columns.optional_text(*SYSTEM_COLUMNS):
+    system = columns.optional_text(*SYSTEM_COLUMNS)
+    if system:
         opening = {"role": "system", "content": system}
         if messages[0]["role"] != "system":
             messages = [opening, *messages]
@@ -72,7 +84,8 @@ def _chat(columns: Columns, messages: list[Message]) -> Chat:
 
 def _prompt(columns: Columns, name: str) -> list[Message]:
     messages = columns.messages(name) if name in CHAT_COLUMNS else columns.turns(name, "user")
-    if name == "instruction" and (extra := columns.optional_text("input", "context")).strip() and messages:
+    extra = columns.optional_text("input", "context") if name == "instruction" else ""  # Alpaca's second half
+    if extra.strip() and messages:
         said = messages[-1]["content"]
         messages[-1]["content"] = [*said, f"\n\n{extra}"] if isinstance(said, list) else f"{said}\n\n{extra}"
     return messages
@@ -86,7 +99,7 @@ def _with_history(columns: Columns, prompt: list[Message]) -> list[Message]:
 def _from_pair(columns: Columns, prompt: str, response: str) -> Chat:
     columns.pair_up(prompt, response)
     # Replies inside a prompt are context, as in TRL. Those of a history are taught, as in LLaMA-Factory.
-    context = [m | {"weight": 0} if m["role"] == "assistant" else m for m in _prompt(columns, prompt)]
+    context = as_context(_prompt(columns, prompt))
     return _chat(columns, _with_history(columns, context) + columns.turns(response, "assistant"))
 
 
@@ -101,6 +114,14 @@ def _transcript(cell: Any) -> list[Message] | None:
     return [{"role": speaker, "content": text} for speaker, text in zip(speakers, pieces[1::2], strict=True)]
 
 
+def _first_difference(chosen: list[Message], rejected: list[Message]) -> int:
+    """The number of the first message that differs, or 0 if one side is the start of the other."""
+    for number, (one, other) in enumerate(zip(chosen, rejected, strict=False)):
+        if one != other:
+            return number
+    return 0
+
+
 def _preference(columns: Columns, named: ColumnsConfig, sides: tuple[str, str]) -> Preference:
     name = named.prompt or columns.first("prompt", "question", "instruction", *CHAT_COLUMNS, "input", "query")
     transcripts = {side: _transcript(columns.left[side]) for side in sides}
@@ -112,7 +133,7 @@ def _preference(columns: Columns, named: ColumnsConfig, sides: tuple[str, str]) 
     if chosen == rejected:
         raise BadRowError("chosen and rejected are the same")
 
-    shared = next((n for n, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), 0)
+    shared = _first_difference(chosen, rejected)
     if shared and chosen[0]["role"] != "assistant":  # both sides spell out the whole conversation
         prompt = chosen[:shared]
         chosen = chosen[shared:]
@@ -129,6 +150,7 @@ def _preference(columns: Columns, named: ColumnsConfig, sides: tuple[str, str]) 
 
 
 def _named_record(columns: Columns, named: ColumnsConfig) -> Record | None:
+    """The record in the columns that `data.columns` names, if it names any."""
     if named.messages:
         return _chat(columns, columns.conversation(named.messages))
     if named.text:
@@ -148,11 +170,13 @@ def _holds_rows(cell: list[Any]) -> bool:
 
 def _unknown_shape(columns: Columns, fits_several: bool) -> BadRowError:
     if not fits_several:
-        if missing := KNOWN_COLUMNS.intersection(columns.missing):
+        missing = KNOWN_COLUMNS.intersection(columns.missing)
+        if missing:
             return columns.missing_error(min(missing))
         if {"role", "content"} <= columns.left.keys():
             return BadRowError('is a single message. Save each chat as one object, {"messages": [...]}')
-        if tables := [name for name, cell in columns.left.items() if isinstance(cell, list) and _holds_rows(cell)]:
+        tables = [name for name, cell in columns.left.items() if isinstance(cell, list) and _holds_rows(cell)]
+        if tables:
             return BadRowError(f"holds its rows under the key {tables[0]!r}. Save that list as the whole file")
     return BadRowError(
         f"its columns ({columns.listing}) fit {'several shapes' if fits_several else 'no known shape'}. Name them with "
@@ -161,10 +185,11 @@ def _unknown_shape(columns: Columns, fits_several: bool) -> BadRowError:
 
 
 def _require_instruction(columns: Columns, among_instructions: bool) -> None:
-    """`input` with `output` is a shape of its own, but also what is left of an Alpaca row without its instruction."""
+    """Refuses a row of `input` and `output` that looks like an Alpaca row that has lost its instruction."""
     if "instruction" in columns.missing:
         raise columns.missing_error("instruction")
-    if misspelt := difflib.get_close_matches("instruction", columns.left, n=1, cutoff=0.85):
+    misspelt = difflib.get_close_matches("instruction", columns.left, n=1, cutoff=0.85)
+    if misspelt:
         raise BadRowError(f"has the column {misspelt[0]!r}. Rename it instruction, or set data.columns.prompt")
     if among_instructions:
         raise BadRowError("has no instruction, unlike the rows around it")
@@ -187,7 +212,9 @@ def _unfold_exchanges(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _recognised_record(columns: Columns, has_media: bool, among_instructions: bool) -> Record:
-    if name := columns.first(*CHAT_COLUMNS):
+    """The record in a row whose columns have well-known names."""
+    name = columns.first(*CHAT_COLUMNS)
+    if name:
         return _chat(columns, columns.conversation(name))
     pairs = [pair for pair in PAIR_COLUMNS if columns.left.keys() >= set(pair)]
     if "instruction" in columns.left and ("input", "output") in pairs:
@@ -198,7 +225,8 @@ def _recognised_record(columns: Columns, has_media: bool, among_instructions: bo
         return _from_pair(columns, *pairs[0])
     if pairs:
         raise _unknown_shape(columns, fits_several=True)
-    if name := columns.first("text", "caption") if has_media else columns.first("text"):
+    name = columns.first("text", "caption") if has_media else columns.first("text")
+    if name:
         return Document(columns.text(name))
     if columns.left.keys() >= set(_LAST_RESORT_PAIR):
         return _from_pair(columns, *_LAST_RESORT_PAIR)
@@ -206,7 +234,7 @@ def _recognised_record(columns: Columns, has_media: bool, among_instructions: bo
 
 
 def _refuse_bad_example(columns: Columns, is_unpaired_shape: bool) -> None:
-    """KTO's rows say whether a reply is wanted. Outside TRL's shape for those, a label of 0 is more likely a class."""
+    """Refuses a reply that is labelled as unwanted. Outside TRL's shape for KTO, a 0 is more likely a class."""
     for name in ("label", "kto_tag"):
         cell = columns.left.get(name)
         is_boolean = str(cell).strip().lower() == "false"
@@ -215,14 +243,20 @@ def _refuse_bad_example(columns: Columns, is_unpaired_shape: bool) -> None:
 
 
 def _media_cell(columns: Columns, kind: Kind, named: ColumnsConfig) -> Any:
-    if name := named.named().get(kind):
+    """Takes the cell that holds the row's items of one kind, if it has any."""
+    name = named.named().get(kind)
+    if name:
         return None if plain_name(name) in columns.missing else columns.take(name)
     cells = {name: columns.left.pop(name) for name in (kind, f"{kind}s", f"{kind}_path") if name in columns.left}
-    if len(filled := [name for name, cell in cells.items() if cell]) > 1:
+    filled = [name for name, cell in cells.items() if cell]
+    if len(filled) > 1:
         raise BadRowError(f"has both the columns {filled[0]!r} and {filled[1]!r}. Set data.columns.{kind}")
     if filled:
         return cells[filled[0]]
-    rarer = columns.first(f"{kind}_filepath", f"{kind}_file", f"{kind}_paths", *(["frames"] if kind == "video" else []))
+    rarer_names = [f"{kind}_filepath", f"{kind}_file", f"{kind}_paths"]
+    if kind == "video":
+        rarer_names.append("frames")
+    rarer = columns.first(*rarer_names)
     is_count = rarer == "frames" and not isinstance(columns.left[rarer], list)
     return columns.take(rarer) if rarer and not is_count else None
 
@@ -257,7 +291,7 @@ def _with_media(record: Record, cells: dict[Kind, Any], members: Any, folder: Pa
 
 
 def _take_excerpt(columns: Columns, record: Record) -> None:
-    """Columns such as NeMo's `offset` and `duration` are about the row's one recording, its one video, or both."""
+    """Applies columns such as NeMo's `offset` and `duration` to the row's one recording, its one video, or both."""
     chat = record.prompt if isinstance(record, Preference) else record
     if not isinstance(chat, Chat):
         return
@@ -280,6 +314,7 @@ def _take_excerpt(columns: Columns, record: Record) -> None:
 
 
 def has_instruction(row: Any) -> bool:
+    """Whether a row has Alpaca's three columns."""
     return isinstance(row, dict) and {"instruction", "input", "output"} <= {plain_name(name) for name in row}
 
 
@@ -299,11 +334,16 @@ def recognise(
         row = {named.messages or "messages": row}
     if not isinstance(row, dict):
         raise BadRowError(f"should be an object with named columns, but is {str(row)[:40]!r}")
-    columns = Columns(row if named.named().keys() - set(KINDS) else _unfold_exchanges(row), media_folder is not None)
+    names_text_columns = named.named().keys() - set(KINDS)
+    if not names_text_columns:
+        row = _unfold_exchanges(row)
+    columns = Columns(row, media_folder is not None)
     if columns.left and all(isinstance(cell, dict) and "0" in cell for cell in columns.left.values()):
         raise BadRowError('holds a whole table by column. In pandas, save it with to_json(orient="records")')
-    if not media_folder and (media := [name for name in MEDIA_KEYS if columns.left.get(name)]):
-        raise BadRowError(f"has the column {media[0]!r}, and this recipe trains on text alone")
+    if not media_folder:
+        for name in MEDIA_KEYS:
+            if columns.left.get(name):
+                raise BadRowError(f"has the column {name!r}, and this recipe trains on text alone")
     cells = _media_cells(columns, named) if media_folder else {}
     members = columns.left.pop(MEMBERS, {})
     is_unpaired_shape = "completion" in columns.left

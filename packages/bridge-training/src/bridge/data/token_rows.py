@@ -19,10 +19,13 @@ TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids", *MASK_
 
 @dataclass
 class Tokens(Chat):
+    """The record of a row that is already tokens. It has no messages."""
+
     sequence: Sequence = field(kw_only=True)
 
 
 def integers(values: Any, name: str) -> NDArray[np.int64]:
+    """The column `name` as a flat array of whole numbers."""
     try:
         array = np.asarray(values)
     except (ValueError, TypeError):
@@ -60,7 +63,7 @@ def sequences_of(row: Mapping[str, Any], ignore_index: int = IGNORE_INDEX) -> li
 
 
 def single_sequence(row: Mapping[str, Any]) -> tuple[Sequence, list[str]]:
-    """Also gives the columns that were not used."""
+    """The sequence of a row that is not packed, and the names of the columns that were not used."""
     sequences = sequences_of(row)
     if len(sequences) > 1:
         raise BadRowError("is packed already, as its position_ids start again. Give each sample a row; Bridge packs")

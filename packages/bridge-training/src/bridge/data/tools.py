@@ -11,6 +11,7 @@ _BOOKKEEPING = ("type", "index")
 
 
 def _wrapped(schema: dict[str, Any]) -> dict[str, Any]:
+    """A bare schema inside OpenAI's `{"type": "function", "function": ...}`."""
     is_bare = "name" in schema and "function" not in schema and schema.get("type", "function") == "function"
     if not is_bare:
         return schema
@@ -21,11 +22,14 @@ def _wrapped(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_tools(value: Any) -> list[dict[str, Any]]:
-    return [_wrapped(schema) for schema in plain_values(list_of_objects(value, "tools"))] if value else []
+    """The tool schemas in a cell, in OpenAI's form."""
+    if not value:
+        return []
+    return [_wrapped(schema) for schema in plain_values(list_of_objects(value, "tools"))]
 
 
 def read_call(call: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The call, and its keys that were not understood."""
+    """A tool call in OpenAI's form, and those of its keys that were not understood."""
     given = with_plain_names(call, _CALL_KEYS)
     function = unpack_json(given.pop("function", {}))
     if isinstance(function, dict):
@@ -38,7 +42,8 @@ def read_call(call: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     identifier = given.pop("call_id", given.pop("id", None))
 
     unknown = {key: value for key, value in given.items() if key not in _BOOKKEEPING}
-    if not arguments and (holders := [key for key, value in unknown.items() if value]):
+    holders = [key for key, value in unknown.items() if value]
+    if holders and not arguments:
         raise BadRowError(f"the call of {name} has no arguments, but has the key {holders[0]!r}. Name it arguments")
     read = {"type": "function", "function": {"name": name, "arguments": arguments}}
     if identifier is not None:

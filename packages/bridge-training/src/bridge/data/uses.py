@@ -1,5 +1,6 @@
 """Reads a row for the use that a run has for it: a reply to imitate, a pair, a reply with a verdict, or a prompt."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +12,17 @@ from bridge.data.columns import Leftovers
 from bridge.data.config import ColumnsConfig
 from bridge.data.details import Details
 from bridge.data.messages import Message
-from bridge.data.records import CHAT_COLUMNS, KNOWN_COLUMNS, PAIR_COLUMNS, Chat, Document, Preference, Record, recognise
+from bridge.data.records import (
+    CHAT_COLUMNS,
+    KNOWN_COLUMNS,
+    PAIR_COLUMNS,
+    Chat,
+    Document,
+    Preference,
+    Record,
+    as_context,
+    recognise,
+)
 from bridge.data.rows import BadRowError, plain_name
 from bridge.data.token_rows import Tokens, single_sequence
 from bridge.errors import some_of
@@ -26,20 +37,24 @@ _STAND_IN_COLUMN = "__reply__"
 
 @dataclass
 class DetailedChat(Chat):
+    """A chat that also keeps what rewards and metrics need to know of its row."""
+
     details: Details = field(kw_only=True)
 
 
 def details_of(record: Record) -> Details | None:
+    """The `Details` of a record, if it was read with any."""
     chat = record.prompt if isinstance(record, Preference) else record
     return chat.details if isinstance(chat, DetailedChat) else None
 
 
 def _first(cells: dict[str, Any], *names: str | None) -> str | None:
+    """The first of `names` that is a column of the row."""
     return next((plain_name(name) for name in names if name and plain_name(name) in cells), None)
 
 
 def _other_columns(row: Any, named: ColumnsConfig) -> dict[str, Any]:
-    """All but the prompt, under the row's own names. Media that are held as bytes are left out."""
+    """The row's columns but for its prompt, under their own names. Media that are held as bytes are left out."""
     if not isinstance(row, dict):
         return {}
     prompt_column = _first(with_plain_names(row), named.messages, named.prompt, *CHAT_COLUMNS, "prompt")
@@ -61,7 +76,10 @@ def _has_text_prompt(row: Any, named: ColumnsConfig) -> bool:
 
 def _before_last_reply(messages: list[Message]) -> tuple[list[Message], Message | None]:
     replies = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
-    return (messages[: replies[-1]], messages[replies[-1]]) if replies else (messages, None)
+    if not replies:
+        return messages, None
+    last = replies[-1]
+    return messages[:last], messages[last]
 
 
 def _detailed(record: Record, row: Any, named: ColumnsConfig, labels: list[bool]) -> Record:
@@ -70,7 +88,8 @@ def _detailed(record: Record, row: Any, named: ColumnsConfig, labels: list[bool]
     reply: Message | None
     if isinstance(record, Preference):
         chat = record.prompt
-        prompt, reply = chat.messages, record.chosen[0]
+        prompt = chat.messages
+        reply = record.chosen[0]
     else:
         chat = record
         prompt, reply = _before_last_reply(chat.messages)
@@ -80,7 +99,7 @@ def _detailed(record: Record, row: Any, named: ColumnsConfig, labels: list[bool]
 
 
 def _answer(cells: dict[str, Any], named: ColumnsConfig) -> Message | None:
-    """An answer that is neither text nor a reply, such as a list of numbers, is left to the user's own functions."""
+    """The row's answer column as a reply. Any other value, such as a list of numbers, is left to the user's scores."""
     name = _first(cells, named.response) if named.response else _first(cells, *ANSWER_COLUMNS)
     if name is None and named.response:
         raise BadRowError(f"has no value in the column {named.response!r}, which data.columns.response names")
@@ -91,12 +110,18 @@ def _answer(cells: dict[str, Any], named: ColumnsConfig) -> Message | None:
             return {"role": "assistant", "content": as_text(cells[name], name)}
         record, _ = recognise({"messages": cells[name]}, ColumnsConfig())
         assert isinstance(record, Chat)
-        return _before_last_reply(record.messages)[1]
+        _, reply = _before_last_reply(record.messages)
+        return reply
     return None
 
 
+def _without_columns(row: Any, names: Collection[str]) -> Any:
+    """A copy of the same type, which tells whether its cells came from a flat file."""
+    return type(row)({name: value for name, value in row.items() if plain_name(name) not in names})
+
+
 def _read_prompt(row: Any, named: ColumnsConfig, folder: Path | None) -> tuple[Record, Leftovers]:
-    """A chat's closing reply, or a column such as `answer`, is what the model should say. It sees neither."""
+    """Reads a row as a prompt. Its closing reply, or a column such as `answer`, is kept from the model."""
     cells = with_plain_names(row) if isinstance(row, dict) else {}
     as_in_fine_tuning = [prompt for prompt, reply in PAIR_COLUMNS if prompt in cells and reply in cells]
     prompt_column = named.prompt or _first(cells, *as_in_fine_tuning, *PROMPT_COLUMNS)
@@ -106,13 +131,12 @@ def _read_prompt(row: Any, named: ColumnsConfig, folder: Path | None) -> tuple[R
         readable = type(row)(row | {_STAND_IN_COLUMN: "?"})
         shape = named.model_copy(update={"prompt": prompt_column, "response": _STAND_IN_COLUMN})
     elif is_chat or not cells or "text" in cells:
-        readable, shape = row, named
+        readable = row
+        shape = named
     else:
         raise BadRowError(f"has no prompt; its filled columns are {some_of(map(repr, cells))}. Set data.columns.prompt")
     if isinstance(readable, dict):  # a verdict on the row's reply is one more column for the rewards
-        readable = type(readable)(
-            {key: value for key, value in readable.items() if plain_name(key) not in LABEL_COLUMNS}
-        )
+        readable = _without_columns(readable, LABEL_COLUMNS)
 
     record, leftovers = recognise(readable, shape, folder)
     if not isinstance(record, Chat) or isinstance(record, Tokens):
@@ -125,9 +149,8 @@ def _read_prompt(row: Any, named: ColumnsConfig, folder: Path | None) -> tuple[R
     if not prompt or prompt[-1]["role"] == "assistant":
         raise BadRowError("has no message for the model to answer")
     answer_column = _first(cells, named.response, *ANSWER_COLUMNS)
-    is_unwanted = answer_column in (None, "completion", "response", "output") and any(
-        as_flag(cells.get(name)) is False for name in LABEL_COLUMNS
-    )
+    label_covers_answer = answer_column in (None, "completion", "response", "output")
+    is_unwanted = label_covers_answer and any(as_flag(cells.get(name)) is False for name in LABEL_COLUMNS)
     labels = [False] if reply and is_unwanted else []
     details = Details(prompt, record.tools, reply, _other_columns(row, named), _has_text_prompt(row, named), labels)
     unseen = [name for name in leftovers.columns if name not in (answer_column, "rejected")]
@@ -137,12 +160,10 @@ def _read_prompt(row: Any, named: ColumnsConfig, folder: Path | None) -> tuple[R
 
 
 def _read_labelled(row: Any, named: ColumnsConfig, folder: Path | None) -> tuple[Record, Leftovers]:
-    """A pair counts as one reply that is wanted and one that is not."""
+    """Reads a row as a reply with a verdict. A pair counts as one reply that is wanted and one that is not."""
     cells = with_plain_names(row) if isinstance(row, dict) else {}
     label_column = _first(cells, *LABEL_COLUMNS)
-    unlabelled = row
-    if label_column:
-        unlabelled = type(row)({name: value for name, value in row.items() if plain_name(name) != label_column})
+    unlabelled = _without_columns(row, [label_column]) if label_column else row
     record, leftovers = recognise(unlabelled, named, folder)
     if isinstance(record, Preference):
         return _detailed(record, row, named, [True, False]), leftovers
@@ -155,10 +176,7 @@ def _read_labelled(row: Any, named: ColumnsConfig, folder: Path | None) -> tuple
 
 
 def _chosen_side(pair: Preference) -> Chat:
-    context = [
-        message | {"weight": 0} if message["role"] == "assistant" else message for message in pair.prompt.messages
-    ]
-    return replace(pair.prompt, messages=context + pair.chosen)
+    return replace(pair.prompt, messages=as_context(pair.prompt.messages) + pair.chosen)
 
 
 def _holds_only_tokens(row: Any, named: ColumnsConfig) -> bool:
@@ -169,6 +187,8 @@ def _holds_only_tokens(row: Any, named: ColumnsConfig) -> bool:
 
 @dataclass(frozen=True)
 class RowUse:
+    """What a run does with its rows, which decides how they are read."""
+
     kind: RowKind = "replies"
     is_scored: bool = False
     """The model will also answer each row's prompt: for `eval.metrics`, or to learn from its own replies."""
@@ -186,7 +206,7 @@ class RowUse:
     def read(
         self, row: Any, named: ColumnsConfig, media_folder: Path | None, among_instructions: bool
     ) -> tuple[Record, Leftovers]:
-        """As `records.recognise`."""
+        """The record that a row holds for this use, and what it leaves unused. Takes what `recognise` takes."""
         if self.kind == "prompts":
             return _read_prompt(row, named, media_folder)
         if self.kind == "labelled":
@@ -194,9 +214,12 @@ class RowUse:
         record: Record
         if _holds_only_tokens(row, named):
             sequence, unused = single_sequence(row)
-            record, leftovers = Tokens([], sequence=sequence), Leftovers(unused)
+            record = Tokens([], sequence=sequence)
+            leftovers = Leftovers(unused)
         else:
             record, leftovers = recognise(row, named, media_folder, among_instructions)
         if self.takes_chosen and isinstance(record, Preference):
             record = _chosen_side(record)
-        return _detailed(record, row, named, []) if self.is_scored else record, leftovers
+        if self.is_scored:
+            record = _detailed(record, row, named, [])
+        return record, leftovers

@@ -19,7 +19,7 @@ _REMEDY = "Give a diffusion model as model.source, or a recipe, as in --recipe w
 
 
 def _captioned_picture(folder: Path) -> Path | None:
-    """Read as text, such a folder would give shards of its captions alone."""
+    """A picture with a caption beside it. Read as text, its folder would give shards of the captions alone."""
     pictures = (path for path in folder.rglob("*") if path.suffix.lower() in IMAGE_SUFFIXES + VIDEO_SUFFIXES)
     return next((path for path in pictures if path.with_suffix(".txt").exists()), None)
 
@@ -28,15 +28,17 @@ def _config_without_recipe(changes: Mapping[str, Any]) -> ConfigContainer:
     name = changes.get("model.source")
     config = recognise_model(name) if isinstance(name, str) else ConfigContainer()
     if config.task == "language":
-        if key := next((key for key in changes if key.startswith("model.")), None):
-            raise ConfigError(f"{key} has no effect on shards of text. {_REMEDY}")
-        if picture := _captioned_picture(user_path(str(changes["data.train"]))):
+        model_key = next((key for key in changes if key.startswith("model.")), None)
+        if model_key:
+            raise ConfigError(f"{model_key} has no effect on shards of text. {_REMEDY}")
+        picture = _captioned_picture(user_path(str(changes["data.train"])))
+        if picture:
             raise ConfigError(f"{picture} has a caption, and shards of text would hold only that. {_REMEDY}")
     return override(config, changes)
 
 
 def write_shards(changes: Mapping[str, Any], output: Path, recipe: str | None, rows_per_shard: int | None) -> Findings:
-    """`changes` are dotted keys, `data.train` among them."""
+    """Writes a source as shards in `output`. `changes` are dotted config keys, `data.train` among them."""
     silence_libraries()
     config = load_config(recipe, changes) if recipe else _config_without_recipe(changes)
     return create_task(config).write_shards(output, rows_per_shard, changes.keys())

@@ -27,7 +27,7 @@ class Cut:
     scaled: tuple[int, int]
     """The size that covers the bucket. What overhangs is cropped equally from both sides."""
     frames: tuple[int, ...] | None = None
-    """Their numbers; None for an image."""
+    """The numbers of the frames to take; None for an image."""
     fps: float | None = None
     frames_left_out: int = 0
 
@@ -39,11 +39,12 @@ class Cut:
 def covering(own: tuple[int, int], size: tuple[int, int]) -> Cut:
     """Scales a picture of its `own` size until it covers `size`."""
     width, height = own
-    scale = max(size[0] / width, size[1] / height)
-    scaled = max(round(width * scale), size[0]), max(round(height * scale), size[1])
+    wanted_width, wanted_height = size
+    scale = max(wanted_width / width, wanted_height / height)
+    scaled = (max(round(width * scale), wanted_width), max(round(height * scale), wanted_height))
     if math.prod(scaled) > media.MAX_PIXELS:
         raise BadRowError(f"is {width:,} x {height:,} pixels, too narrow for any bucket")
-    return Cut(*size, scaled)
+    return Cut(wanted_width, wanted_height, scaled)
 
 
 def _frames_by_time(video: media.VideoInfo, most_fps: float | None) -> tuple[NDArray[np.intp], float]:
@@ -65,30 +66,40 @@ def _frames_by_time(video: media.VideoInfo, most_fps: float | None) -> tuple[NDA
 
 @dataclass(frozen=True)
 class Buckets:
+    """Aspect-ratio bucketing: the sizes and lengths that clips are brought to."""
+
     resolution: int
     aspect_ratios: list[float]
     multiple: int
-    """Of the width and the height."""
+    """What the width and the height must be multiples of."""
     max_frames: int | None
     """None for a model of images."""
     frame_stride: int
     fps: float | None
 
     def size_for(self, width: int, height: int) -> tuple[int, int]:
-        """The nearest ratio, at about `resolution` squared pixels. A smaller picture keeps its own area."""
-        own, area = max(width, height) / min(width, height), min(width * height, self.resolution**2)
-        ratio, step = min(self.aspect_ratios, key=lambda ratio: abs(math.log(ratio / own))), self.multiple
+        """The bucket with the nearest ratio, of about `resolution` squared pixels. A smaller picture keeps its area."""
+        own_ratio = max(width, height) / min(width, height)
+        ratio = min(self.aspect_ratios, key=lambda ratio: abs(math.log(ratio / own_ratio)))
+        area = min(width * height, self.resolution**2)
+        step = self.multiple
         short = max(round(math.sqrt(area / ratio) / step), 1) * step
-        long = max(min(area // short // step, round(short * ratio / step)) * step, short)
+        steps_within_area = area // short // step
+        steps_at_ratio = round(short * ratio / step)
+        long = max(min(steps_within_area, steps_at_ratio) * step, short)
         return (long, short) if width >= height else (short, long)
 
     def tokens(self, cut: Cut) -> int:
-        return cut.width * cut.height // self.multiple**2 * ((cut.frame_count - 1) // self.frame_stride + 1)
+        """How many tokens the transformer gets for a clip."""
+        per_frame = cut.width * cut.height // self.multiple**2
+        latent_frames = (cut.frame_count - 1) // self.frame_stride + 1
+        return per_frame * latent_frames
 
     def _cut(self, width: int, height: int) -> Cut:
         return covering((width, height), self.size_for(width, height))
 
     def cut_for(self, path: Path) -> Cut:
+        """What to take from an image or a video, decided without decoding it whole."""
         if path.suffix.lower() not in media.VIDEO_SUFFIXES:
             return self._cut(*media.image_size(path))
         video = media.probe_video(path)
@@ -102,12 +113,14 @@ class Buckets:
 
 
 def read_pixels(path: Path, cut: Cut) -> Tensor:
-    """[3, frames, height, width] in [-1, 1]."""
+    """Decodes, scales and crops a file to [3, frames, height, width] in [-1, 1]."""
     if cut.frames is None:
-        frames = np.array(media.read_image(path, max(MOST_DECODED_PIXELS, math.prod(cut.scaled))).resize(cut.scaled))[
-            None
-        ]
+        image = media.read_image(path, max(MOST_DECODED_PIXELS, math.prod(cut.scaled)))
+        frames = np.array(image.resize(cut.scaled))[None]
     else:
         frames = media.read_frames(path, cut.frames, cut.scaled)
-    left, top = (cut.scaled[0] - cut.width) // 2, (cut.scaled[1] - cut.height) // 2
-    return torch.from_numpy(frames[:, top : top + cut.height, left : left + cut.width]).movedim(-1, 0) / 127.5 - 1
+    scaled_width, scaled_height = cut.scaled
+    left = (scaled_width - cut.width) // 2
+    top = (scaled_height - cut.height) // 2
+    cropped = frames[:, top : top + cut.height, left : left + cut.width]
+    return torch.from_numpy(cropped).movedim(-1, 0) / 127.5 - 1

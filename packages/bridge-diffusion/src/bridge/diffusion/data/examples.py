@@ -12,6 +12,8 @@ from bridge.nn.seeding import chance
 
 @dataclass(frozen=True)
 class Caption:
+    """A text, encoded."""
+
     text: Tensor
     """[rows, width]. The model sees zeros after these, up to `model.text_length`."""
     pooled: Tensor | None = None
@@ -30,6 +32,7 @@ class Conditions:
     """Latents that take the place of the clip's first. They get no noise and have no loss."""
 
     def with_first_frame(self, latents: Tensor) -> Tensor:
+        """The latents, with the given first frame in place of their own."""
         if self.first_frame is None:
             return latents
         return torch.cat([self.first_frame.to(latents), latents[:, 1:]], dim=1)
@@ -37,6 +40,8 @@ class Conditions:
 
 @dataclass(frozen=True)
 class Clip:
+    """An encoded video or image, with its caption."""
+
     latents: Tensor
     """Standardised, [channels, frames, rows, columns]. An image has one frame."""
     caption: Caption
@@ -47,6 +52,8 @@ class Clip:
 
 @dataclass(frozen=True)
 class Example:
+    """A noised clip, and the velocity that the model should predict for it."""
+
     clip: Clip
     """With noise in its latents."""
     timestep: Tensor
@@ -59,9 +66,10 @@ class Example:
 def draw_example(
     clip: Clip, flow: Flow, generator: torch.Generator, dropout: float, empty: Caption | None, first_frames: float = 0.0
 ) -> Example:
-    """With probability `dropout` the caption becomes `empty`, which is what guidance later steers away from.
+    """Draws a noise level and noise for a clip.
 
-    With probability `first_frames` a video is given its first frame.
+    With probability `dropout` the caption becomes `empty`, which is what guidance later steers away from. With
+    probability `first_frames` a video is given its first frame.
     """
     level = flow.draw(generator)
     is_dropped = chance(dropout, generator)

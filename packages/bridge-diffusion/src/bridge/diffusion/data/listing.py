@@ -46,6 +46,8 @@ _SIDECAR_SUFFIXES = (".txt", ".TXT", ".caption")
 
 @dataclass(frozen=True)
 class Listed:
+    """A clip's file with its caption and reference pictures. `origin` names the place that listed it."""
+
     path: Path
     caption: str
     origin: str
@@ -58,10 +60,10 @@ def _is_media(path: Path) -> bool:
 
 
 def _checked(caption: Any) -> str:
-    if not isinstance(caption, str) or not caption.strip():
-        raise BadRowError(
-            "has an empty caption" if caption is None or isinstance(caption, str) else "has a caption that is not text"
-        )
+    if caption is not None and not isinstance(caption, str):
+        raise BadRowError("has a caption that is not text")
+    if caption is None or not caption.strip():
+        raise BadRowError("has an empty caption")
     if has_stray_bytes(caption) or caption.encode(errors="replace").decode() != caption:
         raise BadRowError(f"has a caption that {STRAY_BYTES}")
     if len(caption) > MAX_CAPTION_LENGTH:
@@ -80,7 +82,7 @@ def _with_trigger(caption: str, trigger: str | None) -> str:
 
 
 def _listed(path: Path, caption: Any, origin: str, config: DiffusionDataConfig) -> Listed:
-    """With the default caption if it has none, and with the trigger word."""
+    """A clip whose caption has the trigger word, and is the default one if it has none of its own."""
     is_missing = caption is None or (isinstance(caption, str) and not caption.strip())
     if is_missing:
         caption = config.caption or config.trigger
@@ -88,6 +90,7 @@ def _listed(path: Path, caption: Any, origin: str, config: DiffusionDataConfig) 
 
 
 def _sidecar(path: Path) -> Path | None:
+    """The text file beside a clip that holds its caption, if there is one."""
     names = (path.with_name(stem + suffix) for stem in (path.name, path.stem) for suffix in _SIDECAR_SUFFIXES)
     return next((name for name in names if name.is_file()), None)
 
@@ -106,7 +109,9 @@ def _beside(path: Path, config: DiffusionDataConfig, options: ReadOptions) -> Li
 
 
 def _column(row: dict[str, Any], key: str, named: str | None, usual: tuple[str, ...]) -> str:
-    present = [name for name in ([plain_name(named)] if named else usual) if name in row]
+    """The column that holds a row's `key`: the one that the config has `named`, or else one of the `usual` ones."""
+    candidates = [plain_name(named)] if named else usual
+    present = [name for name in candidates if name in row]
     found = [name for name in present if row[name] not in (None, "")] or present[:1]
     if len(found) != 1:
         problem = f"could have its {key} in {' or '.join(found)}" if found else f"has no column {named or key!r}"
@@ -127,12 +132,14 @@ def _take_references(row: dict[str, Any], folder: Path, named: str | None) -> tu
     if isinstance(cell, str) and cell.startswith("["):  # a list in a CSV file
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)
-    cells = [] if cell in (None, "") else cell if isinstance(cell, list) else [cell]
+    if cell in (None, ""):
+        return ()
+    cells = cell if isinstance(cell, list) else [cell]
     return tuple(_local_file(folder, cell) for cell in cells)
 
 
 def _from_row(row: dict[str, Any], folder: Path, origin: str, config: DiffusionDataConfig, edits: bool) -> Listed:
-    """Takes the cells that it uses out of `row`."""
+    """The clip that a table's row lists. The cells that were used are taken out of `row`."""
     columns = config.columns
     # Beside a target, a column such as `image` is the picture that it was made from.
     has_target = edits and not row.keys().isdisjoint(TARGET_COLUMNS)
@@ -161,8 +168,10 @@ def _from_table(
         origin = origin_of(File(table).place, number)
         findings.rows += 1
         try:
+            if isinstance(value, BadRowError):
+                raise value
             if not isinstance(value, dict):
-                raise value if isinstance(value, BadRowError) else BadRowError("is not an object with named columns")
+                raise BadRowError("is not an object with named columns")
             row = {plain_name(name): cell for name, cell in value.items()}
             listed = _from_row(row, folder, origin, config, edits)
             unused |= dict.fromkeys(row)
@@ -174,6 +183,7 @@ def _from_table(
 
 
 def _files(path: Path) -> list[Path]:
+    """The files that a path or a glob names, or all within a folder that are not hidden."""
     if not path.is_dir():
         matches = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if not matches:
@@ -209,26 +219,31 @@ def _paired(rows: list[Listed], root: Path, folder: Path, findings: Findings) ->
             yield replace(row, references=tuple(found))
 
 
+def _from_sidecars(
+    media: list[Path], config: DiffusionDataConfig, options: ReadOptions, findings: Findings
+) -> Iterator[Listed]:
+    for file in media:
+        findings.rows += 1
+        try:
+            yield _beside(file, config, options)
+        except BadRowError as error:
+            findings.refuse(f"{file}: {error}")
+
+
 def list_clips(source: SourceConfig, config: DiffusionDataConfig, edits: bool, findings: Findings) -> list[Listed]:
-    """A folder's tables list its clips, if it has any. Rows that cannot be used go to `findings`.
+    """The clips of one source, from its tables if it has any. Rows that cannot be used go to `findings`.
 
     `edits` says that the model takes reference pictures.
     """
     if source.weight or source.split or source.subset or "://" in source.path:
         raise ConfigError(f"{source.path}: give a local folder, glob or table, with no weight, split or subset.")
-    files = _files(path := user_path(source.path))
+    path = user_path(source.path)
+    files = _files(path)
     references = user_path(config.references) if config.references else None
     if references is not None:
         files = [file for file in files if not file.resolve().is_relative_to(references.resolve())]
-    known = frozenset(
-        [
-            *FILE_COLUMNS,
-            *CAPTION_COLUMNS,
-            *TARGET_COLUMNS,
-            *INSTRUCTION_COLUMNS,
-            *map(plain_name, config.columns.named().values()),
-        ]
-    )
+    named = map(plain_name, config.columns.named().values())
+    known = frozenset([*FILE_COLUMNS, *CAPTION_COLUMNS, *TARGET_COLUMNS, *INSTRUCTION_COLUMNS, *named])
     options = ReadOptions(config.encoding, known, findings.notices.append)
     media = list(filter(_is_media, files))
     tables = [file for file in files if file.suffix.lower() in _TABLE_SUFFIXES]
@@ -246,14 +261,11 @@ def list_clips(source: SourceConfig, config: DiffusionDataConfig, edits: bool, f
             raise ConfigError(f"data.media_root is where a table's paths start, and {path} is read without a table.")
         if config.columns.named():
             raise ConfigError(f"data.columns names the columns of a table, and {path} has its captions in text files.")
-        listed, used, reason = [], {*media, *filter(None, map(_sidecar, media))}, "neither a clip nor its caption"
-        for file in media:
-            findings.rows += 1
-            try:
-                listed.append(_beside(file, config, options))
-            except BadRowError as error:
-                findings.refuse(f"{file}: {error}")
-    if others := [file.name for file in files if file not in used]:
+        listed = list(_from_sidecars(media, config, options, findings))
+        used = {*media, *filter(None, map(_sidecar, media))}
+        reason = "neither a clip nor its caption"
+    others = [file.name for file in files if file not in used]
+    if others:
         findings.notices.append(f"{path}: not read, being {reason}: {some_of(others)}")
     if references is None:
         return listed

@@ -28,25 +28,40 @@ class NoisedSample(DiffusionSample):
 
 
 def padding_multiple(tensor_ranks: int, context_ranks: int) -> int:
-    """Context parallelism pads each clip to twice its ranks, as Megatron's packed format does."""
+    """What each clip's tokens are padded to a multiple of. Megatron's packed format wants twice the context ranks."""
     return tensor_ranks * (2 * context_ranks if context_ranks > 1 else 1)
 
 
 def padded(length: int, multiple: int) -> int:
+    """The length, rounded up to a multiple."""
     return length + -length % multiple
 
 
 def _extended(rows: Tensor, length: int) -> Tensor:
+    """The rows, followed by zeros up to `length`."""
     return F.pad(rows, (0, 0) * (rows.ndim - 1) + (0, length - len(rows)))
 
 
+def _one_length(length: int) -> Tensor:
+    return torch.tensor([length], dtype=torch.int32)
+
+
 def as_sample(example: Example, family: Family, text_length: int, multiple: int = 1) -> NoisedSample:
-    clip, caption = example.clip, example.clip.caption
-    grid, tokens = family.grid(clip.latents.shape), family.to_tokens(clip.latents)
-    length, text_rows = padded(len(tokens), multiple), padded(text_length, multiple)
-    q, q_padded, kv, kv_padded = torch.tensor([[len(tokens)], [length], [text_length], [text_rows]], dtype=torch.int32)
-    is_real = torch.arange(length) < (len(tokens) if example.weight else 0)
-    per_image = family.averages_per_image
+    """Cuts a noised clip into tokens. They and its caption's `text_length` rows are padded to a `multiple`."""
+    clip = example.clip
+    caption = clip.caption
+    grid = family.grid(clip.latents.shape)
+    tokens = family.to_tokens(clip.latents)
+    length = padded(len(tokens), multiple)
+    text_rows = padded(text_length, multiple)
+    places = torch.arange(length)
+    is_real = places < (len(tokens) if example.weight else 0)
+    if family.averages_per_image:
+        token_weight = example.weight / len(tokens)
+        loss_counts = is_real & (places == 0)
+    else:
+        token_weight = example.weight
+        loss_counts = is_real
     return NoisedSample(
         __key__=clip.origin,
         __restore_key__=(),
@@ -54,30 +69,34 @@ def as_sample(example: Example, family: Family, text_length: int, multiple: int 
         context_embeddings=_extended(caption.text, text_rows),
         context_mask=torch.arange(text_rows) < len(caption.text),
         loss_mask=is_real,
-        seq_len_q=q,
-        seq_len_q_padded=q_padded,
-        seq_len_kv=kv,
-        seq_len_kv_padded=kv_padded,
+        seq_len_q=_one_length(len(tokens)),
+        seq_len_q_padded=_one_length(length),
+        seq_len_kv=_one_length(text_length),
+        seq_len_kv_padded=_one_length(text_rows),
         pos_ids=_extended(torch.cartesian_prod(*map(torch.arange, grid)), length),
         latent_shape=torch.tensor(grid, dtype=torch.int32),
         video_metadata=clip.metadata,
         timesteps=example.timestep.float().view(1),
         pooled=None if caption.pooled is None else caption.pooled[None],
         target=_extended(family.to_tokens(example.target), length),
-        loss_weights=is_real * (example.weight / len(tokens) if per_image else example.weight),
-        loss_counts=is_real & (torch.arange(length) == 0) if per_image else is_real,
+        loss_weights=is_real * token_weight,
+        loss_counts=loss_counts,
     )
 
 
 def pack_samples[S: DiffusionSample](samples: Sequence[S]) -> S:
-    """Tensors are joined along their first axis, grids stacked to [clips, 3], and the metadata listed."""
+    """Joins samples into one pack: tensors along their first axis, grids as [clips, 3], and metadata in a list."""
     joined: dict[str, Any] = {}
-    for name in (field.name for field in fields(samples[0]) if not field.name.startswith("__")):
+    names = [field.name for field in fields(samples[0]) if not field.name.startswith("__")]
+    for name in names:
         values = [getattr(sample, name) for sample in samples]
         if name == "video_metadata":
             joined[name] = values
         elif values[0] is None:
             joined[name] = None
+        elif name == "latent_shape":
+            joined[name] = torch.stack(values)
         else:
-            joined[name] = torch.stack(values) if name == "latent_shape" else torch.cat(torch.atleast_1d(values))
-    return type(samples[0])(__key__=",".join(sample.__key__ for sample in samples), __restore_key__=(), **joined)
+            joined[name] = torch.cat(torch.atleast_1d(values))
+    key = ",".join(sample.__key__ for sample in samples)
+    return type(samples[0])(__key__=key, __restore_key__=(), **joined)

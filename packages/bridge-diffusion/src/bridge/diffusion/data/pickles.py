@@ -45,8 +45,10 @@ def _storage(data: bytes, dtype: torch.dtype) -> Tensor:
 def _legacy_storage(payload: bytes) -> Tensor:
     """torch's older format: five pickles, of which the fourth describes the storage, then a count and the values."""
     stream = io.BytesIO(payload)
-    _, dtype, _, _, count, *_ = [_Unpickler(stream, lambda described: described).load() for _ in range(5)][3]
-    stated, storage = int.from_bytes(stream.read(8), "little"), _storage(stream.read(), dtype)
+    pickles = [_Unpickler(stream, lambda described: described).load() for _ in range(5)]
+    _, dtype, _, _, count, *_ = pickles[3]
+    stated = int.from_bytes(stream.read(8), "little")
+    storage = _storage(stream.read(), dtype)
     if not stated == count == len(storage):
         raise ValueError("a storage is cut short")
     return storage

@@ -21,7 +21,7 @@ MAX_MAGNITUDE = 1000
 
 
 def _tensors(clip: Clip) -> dict[str, Tensor]:
-    """By their names in the safetensors member."""
+    """A clip's tensors, by their names in the safetensors member."""
     conditions = clip.conditions
     named = {"latents": clip.latents, **vars(clip.caption), "image_features": conditions.image_features}
     named |= {f"reference.{number}": latents for number, latents in enumerate(conditions.references)}
@@ -29,9 +29,11 @@ def _tensors(clip: Clip) -> dict[str, Tensor]:
 
 
 def write_members(clip: Clip) -> dict[str, bytes]:
+    """The contents of a clip's members in a shard, by their suffix."""
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in _tensors(clip).items()}
     return {
         "json": json.dumps({"format": LATENT_FORMAT, **clip.metadata}).encode(),
-        "safetensors": safetensors.torch.save({name: t.cpu().contiguous() for name, t in _tensors(clip).items()}),
+        "safetensors": safetensors.torch.save(tensors),
     }
 
 
@@ -43,7 +45,7 @@ def _metadata(members: Mapping[str, bytes]) -> dict[str, Any]:
 
 
 def _floats(value: Any, what: str, *ranks: int) -> Tensor:
-    """Leading axes of size 1 are dropped, down to the largest rank allowed."""
+    """Requires a floating-point tensor with one of these numbers of axes, after dropping leading axes of size 1."""
     if isinstance(value, Tensor) and value.is_floating_point():
         while value.ndim > max(ranks) and len(value) == 1:
             value = value[0]
@@ -54,9 +56,11 @@ def _floats(value: Any, what: str, *ranks: int) -> Tensor:
 
 
 def _own(members: Mapping[str, bytes], metadata: dict[str, Any]) -> dict[str, Tensor]:
-    if (version := metadata.get("format")) != LATENT_FORMAT:
-        if version is None:
-            raise BadRowError("has no json member that states its format")
+    """The tensors of a sample that Bridge wrote."""
+    version = metadata.get("format")
+    if version is None:
+        raise BadRowError("has no json member that states its format")
+    if version != LATENT_FORMAT:
         raise DataError(f"its samples have format {version}, and this Bridge reads {LATENT_FORMAT}. Upgrade Bridge")
     try:
         return safetensors.torch.load(members["safetensors"])
@@ -72,7 +76,9 @@ def _conditions(tensors: Mapping[str, Tensor]) -> Conditions:
 
 
 def _pickled(members: Mapping[str, bytes], standardise: Callable[[Tensor], Tensor]) -> tuple[Tensor, Any, Any]:
-    latents, text = (load_tensors(members[field], field) for field in ("pth", "pickle"))
+    """The latents, the text and any pooled text of a sample that Megatron-Bridge wrote."""
+    latents = load_tensors(members["pth"], "pth")
+    text = load_tensors(members["pickle"], "pickle")
     latents = _floats(latents, "latents", 4, 3)
     if latents.ndim == 3:  # an image for FLUX, as the autoencoder gave it
         latents = standardise(latents[:, None])
@@ -83,7 +89,7 @@ def _pickled(members: Mapping[str, bytes], standardise: Callable[[Tensor], Tenso
 
 
 def read_members(members: Mapping[str, bytes], standardise: Callable[[Tensor], Tensor], origin: str) -> Clip:
-    """In fp32."""
+    """The clip in a sample's members, in fp32. `standardise` is for latents that were stored without it."""
     metadata = _metadata(members)
     conditions = Conditions()
     if "safetensors" in members:
@@ -101,7 +107,8 @@ def read_members(members: Mapping[str, bytes], standardise: Callable[[Tensor], T
 
 
 def check_values(clip: Clip) -> None:
-    if not all(torch.isfinite(t).all() for t in _tensors(clip).values()):
+    """Refuses a clip whose values show that its encoding failed."""
+    if not all(torch.isfinite(tensor).all() for tensor in _tensors(clip).values()):
         raise BadRowError("holds NaN or infinite values")
     largest = max(float(latents.abs().max()) for latents in (clip.latents, *clip.conditions.references))
     if largest > MAX_MAGNITUDE:

@@ -17,7 +17,8 @@ type Members = Iterable[tuple[str, bytes]]
 
 
 def _write_tar(path: Path, members: Members) -> None:
-    with tarfile.open(scratch := path.with_suffix(".partial"), "w") as archive:
+    scratch = path.with_suffix(".partial")
+    with tarfile.open(scratch, "w") as archive:
         for name, content in members:
             header = tarfile.TarInfo(name)
             header.size = len(content)
@@ -29,7 +30,8 @@ def _write_tar(path: Path, members: Members) -> None:
 def _read_tar(path: Path) -> Members:
     with tarfile.open(path, "r:") as archive:
         for member in archive:
-            if content := archive.extractfile(member):
+            content = archive.extractfile(member)
+            if content:
                 yield member.name, content.read()
 
 
@@ -42,7 +44,9 @@ class Staging:
     """One split's shards. `wanted` are the keys of all its samples, in order."""
 
     def __init__(self, folder: Path, split: str, wanted: list[str], rows_per_shard: int) -> None:
-        self._folder, self._split, self._rows_per_shard = folder, split, rows_per_shard
+        self._folder = folder
+        self._split = split
+        self._rows_per_shard = rows_per_shard
         self._singles = folder / f"{split}-samples"
         self._singles.mkdir(exist_ok=True)
         self._waiting: list[Path] = []
@@ -52,7 +56,8 @@ class Staging:
         for shard in sorted(folder.glob(f"{split}-*.tar")):
             # Shards stand while they hold just what comes first. Later ones are taken apart, and their samples reused.
             keys = _keys(shard)
-            is_current = is_current and keys == wanted[len(self._sharded) : len(self._sharded) + len(keys)]
+            start = len(self._sharded)
+            is_current = is_current and keys == wanted[start : start + len(keys)]
             if is_current:
                 self._sharded.update(keys)
                 self.shards.append(shard)
@@ -65,9 +70,11 @@ class Staging:
         return self._singles / f"{key}.tar"
 
     def has(self, key: str) -> bool:
+        """Whether a sample has been saved, by this run or an earlier one."""
         return key in self._sharded or self._single(key).exists()
 
     def save(self, key: str, members: dict[str, bytes]) -> None:
+        """Saves a sample in a file of its own."""
         _write_tar(self._single(key), ((f"{key}.{field}", content) for field, content in members.items()))
 
     def append(self, key: str) -> None:
@@ -84,6 +91,7 @@ class Staging:
             self._waiting.pop().unlink()
 
     def finish(self) -> list[str]:
+        """Closes the last shard, and returns the names of all."""
         if self._waiting:
             self._close_shard()
         shutil.rmtree(self._singles)

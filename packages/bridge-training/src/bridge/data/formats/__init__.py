@@ -36,6 +36,7 @@ KNOWN_FORMATS = f"{', '.join(TEXT_READERS)} (also as .gz or .zst), {', '.join(BI
 
 
 def reader_for(path: Path) -> Reader | None:
+    """The reader for a file's suffix, if Bridge has one."""
     suffix = path.suffix.lower()
     if suffix in COMPRESSIONS:
         return TEXT_READERS.get(Path(path.stem).suffix.lower())
@@ -43,6 +44,7 @@ def reader_for(path: Path) -> Reader | None:
 
 
 def has_lines(path: Path) -> bool:
+    """Whether the file's rows are named by their line in messages."""
     return path.suffix.lower() not in BINARY_READERS
 
 

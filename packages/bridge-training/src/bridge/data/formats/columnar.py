@@ -14,13 +14,14 @@ BATCH_ROWS = 256
 
 
 def _without_filler(value: Any) -> Any:
-    """A struct column gives each row the keys of all rows, as nulls. They would end up in tool calls."""
+    """A value without its nulls. A struct column gives each row the keys of all rows, which would reach tool calls."""
     if isinstance(value, dict):
         return {key: _without_filler(member) for key, member in value.items() if member is not None}
     return [_without_filler(item) for item in value] if isinstance(value, list) else value
 
 
 def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], path: Path | str) -> Iterator[Row]:
+    """Each row of some Arrow batches as a dict. `path` names them in errors."""
     number = 0
     for batch in batches:
         if len(set(batch.schema.names)) < batch.num_columns:
@@ -36,11 +37,13 @@ def table_rows(batches: Iterable[pa.RecordBatch | pa.Table], path: Path | str) -
 
 
 def read_parquet(path: Path, options: ReadOptions) -> Iterator[Row]:
+    """The rows of a Parquet file."""
     with path.open("rb") as file:
         yield from table_rows(pq.ParquetFile(file).iter_batches(BATCH_ROWS), path)
 
 
 def read_arrow(path: Path, options: ReadOptions) -> Iterator[Row]:
+    """The rows of an Arrow file, in either the stream or the file format."""
     with path.open("rb") as file:
         is_stream = file.read(6) != b"ARROW1"
         file.seek(0)

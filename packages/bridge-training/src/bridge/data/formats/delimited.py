@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, product
 from pathlib import Path
 
 from bridge.data.formats.text import STRAY_BYTES, has_stray_bytes, split_lines, text_chunks
@@ -14,21 +14,29 @@ DELIMITERS = ",;\t|"
 HEADER_WITHIN_LINES = 20
 
 
+def _starts_with_header(lines: list[str], delimiter: str, known: frozenset[str]) -> bool:
+    """Whether the first line names several columns, one of them known, and the first row has as many cells."""
+    names = [plain_name(cell) for cell in next(csv.reader(lines[:1], delimiter=delimiter))]
+    first_row = next(islice(csv.reader(lines, delimiter=delimiter), 1, None), [])
+    later_names = names[1:]  # the first is empty above an index that pandas saved
+    return bool(later_names and all(later_names) and known.intersection(names) and len(first_row) == len(names))
+
+
 def _find_header(lines: list[str], known: frozenset[str]) -> tuple[int, str]:
     """The first line and delimiter giving the most known column names or, failing that, the most cells."""
     for delimiter in DELIMITERS:  # an ordinary first line needs no search, which could stray into a cell
-        _, *later = names = [plain_name(cell) for cell in next(csv.reader(lines[:1], delimiter=delimiter))] or [""]
-        widths = [len(cells) for cells in islice(csv.reader(lines, delimiter=delimiter), 1, 2)]
-        if later and all(later) and known.intersection(names) and widths == [len(names)]:
+        if _starts_with_header(lines, delimiter, known):
             return 0, delimiter
 
     def merit(candidate: tuple[int, str]) -> tuple[bool, int]:
-        cells = next(csv.reader([lines[candidate[0]]], delimiter=candidate[1], skipinitialspace=True), [])
+        line, delimiter = candidate
+        cells = next(csv.reader([lines[line]], delimiter=delimiter, skipinitialspace=True), [])
         names = {plain_name(cell) for cell in cells} - {""}
+        known_names = names & known
         # Two known names settle it. More would let a data row outbid the header.
-        return (True, min(len(names & known), 2)) if names & known else (False, min(len(names), 2))
+        return bool(known_names), min(len(known_names or names), 2)
 
-    return max(((line, delimiter) for line in range(len(lines)) for delimiter in DELIMITERS), key=merit)
+    return max(product(range(len(lines)), DELIMITERS), key=merit)
 
 
 def _as_record(header: list[str], cells: list[str]) -> FlatRow | BadRowError:
@@ -48,7 +56,7 @@ def _as_record(header: list[str], cells: list[str]) -> FlatRow | BadRowError:
 
 
 def _with_prose_joined(cells: list[str]) -> list[str]:
-    """In a file that does not pad its delimiters, a comma that a space follows is part of a sentence."""
+    """Joins cells that a comma and a space divide. In a file that does not pad its delimiters, that is prose."""
     joined = cells[:1]
     for cell in cells[1:]:
         if cell.startswith(" ") and joined[-1]:
@@ -66,6 +74,7 @@ def _swallows_rows(cells: list[str], width: int) -> bool:
 
 
 def read_delimited(path: Path, options: ReadOptions) -> Iterator[Row]:
+    """The rows of a CSV or TSV file, whose header and delimiter are found from its first lines."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     lines = split_lines(text_chunks(path, options), path)
     top = list(islice(lines, HEADER_WITHIN_LINES))
@@ -77,13 +86,15 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterator[Row]:
     if any(line.strip() for line in top[:skipped]):
         options.notify(f"{path}: the header is on line {skipped + 1}; the text above it is not data")
 
-    padded = top[skipped].count(f"{delimiter} ") == top[skipped].count(delimiter) > 0
+    delimiters = top[skipped].count(delimiter)
+    padded = delimiters > 0 and top[skipped].count(f"{delimiter} ") == delimiters
     if padded:
         options.notify(f"{path}: spaces after delimiters were read as padding, as they are in the header")
     reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True)
     header = next(reader)
     names = [plain_name(name) for name in header if name.strip()]
-    if repeated := [name for name in names if names.count(name) > 1]:
+    repeated = [name for name in names if names.count(name) > 1]
+    if repeated:
         raise DataError(f"{path}, line {skipped + 1}: two columns are named {repeated[0]!r}. Rename one.")
     has_noted_prose = False
     while True:
@@ -105,7 +116,8 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterator[Row]:
                 "lines looks like a row. Put such cells in quotes, and double the quotes inside them."
             )
         has_surplus = any(cell.strip() for cell in cells[len(header) :])
-        if has_surplus and delimiter == "," and len(joined := _with_prose_joined(cells)) == len(header):
+        joined = _with_prose_joined(cells) if has_surplus and delimiter == "," else None
+        if joined is not None and len(joined) == len(header):
             cells = joined
             if not has_noted_prose:
                 options.notify(f"{path}: in rows with too many cells, such as line {number}, ', ' was read as text")

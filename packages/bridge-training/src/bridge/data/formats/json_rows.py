@@ -58,7 +58,7 @@ def _tokens(chunks: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 
 def _value_text(first: tuple[int, str], tokens: Iterator[tuple[int, str]]) -> str:
-    """Of the value that starts with the token `first`."""
+    """The text of the value that starts with the token `first`."""
     start, _ = first
     end = start
     depth = 0
@@ -129,6 +129,7 @@ def _numbered_rows(chunks: Iterable[str], path: Path, options: ReadOptions) -> I
 
 
 def read_json(path: Path, options: ReadOptions) -> Iterator[Row]:
+    """The rows of a JSON or JSON Lines file."""
     chunks = text_chunks(path, options)
     head = next(chunks)
     chunks = chain([head], chunks)
@@ -137,5 +138,6 @@ def read_json(path: Path, options: ReadOptions) -> Iterator[Row]:
         return
     for number, line in enumerate(split_lines(chunks, path), 1):
         # Joining files that each start with a byte order mark leaves marks at the start of lines.
-        if text := line.removeprefix("\ufeff").strip():
+        text = line.removeprefix("\ufeff").strip()
+        if text:
             yield Row(number, _parsed(text))

@@ -17,12 +17,13 @@ class DamagedShardError(DataError):
 
 
 def write_checksums(folder: Path, files: list[Path]) -> None:
+    """Records the checksums of a dataset's files in its `.nv-meta` folder."""
     (folder / ENERGON_FOLDER / LISTING).write_text(listing_of(folder, files))
 
 
 @functools.lru_cache(1)
 def _read_listing(path: Path, changed_at: int) -> Listing:
-    """Once for all of a dataset's shards."""
+    """Reads the listing once for all of a dataset's shards. `changed_at` only keys the cache."""
     return Listing(path, path.parent.parent)
 
 
@@ -40,6 +41,7 @@ def _checking(folder: Path) -> Iterator[None]:
 
 
 def verify(folder: Path, name: str) -> None:
+    """Compares one of a dataset's files with its checksum, if it has one."""
     with _checking(folder):
         listing = _listing(folder)
         if listing and name in listing.files:
@@ -47,11 +49,12 @@ def verify(folder: Path, name: str) -> None:
 
 
 def require_all_named(folder: Path, named: Collection[str]) -> None:
-    """`split.yaml` is there to be edited, so it has no checksum. Damage to it shows as a shard that it leaves out."""
+    """Refuses a `split.yaml` that leaves a shard out. It may be edited, so it has no checksum to show damage."""
     with _checking(folder):
         listing = _listing(folder)
     written = [name for name in listing.files if name.endswith(".tar")] if listing else []
-    if left_out := [name for name in written if name not in named]:
+    left_out = [name for name in written if name not in named]
+    if left_out:
         raise DamagedShardError(
             f"{folder / ENERGON_FOLDER / 'split.yaml'} does not name {some_of(left_out)}. "
             "If that is meant, list them under `exclude`; if not, copy or prepare the shards again."
@@ -59,5 +62,6 @@ def require_all_named(folder: Path, named: Collection[str]) -> None:
 
 
 def open_shard(path: Path) -> tarfile.TarFile:
+    """Opens a shard, after comparing it with its checksum."""
     verify(path.parent, path.name)
     return tarfile.open(path, "r:")

@@ -5,6 +5,7 @@ import gzip
 import io
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -38,14 +39,15 @@ def _byte_chunks(path: Path) -> Iterator[bytes]:
             stream = gzip.GzipFile(fileobj=file)
         elif magic == b"\x28\xb5\x2f\xfd":
             stream = pa.CompressedInputStream(file, "zstd")
-        while chunk := stream.read(CHUNK_BYTES):
-            yield chunk
+        yield from iter(partial(stream.read, CHUNK_BYTES), b"")
 
 
 def _whole_characters(head: bytes) -> bytes:
     """The start of a longer file, without the character that reading it may have cut in two."""
-    ends = range((len(head) - 2) // 4 * 4, 0, -4)
-    return head[: next((end for end in ends if _CHARACTER_START.match(head, end)), None)]
+    for end in range((len(head) - 2) // 4 * 4, 0, -4):
+        if _CHARACTER_START.match(head, end):
+            return head[:end]
+    return head
 
 
 def _encoding_of(sample: bytes, path: Path, options: ReadOptions) -> str:
@@ -78,6 +80,7 @@ def _decode(chunks: Iterator[bytes], encoding: str) -> Iterator[str]:
 
 
 def text_chunks(path: Path, options: ReadOptions) -> Iterator[str]:
+    """A file's text, decompressed and decoded, a chunk at a time."""
     rest = _byte_chunks(path)
     first_chunks = list(islice(rest, SAMPLE_CHUNKS))
     head = b"".join(first_chunks)
@@ -85,11 +88,12 @@ def text_chunks(path: Path, options: ReadOptions) -> Iterator[str]:
         if head.startswith(magic):
             raise DataError(f"{path} is {kind}, not the text its name promises.")
     sample = _whole_characters(head) if len(first_chunks) == SAMPLE_CHUNKS else head
-    return _decode(chain(first_chunks, rest), options.encoding or _encoding_of(sample, path, options))
+    encoding = options.encoding or _encoding_of(sample, path, options)
+    return _decode(chain(first_chunks, rest), encoding)
 
 
 def _drained(pieces: list[str]) -> str:
-    """Joins and empties them, so that a long line is held once."""
+    """Joins the pieces and empties their list, so that a long line is held once."""
     text = "".join(pieces)
     pieces.clear()
     return text
@@ -97,7 +101,8 @@ def _drained(pieces: list[str]) -> str:
 
 def split_lines(chunks: Iterable[str], path: Path) -> Iterator[str]:
     """Lines with their endings. Only LF, CR and CRLF end one: U+2028 and its kin are text."""
-    count = size = 0
+    count = 0
+    size = 0
     unfinished: list[str] = []
     carried = ""
     for chunk in chunks:
@@ -119,18 +124,23 @@ def split_lines(chunks: Iterable[str], path: Path) -> Iterator[str]:
 
 
 def has_stray_bytes(text: str) -> bool:
+    """Whether a text held bytes that did not fit its encoding."""
     return not text.isascii() and _STRAY_BYTE.search(text) is not None
 
 
 def read_documents(path: Path, options: ReadOptions) -> Iterator[Row]:
     """A text file is one document. Past a million characters, the next line starts another."""
-    first_line, size = 1, 0
+    first_line = 1
+    size = 0
     lines: list[str] = []
     for line in split_lines(text_chunks(path, options), path):
         if size >= DOCUMENT_CHARS and line.strip():
             yield Row(first_line, {"text": "".join(lines)})
-            first_line, size, lines = first_line + len(lines), 0, []
+            first_line += len(lines)
+            size = 0
+            lines = []
         lines.append(line.replace("\r\n", "\n").replace("\r", "\n"))
         size += len(line)
-    if last := "".join(lines).rstrip():
+    last = "".join(lines).rstrip()
+    if last:
         yield Row(first_line, {"text": last})

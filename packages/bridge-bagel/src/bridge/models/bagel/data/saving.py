@@ -1,4 +1,4 @@
-"""The packer's state as plain values and tensors, and the checks on the way back."""
+"""Saves the packer's state as plain values and tensors, and checks a state that is loaded."""
 
 import random
 from collections.abc import Mapping
@@ -38,6 +38,8 @@ class Status(TypedDict):
 
 
 class State(TypedDict):
+    """All that a packer needs to go on where it was."""
+
     format: int
     status: Status
     source_ids: list[dict[str, Any]]
@@ -49,7 +51,8 @@ class State(TypedDict):
     torch_rng: NotRequired[Any]
 
 
-_SAMPLE, _STATE = TypeAdapter(_Sample), TypeAdapter(State)
+_SAMPLE = TypeAdapter(_Sample)
+_STATE = TypeAdapter(State)
 
 
 def checkpoint_safe_value(value: object) -> object:
@@ -90,12 +93,14 @@ def _checked[T](kind: TypeAdapter[T], value: object, what: str) -> T:
 def restore_buffered_sample(state: object) -> BagelSample:
     """The inverse of `serialize_buffered_sample`, for a value that has been checked to be one of its results."""
     sample = BagelSample(**_checked(_SAMPLE, state, "A buffered sample"))
-    if problem := plan_problem(sample):
+    problem = plan_problem(sample)
+    if problem:
         raise PackerStateError(f"A buffered sample is damaged: it {problem}.")
     return sample
 
 
 def checked_state(state: object) -> State:
+    """A safe copy of a packer's state. Raises `PackerStateError` if it is damaged."""
     if isinstance(state, Mapping):
         require_format("The packer's state", state.get("format", STATE_FORMAT), STATE_FORMAT, PackerStateError)
     checked = _checked(_STATE, state, "The packer's state")
@@ -105,7 +110,7 @@ def checked_state(state: object) -> State:
 
 
 class Generators:
-    """The process's own, or with a seed private ones that give the same streams."""
+    """A packer's random generators: the process's own, or with a seed private ones that give the same streams."""
 
     def __init__(self, seed: int | None) -> None:
         self.is_private = seed is not None

@@ -47,7 +47,7 @@ class DiffusionSample(Sample):
     """A dict, or in a pack a list of them."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Without Energon's own fields. No tensor is copied."""
+        """The fields by name, without Energon's own. No tensor is copied."""
         return {name: getattr(self, name) for name in _DICT_ORDER}
 
     def _length(self) -> int:
