@@ -35,6 +35,7 @@ EXPERTS = {"lora.targets": "all-linear,experts"}
         slow("llama", 2, {"overlap": True}, SMALL_PACKS | {"model.init": "random"}),
         slow("gpt2", 3, {}, {"model.init": "random"}),
         slow("phi", 2, {}, {"model.compile": True, "model.recompute": True}),
+        slow("mixtral", 2, {"expert": 2}, {"model.compile": True}),
         slow("phi", 2, {}, NF4 | {"model.compile": True}),
     ],
 )

@@ -65,7 +65,8 @@ def total_loss[T: (Tensor, float)](ce: T, mse: T, totals: Counts, loss: LossConf
 
 
 def _noise(samples: Keyed, shape: Architecture, seed: int) -> tuple[list[Tensor], Tensor]:
-    posterior, flow = [], [torch.zeros(0, shape.slot_size)]
+    posterior = []
+    flow = [torch.zeros(0, shape.slot_size)]
     for key, sample in samples:
         generator = generator_for(seed, "noise", key)
         for block in (block for block in sample["blocks"] if block["type"] == "vae_image"):
@@ -77,7 +78,8 @@ def _noise(samples: Keyed, shape: Architecture, seed: int) -> tuple[list[Tensor]
 
 def inputs_of(samples: Keyed, dataset: Dataset, dense_masks: bool = False) -> Inputs:
     """Decodes these samples' images."""
-    batch, side = collate([sample for _, sample in samples], dense_masks, dataset.load_image), dataset.shape.slot_pixels
+    batch = collate([sample for _, sample in samples], dense_masks, dataset.load_image)
+    side = dataset.shape.slot_pixels
     padded = zip(batch.pop("padded_images", ()), batch.get("patchified_vae_latent_shapes", ()), strict=True)
     images = [image[:, : rows * side, : columns * side] for image, (rows, columns) in padded]
     return Inputs(batch, images, *_noise(samples, dataset.shape, dataset.config.train.seed))
@@ -85,7 +87,8 @@ def inputs_of(samples: Keyed, dataset: Dataset, dense_masks: bool = False) -> In
 
 def own_parts(packs: list[Keyed], dataset: Dataset, runtime: Runtime) -> list[Keyed]:
     """Packs are dealt to the data ranks in turn, and cut between samples to `train.micro_batch_tokens`."""
-    config, data = dataset.config, runtime.groups.dp
+    config = dataset.config
+    data = runtime.groups.dp
     capacity = hardware.micro_batch_tokens(config) if config.data.pack else 0
 
     def parts_of(rank: int) -> list[Keyed]:

@@ -70,10 +70,12 @@ class OfficialFile(Component):
 
 def find_vae(named: str | None, model: Component) -> Component:
     """`named` is a file, or a folder or Hub name with the autoencoder in it or in its `vae`. Otherwise the model's."""
-    if named and (path := user_path(named)).is_file():
+    if named and user_path(named).is_file():
+        path = user_path(named)
         return OfficialFile(str(path.parent), key="model.vae", name=path.name)
     place = Component(named, key="model.vae") if named else model
-    for candidate in [place] * bool(named) + [replace(place, subfolder=FOLDER)]:
+    in_subfolder = replace(place, subfolder=FOLDER)
+    for candidate in [place, in_subfolder] if named else [in_subfolder]:
         if candidate.file("config.json") and candidate.config.get("_class_name") == ImageAutoencoder.class_name:
             return candidate
     if place.file(OFFICIAL_FILE):

@@ -43,7 +43,7 @@ class OmniPack(Pack):
         total = edges[-1]
         lengths = [stop - start for start, stop in pairwise(edges)]
         padding = -total % multiple
-        segments = Segments.of(lengths + [padding] * bool(padding)).to(device)
+        segments = Segments.of([*lengths, padding] if padding else lengths).to(device)
         size = (total + padding) // context.size()
         own = slice(context.rank() * size, (context.rank() + 1) * size)
 
@@ -56,7 +56,8 @@ class OmniPack(Pack):
             raise ValueError(f"there are labels past the last of cu_seqlens, {total}")
         all_tokens = fitted(input_ids)
         places = fitted(is_scored)[own].nonzero()[:, 0]
-        weights = torch.tensor((row_weights or lengths) + [0.0] * bool(padding), dtype=torch.float32)
+        padding_weights = [0.0] if padding else []
+        weights = torch.tensor([*(row_weights or lengths), *padding_weights], dtype=torch.float32)
         return cls(
             segments=segments,
             sequences=len(lengths) if any(row_weights or lengths) else 0,

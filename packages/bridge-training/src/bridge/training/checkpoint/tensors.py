@@ -14,7 +14,8 @@ from bridge.nn.sharded import held_part, is_shard
 from bridge.training.checkpoint import MAX_PART_BYTES
 from bridge.training.optimizer import StatePiece
 
-WEIGHT, EMA = "weight", "ema"
+WEIGHT = "weight"
+EMA = "ema"
 KINDS = (WEIGHT, "exp_avg", "exp_avg_sq", EMA)
 
 

@@ -22,10 +22,16 @@ class Expert(nn.Module):
 
     def __init__(self, parts: Parts, layer: str, ending: str, shape: DecoderShape) -> None:
         super().__init__()
-        width, size, eps = shape.hidden_size, shape.head_size, shape.rms_norm_eps
+        width = shape.hidden_size
+        size = shape.head_size
+        eps = shape.rms_norm_eps
         heads = {"q": shape.num_attention_heads, "k": shape.num_key_value_heads, "v": shape.num_key_value_heads}
-        attention, mlp, inner = f"{layer}.self_attn", f"{layer}.mlp{ending}", shape.intermediate_size
-        self.heads, self.head_size, self.eps = [n // parts.ranks for n in heads.values()], size, eps
+        attention = f"{layer}.self_attn"
+        mlp = f"{layer}.mlp{ending}"
+        inner = shape.intermediate_size
+        self.heads = [n // parts.ranks for n in heads.values()]
+        self.head_size = size
+        self.eps = eps
         self.input_layernorm = parts.norm(f"{layer}.input_layernorm{ending}", width, eps)
         self.qkv_proj = parts.column(width, {f"{attention}.{x}_proj{ending}": n * size for x, n in heads.items()})
         self.q_norm = parts.norm(f"{attention}.q_norm{ending}", size, eps) if shape.qk_norm else None
@@ -61,7 +67,8 @@ class Layer(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, parts: Parts, shape: DecoderShape) -> None:
         super().__init__()
-        width, eps = shape.hidden_size, shape.rms_norm_eps
+        width = shape.hidden_size
+        eps = shape.rms_norm_eps
         self.layers = nn.ModuleList(
             Layer(parts, f"{DECODER}.layers.{n}", shape) for n in range(shape.num_hidden_layers)
         )

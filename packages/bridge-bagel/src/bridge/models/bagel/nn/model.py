@@ -34,8 +34,10 @@ class GridEmbedding:
 class Bagel(nn.Module):
     def __init__(self, parts: Parts, shape: Architecture) -> None:
         super().__init__()
-        self.parts, self.shape = parts, shape
-        width, words = shape.decoder.hidden_size, shape.decoder.vocab_size
+        self.parts = parts
+        self.shape = shape
+        width = shape.decoder.hidden_size
+        words = shape.decoder.vocab_size
         self.embed_tokens = parts.vocabulary_table(f"{DECODER}.embed_tokens", words, width)
         self.vit = Vit(parts, shape)
         self.connector = GeluMlp(parts, "connector", shape.vit.hidden_size, width, width)
@@ -62,7 +64,8 @@ class Bagel(nn.Module):
 
     @cached_property
     def _kinds(self) -> dict[nn.Module, str]:
-        layers, norms = self.backbone.layers, self.backbone.norms
+        layers = self.backbone.layers
+        norms = self.backbone.norms
         holders = {
             "text": [self.embed_tokens],
             "patches": [self.vit, self.connector],
@@ -86,7 +89,8 @@ class Bagel(nn.Module):
 
         Every parameter takes part whatever the pack lacks, so all ranks reduce the same gradients.
         """
-        self._share, self._is_real = pack.share, pack.is_real
+        self._share = pack.share
+        self._is_real = pack.is_real
         clean = pack.share.own(clean)
         patches = self.embed_patches(pack.patches, pack.patch_cells, pack.vit_attention)
         latents = self.embed_latents(flow.noised(clean, pack.noise, pack.levels[:, None]), pack.levels, pack.slot_cells)

@@ -19,7 +19,8 @@ class Linear(nn.Module):
 
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None) -> None:
         super().__init__()
-        self.weight, self.bias = weight, bias
+        self.weight = weight
+        self.bias = bias
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         return F.linear(x, self.weight, self.bias), None
@@ -39,7 +40,9 @@ class Norm(nn.Module):
 
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, eps: float) -> None:
         super().__init__()
-        self.weight, self.bias, self.eps = weight, bias, eps
+        self.weight = weight
+        self.bias = bias
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is None:
@@ -53,7 +56,8 @@ class Parts:
     ranks = 1
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self.device = dtype, device
+        self.dtype = dtype
+        self.device = device
         self.layout: Layout = {}
 
     def _parameter(self, sizes: Mapping[str, int], suffix: str, *rest: int) -> nn.Parameter:
@@ -78,7 +82,7 @@ class Parts:
         return self.linear(inputs, outputs, bias)
 
     def row(self, inputs: int, outputs: Mapping[str, int], bias: bool = True) -> nn.Module:
-        """The way back."""
+        """From all tokens and this rank's share of the inputs to each rank's own tokens."""
         return self.linear(inputs, outputs, bias)
 
     def vocabulary_table(self, name: str, rows: int, width: int) -> nn.Module:

@@ -20,7 +20,8 @@ class _Embedding(tensor_parallel.VocabParallelEmbedding):
 class ShardedParts(Parts):
     def __init__(self, layers: Layers, runtime: Runtime) -> None:
         super().__init__(runtime.dtype, runtime.device)
-        self._layers, self._group = layers, runtime.groups.tp
+        self._layers = layers
+        self._group = runtime.groups.tp
         self.ranks = self._group.size()
 
     def _parameter(self, sizes: Mapping[str, int], suffix: str, *rest: int) -> nn.Parameter:

@@ -24,7 +24,8 @@ class GeluMlp(nn.Module):
 class VitLayer(nn.Module):
     def __init__(self, parts: Parts, name: str, shape: VitShape) -> None:
         super().__init__()
-        width, self.head_size = shape.hidden_size, shape.hidden_size // shape.num_attention_heads
+        width = shape.hidden_size
+        self.head_size = shape.hidden_size // shape.num_attention_heads
         self.layer_norm1 = parts.norm(f"{name}.layer_norm1", width, shape.layer_norm_eps, bias=True)
         self.qkv_proj = parts.column(width, {f"{name}.self_attn.{kind}_proj": width for kind in "qkv"})
         self.out_proj = parts.row(width, {f"{name}.self_attn.out_proj": width})
@@ -41,7 +42,8 @@ class Vit(nn.Module):
     def __init__(self, parts: Parts, architecture: Architecture) -> None:
         super().__init__()
         shape = architecture.vit
-        width, cells = shape.hidden_size, architecture.vit_grid**2
+        width = shape.hidden_size
+        cells = architecture.vit_grid**2
         self.patch_embedding = parts.linear(3 * shape.patch_size**2, {f"{VIT}.embeddings.patch_embedding": width})
         self.position_embedding = parts.table(f"{VIT}.embeddings.position_embedding", cells, width)
         self.layers = nn.ModuleList(
