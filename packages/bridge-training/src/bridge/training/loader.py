@@ -43,26 +43,34 @@ def _pinned(tensor: Tensor) -> Tensor:
     return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided and not is_expanded else tensor
 
 
-def _view_of(storage: Any, dtype: torch.dtype, offset: int, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
-    return torch.empty(0, dtype=dtype).set_(torch.from_numpy(storage).untyped_storage(), offset, shape, strides)
+def _storage_of(content: Any, dtype: torch.dtype) -> Any:
+    storage = torch.from_numpy(content).untyped_storage()
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
 
 
 class TensorPickler(pickle.Pickler):
-    """Hands each tensor's storage over as an array, which is sent without a copy. Views keep their strides."""
+    """Hands each tensor's storage over as an array, which is sent without a copy.
+
+    torch would write it with `torch.save`, in a form that megatron-core then keeps it from loading.
+    """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._storages: dict[tuple[int, int], Any] = {}
+        self._contents: dict[tuple[int, int], Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        is_plain = type(value) is Tensor and value.layout == torch.strided and not value.requires_grad
-        if not is_plain or not value.numel() or value.is_conj():
-            return NotImplemented
-        storage = value.untyped_storage()
+        if isinstance(value, torch.UntypedStorage):
+            return _storage_of, (self._content(value), torch.uint8)
+        if isinstance(value, torch.TypedStorage):
+            return _storage_of, (self._content(value._untyped_storage), value.dtype)
+        return NotImplemented
+
+    def _content(self, storage: torch.UntypedStorage) -> Any:
+        """One array for all the views of a storage."""
         key = storage.data_ptr(), storage.nbytes()
-        if key not in self._storages:
-            self._storages[key] = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
-        return _view_of, (self._storages[key], value.dtype, value.storage_offset(), value.shape, value.stride())
+        if key not in self._contents:
+            self._contents[key] = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+        return self._contents[key]
 
 
 class BatchLoader:
