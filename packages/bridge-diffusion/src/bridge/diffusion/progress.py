@@ -1,3 +1,0 @@
-"""Where `with_progress` used to be."""
-
-from bridge.data.progress import with_progress as with_progress
