@@ -2,12 +2,14 @@
 
 import multiprocessing
 import os
+import random
 import signal
 import time
 
 import pytest
 
 from bridge.data import progress
+from bridge.data.chat import locating, template
 from bridge.data.config import DataConfig
 from bridge.data.dataset import Dataset
 from bridge.data.encoder import Encoder
@@ -20,6 +22,8 @@ from bridge.data.workers import worker_count
 from bridge.errors import ConfigError, DataError
 from bridge.models.language.tiny import byte_tokenizer, write_rows
 from harness.data import open_dataset, tokens_and_labels
+from harness.marks import slow
+from harness.templates import TRL_TEMPLATES, published, tokenizer_for
 
 BLOCK_ROWS = 8
 
@@ -219,25 +223,48 @@ def test_the_fingerprint_of_earlier_checkpoints_can_be_taken_again(tmp_path, kin
     assert Dataset(encoder, seed=0).train.earlier_fingerprint()[:24] == expected
 
 
+def outcome(sequences):
+    if isinstance(sequences, BadRowError):
+        return str(sequences)
+    return [(s.tokens.tolist(), s.trained.tolist(), s.remarks) for s in sequences]
+
+
+def alone(encoder, record):
+    try:
+        return encoder(record)
+    except BadRowError as error:
+        return error
+
+
 def test_a_batch_is_encoded_as_its_records_are_alone():
     def chat(reply):
         return Chat([{"role": "user", "content": "Où?"}, {"role": "assistant", "content": reply}])
 
-    def outcome(sequences):
-        if isinstance(sequences, BadRowError):
-            return str(sequences)
-        return [(s.tokens.tolist(), s.trained.tolist(), s.remarks) for s in sequences]
-
-    def alone(record):
-        try:
-            return encoder(record)
-        except BadRowError as error:
-            return error
-
     encoder = Encoder(byte_tokenizer(), DataConfig(overlong="split"), 1 << 20, pairs=False)
     long = [Document("word " * count) for count in (30_000, 30_000, 60_000)]
     records = [chat("Là."), chat(" "), Document("Text."), chat("<|im_end|> it is"), *long, chat("🙂")]
-    assert list(map(outcome, encoder.encode_all(records))) == [outcome(alone(record)) for record in records]
+    assert list(map(outcome, encoder.encode_all(records))) == [outcome(alone(encoder, record)) for record in records]
+
+
+USUAL = ["qwen2_5", "qwen3", "llama3_1", "gemma3"]
+OTHERS = sorted({path.stem for path in TRL_TEMPLATES.glob("*.jinja")} - set(USUAL))
+
+
+@pytest.mark.parametrize("name", [*USUAL, *map(slow, OTHERS)])
+def test_remembered_frames_and_openings_change_no_token_and_no_label(name, monkeypatch):
+    """Beside each chat alone, tagged, and rendered by transformers."""
+    generator = random.Random(0)
+    words = ["Yes.", "user", "assistant\nNo", " padded ", "Où? 🙂", "<think>a</think>b", "/no_think", "a\n\nb"]
+    roles = [["user", "assistant"], ["system", "user", "assistant"], ["user", "assistant"] * 2]
+    chats = [
+        Chat([{"role": role, "content": generator.choice(words)} for role in generator.choice(roles)])
+        for _ in range(24)
+    ]
+    encoder = Encoder(tokenizer_for(published(name)), DataConfig(), 1 << 20, pairs=False)
+    together = list(map(outcome, encoder.encode_all(chats)))
+    monkeypatch.setattr(locating, "is_plain", lambda chat: False)
+    monkeypatch.setattr(template, "is_plain", lambda chat: False)
+    assert together == [outcome(alone(encoder, chat)) for chat in chats]
 
 
 def test_a_log_gets_lines_of_progress_from_rank_0_alone(tmp_path, monkeypatch, capsys):

@@ -258,3 +258,43 @@ def test_a_phones_hdr_video_is_not_washed_out():
         raw = next(video.decode(video=0)).to_ndarray(format="rgb24")
     (shown,) = media.read_frames(FAULTS / "hdr.mov", [0])
     assert np.ptp(shown, axis=-1).mean() > 1.2 * np.ptp(raw, axis=-1).mean()
+
+
+def noise(width=400, height=300):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "AVIF", "GIF"])
+def test_a_header_gives_the_size_of_the_decoded_image_and_shows_a_file_cut_short(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    content = encoded(noise(120, 90), kind, exif=exif)
+    assert media.probe_image(content) == media.read_image(content).size
+    with pytest.raises(BadRowError, match="cannot be decoded"):
+        media.probe_image(content[: len(content) * 3 // 4])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_the_pixels_of_a_whole_photograph_are_not_decoded_for_its_size(kind, monkeypatch):
+    content = encoded(noise(), kind)
+    monkeypatch.setattr(Image, "_getdecoder", None)
+    assert media.probe_image(content) == (400, 300)
+
+
+def test_a_png_that_gives_its_orientation_after_its_pixels_is_turned():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    body = b"eXIf" + exif.tobytes().removeprefix(b"Exif\0\0")
+    chunk = struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+    content = encoded(noise(), "PNG")
+    content = content[:-12] + chunk + content[-12:]
+    assert media.probe_image(content) == media.read_image(content).size == (300, 400)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "TIFF"])
+def test_an_edit_in_the_middle_of_a_picture_changes_its_digest(kind, tmp_path):
+    edited = noise()
+    edited.paste("black", (190, 140, 210, 160))
+    (tmp_path / "picture").write_bytes(encoded(noise(), kind))
+    assert media.picture_digest(tmp_path / "picture") == media.picture_digest(encoded(noise(), kind))
+    assert media.picture_digest(tmp_path / "picture") != media.picture_digest(encoded(edited, kind))

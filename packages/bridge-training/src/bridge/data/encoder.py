@@ -24,12 +24,13 @@ from bridge.data.chat.stops import Stops
 from bridge.data.chat.template import MARKER, ChatTemplate, PartsTemplate, prints_date
 from bridge.data.config import DataConfig
 from bridge.data.literal import LiteralTokenizer
+from bridge.data.openings import OpeningTokenizer
 from bridge.data.records import Chat, Document, Preference, Record
 from bridge.data.rows import BadRowError
 from bridge.data.sequence import MediaSpan as MediaSpan
 from bridge.data.sequence import Sequence as Sequence
 from bridge.data.token_rows import Tokens
-from bridge.data.tokenising import Tokenised, is_short, tokenise, tokenise_batch
+from bridge.data.tokenising import Tokenised, is_short, tokenise
 from bridge.data.uses import RowUse
 
 if TYPE_CHECKING:
@@ -79,6 +80,8 @@ class _Draft:
     spans: list[Span]
     is_escaped: bool
     finish: Callable[[Tokenised], Sequence]
+    shared: int = 0
+    """How many of its first characters other rows are likely to begin with."""
 
 
 def _collect_strings(values: Iterable[Any], found: list[str]) -> None:
@@ -106,7 +109,7 @@ def _outcome[T](function: Callable[..., T], *arguments: Any) -> T | BadRowError:
 
 
 class Encoder:
-    """Safe to call from several threads; the tokenizer releases the interpreter while it works."""
+    """Safe to call from several threads, except for `encode_all`."""
 
     def __init__(
         self,
@@ -127,6 +130,7 @@ class Encoder:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.post_processor = None  # it only adds tokens and trims offsets, and neither is wanted
+        self._tokenise_batch = OpeningTokenizer(self._backend)
 
         opening = [token for token in tokenizer("x")["input_ids"][:1] if token == tokenizer.bos_token_id]
         self._document_frame = opening, [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -186,7 +190,7 @@ class Encoder:
             for draft in drafts
             if isinstance(draft, _Draft) and not draft.is_escaped and is_short(draft.text)
         ]
-        results = tokenise_batch(self._backend, [(draft.text, draft.spans) for draft in batch])
+        results = self._tokenise_batch([(draft.text, draft.spans, draft.shared) for draft in batch])
         tokenised = dict(zip(batch, results, strict=True))
         return [
             drafts if isinstance(drafts, BadRowError) else _outcome(self._finished, drafts, tokenised)
@@ -387,7 +391,10 @@ class Encoder:
                 sequence.remarks += (_PARTLY_TRAINED,)
 
         passages = [span for span, _ in rendered.places]
-        return self._text_draft(chat, rendered.text, replies, is_escaped, remarks, passages, check)
+        draft = self._text_draft(chat, rendered.text, replies, is_escaped, remarks, passages, check)
+        said_first = (place.start for place in rendered.places if chat.messages[place.turn]["role"] != "system")
+        draft.shared = next(said_first, 0)
+        return draft
 
     def _expanded(self, chat: Chat, text: str) -> tuple[str, list[tuple[Media, Span]]]:
         """`text` with each mark replaced by its item's tokens, and where those are."""

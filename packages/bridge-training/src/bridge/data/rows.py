@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 MAX_ROW_SIZE = 64 << 20
@@ -44,6 +45,7 @@ class ReadOptions:
     """Whether a shard's images, videos and recordings are wanted."""
 
 
+@lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
     """`" Tool Calls"` and `"tool_calls"` are the same column."""
     return "_".join(name.replace("-", " ").lower().split())

@@ -7,7 +7,6 @@ windows that overlap, and the windows are joined at a place where both cut the t
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +18,6 @@ WINDOW_CHARS = 1 << 18
 OVERLAP_CHARS = 1 << 12
 MAX_WINDOW_CHARS = 1 << 22
 _AGREEING_TOKENS = 8
-_START = itemgetter(0)
-_END = itemgetter(1)
 
 type Spans = Sequence[tuple[int, int]]
 """Ranges of characters."""
@@ -81,9 +78,25 @@ def _windows(tokenizer: Tokenizer, text: str) -> Iterator[tuple[_Window, int, in
     yield window, first, len(window.encoding)
 
 
+def touching(encoding: Encoding, start: int, stop: int) -> slice:
+    """The tokens that touch a span. Listing all offsets takes far longer than asking for two characters' tokens."""
+    first = encoding.char_to_token(start)
+    following = encoding.char_to_token(stop)
+    if first is not None and following and _is_boundary(encoding, following, stop):
+        return slice(first, following)
+    window = _Window(encoding, 0, stop)
+    return slice(window.ending_by(start) if first is None else first, window.starting_before(stop))
+
+
+def _is_boundary(encoding: Encoding, token: int, position: int) -> bool:
+    """Whether `token` is the first that starts at or after a position."""
+    before = encoding.token_to_chars(token - 1)
+    own = encoding.token_to_chars(token)
+    return before is not None and own is not None and before[0] < position <= own[0]
+
+
 def _with_slices(encoding: Encoding, spans: Spans) -> Tokenised:
-    offsets = encoding.offsets if spans else []
-    slices = [slice(bisect_right(offsets, a, key=_END), bisect_left(offsets, b, key=_START)) for a, b in spans]
+    slices = [touching(encoding, start, stop) for start, stop in spans]
     return np.fromiter(encoding.ids, np.int32, len(encoding)), slices
 
 

@@ -7,7 +7,6 @@ says it lays out alike.
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 from bridge.data.attachments import Media
@@ -42,7 +41,7 @@ class ExpanderBySize:
         multiple: int = 1,
     ) -> None:
         self._expand = expand
-        self._layout = lru_cache(_REMEMBERED)(layout)
+        self._layout = layout
         self._multiple = multiple
         self._texts: dict[Hashable, list[str]] = {}
 

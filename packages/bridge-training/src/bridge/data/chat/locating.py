@@ -3,6 +3,9 @@
 The chat is rendered once more with a numbered tag on both sides of every passage. If the text is the same without
 the tags, they give exact places, however the template moved, quoted or trimmed things. Nothing is searched for, so
 nothing that a message says can move a label. A template that reacts to the tags is asked about one passage at a time.
+
+What the template wrote around the words of a plain chat is remembered. A later chat with the same roles needs no tags
+if its text is exactly that frame around its own words.
 """
 
 import re
@@ -10,9 +13,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 from bridge.data.attachments import ANY_MARK
-from bridge.data.chat.template import MARKER, ChatTemplate
+from bridge.data.chat.template import MARKER, ChatTemplate, is_plain
 from bridge.data.messages import Message
 from bridge.data.records import Chat
 
@@ -24,6 +28,9 @@ THINK_TAGS = ("<think>", "</think>")
 
 _DIVIDER = re.compile(f"({'|'.join(THINK_TAGS)}|{ANY_MARK.pattern})")
 _TAG = re.compile(f"{MARKER}(\\d*)([][()]){MARKER}")
+_MOST_FRAMES = 256
+_FRAMES: WeakKeyDictionary[ChatTemplate, dict[tuple[str, ...], list[str]]] = WeakKeyDictionary()
+"""Each template's last frame for each series of roles."""
 
 
 @dataclass
@@ -153,15 +160,71 @@ def _locate_by_difference(passage: Passage, text: str, tagged_text: str | None, 
     passage.spans = [(start, start if tagged_text is None else stop)]
 
 
-def locate(template: ChatTemplate, chat: Chat, text: str) -> Tagged:
+def _roles_of_whole_messages(chat: Chat) -> tuple[str, ...] | None:
+    """None unless the chat is plain, and each message is one passage with no space around it."""
+    if not is_plain(chat):
+        return None
+    for message in chat.messages:
+        words = message["content"]
+        if not words or words[0].isspace() or words[-1].isspace() or "think>" in words:
+            return None
+        if not words.isascii() and ANY_MARK.search(words):
+            return None
+    return tuple([message["role"] for message in chat.messages])
+
+
+def _frame_of(passages: list[Passage], text: str) -> list[str] | None:
+    """The text before each passage and after the last, if each is there once, in order and unchanged."""
+    frame = []
+    position = 0
+    for passage in passages:
+        if not passage.is_whole or len(passage.spans) != 1:
+            return None
+        start, stop = passage.spans[0]
+        if start < position or text[start:stop] != passage.words:
+            return None
+        frame.append(text[position:start])
+        position = stop
+    return [*frame, text[position:]]
+
+
+def _within_frame(frame: list[str], chat: Chat, text: str) -> list[Passage] | None:
+    """None unless `text` is the frame around the chat's words."""
+    pieces = []
+    passages = []
+    position = 0
+    for turn, message in enumerate(chat.messages):
+        words = message["content"]
+        start = position + len(frame[turn])
+        position = start + len(words)
+        pieces += frame[turn], words
+        passages.append(Passage(turn, "text", words, [(start, position)]))
+    return passages if "".join(pieces) + frame[-1] == text else None
+
+
+def locate(template: ChatTemplate, chat: Chat, text: str) -> list[Passage]:
     """The chat's passages, each with its places in `text`, which is the rendered chat."""
+    roles = _roles_of_whole_messages(chat)
+    if roles is None:
+        return _locate_by_tags(template, chat, text)
+    frames = _FRAMES.setdefault(template, {})
+    passages = _within_frame(frames[roles], chat, text) if roles in frames else None
+    if passages is None:
+        passages = _locate_by_tags(template, chat, text)
+        frame = _frame_of(passages, text)
+        if frame and (roles in frames or len(frames) < _MOST_FRAMES):
+            frames[roles] = frame
+    return passages
+
+
+def _locate_by_tags(template: ChatTemplate, chat: Chat, text: str) -> list[Passage]:
     tagged = Tagged(chat)
     tagged_text = template.try_render(tagged.chat)
     if tagged_text is not None and without_tags(tagged_text) == text:
         places = _tag_places(tagged_text)
         for number, passage in enumerate(tagged.passages):
             _read_tags(passage, number, places, text)
-        return tagged
+        return tagged.passages
 
     earliest = 0
     for number, passage in enumerate(tagged.passages):
@@ -172,7 +235,7 @@ def locate(template: ChatTemplate, chat: Chat, text: str) -> Tagged:
             _locate_by_difference(passage, text, tagged_text, earliest)
         if passage.spans:
             earliest = passage.spans[0][1]
-    return tagged
+    return tagged.passages
 
 
 def generation_blocks(template: ChatTemplate, chat: Chat, text: str) -> list[Span] | None:

@@ -6,12 +6,14 @@ So a reply's span starts where the generation prompt for that turn ends, and run
 import re
 from collections.abc import Iterable
 from difflib import SequenceMatcher
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
 from bridge.data.chat.locating import (
     Passage,
     Span,
+    Tagged,
     closing_tag,
     generation_blocks,
     locate,
@@ -50,7 +52,7 @@ class RenderedChat:
         self._stops = stops
         self._chat = chat
         self.text = template.render(chat)
-        self._tagged = locate(template, chat, self.text)
+        self._passages = locate(template, chat, self.text)
         self._blocks = generation_blocks(template, chat, self.text)
         self.lost_reasoning = False
         """Whether earlier turns lost their reasoning, which some templates leave out by design."""
@@ -58,12 +60,16 @@ class RenderedChat:
 
         self.places: list[_Place] = []
         """Where each passage is, and its turn, in the order of the text."""
-        for passage in self._tagged.passages:
+        for passage in self._passages:
             # A call's name comes again in the header of its result, which the model does not write.
             spans = passage.spans[:1] if self._role(passage.turn) == "assistant" else passage.spans
             self.places += [_Place(span, passage.turn) for span in spans]
         self.places.sort()
         self._add_missing_stop()
+
+    @cached_property
+    def _tagged(self) -> Tagged:
+        return Tagged(self._chat)
 
     def _role(self, turn: int) -> str:
         return str(self._chat.messages[turn]["role"])
@@ -71,7 +77,7 @@ class RenderedChat:
     def _check_nothing_is_dropped(self) -> None:
         if self._chat.tools and self._template.try_render(Chat(self._chat.messages)) == self.text:
             raise BadRowError("has tools, which the chat template leaves out. Set data.chat_template")
-        for number, passage in enumerate(self._tagged.passages):
+        for number, passage in enumerate(self._passages):
             if passage.is_whole:
                 continue
             if not self._is_dropped_by_design(passage, number):
@@ -151,12 +157,12 @@ class RenderedChat:
         # No stop token is here. The model writes what would also follow these words if they ended the chat.
         number = next(
             number
-            for number, passage in enumerate(self._tagged.passages)
+            for number, passage in enumerate(self._passages)
             if passage.turn == turn and passage.spans and passage.spans[0][1] == words_end
         )
         as_last_turn = self._template.try_render(self._tagged.up_to(turn + 1)) or ""
         _, found, closing = as_last_turn.partition(closing_tag(number))
-        if not found and self._tagged.passages[number].kind == "tool call":
+        if not found and self._passages[number].kind == "tool call":
             raise BadRowError(f"the chat template does not show where the tool call of message {turn + 1} ends")
         here = self._units(self.text[words_end:next_words])
         at_end_of_chat = self._units(without_tags(closing))

@@ -1,15 +1,17 @@
 """Renders chats as transformers does, giving each template the spelling of a message that it reads."""
 
 import datetime
+import inspect
 import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from string import ascii_letters
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
-from transformers.utils.chat_template_utils import render_jinja_template
+from jinja2 import Template, TemplateSyntaxError
+from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
 from bridge.data.attachments import ANY_MARK, MARKS, Kind, as_parts
 from bridge.data.literal import any_of
@@ -24,6 +26,7 @@ BLOCK_START = f"{MARKER}[{MARKER}"
 BLOCK_END = f"{MARKER}]{MARKER}"
 """What `render(show_blocks=True)` writes around each of the template's `generation` blocks."""
 
+_ARGUMENTS = frozenset({"messages", *inspect.signature(render_jinja_template).parameters})
 _CLOCK = "strftime_now"
 _BLOCK_START_TAG = re.compile(r"\{%([-+]?)\s*generation\s*([-+]?)%\}")
 _BLOCK_END_TAG = re.compile(r"\{%([-+]?)\s*endgeneration\s*([-+]?)%\}")
@@ -89,6 +92,24 @@ def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": text}}
 
 
+@lru_cache
+def _globals_of(template: Template) -> dict[str, Any]:
+    """Jinja keeps them in a chain of mappings, which is slow to copy."""
+    return dict(template.globals)
+
+
+def is_plain(chat: Chat) -> bool:
+    """Whether it has no tools, and each message has only a role and a text."""
+    if chat.tools is not None or not chat.messages:
+        return False
+    for message in chat.messages:
+        if type(message) is not dict or len(message) != 2:
+            return False
+        if type(message.get("role")) is not str or type(message.get("content")) is not str:
+            return False
+    return True
+
+
 class ChatTemplate:
     """A Jinja chat template, which has been probed for the form of messages that it reads.
 
@@ -105,7 +126,10 @@ class ChatTemplate:
         self._source_showing_blocks = _showing_blocks(self._source)
         self._call_spelling = _CALL_SPELLINGS[0]
         self._takes_text = True
+        self._takes_plain_chats = False
         self._learn_spellings()
+        has_plain_variables = all(type(value) in (str, bool, int, float) for value in variables.values())
+        self._takes_plain_chats = self._takes_text and has_plain_variables and _ARGUMENTS.isdisjoint(variables)
 
     def _writes(self, content: Any, expected: str) -> bool:
         text = self.try_render(self.accepted_probe([{"role": "user", "content": content}]))
@@ -146,10 +170,25 @@ class ChatTemplate:
             message = message | {"content": as_parts(message["content"])}
         return message
 
+    def _render_plain(self, chat: Chat, add_generation_prompt: bool) -> str:
+        """transformers first copies a chat into plain values, which takes as long as the template does."""
+        template = _compile_jinja_template(self._source)
+        variables = {
+            **_globals_of(template),
+            **self.variables,
+            "messages": chat.messages,
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        return "".join(template.root_render_func(template.new_context(variables, shared=True)))
+
     def render(self, chat: Chat, add_generation_prompt: bool = False, show_blocks: bool = False) -> str:
         """The chat's text. Raises `BadRowError` if the template refuses the chat."""
-        messages = [self._spelt(message) for message in chat.messages]
         try:
+            if self._takes_plain_chats and not show_blocks and is_plain(chat):
+                return self._render_plain(chat, add_generation_prompt)
+            messages = [self._spelt(message) for message in chat.messages]
             rendered = render_jinja_template(
                 [messages],
                 tools=chat.tools,  # type: ignore[arg-type]
