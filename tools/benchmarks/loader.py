@@ -10,6 +10,10 @@ from typing import Any
 from benchmarks.pictures import SMOLVLM, captioned_rows, media_task, write_photographs, write_video
 
 ROWS_PER_STEP = {"image": 8, "video": 2}
+SETTINGS: dict[str, dict[str, Any]] = {
+    "image": {},
+    "video": {"data.max_length": 4096, "model.processor_options": {"video_processor": {"max_pixels": 640 * 360}}},
+}
 
 
 def samples_per_second(task: Any, runtime: Any, workers: int, seconds: float) -> float:
@@ -33,7 +37,8 @@ def samples_per_second(task: Any, runtime: Any, workers: int, seconds: float) ->
 def main(arguments: list[str] | None = None) -> None:
     cores = len(os.sched_getaffinity(0))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMOLVLM)
+    parser.add_argument("--image-model", default=SMOLVLM)
+    parser.add_argument("--video-model", help="default: a toy with the processor of Qwen2.5-VL")
     parser.add_argument("--workers", type=int, nargs="+", default=[n for n in (1, 2, 4, 8, 16) if n <= cores])
     parser.add_argument("--seconds", type=float, default=5.0, help="for each measurement")
     options = parser.parse_args(arguments)
@@ -42,6 +47,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     silence_libraries()
     from bridge.training.runtime.distributed import start_runtime
+    from harness.image_text import write_image_text
 
     print(f"Samples/s on {cores} cores, by workers")
     print(" " * 12, *(f"{workers:>15}" for workers in options.workers))
@@ -49,9 +55,11 @@ def main(arguments: list[str] | None = None) -> None:
         scratch = Path(folder)
         os.environ["BRIDGE_CACHE"] = str(scratch / "cache")
         files = {"image": write_photographs(scratch / "photographs"), "video": [write_video(scratch / "pan.mp4")]}
+        video_model = options.video_model or str(write_image_text(scratch / "qwen", "qwen2_5_vl"))
+        models = {"image": options.image_model, "video": video_model}
         for kind, name in (("image", "photographs"), ("video", "videos")):
             rows = captioned_rows(scratch / f"{kind}.jsonl", kind, files[kind], max(len(files[kind]), 4))
-            task = media_task(options.model, rows, {"train.batch_size": ROWS_PER_STEP[kind]})
+            task = media_task(models[kind], rows, {"train.batch_size": ROWS_PER_STEP[kind], **SETTINGS[kind]})
             _ = task.dataset, task.summary()  # as at the start of a run, so that no worker has to
             with start_runtime(task.config) as runtime:
                 rates = [samples_per_second(task, runtime, workers, options.seconds) for workers in options.workers]

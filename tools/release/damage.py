@@ -185,7 +185,8 @@ def trial(subject: Subject, place: str, generator: Random) -> str:
     except Exception as error:
         error.add_note(description)
         raise
-    if fault := _fault(subject, place, action, ending):
+    fault = _fault(subject, place, action, ending)
+    if fault:
         raise SystemExit(f"After {description}, {fault}. Status {ending.status}:\n{ending.errors}")
     return "message" if ending.status else "clean"
 

@@ -88,7 +88,8 @@ class Columns:
         """Some stacks nest `messages` and `tools` in one object. Its other keys become columns."""
         name = plain_name(name)
         cell = self.left.get(name)
-        if isinstance(cell, dict) and "messages" in (inner := with_plain_names(cell)):
+        inner = with_plain_names(cell) if isinstance(cell, dict) else {}
+        if "messages" in inner:
             self.left[name] = inner.pop("messages")
             self.left |= inner
 

@@ -42,7 +42,9 @@ class Selection[S]:
     """All of an index, or one side of a validation split, in file order."""
 
     def __init__(self, index: RowIndex[S], held_out: int = 0, is_validation: bool = False) -> None:
-        self.index, self.held_out, self._is_validation = index, held_out, is_validation
+        self.index = index
+        self.held_out = held_out
+        self._is_validation = is_validation
         # The split ignores `train.seed`, so that runs with different seeds validate on the same rows.
         self._held = np.sort(permute(np.arange(held_out), len(index), "validation"))
         self._kept_before_held = self._held - np.arange(held_out)
@@ -140,7 +142,8 @@ class Splits[S]:
         self.config = config
         if self.config.train is None:
             raise ConfigError("data.train is not set. Add data.train=PATH.")
-        self._open_index, self._enforce_budget = open_index, enforce_budget
+        self._open_index = open_index
+        self._enforce_budget = enforce_budget
         self.indexes: list[tuple[str, RowIndex[S]]] = []
         self._notices: list[str] = []
         self._trained_parts: set[str] = set()
@@ -180,7 +183,8 @@ class Splits[S]:
     def admit(self, name: str, index: RowIndex[S]) -> None:
         """Counts a source's bad rows against the budget, and refuses one with nothing to train on."""
         self.indexes.append((name, index))
-        if self._enforce_budget and (error := self.budget_error()):
+        error = self.budget_error() if self._enforce_budget else None
+        if error:
             raise error
         if not len(index):
             examples = index.findings.bad_examples

@@ -383,7 +383,7 @@ class Encoder:
 
         def check(sequence: Sequence, passages: list[slice]) -> None:
             is_trained = [
-                (turn, np.count_nonzero(sequence.trained[tokens]) > 0)
+                (turn, bool(np.count_nonzero(sequence.trained[tokens])))
                 for (_, turn), tokens in zip(rendered.places, passages, strict=True)
             ]
             check_mask(chat, turns, is_trained)

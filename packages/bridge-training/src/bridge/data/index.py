@@ -105,7 +105,7 @@ class TokenIndexer(RecordIndexer):
         block.findings.documents += fitted.is_document
         details = fitted.details.as_json() if use.keeps_details and fitted.details else b""
         for sequences in fitted.samples:
-            labels = sum([np.count_nonzero(sequence.trained) for sequence in sequences])
+            labels = sum([int(np.count_nonzero(sequence.trained)) for sequence in sequences])
             columns: tuple[int, ...] = sum(map(len, sequences)), len(sequences[0]), labels
             media = media_index.NO_MEDIA
             if self.has_media:

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from bridge.data import media_hdr
 from bridge.data.media_files import SLACK_SECONDS, Excerpt, Source, describe, digest, ends_of, opened, picture_digest
@@ -117,6 +117,7 @@ def image_size(source: Source) -> tuple[int, int]:
 
 def _ends_properly(image: Image.Image) -> bool:
     """Whether the file shows, without being decoded, that it was not cut short."""
+    assert isinstance(image, ImageFile.ImageFile)
     assert image.fp is not None
     position = image.fp.tell()
     ends = ends_of(image.fp)

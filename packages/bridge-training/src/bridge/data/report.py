@@ -100,9 +100,11 @@ def pack_sizes(dataset: Splits[Any], batch_size: int, capacity: int, ranks: int)
 
 
 def summarise(dataset: Splits[Any], batch_size: int, capacity: int, ranks: int, examples: list[Example]) -> DataReport:
-    sources, histogram = [], np.zeros(33, np.int64)
+    sources = []
+    histogram = np.zeros(33, np.int64)
     for path, index in dataset.indexes:
-        found, lengths = index.findings, index.column("length")
+        found = index.findings
+        lengths = index.column("length")
         counts = len(index), int(lengths.sum(dtype=np.int64)), int(index.column("labels").sum(dtype=np.int64))
         refused = found.bad_rows, found.bad_examples
         sources.append(SourceReport(path, found.rows, *refused, *counts, found.overlong_rows, found.overlong_tokens))

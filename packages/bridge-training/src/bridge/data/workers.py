@@ -175,7 +175,7 @@ class WorkerPool[A, R]:
             self._idle.put(worker)
         if error is not None:
             raise error
-        return result  # type: ignore[no-any-return]
+        return result
 
     def __enter__(self) -> Self:
         return self

@@ -45,7 +45,7 @@ def _pinned(tensor: Tensor) -> Tensor:
 
 def _storage_of(content: Any, dtype: torch.dtype) -> Any:
     storage = torch.from_numpy(content).untyped_storage()
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
 class TensorPickler(pickle.Pickler):
@@ -87,8 +87,8 @@ class BatchLoader:
         self._planner = self._threads(1)
         self._receivers = self._threads(self.workers or 1)
         if self.workers:
-            pool = WorkerPool(lambda plan: task.load_batch(plan, runtime), self.workers, TensorPickler)
-            self._pool = self._cleanup.enter_context(pool)
+            self._pool = WorkerPool(lambda plan: task.load_batch(plan, runtime), self.workers, TensorPickler)
+            self._cleanup.enter_context(self._pool)
 
     def _worker_count(self) -> int:
         data = self._task.config.data

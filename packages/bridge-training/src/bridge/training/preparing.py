@@ -15,7 +15,7 @@ from bridge.training.recipes import load_config
 from bridge.training.runtime.quiet import silence_libraries
 from bridge.training.task import create_task
 
-_REMEDY = "Give a diffusion model as model.source, or a recipe, as in --recipe wan or --recipe bagel."
+_REMEDY = "Give an image or video model as model.source, or its recipe with --recipe NAME; `bridge recipes` lists them."
 
 
 def _captioned_picture(folder: Path) -> Path | None:

@@ -190,7 +190,7 @@ def _frame_of(passages: list[Passage], text: str) -> list[str] | None:
 
 def _within_frame(frame: list[str], chat: Chat, text: str) -> list[Passage] | None:
     """None unless `text` is the frame around the chat's words."""
-    pieces = []
+    pieces: list[str] = []
     passages = []
     position = 0
     for turn, message in enumerate(chat.messages):

@@ -92,7 +92,8 @@ def _listed(files: list[Path], listing: Path, notices: list[str]) -> list[Path]:
         names = {Path(name).name for name in json.loads(listing.read_bytes()).keys()}  # noqa: SIM118
     except (OSError, ValueError, AttributeError) as error:
         raise DataError(f"{listing} is no JSON object with Parquet paths as its keys ({error}).") from None
-    if others := [file.name for file in files if file.name not in names]:
+    others = [file.name for file in files if file.name not in names]
+    if others:
         notices.append(f"not read, since {listing} does not list them: {some_of(others)}")
     return [file for file in files if file.name in names]
 
@@ -184,7 +185,8 @@ def cells_of(value: Any, folder: Path, embedded: Place | None) -> dict[str, Any]
 
 
 def _parquet_rows(path: Path, folder: Path, options: ReadOptions) -> Iterator[RawRow]:
-    described, file = pq.read_metadata(path), str(path.absolute())
+    described = pq.read_metadata(path)
+    file = str(path.absolute())
     groups = [described.row_group(number) for number in range(described.num_row_groups)]
     if any(group.total_byte_size > MAX_ROW_GROUP_BYTES for group in groups):
         raise DataError(f"{path} has a row group over the limit of 4 GiB. Write it with smaller row groups.")
@@ -195,13 +197,23 @@ def _parquet_rows(path: Path, folder: Path, options: ReadOptions) -> Iterator[Ra
         yield RawRow(f"{path}, row {number}", cells_of(value, folder, place), (file, group))
 
 
+def _described_cells(name: str, content: bytes) -> dict[str, Any]:
+    """Of a sample's JSON member. The other members are its media, whatever files this one names."""
+    value = parse_json(content.decode("utf-8-sig"))
+    if not isinstance(value, dict):
+        raise BadRowError(f"{name} is no JSON object")
+    named = {plain_name(key): cell for key, cell in value.items()}
+    return {column: cell for column, cell in named.items() if column not in (*IMAGE_COLUMNS, *VIDEO_COLUMNS)}
+
+
 def shard_cells(members: list[Member], rules: ShardRules) -> dict[str, Any]:
     cells: dict[str, Any] = {}
     images = []
     for member in mapped_members(members, rules):
         ending = member.field
         extent = member.extent
-        numbered, suffix = _IMAGE_MEMBER.fullmatch(ending), f".{ending}"
+        numbered = _IMAGE_MEMBER.fullmatch(ending)
+        suffix = f".{ending}"
         is_video = ending == "video" or suffix.endswith(media.VIDEO_SUFFIXES)
         is_text = ending in ("json", "txt")
         column = ending.partition(".")[0]
@@ -227,13 +239,10 @@ def shard_cells(members: list[Member], rules: ShardRules) -> dict[str, Any]:
             images.append((int(numbered[1] or 0) if numbered else 0, Picture(place, content)))
         elif ending == "txt":
             cells["caption"] = content.decode("utf-8-sig").strip()
-        elif isinstance(value := parse_json(content.decode("utf-8-sig")), dict):
-            # The members are the media, whatever files the record names.
-            named = {plain_name(key): member for key, member in value.items()}
-            cells = {name: named[name] for name in named if name not in (*IMAGE_COLUMNS, *VIDEO_COLUMNS)} | cells
         else:
-            raise BadRowError(f"{member.name} is no JSON object")
-    if (count := cells.pop("image_count", len(images))) != len(images):
+            cells = _described_cells(member.name, content) | cells
+    count = cells.pop("image_count", len(images))
+    if count != len(images):
         raise BadRowError(f"has image_count={count}, but {len(images)} images")
     return cells | {"image": [picture for _, picture in sorted(images, key=lambda pair: pair[0])]}
 
@@ -250,7 +259,8 @@ def _shard_rows(file: File) -> Iterator[RawRow]:
 
 
 def captioned_image(path: Path, options: ReadOptions) -> dict[str, Any] | BadRowError:
-    if not (caption := path.with_suffix(".txt")).is_file():
+    caption = path.with_suffix(".txt")
+    if not caption.is_file():
         return BadRowError(f"has no caption; write it in {caption.name}")
     if caption.stat().st_size > MAX_ROW_SIZE:
         return BadRowError(f"has a caption larger than {MAX_ROW_SIZE_TEXT}")

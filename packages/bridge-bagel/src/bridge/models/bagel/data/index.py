@@ -61,7 +61,7 @@ class _Files:
 
 
 def _parts(files: list[File]) -> list[_Files]:
-    parts = []
+    parts: list[_Files] = []
     for are_images, alike in groupby(files, key=lambda file: is_image(file.path)):
         stretch = list(alike)
         runs = runs_of(stretch, lambda file: file.path) if are_images else ([file] for file in stretch)
