@@ -8,10 +8,12 @@ from random import Random
 import pytest
 
 from bridge.errors import CheckpointError, ConfigError, DataError
+from bridge.models.language.tiny import tiny_files
 from bridge.training.checkpoint.folder import RunFolder
 from bridge.training.overrides import override
 from bridge.training.recipes import load_config, summaries
 from bridge.training.task import create_task
+from harness.docs import run_page
 from harness.energon import energon_prepare, local_s3, write_metadataset, write_shards
 from harness.marks import slow
 from harness.runs import assert_same_run, column
@@ -39,14 +41,16 @@ def tiny(recipe, output, changes):
     return load_config(recipe, quiet | {"output": output, "train.steps": 3} | changes)
 
 
-@pytest.mark.parametrize("recipe", [case for case in by_default("wan-tiny") if "bagel" not in str(case)])
+@pytest.mark.parametrize("recipe", [case for case in by_default("omni-tiny") if "bagel" not in str(case)])
 def test_a_stream_in_file_order_is_the_indexed_run(recipe, run, tmp_path):
+    """Omni's workers decode video after this process has, which once left them waiting for threads of its own."""
     indexed = tiny(recipe, tmp_path / "indexed", {"data.shuffle": False})
     streamed = run(override(indexed, STREAM | {"output": tmp_path / "streamed"}))
     assert column(streamed) == column(run(indexed))
     assert column(streamed, "bad_rows") == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_bagel_packs_a_stream_as_its_reference_does_and_resumes(run, tmp_path):
     config = tiny("bagel-tiny", tmp_path / "run", STREAM | {"checkpoint.every": 1, "checkpoint.keep": None})
     unbroken = run(config)
@@ -86,6 +90,7 @@ def blend(tmp_path_factory):
     return write_metadataset(folder / "blend.yaml", train={"blend": [{"path": "plus", "weight": 2}, {"path": "and"}]})
 
 
+@pytest.mark.slow
 def test_a_run_moves_to_other_ranks_workers_and_an_object_store_and_stays_the_same(configure, run, blend, tmp_path):
     saving = {"checkpoint.every": 2, "checkpoint.keep": None, "train.steps": 5, "data.shuffle": True}
     config = configure(STREAM | saving | {"data.train": blend})
@@ -152,6 +157,11 @@ def test_check_samples_a_stream_and_says_so(bridge, toy_model, tmp_path):
     status, _, errors = bridge(*command)
     assert status == 2
     assert "has no epochs. Set train.steps" in errors
+
+
+def test_the_guide(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(shutil.copytree(tiny_files(), tmp_path / "work"))
+    assert run_page("docs/streaming.md", {"MODEL": "model", "train.steps=1000": "train.steps=2"}, capture=capfd) == 2
 
 
 def test_the_keys_of_a_stream_need_one(configure):

@@ -21,7 +21,8 @@ from bridge.builders.data.encoding import OumiEncoder
 from bridge.builders.data.mixing import MixedDataset, draw, find_replies, open_split
 from bridge.builders.data.opening import Opened
 from bridge.builders.data.settings import data_settings
-from bridge.builders.data.tables import plain_table, token_table
+from bridge.builders.data.streaming import StreamedMixture, is_read_in_order
+from bridge.builders.data.tables import plain_table, token_iterable, token_table
 from bridge.builders.errors import DatasetError
 from bridge.builders.vision import ImageRows, frontend_of, uses_images
 from bridge.data.config import DataConfig
@@ -67,18 +68,28 @@ def _tokenised(
     tokenizer: Any,
     seed: int,
     settings: DataConfig,
+    is_lazy: bool,
 ) -> Any:
     frontend = frontend_of(config, split, tokenizer) if uses_images(config, split) else None
     encoder = OumiEncoder(tokenizer, settings, vocab_size=np.iinfo(np.int32).max, pairs=False, media=frontend)
-    mixed = MixedDataset(encoder.changed(collator=marker_collator(config.data.train, tokenizer)))
-    stream = mixed.mix(split, find_replies(sources, config.data.train, tokenizer), seed)
+    encoder = encoder.changed(collator=marker_collator(config.data.train, tokenizer))
+    sources = find_replies(sources, config.data.train, tokenizer)
     is_masked = settings.loss_on != "all"
-    # A trainer finds that out itself for rows of text, once its collator has masked them.
-    for notice in mixed.notices() + (mixed.prompt_notices() if frontend else []):
-        say(f"Note: {notice}")
-    if frontend:
-        return ImageRows(stream, frontend, is_masked)
-    table = token_table(stream, tokenizer.pad_token_id or 0, is_masked)
+    pad_token = tokenizer.pad_token_id or 0
+    if is_lazy:
+        streamed = StreamedMixture(encoder, split, sources, enforce_budget=True, positions=None)
+        for notice in (notice for source in sources for notice in source.notices):
+            say(f"Note: {notice}")
+        table = token_iterable(streamed.windows, pad_token, is_masked)
+    else:
+        mixed = MixedDataset(encoder)
+        stream = mixed.mix(split, sources, seed)
+        # A trainer finds that out itself for rows of text, once its collator has masked them.
+        for notice in mixed.notices() + (mixed.prompt_notices() if frontend else []):
+            say(f"Note: {notice}")
+        if frontend:
+            return ImageRows(stream, frontend, is_masked)
+        table = token_table(stream, pad_token, is_masked)
     wants_tensors = any(params.dataset_kwargs.get("return_tensors") for params in split.datasets)
     return table.with_format("torch") if wants_tensors else table
 
@@ -95,17 +106,19 @@ def build_split(
     settings = settings or validated(DataConfig, data_settings(config))
     try:
         objective = config.training.trainer_type.objective
-        sources = open_split(split, tokenizer, settings.max_bad_rows, for_grpo=objective == "grpo")
+        is_for_sft = tokenizer is not None and objective in ("sft", "dpo")  # pairs are told by their shape
+        is_lazy = is_for_sft and is_read_in_order(split) and not uses_images(config, split)
+        open_sources = functools.partial(open_split, split, tokenizer, settings.max_bad_rows, objective == "grpo")
+        sources = open_sources(in_place=is_lazy)
         if split.pack and (tokenizer is None or uses_images(config, split) or sources[0].kind == "pair"):
             raise DatasetError(f"data.{name}.pack needs a tokenizer, and rows of chats or documents without images.")
-        is_for_sft = objective in ("sft", "dpo")  # pairs are told by their shape
-        if tokenizer is not None and is_for_sft and (split.pack or any(map(_is_tokenised_here, sources))):
-            rows = _tokenised(config, split, sources, tokenizer, seed, settings)
+        if is_for_sft and (split.pack or any(map(_is_tokenised_here, sources))):
+            rows = _tokenised(config, split, sources, tokenizer, seed, settings, is_lazy)
         else:
-            rows = _as_given(split, sources, seed)
+            rows = _as_given(split, open_sources() if is_lazy else sources, seed)
     except DataError as error:
         raise DatasetError(str(error)) from None
-    if not split.stream:
+    if not split.stream or isinstance(rows, datasets.IterableDataset):
         return rows
     return rows.to_iterable_dataset() if isinstance(rows, datasets.Dataset) else _Streamed(rows)
 

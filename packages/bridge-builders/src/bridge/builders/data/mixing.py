@@ -22,7 +22,7 @@ from bridge.data.sources import Part
 from bridge.errors import DataError
 
 MAX_EPOCH_ROWS = 500_000_000
-_SAMPLES_PACKED_TOGETHER = 4096
+SAMPLES_PACKED_TOGETHER = 4096
 _HOW_TO_MASK = {
     False: "data.train.collator_name to text_completions_only_with_padding",
     True: "data.train.collator_name to vision_language_sft, with train_on_completions_only in its collator_kwargs",
@@ -131,8 +131,8 @@ class MixedStream:
 
 
 def _blocks(lengths: Integers, capacity: int) -> Iterator[Integers]:
-    for start in range(0, len(lengths), _SAMPLES_PACKED_TOGETHER):
-        (packs,) = plan_packs(lengths[start : start + _SAMPLES_PACKED_TOGETHER].tolist(), capacity, 1)
+    for start in range(0, len(lengths), SAMPLES_PACKED_TOGETHER):
+        (packs,) = plan_packs(lengths[start : start + SAMPLES_PACKED_TOGETHER].tolist(), capacity, 1)
         yield from (start + np.array(pack) for pack in sorted(packs) if pack)
 
 

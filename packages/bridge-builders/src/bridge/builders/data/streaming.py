@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bridge.builders.configs import DatasetSplitParams
 from bridge.builders.data.encoding import OumiEncoder
-from bridge.builders.data.mixing import MixedDataset
+from bridge.builders.data.mixing import SAMPLES_PACKED_TOGETHER, MixedDataset, MixedStream
 from bridge.builders.data.opening import Derived, Opened
+from bridge.builders.errors import DatasetError
 from bridge.builders.registry import REGISTRY
 from bridge.data.dataset import Selection, Stream
 from bridge.data.index import Sample
@@ -20,6 +24,8 @@ from bridge.data.stream.samples import SampleStream
 from bridge.data.stream.sampling import CHECKED_ROWS, SAMPLED_ROWS, SampledSplits, StreamedData, sample_name
 from bridge.data.stream.slices import StreamRow
 from bridge.data.stream.tokens import TokenEncoder
+from bridge.errors import DataError
+from bridge.training.console import say
 
 
 def stream_obstacle(split: DatasetSplitParams) -> str | None:
@@ -31,6 +37,12 @@ def stream_obstacle(split: DatasetSplitParams) -> str | None:
         if params.dataset_kwargs.get("data") is not None or REGISTRY.get_dataset(name, params.subset):
             return f"the rows of {name} are a program's own, and a stream reads files or the Hub"
     return None
+
+
+def is_read_in_order(split: DatasetSplitParams) -> bool:
+    """Whether a data set that is built from the split can stream, and still give the rows that it would as a table."""
+    is_reordered = any(params.shuffle or params.mixture_proportion is not None for params in split.datasets)
+    return split.stream and not is_reordered and stream_obstacle(split) is None
 
 
 @dataclass(frozen=True)
@@ -124,3 +136,16 @@ class StreamedMixture(SampledSplits[Sample, Sample], MixedDataset):
         ledger = self.ledger()
         stream = self.streamed.stream(str(seed), batch_size, ledger)
         return Feed([stream], ledger, lambda: _blocks(stream, batch_size, length))
+
+    def windows(self) -> Iterator[MixedStream]:
+        """One pass in file order, in the stretches that are packed together."""
+        ledger = self.ledger()
+        try:
+            for samples in batched(self.streamed.one_pass(ledger), SAMPLES_PACKED_TOGETHER):
+                for note in ledger.take_notes():
+                    say(f"Note: {note}")
+                yield MixedStream(self.rows(list(samples)), np.ones(len(samples), np.int64), None, self._block_length)
+        except DataError as error:
+            raise DatasetError(str(error)) from None
+        for note in ledger.take_notes():
+            say(f"Note: {note}")

@@ -2,13 +2,14 @@
 
 import hashlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import batched
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
+from datasets.iterable_dataset import ExamplesIterable
 
 from bridge.builders.data.encoding import as_token_row
 from bridge.builders.data.mixing import MixedStream
@@ -72,6 +73,20 @@ def token_table(stream: MixedStream, pad_token: int, is_masked: bool) -> dataset
         finally:
             scratch.unlink(missing_ok=True)
     return datasets.Dataset.from_file(str(path))
+
+
+def token_iterable(
+    windows: Callable[[], Iterator[MixedStream]], pad_token: int, is_masked: bool
+) -> datasets.IterableDataset:
+    """The rows of `token_table`, made as they are asked for. `windows` gives the split a stretch at a time."""
+
+    def numbered_rows() -> Iterator[tuple[int, dict[str, Any]]]:
+        rows = (row for window in windows() for row in _rows(window, pad_token, is_masked))
+        batches = map(_batch, batched(rows, _ROWS_PER_BATCH))
+        return enumerate(row for batch in batches for row in batch.to_pylist())
+
+    # `from_generator` would pickle the tokenizer, only to name a cache that is never written.
+    return datasets.IterableDataset(ExamplesIterable(numbered_rows, {}))
 
 
 def plain_table(rows: list[Any]) -> Any:

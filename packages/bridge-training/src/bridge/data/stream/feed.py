@@ -63,8 +63,7 @@ class Feed[D]:
         """Of the latest steps."""
 
     def _after_step(self) -> AfterStep:
-        notes = self._ledger.notes
-        self._ledger.notes = []
+        notes = self._ledger.take_notes()
         packer = self._packer.state_dict() if self._packer else None
         return AfterStep([stream.place for stream in self._streams], packer, self._ledger.bad_rows, notes)
 

@@ -51,6 +51,11 @@ class Ledger:
     _refusals: list[str] = field(default_factory=list)
     _remarks: set[str] = field(default_factory=set)
 
+    def take_notes(self) -> list[str]:
+        notes = self.notes
+        self.notes = []
+        return notes
+
     def refuse(self, refusal: str) -> None:
         self.bad_rows += 1
         if self.bad_rows > self.budget:

@@ -112,6 +112,18 @@ class StreamedData[C]:
         findings.fingerprint = digest.hexdigest()
         return listed
 
+    def one_pass(self, ledger: Ledger) -> Iterator[StreamedSample[C]]:
+        """Every source once, in file order and in this process."""
+        slices = Slices([part for source in self.sources for part in source.parts])
+        options = ReadOptions(self.config.encoding, self.encoder.named_columns, ledger.remark)
+        for number in range(len(slices)):
+            for encoded in map(self.encoder.outcome, slices.rows(number, options)):
+                if encoded.refusal:
+                    ledger.refuse(encoded.refusal)
+                for remark in encoded.remarks:
+                    ledger.remark(remark, encoded.origin)
+                yield from encoded.samples
+
     def stream(self, key: str, step_rows: int, ledger: Ledger) -> SampleStream[C]:
         """`key` seeds its order, and `step_rows` is about how many rows a step takes of it."""
         schedule = Schedule(self.sources, self.config, key, max(step_rows, MIN_ROUND_ROWS))
