@@ -215,11 +215,17 @@ def _video(source: Source) -> Iterator[tuple[Any, Any]]:
 
 def _colours(frame: Any, longest_side: float) -> NDArray[np.uint8]:
     """[height, width, RGB]. Tone mapping is costly, so an HDR frame first shrinks to the `longest_side` needed."""
+    from av.video.reformatter import VideoReformatter
+
+    # PyAV's shared one keeps its threads, and a worker that is forked afterwards would wait for them for ever.
+    reformatter = VideoReformatter()
     if frame.color_trc not in (media_hdr.PQ, media_hdr.HLG):
-        return frame.to_ndarray(format="rgb24")
+        return reformatter.reformat(frame, format="rgb24").to_ndarray().astype(np.uint8, copy=False)
     scale = min(longest_side / max(frame.width, frame.height), 1)
-    size = {"width": math.ceil(frame.width * scale), "height": math.ceil(frame.height * scale)}
-    return media_hdr.tone_mapped(frame.to_ndarray(format="rgb48le", interpolation="BICUBIC", **size), frame.color_trc)
+    width = math.ceil(frame.width * scale)
+    height = math.ceil(frame.height * scale)
+    wide: Any = reformatter.reformat(frame, width, height, "rgb48le", interpolation="BICUBIC")
+    return media_hdr.tone_mapped(wide.to_ndarray(), frame.color_trc)
 
 
 def _as_shown(frame: Any, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
