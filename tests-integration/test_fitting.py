@@ -136,14 +136,14 @@ def test_a_card_has_a_size(configure, size):
 def test_the_guide_trains_toys(toy_model, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(tiny_files(), tmp_path / "work"))
     toys = {"Qwen/Qwen3-8B": "model train.steps=1", "Qwen/Qwen3-30B-A3B": f"{toy_model('qwen3_moe')} train.steps=1"}
-    assert run_page(GUIDE, toys | {" --nproc 8": ""}, skip=("uv run",)) == 7
+    assert run_page(GUIDE, toys | {" --nproc 8": ""}, skip=("uv run",)) == 8
 
 
 @pytest.mark.slow
 def test_the_guides_commands_fit_at_their_real_shapes(eight_billion, tmp_path):
     lines = "".join(blocks(GUIDE, "sh")).replace("\\\n", " ").splitlines()
     commands = [shlex.split(line)[2:] for line in lines if "model.source=Qwen/" in line]
-    assert len(commands) == 5
+    assert len(commands) == 6
     for number, (recipe, source, _, *rest) in enumerate(commands):
         fit.write_shape(source.removeprefix("model.source=Qwen/"), tmp_path / str(number))
         card = [] if "--gpu-memory" in rest else ["--gpu-memory", "80"]
