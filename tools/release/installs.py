@@ -6,11 +6,13 @@ takes them away one by one.
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import tomllib
 import zipfile
+from itertools import pairwise
 from pathlib import Path
 
 from bridge.training.runtime.quiet import silence_libraries
@@ -30,9 +32,18 @@ JOBS: dict[str, list[tuple[str, ...]]] = {
 
 
 class Environment:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        uv("venv", "--python", sys.executable, folder / "venv", cwd=folder)
+    """An empty environment, which replaces the one before it.
+
+    All have one path, so they can share bytecode. Compiling the libraries would take most of each job's time.
+    """
+
+    def __init__(self, scratch: Path) -> None:
+        self.folder = scratch / "environment"
+        self.bytecode = scratch / "bytecode"
+        if self.folder.exists():
+            shutil.rmtree(self.folder)
+        self.folder.mkdir()
+        uv("venv", "--python", sys.executable, self.folder / "venv", cwd=self.folder)
 
     def pip(self, *arguments: object) -> None:
         uv("pip", *arguments, "--python", self.folder / "venv", cwd=self.folder)
@@ -49,6 +60,7 @@ class Environment:
         """The result of its first command to fail, or of its last."""
         variables = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "VIRTUAL_ENV")}
         variables |= {"BRIDGE_CACHE": str(self.folder / "cache"), "HF_HUB_OFFLINE": "1"}
+        variables |= {"PYTHONPYCACHEPREFIX": str(self.bytecode), "PYTHONDONTWRITEBYTECODE": ""}
         with tempfile.TemporaryDirectory() as work:
             if name == "bridge-builders":
                 write_oumi_config(Path(work))
@@ -60,7 +72,8 @@ class Environment:
         return result
 
     def require_working(self, name: str) -> None:
-        if (result := self.run_job(name)).returncode:
+        result = self.run_job(name)
+        if result.returncode:
             raise SystemExit(f"{name} fails in its own environment:\n{result.stdout}{result.stderr}")
 
     def require_named(self, name: str) -> None:
@@ -74,34 +87,34 @@ def _require_all_files(package: Package, wheel: Path) -> None:
     tracked = subprocess.check_output(["git", "ls-files"], cwd=source, text=True).splitlines()
     with zipfile.ZipFile(wheel) as archive:
         held = set(archive.namelist())
-    if (missing := set(tracked) - held) or not any(name.endswith("/py.typed") for name in held):
+    missing = set(tracked) - held
+    if missing or not any(name.endswith("/py.typed") for name in held):
         raise SystemExit(f"{wheel.name} lacks {sorted(missing) or 'py.typed'}.")
 
 
-def _check_alone(name: str, way: str, wheels: dict[str, Path], packages: dict[str, Package]) -> None:
+def _check_alone(name: str, way: str, wheels: dict[str, Path], packages: dict[str, Package], scratch: Path) -> None:
     needed = with_siblings(name, packages)
-    with tempfile.TemporaryDirectory() as scratch:
-        environment = Environment(Path(scratch))
-        if way == "wheel":
-            environment.install(*(wheels[sibling] for sibling in needed))
-        else:
-            environment.install(f"{name} @ git+{ROOT.as_uri()}#subdirectory=packages/{name}")
-        if (found := environment.siblings()) != set(needed):
-            raise SystemExit(f"{name} should bring {needed}, and brought {sorted(found)}.")
-        environment.require_working(name)
+    environment = Environment(scratch)
+    if way == "wheel":
+        environment.install(*(wheels[sibling] for sibling in needed))
+    else:
+        environment.install(f"{name} @ git+{ROOT.as_uri()}#subdirectory=packages/{name}")
+    found = environment.siblings()
+    if found != set(needed):
+        raise SystemExit(f"{name} should bring {needed}, and brought {sorted(found)}.")
+    environment.require_working(name)
 
 
-def _check_removals(wheels: dict[str, Path], packages: dict[str, Package]) -> None:
+def _check_removals(wheels: dict[str, Path], packages: dict[str, Package], scratch: Path) -> None:
     """Dependants go first. Each job runs once others have gone, just before its own package does."""
-    with tempfile.TemporaryDirectory() as scratch:
-        environment = Environment(Path(scratch))
-        environment.install(*wheels.values())
-        *leaving, last = sorted(packages, key=lambda name: -len(with_siblings(name, packages)))
-        for name, following in zip(leaving, [*leaving[1:], last], strict=True):
-            environment.pip("uninstall", name)
-            environment.require_named(name)
-            environment.require_working(following)
-            print(f"without {name}: it is asked for by name, and {following} works", flush=True)
+    environment = Environment(scratch)
+    environment.install(*wheels.values())
+    dependants_first = sorted(packages, key=lambda name: -len(with_siblings(name, packages)))
+    for name, following in pairwise(dependants_first):
+        environment.pip("uninstall", name)
+        environment.require_named(name)
+        environment.require_working(following)
+        print(f"without {name}: it is asked for by name, and {following} works", flush=True)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -112,18 +125,19 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     options = parser.parse_args(arguments)
 
-    with tempfile.TemporaryDirectory() as dist:
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
         wheels = {}
         for name, package in packages.items():
-            build(name, Path(dist, name))
-            (wheels[name],) = Path(dist, name).glob("*.whl")
+            build(name, scratch / "dist" / name)
+            (wheels[name],) = scratch.glob(f"dist/{name}/*.whl")
             _require_all_files(package, wheels[name])
         for way in options.ways:
             if way == "removal":
-                _check_removals(wheels, packages)
+                _check_removals(wheels, packages, scratch)
                 continue
             for name in options.packages or packages:
-                _check_alone(name, way, wheels, packages)
+                _check_alone(name, way, wheels, packages, scratch)
                 print(f"{name} works alone, from {way}", flush=True)
 
 
