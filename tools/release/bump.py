@@ -17,12 +17,15 @@ def main(arguments: list[str] | None = None, root: Path = ROOT) -> None:
     parser.add_argument("--out", type=Path, default=root / "dist")
     options = parser.parse_args(arguments)
 
-    name, version, current = options.package, options.version, packages[options.package].version
+    name = options.package
+    version = options.version
+    current = packages[name].version
     if options.check and version != current:
         raise SystemExit(f"{name} is at {current}, not {version}.")
     if not options.check and version <= current:
         raise SystemExit(f"{name} is already at {current}. Choose a later version.")
-    if refusing := ranges_without(name, version, packages):
+    refusing = ranges_without(name, version, packages)
+    if refusing:
         raise SystemExit(f"{'; '.join(refusing)}. Widen each range to take {version}, and release those too.")
     if not options.check:
         uv("version", "--package", name, "--frozen", version, cwd=root)

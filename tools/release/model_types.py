@@ -26,7 +26,11 @@ from bridge.training.train import train
 from harness.model_types import write_toy
 from harness.runs import assert_same_run, chatml_batches, load_plainly, plain_loop, read_metrics, row_loss
 
-PACKED, PADDED, REFUSED, NO_TOY, WRONG = "packed and exact", "padded and exact", "refused", "no toy", "WRONG"
+PACKED = "packed and exact"
+PADDED = "padded and exact"
+REFUSED = "refused"
+NO_TOY = "no toy"
+WRONG = "WRONG"
 
 
 def _first_line(error: BaseException) -> str:
