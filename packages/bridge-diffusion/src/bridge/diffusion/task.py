@@ -89,6 +89,8 @@ def _described(clip: Clip) -> report.Example:
 
 
 class DiffusionTask(ModelTask):
+    """Trains a diffusion transformer by flow matching, on the latent shards that `bridge prepare` writes."""
+
     usual_kind: ClassVar[type[Family] | None] = None
     """The family of a new model. Otherwise the source says which it is."""
     accepts = frozenset({"out", "images"})
@@ -107,12 +109,14 @@ class DiffusionTask(ModelTask):
     @cached_property
     def flow(self) -> Flow:
         flow = configured(self.config.flow, self.source.kind.preset)
-        first, *others = self.source.trained_experts
-        return flow if others else replace(flow, timesteps=first.timesteps)
+        experts = self.source.trained_experts
+        if len(experts) > 1:
+            return flow
+        return replace(flow, timesteps=experts[0].timesteps)
 
     @cached_property
     def dataset(self) -> Splits[Clip]:
-        """For a stream, its `train` is only a sample."""
+        """The clips for training and for validation. For a stream, its `train` is only a sample."""
         return self._open_data(enforce_budget=True)
 
     def _open_data(self, enforce_budget: bool) -> Splits[Clip]:
@@ -134,9 +138,13 @@ class DiffusionTask(ModelTask):
     @cached_property
     def _usual_sample(self) -> SampleConfig:
         """The size and rate that the data has most of."""
-        vae, indexes = self.source.autoencoder, [index for _, index in self.dataset.indexes]
-        ((shape, _),) = Counter(tuple(s) for index in indexes for s in index.column("shape").tolist()).most_common(1)
-        rates = Counter(fps for index in indexes for fps in index.column("fps").tolist() if fps)
+        vae = self.source.autoencoder
+        shapes = Counter[tuple[int, ...]]()
+        rates = Counter[float]()
+        for _, index in self.dataset.indexes:
+            shapes.update(map(tuple, index.column("shape").tolist()))
+            rates.update(fps for fps in index.column("fps").tolist() if fps)
+        shape, _ = shapes.most_common(1)[0]
         return SampleConfig(
             frames=min((shape[0] - 1) * vae.frame_stride + 1, MAX_FRAMES),
             height=min(shape[1] * vae.stride, MAX_SIDE),
@@ -146,7 +154,7 @@ class DiffusionTask(ModelTask):
 
     @cached_property
     def _captions(self) -> dict[str, Caption]:
-        """The few that are in no shard: the empty one that dropout leaves, and those of the previews."""
+        """The captions that are in no shard: the empty one that dropout leaves, and those of the previews."""
         config = self.config
         texts = []
         if config.flow.caption_dropout:
@@ -161,15 +169,19 @@ class DiffusionTask(ModelTask):
 
     @property
     def _preview_pictures(self) -> list[list[Path]]:
-        """Those of each prompt."""
+        """The pictures of each preview prompt. One entry of `train.preview_images` serves every prompt."""
         train = self.config.train
-        entries = [
-            [Path(entry)] if isinstance(entry, str) else list(map(Path, entry)) for entry in train.preview_images
-        ]
-        return entries if len(entries) > 1 else (entries or [[]]) * len(train.preview)
+        entries = []
+        for entry in train.preview_images:
+            names = [entry] if isinstance(entry, str) else entry
+            entries.append([Path(name) for name in names])
+        if len(entries) > 1:
+            return entries
+        shared = entries[0] if entries else []
+        return [shared] * len(train.preview)
 
     def _previews(self) -> list[sampling.Prompt]:
-        """Encodes their pictures, and so must wait until each rank has its device."""
+        """The preview prompts. Their pictures are encoded, so this must wait until each rank has its device."""
         captions = self._captions
         prompts = []
         for text, pictures in zip(self.config.train.preview, self._preview_pictures, strict=True):
@@ -226,7 +238,8 @@ class DiffusionTask(ModelTask):
         self.flow.draw(torch.Generator().manual_seed(0))
         side = source.pixels_per_patch
         sampling.Sampler.of(source, config.sample, SampleConfig(frames=1, height=side, width=side))
-        if unused := config.data.model_dump(include=set(PREPARING_KEYS), exclude_defaults=True):
+        unused = config.data.model_dump(include=set(PREPARING_KEYS), exclude_defaults=True)
+        if unused:
             notices.append(
                 f"data.{', data.'.join(unused)}: only `bridge prepare` reads this; shards are used as they are"
             )
@@ -239,7 +252,11 @@ class DiffusionTask(ModelTask):
     def prepare(self) -> list[str]:
         notices = super().prepare()
         source = self.source
-        _ = self._sampler(), self._captions, [self._sampler(pictures).pixels for pictures in self._preview_pictures]
+        # Each of these refuses what it cannot use now, before the model is built.
+        self._sampler()
+        _ = self._captions
+        for pictures in self._preview_pictures:
+            _ = self._sampler(pictures).pixels
         if self.config.model.init == "source":
             source.check_weights(source.experts if self.config.train.preview else source.trained_experts)
         return notices + self.dataset.notices()
@@ -266,7 +283,7 @@ class DiffusionTask(ModelTask):
 
     def _example(self, clip: Clip, position: int, is_training: bool) -> Example:
         generator = self._generator(position, is_training)
-        dropout = self.config.flow.caption_dropout * is_training
+        dropout = self.config.flow.caption_dropout if is_training else 0.0
         return draw_example(clip, self.flow, generator, dropout, self._captions.get(""), self._first_frames)
 
     @property
@@ -294,10 +311,13 @@ class DiffusionTask(ModelTask):
         return [self._example(rows[place], plan.start + place, is_training=True) for place in range(len(rows))]
 
     def validation_batches(self, runtime: Runtime) -> Iterator[Batch]:
-        if stream := self.dataset.validation:
-            size = _VALIDATION_ROWS_PER_RANK * runtime.groups.dp.size()
-            for start in range(0, len(stream), size):
-                yield self._batch(stream.take(start, min(size, len(stream) - start)), start, runtime, is_training=False)
+        stream = self.dataset.validation
+        if not stream:
+            return
+        size = _VALIDATION_ROWS_PER_RANK * runtime.groups.dp.size()
+        for start in range(0, len(stream), size):
+            rows = stream.take(start, min(size, len(stream) - start))
+            yield self._batch(rows, start, runtime, is_training=False)
 
     @property
     def _capacity(self) -> int:
@@ -305,7 +325,7 @@ class DiffusionTask(ModelTask):
         return hardware.micro_batch_tokens(self.config) if self.config.data.pack and self.spec.is_packed else 0
 
     def _in_step(self, count: int, start: int, is_training: bool) -> list[list[int]]:
-        """Groups a batch's rows. Ranks that share their weights must be in the same expert at the same time."""
+        """Groups a batch's rows by expert under sharding, where all ranks must run the same expert at a time."""
         experts = self.source.trained_experts
         if len(experts) == 1 or not self.config.parallel.shard:
             return [list(range(count))]
@@ -318,16 +338,20 @@ class DiffusionTask(ModelTask):
         groups = runtime.groups
         lengths = rows.column("length").tolist()
         multiple = padding_multiple(groups.tp.size(), groups.cp.size())
+
+        def example_at(place: int) -> Example:
+            return self._example(rows[place], start + place, is_training)
+
         micro_batches = []
         origins = []
         for places in self._in_step(len(rows), start, is_training):
             plan = plan_packs([padded(lengths[place], multiple) for place in places], self._capacity, groups.dp.size())
             for pack in plan[groups.dp.rank()]:
-                examples = [self._example(rows[places[n]], start + places[n], is_training) for n in pack]
+                examples = [example_at(places[member]) for member in pack]
                 origins.append([example.clip.origin for example in examples])
                 if not examples:  # a rank without rows keeps in step with the others, on one that counts for nothing
                     shortest = min(places, key=lengths.__getitem__)
-                    examples = [replace(self._example(rows[shortest], start + shortest, is_training), weight=0.0)]
+                    examples = [replace(example_at(shortest), weight=0.0)]
                 micro_batches.append(self.spec.micro_batch(examples, self._guidance, runtime))
         tokens = sum(rows.column("labels").tolist())
         return Batch(micro_batches, tokens, tokens, self.spec.flops(lengths), origins)
@@ -345,7 +369,8 @@ class DiffusionTask(ModelTask):
     def export(
         self, checkpoint: Checkpoint, assets: Path, output: Path, *, adapter: bool, precision: Precision
     ) -> None:
-        plan, source = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout), self.source
+        plan = AdapterPlan.from_identity(checkpoint.identity, self.config.lora.dropout)
+        source = self.source
         if adapter and plan:
             if plan.train_whole:
                 raise ConfigError(
@@ -369,7 +394,8 @@ class DiffusionTask(ModelTask):
         return sampling.write_samples(self._source_at(model), self.config.sample, requests)
 
     def write_shards(self, output: Path, rows_per_shard: int | None, changed: Collection[str]) -> Findings:
-        if others := [key for key in changed if ".".join(key.split(".")[:2]) not in _KEYS_OF_SHARDS]:
+        others = [key for key in changed if ".".join(key.split(".")[:2]) not in _KEYS_OF_SHARDS]
+        if others:
             raise ConfigError(f"{others[0]} has no effect on shards. Set it when you train.")
         data = self.config.data
         if "data.validation" not in changed:  # a recipe's own names shards, as its data.train does
@@ -382,10 +408,13 @@ class DiffusionTask(ModelTask):
         config = self.config
         if model is None and (config.model.init == "random" or config.lora.adapter or config.model.quantize):
             return None
-        predict, family = sampling.in_diffusers(self._source_at(model), torch.float32), self.source.family
-        total = count = 0.0
+        predict = sampling.in_diffusers(self._source_at(model), torch.float32)
+        family = self.source.family
+        total = 0.0
+        count = 0.0
         for example in self.examples(step):
-            errors = (predict(example.clip, example.timestep, self._guidance).cpu() - example.target).square()
+            predicted = predict(example.clip, example.timestep, self._guidance).cpu()
+            errors = (predicted - example.target).square()
             if example.clip.conditions.first_frame is not None:
                 errors = errors[:, 1:]
             share = 1 if family.averages_per_image else family.tokens(errors.shape)
@@ -402,8 +431,12 @@ class DiffusionTask(ModelTask):
 
 
 class WanTask(DiffusionTask):
+    """The diffusion task whose new models, with no source, are Wan."""
+
     usual_kind = Wan
 
 
 class FluxTask(DiffusionTask):
+    """The diffusion task whose new models, with no source, are FLUX.1."""
+
     usual_kind = Flux

@@ -48,11 +48,12 @@ if TYPE_CHECKING:
     from bridge.training.runtime.distributed import Runtime
     from bridge.training.state import GlobalState
 
-CE, MSE = "ce_loss", "mse_loss"
+CE = "ce_loss"
+MSE = "mse_loss"
 
 
 class BagelTask(ModelTask):
-    """A row, to the engine, is a pack."""
+    """Trains BAGEL to understand and to draw. What the engine counts as a row is a whole pack here."""
 
     config: BagelConfig
     accepts = frozenset({"images", "out"})
@@ -110,7 +111,8 @@ class BagelTask(ModelTask):
     def layout_problem(self, parallel: ParallelConfig) -> str | None:
         if parallel.pipeline * parallel.context * parallel.expert > 1:
             return "BAGEL takes data and tensor parallelism only"
-        decoder, vit = self.source.architecture.decoder, self.source.architecture.vit
+        decoder = self.source.architecture.decoder
+        vit = self.source.architecture.vit
         sizes = {
             "key-value heads": decoder.num_key_value_heads,
             "channels": decoder.hidden_size,
@@ -119,11 +121,14 @@ class BagelTask(ModelTask):
             "ViT heads": vit.num_attention_heads,
             "ViT MLP channels": vit.intermediate_size,
         }
-        uneven = (f"{count} {what}" for what, count in sizes.items() if count % parallel.tensor)
-        return next((f"the model's {what} do not divide by tensor = {parallel.tensor}" for what in uneven), None)
+        for what, count in sizes.items():
+            if count % parallel.tensor:
+                return f"the model's {count} {what} do not divide by tensor = {parallel.tensor}"
+        return None
 
     def _size_notices(self) -> list[str]:
-        data, shape = self.config.data, self.source.architecture
+        data = self.config.data
+        shape = self.source.architecture
         used = {key: sizing(data, key, shape) for key in OFFICIAL_SIDES if getattr(data, key) is None}
         return [
             f"data.{key} is {sizes.shortest},{sizes.longest}, as the official sizes overrun the model's grid"
@@ -136,9 +141,8 @@ class BagelTask(ModelTask):
         _ = self.source.weights, self.source.vae_files.weights  # downloads and checks them
         data_ranks = current_ranks() // self.config.parallel.tensor
         notices += self._size_notices() + self.dataset.notices() + self._dealing_notices(data_ranks or 1)
-        if self.spec.trainable_parameters.keys() == {"generation"} and not any(
-            group.seems_to_draw for group in self.dataset.train
-        ):
+        trains_only_generation = self.spec.trainable_parameters.keys() == {"generation"}
+        if trains_only_generation and not any(group.seems_to_draw for group in self.dataset.train):
             notices.append("only the generation expert is trained, and it learns nothing from conversations")
         return notices
 
@@ -178,9 +182,10 @@ class BagelTask(ModelTask):
         return dict(packer["counts"])
 
     def _batch(self, packs: list[steps.Keyed], totals: report.Counts | None, runtime: Runtime) -> Batch:
-        """`totals` are what the losses are divided by, if more than these packs."""
+        """This rank's share of some packs. `totals` divide the losses, where these packs are part of a larger set."""
         samples = [sample for _, sample in chain(*packs)]
-        counts, parts = report.Counts().add(samples), steps.own_parts(packs, self.dataset, runtime)
+        counts = report.Counts().add(samples)
+        parts = steps.own_parts(packs, self.dataset, runtime)
         micro_batches = [steps.micro_batch(part, totals or counts, self.dataset, runtime) for part in parts]
         origins = [[sample["source_id"]["source"] for _, sample in part] for part in parts]
         flops = step_flops(self._flop_rates, samples, counts)
@@ -216,12 +221,15 @@ class BagelTask(ModelTask):
     ) -> tuple[Tensor, LossFunction]:
         from bridge.nn.context import summed
 
-        micro, runtime, settings = next(data_iterator), state.runtime, self.config.loss
+        micro = next(data_iterator)
+        runtime = state.runtime
+        settings = self.config.loss
         pack = micro.pack.to(runtime.device)
         with computing_in(runtime.dtype, runtime.device):
             clean = encode_slots(self._vae, micro.images, micro.posterior_noise, self.source.architecture)
         ce, errors = model(pack, clean, per_label=settings.ce_reweighting)
-        ce = (ce * pack.label_weights).sum() if settings.ce_reweighting else ce
+        if settings.ce_reweighting:
+            ce = (ce * pack.label_weights).sum()
         mse = summed(errors.mean(1).sum(), runtime.groups.tp)
 
         # Megatron divides gradients by the step's tokens, so the loss is scaled up by as many.
@@ -232,8 +240,12 @@ class BagelTask(ModelTask):
             CE: (ce, steps.ce_count(counts, settings)),
             MSE: (mse, counts.noised_slots),
         }
-        pairs = {name: torch.stack([total.detach(), total.new_full((), n)]) for name, (total, n) in sums.items()}
-        return loss, lambda output: (output, output.new_full((), counts.tokens, dtype=torch.int32), pairs)
+        logged = {name: torch.stack([total.detach(), total.new_full((), size)]) for name, (total, size) in sums.items()}
+
+        def loss_function(output: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+            return output, output.new_full((), counts.tokens, dtype=torch.int32), logged
+
+        return loss, loss_function
 
     def save_assets(self, folder: Path) -> None:
         exporting.save_assets(self.source, self.config.data, folder)
@@ -264,24 +276,30 @@ class BagelTask(ModelTask):
     def write_shards(self, output: Path, rows_per_shard: int | None, changed: Collection[str]) -> Findings:
         from bridge.models.bagel.data import shards
 
-        if others := [key for key in changed if key not in (*shards.SETTINGS, "model.source")]:
+        others = [key for key in changed if key not in (*shards.SETTINGS, "model.source")]
+        if others:
             raise ConfigError(f"{others[0]} applies when training: shards hold the texts and images as they are.")
         return shards.prepare(self.config.data, output, rows_per_shard)
 
     @torch.no_grad()
     def reference_loss(self, model: Path | None, step: int) -> float | None:
-        """Sample by sample with dense masks, through `Reference`."""
+        """A step's loss, computed sample by sample with dense masks, through `Reference`."""
         if model is None and (self.config.lora.adapter or self.config.model.quantize):
             return None
-        source, settings, shift = self._source_of(model), self.config.loss, self.config.model.timestep_shift
+        source = self._source_of(model)
+        settings = self.config.loss
         reference = Reference(source.architecture, cache(lambda name: source.tensor(name).float()))
-        vae, samples = ImageAutoencoder(source.vae_files), list(chain(*self.plan_batch(step)))
-        ce = mse = 0.0
+        vae = ImageAutoencoder(source.vae_files)
+        samples = list(chain(*self.plan_batch(step)))
+        ce = 0.0
+        mse = 0.0
         for sample in samples:
             inputs = steps.inputs_of([sample], self.dataset, dense_masks=True)
             clean = encode_slots(vae, inputs.images, inputs.posterior_noise, source.architecture)
-            items, errors = reference.losses(inputs.batch, clean, inputs.noise, shift)
-            ce += float((items * (inputs.batch.get("ce_loss_weights", 1) if settings.ce_reweighting else 1)).sum())
+            items, errors = reference.losses(inputs.batch, clean, inputs.noise, self.config.model.timestep_shift)
+            if settings.ce_reweighting:
+                items = items * inputs.batch.get("ce_loss_weights", 1)
+            ce += float(items.sum())
             mse += float(errors.mean(1).sum())
         return steps.total_loss(ce, mse, report.Counts().add(sample for _, sample in samples), settings)
 

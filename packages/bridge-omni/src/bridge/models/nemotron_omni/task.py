@@ -27,7 +27,7 @@ from bridge.models.language.task import LanguageTask, describe_decoder
 from bridge.models.nemotron_omni import exporting
 from bridge.models.nemotron_omni.batches import collate
 from bridge.models.nemotron_omni.config import MediaDataConfig, OmniConfig, OmniModelConfig, Part
-from bridge.models.nemotron_omni.frontend import Frontend, frontend_of
+from bridge.models.nemotron_omni.frontend import Features, Frontend, frontend_of
 from bridge.models.nemotron_omni.names import PREFIXES
 from bridge.models.nemotron_omni.plain import PlainModel, load_plainly
 from bridge.models.nemotron_omni.sources import COMPOSING_KEYS, NemotronSource, OmniSource, folder_of, open_source
@@ -51,10 +51,13 @@ def _encoder_of(whole: OmniSource, data: MediaDataConfig) -> Encoder:
 
 
 class OmniTask(MediaTask):
+    """Trains Nemotron Omni, or a decoder joined to vision and audio towers, on Megatron's layers."""
+
     config: OmniConfig
 
     @cached_property
     def whole(self) -> OmniSource:
+        """The source of the whole model. `source` is only its decoder."""
         return open_source(self.config.model)
 
     @cached_property
@@ -70,16 +73,16 @@ class OmniTask(MediaTask):
         return self.frontend.sampler
 
     def frozen_twin(self, source: str, revision: str | None) -> LanguageTask:
-        """A teacher brings its own towers."""
-        model = self.config.model.model_copy(update=dict.fromkeys(COMPOSING_KEYS))
-        return LanguageTask.frozen_twin(type(self)(self.config.model_copy(update={"model": model})), source, revision)
+        model = self.config.model.model_copy(update=dict.fromkeys(COMPOSING_KEYS))  # a teacher brings its own towers
+        without_towers = type(self)(self.config.model_copy(update={"model": model}))
+        return LanguageTask.frozen_twin(without_towers, source, revision)
 
     def _encoder(self, source: ModelSource) -> Encoder:
         return _encoder_of(self.whole, self.config.data)
 
     @property
     def _renaming(self) -> Renaming:
-        """The decoder's, for names that begin with its place in the whole model."""
+        """The decoder's renaming, for names that begin with its place in the whole model."""
         stored, loaded = self.source.renaming or ("", "")
         return PREFIXES["language"] + stored, PREFIXES["language"] + loaded
 
@@ -93,7 +96,7 @@ class OmniTask(MediaTask):
 
     @cached_property
     def decoder(self) -> DecoderSpec:
-        """On its own, it counts arithmetic and memory."""
+        """The description of the decoder alone, which counts its FLOPs and its memory."""
         plan = self.adapters
         if plan is not None:
             stored, loaded = self.source.renaming or ("", "")
@@ -120,15 +123,22 @@ class OmniTask(MediaTask):
         return super().layout_problem(parallel)
 
     def _check_what_is_trained(self) -> None:
-        model, trained = self.config.model, self._trained_parts
-        if not trained or (self.adapters and all(part.endswith("projector") for part in trained)):
-            raise ConfigError(f"model.freeze leaves {'LoRA nothing to adapt' if trained else 'nothing to train'}.")
+        model = self.config.model
+        trained = self._trained_parts
+        if not trained:
+            raise ConfigError("model.freeze leaves nothing to train.")
+        if self.adapters and all(part.endswith("projector") for part in trained):
+            raise ConfigError("model.freeze leaves LoRA nothing to adapt.")
         new = [tower.parts[1] for tower in self.whole.towers.values() if not tower.open_projector]
         if self.adapters and self.adapters.stored:
             new = [part for part in new if PREFIXES[part].removesuffix(".") not in self.adapters.whole_modules]
-        if random := [part for part in new + ["language"] * (model.init == "random") if part not in trained]:
-            raise ConfigError(f"model.freeze has {random[0]}, whose weights are new and would stay random.")
-        if idle := sorted(self.config.optimizer.lr_scales.model_dump(exclude_defaults=True).keys() - set(trained)):
+        if model.init == "random":
+            new.append("language")
+        for part in new:
+            if part not in trained:
+                raise ConfigError(f"model.freeze has {part}, whose weights are new and would stay random.")
+        idle = sorted(self.config.optimizer.lr_scales.model_dump(exclude_defaults=True).keys() - set(trained))
+        if idle:
             raise ConfigError(f"optimizer.lr_scales.{idle[0]} is set, but that part is frozen or absent.")
         for sense, tower in self.whole.towers.items():
             if model.dropout and sense in trained:
@@ -136,7 +146,8 @@ class OmniTask(MediaTask):
 
     def prepare(self) -> list[str]:
         notices = super().prepare()
-        _ = [tower.weights for tower in self.whole.towers.values()]  # downloads and checks them
+        for tower in self.whole.towers.values():
+            _ = tower.weights  # downloads and checks them
         return notices
 
     def check_settings(self) -> list[str]:
@@ -151,17 +162,23 @@ class OmniTask(MediaTask):
     def _base_identity(self) -> dict[str, Any]:
         return super()._base_identity() | self.whole.fingerprints()
 
+    def _features(self, sample: Sample) -> list[Features]:
+        items = [span.media for sequence in sample.sequences for span in sequence.media]
+        with rereading([sample.origin]):
+            decoded = {item: self.frontend.features(item) for item in dict.fromkeys(items)}  # a pair repeats its media
+        return [decoded[item] for item in items]
+
     def collated(self, samples: list[Sample], runtime: Runtime) -> dict[str, Any]:
-        """In the form that `nemotron_omni_step` takes."""
+        """Some samples as a batch in the form that `nemotron_omni_step` takes."""
         features = []
-        for sample in samples if runtime.groups.pp.rank() == 0 else ():
-            items = [span.media for sequence in sample.sequences for span in sequence.media]
-            with rereading([sample.origin]):
-                decoded = {item: self.frontend.features(item) for item in dict.fromkeys(items)}
-            features += [decoded[item] for item in items]
+        if runtime.groups.pp.rank() == 0:  # only the first stage has towers
+            for sample in samples:
+                features += self._features(sample)
         sequences = [sequence for sample in samples for sequence in sample.sequences]
         batch = collate(sequences, features, runtime.dtype)
-        return batch | {"row_weights": list(map(self.objective.weight_of, sequences))} if sequences else batch
+        if sequences:
+            batch["row_weights"] = [self.objective.weight_of(sequence) for sequence in sequences]
+        return batch
 
     def micro_batch(self, samples: list[Sample], runtime: Runtime) -> Any:
         from bridge.models.nemotron_omni.pack import OmniPack
@@ -171,9 +188,11 @@ class OmniTask(MediaTask):
 
     def flops(self, rows: Rows[Sample]) -> float:
         has_media = sum(rows.column(kind) for kind in self.frontend.placeholders)
-        tokens = [s.tokens for place in np.flatnonzero(has_media).tolist() for s in rows[place].sequences]
-        towers = self.whole.towers.values()
-        return super().flops(rows) + sum(self.spec.tower_flops(t, t.runs(row)) for t in towers for row in tokens)
+        sequences = [sequence for place in np.flatnonzero(has_media).tolist() for sequence in rows[place].sequences]
+        in_towers = 0.0
+        for tower in self.whole.towers.values():
+            in_towers += sum(self.spec.tower_flops(tower, tower.runs(sequence.tokens)) for sequence in sequences)
+        return super().flops(rows) + in_towers
 
     def save_assets(self, folder: Path) -> None:
         save_video_settings(self.config.data, folder)
@@ -195,11 +214,12 @@ class OmniTask(MediaTask):
             self._export_adapter(checkpoint, replace(plan, whole_modules=self._projector_modules), assets, output)
             return
         shutil.copytree(assets, output, dirs_exist_ok=True)
-        how = plan, self.config.train.seed, hardware.dtype_of(precision), output
+        seed = self.config.train.seed
+        dtype = hardware.dtype_of(precision)
         if isinstance(self.whole, NemotronSource):
-            exporting.export_nemotron(checkpoint, self.whole, *how)
+            exporting.export_nemotron(checkpoint, self.whole, plan, seed, dtype, output)
         else:
-            exporting.export_composed(checkpoint, self.whole, *how)
+            exporting.export_composed(checkpoint, self.whole, plan, seed, dtype, output)
 
     def _export_adapter(self, checkpoint: Checkpoint, plan: AdapterPlan, assets: Path, output: Path) -> None:
         if isinstance(self.whole, NemotronSource):
@@ -209,26 +229,30 @@ class OmniTask(MediaTask):
             exporting.export_composed_adapter(checkpoint, self.config.model, plan, assets, output)
 
     def _plain(self, folder: Path | None, dtype: torch.dtype) -> tuple[OmniSource, PlainModel]:
+        """An export, or else the run's source, loaded in transformers."""
         whole = self.whole
         if folder is not None:
-            whole = open_source(
-                OmniModelConfig(source=str(folder), trust_remote_code=self.config.model.trust_remote_code)
-            )
+            settings = OmniModelConfig(source=str(folder), trust_remote_code=self.config.model.trust_remote_code)
+            whole = open_source(settings)
         frontend = frontend_of(whole, self.data_for_prompts(folder))
         return whole, load_plainly(whole, frontend, dtype, hardware.device_type(), self.config.train.seed)
 
     def generate(self, model: Path | None, requests: list[Request]) -> list[str]:
         whole, plain = self._plain(model, hardware.sampling_dtype())
-        encoder, replies = _encoder_of(whole, self.data_for_prompts(model)), []
+        encoder = _encoder_of(whole, self.data_for_prompts(model))
+        tokenizer = whole.decoder.tokenizer
+        replies = []
         for request in requests:
             with plain.perceiving(prompt_of(request, encoder)) as prompt:
-                ids, tokenizer = prompt.tokens.tolist(), whole.decoder.tokenizer
+                ids = prompt.tokens.tolist()
                 replies.append(inference.continuation(plain.language_model, tokenizer, encoder, request, ids))
         return replies
 
     def sequence_losses(self, model: Path | None, rows: Rows[Sample]) -> Tensor:
-        (_, plain), losses = self._plain(model, torch.float32), []
-        for stored in (sequence for place in range(len(rows)) for sequence in rows[place].sequences):
-            with plain.perceiving(stored) as sequence:
-                losses.append(inference.sequence_loss(plain.language_model, sequence))
+        _, plain = self._plain(model, torch.float32)
+        losses = []
+        for place in range(len(rows)):
+            for stored in rows[place].sequences:
+                with plain.perceiving(stored) as sequence:
+                    losses.append(inference.sequence_loss(plain.language_model, sequence))
         return torch.stack(losses)

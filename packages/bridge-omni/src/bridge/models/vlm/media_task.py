@@ -29,6 +29,7 @@ own settings and some of the processor's did nothing. A run that began so goes o
 
 
 def _began_earlier(config: MediaConfig) -> bool:
+    """Whether the run resumes from a checkpoint that was made under the first rules."""
     if config.output is None:
         return False
     folder = RunFolder(config.output)
@@ -48,9 +49,10 @@ def rereading(origins: list[str]) -> Iterator[None]:
 
 
 def prompt_of(request: Request, encoder: Encoder) -> Sequence:
-    """The request's images, videos and recordings, and then its words."""
+    """The tokens of a request: its images, videos and recordings, and then its words."""
     media = [Media("image", path) for path in request.images]
-    media += [Media("video", path) for path in request.videos] + [Media("audio", path) for path in request.audio]
+    media += [Media("video", path) for path in request.videos]
+    media += [Media("audio", path) for path in request.audio]
     try:
         if any(mark in request.prompt for mark in MARKS.values()):
             raise BadRowError("holds a character that Bridge reserves for locating media")
@@ -61,6 +63,8 @@ def prompt_of(request: Request, encoder: Encoder) -> Sequence:
 
 
 class MediaTask(LanguageTask):
+    """A language task whose rows may have images, videos and recordings."""
+
     config: MediaConfig
     accepts: ClassVar[frozenset[str]] = frozenset({"images", "videos", "audio"})
 
@@ -74,7 +78,8 @@ class MediaTask(LanguageTask):
 
     @property
     @abstractmethod
-    def sampler(self) -> FrameSampler: ...
+    def sampler(self) -> FrameSampler:
+        """What chooses and decodes a video's frames."""
 
     def _video_notice(self) -> str:
         data = self.config.data
@@ -105,13 +110,14 @@ class MediaTask(LanguageTask):
         return [*notices, self._video_notice()] if "video" in kinds else notices
 
     def identity(self) -> dict[str, Any]:
-        model, video = self.config.model, self.config.data.model_dump(include=VIDEO_SETTINGS)
+        model = self.config.model
+        video = self.config.data.model_dump(include=VIDEO_SETTINGS)
         chosen = {"model.freeze": sorted(set(model.freeze)), "model.processor_options": model.processor_options}
         rules = {_RULES_KEY: 1 if self.began_earlier else 2}
         return rules | chosen | {f"data.{key}": value for key, value in video.items()} | super().identity()
 
     def data_for_prompts(self, model: Path | None) -> MediaDataConfig:
-        """Only the model limits a prompt's length, and an export carries the template that it was trained with."""
+        """The data settings for sampling: no limit on length, and an export's own template and video settings."""
         changes: dict[str, Any] = {"max_length": 1 << 20}
         if model:
             changes |= {"chat_template": None} | saved_video_settings(ModelConfig(source=str(model)))
@@ -120,7 +126,8 @@ class MediaTask(LanguageTask):
     def write_shards(self, output: Path, rows_per_shard: int | None, changed: Collection[str]) -> Findings:
         from bridge.data.prepare import ROWS_PER_SHARD, prepare
 
-        if others := [key for key in changed if not key.startswith("data.") and key != "model.source"]:
+        others = [key for key in changed if not key.startswith("data.") and key != "model.source"]
+        if others:
             raise ConfigError(f"{others[0]} has no effect on shards; only data keys do.")
         data = self.config.data.model_dump(include={key.split(".")[1] for key in changed})
         return prepare(MediaDataConfig.model_validate(data), output, rows_per_shard or ROWS_PER_SHARD, with_media=True)

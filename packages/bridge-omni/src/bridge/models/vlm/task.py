@@ -43,6 +43,8 @@ def _row_inputs(encoder: Encoder, sequence: Sequence, model: Any) -> dict[str, T
 
 
 class VlmTask(MediaTask):
+    """Fine-tunes a transformers image-text, audio or omni model in its own modules, with its own processor."""
+
     config: VlmConfig
     source: ImageTextSource
     source_class = ImageTextSource
@@ -62,8 +64,10 @@ class VlmTask(MediaTask):
 
     def _encoder(self, source: ModelSource, data: MediaDataConfig | None = None) -> Encoder:
         assert isinstance(source, ImageTextSource)
-        data, vocab_size = data or self.config.data, source.config.get_text_config().vocab_size
-        return Encoder(source.tokenizer, data, vocab_size, pairs=False, media=ProcessorFrontend(source.processor, data))
+        data = data or self.config.data
+        vocab_size = source.config.get_text_config().vocab_size
+        frontend = ProcessorFrontend(source.processor, data)
+        return Encoder(source.tokenizer, data, vocab_size, pairs=False, media=frontend)
 
     @cached_property
     def decoder(self) -> ImageTextSpec:
@@ -71,7 +75,7 @@ class VlmTask(MediaTask):
         return ImageTextSpec(self.source, self.adapters, self.frontend, frozen, self._feature_cache())
 
     def _feature_cache(self) -> FeatureCache | None:
-        """Under sharding, a rank that skipped a tower would leave the others waiting for it."""
+        """A cache, if any media recur. Not under sharding, where a rank that skipped a tower would stall the others."""
         config = self.config
         is_one_pass = self.is_streamed or (config.train.steps is None and (config.train.epochs or 1) <= 1)
         is_validated = config.data.validation or config.data.validation_share
@@ -103,7 +107,7 @@ class VlmTask(MediaTask):
             shutil.copyfile(speakers, folder / SPEAKERS_FILE)
 
     def _name_whole_model(self, folder: Path) -> None:
-        """A run trains a thinker, and its export is the whole model."""
+        """Puts the whole model's class in the config. A run trains only a thinker, and its export is the whole."""
         file = folder / CONFIG_FILE
         if self.source.has_thinker and file.is_file():
             config = json.loads(file.read_bytes()) | {"architectures": self.source.config.architectures}
@@ -119,14 +123,21 @@ class VlmTask(MediaTask):
 
     def generate(self, model: Path | None, requests: list[Request]) -> list[str]:
         source, loaded = self._in_transformers(model, hardware.sampling_dtype())
-        encoder, replies = self._encoder(source, self.data_for_prompts(model)), []
+        encoder = self._encoder(source, self.data_for_prompts(model))
+        replies = []
         for request in requests:
             prompt = prompt_of(request, encoder)
-            ids, inputs = prompt.tokens.tolist(), _row_inputs(encoder, prompt, loaded)
+            ids = prompt.tokens.tolist()
+            inputs = _row_inputs(encoder, prompt, loaded)
             replies.append(inference.continuation(loaded, source.tokenizer, encoder, request, ids, **inputs))
         return replies
 
     def sequence_losses(self, model: Path | None, rows: Rows[Sample]) -> Tensor:
         source, loaded = self._in_transformers(model, torch.float32)
-        encoder, sequences = self._encoder(source), (s for n in range(len(rows)) for s in rows[n].sequences)
-        return torch.stack([inference.sequence_loss(loaded, s, **_row_inputs(encoder, s, loaded)) for s in sequences])
+        encoder = self._encoder(source)
+        losses = []
+        for place in range(len(rows)):
+            for sequence in rows[place].sequences:
+                inputs = _row_inputs(encoder, sequence, loaded)
+                losses.append(inference.sequence_loss(loaded, sequence, **inputs))
+        return torch.stack(losses)

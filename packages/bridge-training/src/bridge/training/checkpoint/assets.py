@@ -10,7 +10,7 @@ from bridge.training.task import Task
 
 
 def write_assets(task: Task, folder: RunFolder) -> None:
-    """`assets/` appears only once it is complete."""
+    """Writes the task's assets and their checksums. `assets/` appears only once it is complete."""
     scratch = folder.assets.with_name(".unfinished-assets")
     shutil.rmtree(scratch, ignore_errors=True)
     with new_folder(scratch):
@@ -36,7 +36,9 @@ def _damage(folder: RunFolder) -> str | None:
 
 
 def mend_assets(task: Task, folder: RunFolder) -> None:
-    if damage := _damage(folder):
+    """Writes the assets again if they are damaged or outdated."""
+    damage = _damage(folder)
+    if damage:
         say(f"Note: {folder.assets} was damaged ({damage}), so it is written again")
         write_assets(task, folder)
     elif not folder.asset_checksums.exists() and (folder.assets / "generation_config.json").exists():
@@ -44,7 +46,9 @@ def mend_assets(task: Task, folder: RunFolder) -> None:
 
 
 def verify_assets(folder: RunFolder) -> None:
-    if damage := _damage(folder):
+    """Refuses assets that are missing or differ from their checksums."""
+    damage = _damage(folder)
+    if damage:
         raise CheckpointError(
             f"{folder.assets} is damaged ({damage}). Run the training command again, which writes it anew."
         )

@@ -23,6 +23,7 @@ _UNFINISHED = ".unfinished-"
 
 
 def flush_to_disk(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -31,6 +32,7 @@ def flush_to_disk(path: Path) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Writes a file so that a kill leaves either its old content or its new one."""
     scratch = path.with_name(_UNFINISHED + path.name)
     scratch.write_text(text, "utf-8")
     flush_to_disk(scratch)
@@ -60,7 +62,7 @@ def _step_in(line: str) -> int | None:
 
 
 def drop_steps_after(path: Path, step: int) -> None:
-    """From a file of JSON lines. Steps after a checkpoint will run again, and a kill can leave half a line."""
+    """Removes later steps, which will run again, from a file of JSON lines, and any half line that a kill left."""
     path.touch()
     scratch = path.with_name(_UNFINISHED + path.name)
     with (
@@ -77,12 +79,14 @@ def drop_steps_after(path: Path, step: int) -> None:
 
 
 def step_of(checkpoint: Path) -> int | None:
-    """What the name of a complete checkpoint says."""
+    """The step in the name of a complete checkpoint. None for any other name."""
     match = _COMPLETE.fullmatch(checkpoint.name)
     return int(match[1]) if match else None
 
 
 class RunFolder:
+    """The paths within a run's `output`. Creating one touches nothing."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = user_path(path)
         self.marker = self.path / "run.json"
@@ -97,7 +101,7 @@ class RunFolder:
 
     @classmethod
     def existing(cls, path: str | Path) -> Self:
-        """A run that this version can read."""
+        """The folder of a run that exists, and that this version can read."""
         folder = cls(path)
         if not folder.marker.is_file():
             raise CheckpointError(f"{path} is not a run folder. Give the folder that was `output` in training.")
@@ -109,6 +113,7 @@ class RunFolder:
         return str(read_versioned(self.marker, RUN_FORMAT).get("id"))
 
     def saved_steps(self) -> list[int]:
+        """The steps that have a complete checkpoint, in order."""
         steps = map(step_of, self.checkpoints.glob("step-*"))
         return sorted(step for step in steps if step is not None)
 
@@ -120,10 +125,12 @@ class RunFolder:
         return self.checkpoints / f"{_UNFINISHED}{name}"
 
     def describe_latest(self) -> str:
+        """A sentence about the latest checkpoint, for the end of an error."""
         steps = self.saved_steps()
         return f"The checkpoint of step {steps[-1]} is intact." if steps else "No checkpoint has been saved yet."
 
     def write_error(self, cause: object) -> CheckpointError:
+        """The error for a failed write, with the free space and what is still intact."""
         existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         free = shutil.disk_usage(existing).free / 2**30
         return CheckpointError(
@@ -133,6 +140,7 @@ class RunFolder:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Turns an `OSError` in the block into a `write_error`."""
         try:
             yield
         except OSError as error:
@@ -140,11 +148,13 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Holds a lock that the system releases however this process ends."""
-        if not self.marker.exists() and (taken := [name for name in _OWN_NAMES if (self.path / name).exists()]):
-            raise CheckpointError(
-                f"output: {self.path} is not a Bridge run, but holds {taken[0]}. Choose another folder."
-            )
+        """Makes the folder a run's, and holds a lock on it that the system releases however this process ends."""
+        if not self.marker.exists():
+            for name in _OWN_NAMES:
+                if (self.path / name).exists():
+                    raise CheckpointError(
+                        f"output: {self.path} is not a Bridge run, but holds {name}. Choose another folder."
+                    )
         with self.writing():
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("a")
@@ -165,18 +175,20 @@ class RunFolder:
             yield
 
     def discard_unfinished(self) -> None:
+        """Removes the checkpoints that were being written or deleted."""
         for path in self.checkpoints.glob(f"{_UNFINISHED}*"):
             shutil.rmtree(path, ignore_errors=True)
 
     def publish(self, step: int, keep: int | None, best: int | None = None) -> None:
-        """Makes a written checkpoint visible. Only then do older ones but the best go, each by a rename first."""
+        """Makes a written checkpoint visible, and only then removes all but the last `keep` and the `best` step."""
         for path in [*self.unfinished(step).iterdir(), self.unfinished(step)]:
             flush_to_disk(path)
         with suppress(OSError):  # a log that fails must not cost a checkpoint
             flush_to_disk(self.metrics)
         self.unfinished(step).rename(self.checkpoint(step))
         flush_to_disk(self.checkpoints)
-        for old in self.saved_steps()[:-keep] if keep else ():
+        too_old = self.saved_steps()[:-keep] if keep else []
+        for old in too_old:  # renamed first, so that a kill leaves no half checkpoint under a whole one's name
             if old != best:
                 self.checkpoint(old).rename(self.unfinished(old))
         self.discard_unfinished()

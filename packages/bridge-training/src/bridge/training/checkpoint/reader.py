@@ -37,6 +37,8 @@ INDEX_FILE = ".metadata"
 
 
 class _Unused:
+    """Stands in for a pickled object that reading does not need."""
+
     def __setstate__(self, state: object) -> None:
         pass
 
@@ -53,6 +55,8 @@ def _box(tensor: Tensor, corner: Sequence[int], shape: Sequence[int]) -> Tensor:
 
 
 class Checkpoint:
+    """One saved step. Opening it reads and checks its descriptions; tensors are read when they are asked for."""
+
     def __init__(self, path: Path, ema: bool = False) -> None:
         """With `ema`, `weight` gives a tensor's moving average where the run kept one."""
         self.path = path
@@ -72,9 +76,12 @@ class Checkpoint:
 
             self._index = _IndexUnpickler(io.BytesIO((path / INDEX_FILE).read_bytes())).load()
             entries = self._index.state_dict_metadata
-            self._tensors = {k: e for k, e in entries.items() if isinstance(e, dcp.TensorStorageMetadata)}
+            self._tensors = {
+                key: entry for key, entry in entries.items() if isinstance(entry, dcp.TensorStorageMetadata)
+            }
             self._shapes = {key: tuple(entry.size) for key, entry in self._tensors.items()}
-            if others := entries.keys() - self._shapes.keys():
+            others = entries.keys() - self._shapes.keys()
+            if others:
                 raise DamageError(f"{some_of(others)} is not a tensor")
 
     def _verify_descriptions(self) -> dict[str, dict[str, str]] | None:
@@ -114,7 +121,7 @@ class Checkpoint:
 
     @property
     def weights(self) -> dict[str, Shape]:
-        """The whole model's tensors or, under LoRA, the adapters' alone."""
+        """The shapes of the saved weights, by name: the whole model's or, under LoRA, the adapters' alone."""
         prefix = f"{WEIGHT}/"
         return {key.removeprefix(prefix): shape for key, shape in self._shapes.items() if key.startswith(prefix)}
 
@@ -123,7 +130,7 @@ class Checkpoint:
         return any(key.startswith(f"{EMA}/") for key in self._shapes)
 
     def rename(self, current_name: Callable[[str], str]) -> None:
-        """For tensors that an earlier release stored under other names."""
+        """Offers under their current names the tensors that an earlier release stored under others."""
         for key in list(self._shapes):
             kind, _, name = key.partition("/")
             renamed = f"{kind}/{current_name(name)}"
@@ -135,6 +142,7 @@ class Checkpoint:
         return next((key for key, value in identity.items() if self.identity.get(key, value) != value), None)
 
     def require_same(self, identity: dict[str, Any], remedy: str) -> None:
+        """Refuses an identity that differs from the saved one, with the `remedy` at the end of the message."""
         key = self.first_difference(identity)
         if key is None:
             return
@@ -143,6 +151,7 @@ class Checkpoint:
         raise CheckpointError(f"{key} has changed since step {self.step} was saved: {change}. {remedy}")
 
     def weight(self, name: str) -> Tensor:
+        """One whole weight, in fp32."""
         kind = EMA if self._ema and f"{EMA}/{name}" in self._shapes else WEIGHT
         with self._reading():
             tensor = torch.empty(self._shapes[f"{kind}/{name}"])
@@ -150,6 +159,7 @@ class Checkpoint:
         return tensor
 
     def restore(self, optimizer: Optimizer) -> None:
+        """Loads this rank's share of the weights and of the optimizer's state."""
         self._load(sharded_state(optimizer.state_pieces()))
 
     def _load(self, shards: Iterable[ShardedTensor]) -> None:

@@ -53,14 +53,14 @@ def _append(file: IO[bytes], name: str, tensor: Tensor) -> _Stored:
 
 
 class ChecksummedWriter(dcp.FileSystemWriter):
-    """torch's own writer keeps its host copy of every tensor until the file is closed."""
+    """Writes a rank's tensors one at a time. torch's own writer keeps a host copy of each until the file closes."""
 
     def __init__(self, folder: Path, rank: int) -> None:
         super().__init__(folder)
         self._folder = folder
         self._name = f"__{rank}_0.distcp"
         self.checksums: dict[str, dict[str, str]] = defaultdict(dict)
-        """On rank 0, once all ranks have written: of each part, by its file and its offset."""
+        """Each part's checksum, by its file and its offset. Filled on rank 0, once all ranks have written."""
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         results = []

@@ -46,7 +46,8 @@ class _ThreadedSave(TorchDistSaveShardedStrategy):
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__()
-        self._group, self._device = group, device
+        self._group = group
+        self._device = device
 
     def async_save(self, sharded_state_dict: Any, checkpoint_dir: Path) -> _Request:
         by_key = defaultdict(list)
@@ -54,7 +55,8 @@ class _ThreadedSave(TorchDistSaveShardedStrategy):
             if isinstance(shard, dist_checkpointing.ShardedTensor):  # plain values go to JSON, not to a pickle
                 by_key[shard.key].append(shard)
         request = _Request()
-        Thread(target=self._write, args=(mcore_to_pyt_state_dict(by_key), checkpoint_dir, request), daemon=True).start()
+        tensors = mcore_to_pyt_state_dict(by_key)
+        Thread(target=self._write, args=(tensors, checkpoint_dir, request), daemon=True).start()
         return request
 
     def _write(self, tensors: dict[str, Any], folder: Path, request: _Request) -> None:
@@ -70,18 +72,43 @@ class _ThreadedSave(TorchDistSaveShardedStrategy):
 
 
 def _cause(error: dcp.CheckpointException) -> str:
-    """torch reports a failed write as a RuntimeError with the system's reason, if any, further down."""
-    failure: BaseException = next(iter(error.failures.values()))[0]
+    """Why a write failed. torch reports it as a RuntimeError with the system's reason, if any, further down."""
+    failure, _ = next(iter(error.failures.values()))
     text = str(failure).partition("\n")[0]
-    return "the disk is full or refused the write" if "unexpected pos" in text or "write failed" in text else text
+    if "unexpected pos" in text or "write failed" in text:
+        return "the disk is full or refused the write"
+    return text
+
+
+def _description(state: GlobalState, identity: dict[str, Any]) -> str:
+    """The text of `state.json`. Every rank must call this, since it may gather from all of them."""
+    described: dict[str, Any] = {
+        "format": CHECKPOINT_FORMAT,
+        "step": state.step,
+        "precision": state.cfg.model.precision,
+    }
+    data = state.task.data_state(state.step)
+    if data is not None:
+        described["data"] = data
+    if state.callback_states:
+        described["callbacks"] = state.callback_states
+    if state.best is not None:
+        described["best"] = asdict(state.best)
+    if state.cfg.model.quantize:
+        weights = [module for module in state.model[0].modules() if isinstance(module, Nf4Weight)]
+        own_names = {name for weight in weights for name in weight.names}
+        described["quantised"] = sorted(set().union(*state.runtime.gather(own_names)))
+    return json.dumps(described | {"identity": identity}, indent=2)
 
 
 class PendingCheckpoint:
     """Starts to save the current step. Every rank creates one, and every rank finishes it."""
 
     def __init__(self, state: GlobalState, identity: dict[str, Any]) -> None:
-        self.step, self._state = state.step, state
-        runtime, folder = state.runtime, state.folder
+        self.step = state.step
+        self._state = state
+        runtime = state.runtime
+        folder = state.folder
         pieces = [held for held in state.optimizer.state_pieces() if not held.piece.is_copy]
         finite = [extreme.isfinite() for held in pieces for extreme in held.weight.aminmax()]
         if runtime.any(bool(finite) and not torch.stack(finite).all()):
@@ -93,22 +120,11 @@ class PendingCheckpoint:
             if runtime.is_main:
                 folder.checkpoints.mkdir(exist_ok=True)  # it may have been deleted to make room
                 folder.unfinished(self.step).mkdir()
-        described: dict[str, Any] = {"format": CHECKPOINT_FORMAT, "step": self.step}
-        described["precision"] = state.cfg.model.precision
-        if (data := state.task.data_state(self.step)) is not None:
-            described["data"] = data
-        if state.callback_states:
-            described["callbacks"] = state.callback_states
-        if state.best is not None:
-            described["best"] = asdict(state.best)
-        if state.cfg.model.quantize:
-            weights = [module for module in state.model[0].modules() if isinstance(module, Nf4Weight)]
-            own_names = {name for weight in weights for name in weight.names}
-            described["quantised"] = sorted(set().union(*runtime.gather(own_names)))
         self._best_step = state.best.step if state.best else None
-        self._description = json.dumps(described | {"identity": identity}, indent=2)
+        self._description = _description(state, identity)
+        tensors = sharded_state(pieces) + sharded_frozen(state.layout, runtime.groups.dp_cp.rank() == 0)
         self._request: _Request = dist_checkpointing.save(
-            {"tensors": sharded_state(pieces) + sharded_frozen(state.layout, runtime.groups.dp_cp.rank() == 0)},
+            {"tensors": tensors},
             str(folder.unfinished(self.step)),
             _ThreadedSave(runtime.saving, runtime.device),
             validate_access_integrity=False,  # torch checks that the pieces tile each tensor
@@ -116,7 +132,9 @@ class PendingCheckpoint:
         )
 
     def finish(self) -> None:
-        runtime, folder = self._state.runtime, self._state.folder
+        """Waits for the writing to end, and makes the checkpoint visible."""
+        runtime = self._state.runtime
+        folder = self._state.folder
         try:
             part_checksums = self._request.written.result()
         except dcp.CheckpointException as error:  # raised on every rank

@@ -33,6 +33,8 @@ class Block(TypedDict):
 
 
 class PlacedSample(TypedDict):
+    """A sample after dropout, as blocks with positions, and the splits that its attention mask is made of."""
+
     source_id: dict[str, Any]
     length: int
     blocks: list[Block]
@@ -41,6 +43,7 @@ class PlacedSample(TypedDict):
 
 
 def image_shape(image: Any) -> tuple[int, ...]:
+    """The [channels, height, width] of a tensor, or of an image that is still a mapping."""
     return tuple(image["shape"] if isinstance(image, Mapping) else image.shape)
 
 
@@ -57,31 +60,38 @@ def patchify(image: Tensor, patch_size: int) -> Tensor:
 
 
 def unpatchify(patches: Tensor, rows: int, patch_size: int) -> Tensor:
+    """The inverse of `patchify`, for an image with so many `rows` of patches."""
     cells = patches.unflatten(1, (patch_size, patch_size, -1)).unflatten(0, (rows, -1))
     return cells.permute(4, 0, 2, 1, 3).flatten(3).flatten(1, 2)
 
 
 def position_ids(height: int, width: int, patch_size: int, max_patches_per_side: int) -> Tensor:
     """The cell of each patch, for an image in the top left corner of a square grid."""
-    rows, columns = height // patch_size, width // patch_size
+    rows = height // patch_size
+    columns = width // patch_size
     if max(rows, columns) > max_patches_per_side:
         raise ValueError(f"{rows} x {columns} patches overrun a grid of {max_patches_per_side} a side")
-    return torch.from_numpy((np.arange(rows)[:, None] * max_patches_per_side + np.arange(columns)).ravel())
+    cells = np.arange(rows)[:, None] * max_patches_per_side + np.arange(columns)
+    return torch.from_numpy(cells.ravel())
 
 
 def attention_mask(split_lens: list[int], attn_modes: list[str]) -> Tensor:
     """One sample's additive mask, [query, key]: 0 where visible, otherwise minus infinity."""
-    mask, start = torch.full((sum(split_lens),) * 2, -torch.inf, dtype=torch.float32), 0
+    total = sum(split_lens)
+    mask = torch.full((total, total), -torch.inf, dtype=torch.float32)
+    start = 0
     for length, mode in zip(split_lens, attn_modes, strict=True):
         if mode not in ("causal", "full", "noise"):
             raise ValueError(f"{mode!r} is not an attention mode; those are causal, full and noise")
-        own = slice(start, start := start + length)
+        end = start + length
+        own = slice(start, end)
         if mode == "causal":
             mask[own, own].triu_(1)
         else:
             mask[own, own] = 0
-        if mode != "noise":
-            mask[start:, own] = 0
+        if mode != "noise":  # later splits see it
+            mask[end:, own] = 0
+        start = end
     return mask
 
 
@@ -89,19 +99,25 @@ def labels_of(block: Block) -> list[tuple[int, int, float]]:
     """The place in the block, the label and the weight of each cross-entropy item."""
     taught = block["ids"][1:] if block["type"] == "text" and block["loss"] else []
     items = [(place, label, 1 / len(taught) ** 0.5) for place, label in enumerate(taught)]
-    return items if block["closing_label"] is None else [*items, (block["length"] - 1, block["closing_label"], 1.0)]
+    if block["closing_label"] is not None:
+        items.append((block["length"] - 1, block["closing_label"], 1.0))
+    return items
 
 
 def _padded(images: list[Tensor]) -> Tensor:
-    padded = torch.empty(len(images), *map(max, zip(*(image.shape for image in images), strict=True)))
+    """Stacks images of different sizes, each in the top left corner, with zeros around it."""
+    largest = [max(sizes) for sizes in zip(*(image.shape for image in images), strict=True)]
+    padded = torch.empty(len(images), *largest)
     for canvas, image in zip(padded, images, strict=True):
         _, height, width = image.shape
-        canvas[:, :height, :width], canvas[:, :height, width:], canvas[:, height:] = image, 0, 0
+        canvas[:, :height, :width] = image
+        canvas[:, :height, width:] = 0
+        canvas[:, height:] = 0
     return padded
 
 
 def _all_patches(views: list[Tensor]) -> Tensor:
-    """Each pixel is copied once, straight to its place."""
+    """The patches of several images, end to end. Each pixel is copied once, straight to its place."""
     counts = [view.shape[0] * view.shape[1] for view in views]
     patches = torch.empty(sum(counts), views[0][0, 0].numel())
     for part, view in zip(patches.split(counts), views, strict=True):
@@ -116,23 +132,33 @@ def _joined(runs: list[Any], dtype: type = np.int64) -> Tensor:
 def collate(samples: Sequence[PlacedSample], dense_masks: bool, load_image: ImageLoader | None) -> dict[str, Any]:
     """The official batch. The keys of a kind of token that it lacks are absent."""
     runs: dict[str, list[Any]] = defaultdict(list, packed_text_ids=[], packed_text_indexes=[], packed_position_ids=[])
-    latent_images, latent_shapes, vit_views, timesteps, noised, weights = [], [], [], [], [], []
+    latent_images = []
+    latent_shapes = []
+    vit_views = []
+    timesteps = []
+    noised = []
+    weights = []
     start = 0
     for block in (block for sample in samples for block in sample["blocks"]):
-        places = np.arange(start, start := start + block["length"])
-        is_text, inner = block["type"] == "text", places[1:-1]
+        places = np.arange(start, start + block["length"])
+        start += block["length"]
+        is_text = block["type"] == "text"
+        inner = places[1:-1]  # without the delimiters
         runs["packed_text_ids"].append(block["ids"])
         runs["packed_text_indexes"].append(places if is_text else places[[0, -1]])
-        runs["packed_position_ids"].append((places - places[0]) * is_text + block["position"])
-        if items := labels_of(block):
+        runs["packed_position_ids"].append((places - places[0]) * is_text + block["position"])  # an image has one
+        items = labels_of(block)
+        if items:
             offsets, labels, item_weights = zip(*items, strict=True)
             runs["ce_loss_indexes"].append(places[list(offsets)])
             runs["packed_label_ids"].append(labels)
             weights.append(item_weights)
         if is_text:
             continue
-        image, size = block["image"], block["patch_size"]
-        image = load_image(image) if load_image and isinstance(image, Mapping) else image
+        image = block["image"]
+        size = block["patch_size"]
+        if load_image and isinstance(image, Mapping):
+            image = load_image(image)
         cells = position_ids(image.shape[1], image.shape[2], size, block["grid_side"]).numpy()
         if block["type"] == "vit_image":
             vit_views.append(_patches(image, size))
@@ -145,7 +171,8 @@ def collate(samples: Sequence[PlacedSample], dense_masks: bool, load_image: Imag
             runs["packed_latent_position_ids"].append(cells)
             runs["packed_vae_token_indexes"].append(inner)
             timesteps.append(np.full(len(inner), block["timestep"]))
-            noised += [inner] * block["loss"]
+            if block["loss"]:
+                noised.append(inner)
 
     batch: dict[str, Any] = {"sequence_length": start, "sample_lens": [sample["length"] for sample in samples]}
     batch |= {key: _joined(parts) for key, parts in runs.items()}
@@ -161,7 +188,8 @@ def collate(samples: Sequence[PlacedSample], dense_masks: bool, load_image: Imag
     if vit_views:
         batch["packed_vit_tokens"] = _all_patches(vit_views)
     if latent_images:
-        batch["padded_images"], batch["patchified_vae_latent_shapes"] = _padded(latent_images), latent_shapes
+        batch["padded_images"] = _padded(latent_images)
+        batch["patchified_vae_latent_shapes"] = latent_shapes
         batch["packed_timesteps"] = _joined(timesteps, np.float32)
         batch["mse_loss_indexes"] = _joined(noised, np.int64 if noised else np.float32)  # as the official one is
     return batch

@@ -26,12 +26,15 @@ class Turn(TypedDict):
 
 @dataclass
 class Chat:
+    """A row's messages as turns, with the files that they name and remarks on what was not used."""
+
     turns: list[Turn] = field(default_factory=list)
     named: dict[str, list[Any]] = field(default_factory=dict)
     """The images and videos that the messages name themselves."""
     remarks: list[str] = field(default_factory=list)
 
     def places(self, kind: str) -> int:
+        """How many parts are images, or videos."""
         return sum(part["type"] == kind for turn in self.turns for part in turn["content"])
 
 
@@ -40,13 +43,14 @@ def _text(words: str) -> list[dict[str, str]]:
 
 
 def _marked(words: str) -> list[dict[str, str]]:
-    """Cut at its markers, and trimmed around them as a conversation's text is."""
+    """The parts of a text that is cut at its markers, and trimmed around them as a conversation's text is."""
     pieces = _MARKER.split(words)
     if len(pieces) == 1:
         return _text(words)
     parts: list[dict[str, str]] = []
     for place, piece in enumerate(pieces):
-        parts += [{"type": piece.strip("<>")}] if place % 2 else _text(piece.strip())
+        is_marker = place % 2 == 1
+        parts += [{"type": piece.strip("<>")}] if is_marker else _text(piece.strip())
     return parts
 
 
@@ -59,10 +63,10 @@ def _media_part(part: dict[str, Any], chat: Chat) -> dict[str, str]:
             f"has a part with the index {part['index']!r:.40}; list the files in the order of their parts"
         )
     location = next((part[key] for key in _LOCATION_KEYS if part.get(key)), None)
+    if isinstance(location, dict):
+        location = location.get("url", location)
     if location is not None:
-        chat.named.setdefault(kind, []).append(
-            location.get("url", location) if isinstance(location, dict) else location
-        )
+        chat.named.setdefault(kind, []).append(location)
     return {"type": kind}
 
 
@@ -93,7 +97,7 @@ def _add_turn(message: Message, chat: Chat, has_typed_media: bool) -> None:
 
 
 def read_chat(cell: Any) -> Chat:
-    """Where a chat has parts for its media, `<image>` in a text is only text."""
+    """Reads a `messages` cell. Where a chat has parts for its media, `<image>` in a text is only text."""
     reader = MessageReader(takes_media=True)
     messages = reader.read(cell, "messages")
     contents = [message["content"] for message in messages if isinstance(message["content"], list)]
@@ -105,7 +109,7 @@ def read_chat(cell: Any) -> Chat:
 
 
 def checked_turns(cell: Any, images: int, videos: int, remarks: list[str]) -> list[Turn]:
-    """Files that no marker or part places go before the user's first words."""
+    """A chat's turns, with a place for each of the row's files. Those without one go before the first question."""
     chat = read_chat(cell)
     remarks += chat.remarks
     first_question = next((turn for turn in chat.turns if turn["role"] == "user"), None)
@@ -123,4 +127,5 @@ def checked_turns(cell: Any, images: int, videos: int, remarks: list[str]) -> li
 
 
 def drawn_images(turns: list[Turn]) -> int:
+    """How many images the model learns to draw in these turns."""
     return sum(part["type"] == "image" for turn in turns if turn["weight"] for part in turn["content"])

@@ -36,7 +36,10 @@ _ESTIMATE_ROWS = 512
 
 
 def shuffled_rows(positions: Integers, unit_starts: list[int], rows: int, key: str) -> Integers:
-    """Each epoch shuffles the units and the rows within each, so a Parquet row group is read once per epoch."""
+    """The row at each position of a group's stream.
+
+    Each epoch shuffles the units, and the rows within each, so a Parquet row group is read once per epoch.
+    """
     sizes = np.diff([*unit_starts, rows])
     epochs, places = np.divmod(positions, rows)
     result = np.empty_like(places)
@@ -45,7 +48,9 @@ def shuffled_rows(positions: Integers, unit_starts: list[int], rows: int, key: s
         ends = np.cumsum(sizes[units])
         turns = np.where(epochs == epoch, np.searchsorted(ends, places, side="right"), -1)
         for turn in np.unique(turns[turns >= 0]):
-            unit, chosen, size = units[turn], turns == turn, int(sizes[units[turn]])
+            unit = units[turn]
+            size = int(sizes[unit])
+            chosen = turns == turn
             within = places[chosen] - (ends[turn] - size)
             result[chosen] = unit_starts[unit] + permute(within, size, f"{key}/{epoch}/{unit}")
     return result
@@ -70,11 +75,17 @@ class RecordIndex(Protocol):
 
 
 class Group:
+    """One source of `data.train` or `data.validation`, as an endless stream of samples."""
+
     def __init__(
         self, number: int, config: GroupConfig, index: RecordIndex, sampler: Sampler, seed: int, shuffle: bool
     ) -> None:
-        self.number, self.config, self.index = number, config, index
-        self._sampler, self._key, self._shuffle = sampler, f"{seed}/{number}", shuffle
+        self.number = number
+        self.config = config
+        self.index = index
+        self._sampler = sampler
+        self._key = f"{seed}/{number}"
+        self._shuffle = shuffle
         self._fetch = Fetcher()
         # A sample may show an image three times, and a video's frames are decoded together.
         self._decoded = lru_cache(2)(self._decode)
@@ -85,15 +96,22 @@ class Group:
         return shuffled_rows(positions, self.index.summary.unit_starts, len(self.index), self._key).tolist()
 
     def at(self, position: int) -> BagelSample:
-        row = self._block(position // _BLOCK)[position % _BLOCK] if self._shuffle else position % len(self.index)
+        """The sample at a position of the group's stream."""
+        if self._shuffle:
+            block, place = divmod(position, _BLOCK)
+            row = self._block(block)[place]
+        else:
+            row = position % len(self.index)
         return self.sample(row, position)
 
     def sample(self, row: int, draw: int = 0) -> BagelSample:
+        """A row's sample. `draw` decides its choices among captions, steps and frames."""
         address = {"group": self.number, "row": row}
-        return self._sampler(self.index[row], address, self.config.path, Random(f"{self._key}/{row}/{draw}"))
+        choices = Random(f"{self._key}/{row}/{draw}")
+        return self._sampler(self.index[row], address, self.config.path, choices)
 
     def sample_of(self, record: Record, draw: int) -> BagelSample:
-        """Of a streamed record. No index will have it later, so each image carries its own place."""
+        """The sample of a streamed record. No index will have it later, so each image carries its own place."""
         choices = Random(f"{self._key}/streamed/{draw}")
         sample = self._sampler(record, {"group": self.number, "origin": record["origin"]}, self.config.path, choices)
         for image in sample.image_tensor_list:
@@ -107,11 +125,12 @@ class Group:
 
     @cached_property
     def costs(self) -> list[int]:
-        """Of rows spread over the group."""
+        """The lengths of the samples of some rows, spread evenly over the group."""
         return [cost(self.sample(row)) for row in self._spread_rows]
 
     @property
     def seems_to_draw(self) -> bool:
+        """Whether any of those rows has an image for the generation expert."""
         plans = (self.sample(row).sequence_plan for row in self._spread_rows)
         return any(item["type"] == "vae_image" for plan in plans for item in plan)
 
@@ -131,6 +150,7 @@ class Group:
             raise late_damage_error(origin, error) from None
 
     def pixels(self, image: Mapping[str, Any]) -> Tensor:
+        """Decodes and resizes an image that a sample gave as a mapping."""
         if "place" in image:
             origin = image["origin"]
             place = image["place"]
@@ -138,12 +158,15 @@ class Group:
             record = self.index[image["row"]]
             origin = record["origin"]
             place = record["images"][image["number"]]
-        decoded = self._decoded(origin, tuple(place.items()), tuple(image.get("frames", ())))[image.get("frame", 0)]
-        return to_pixels(resized(decoded, (image["shape"][2], image["shape"][1])))
+        pictures = self._decoded(origin, tuple(place.items()), tuple(image.get("frames", ())))
+        _, height, width = image["shape"]
+        return to_pixels(resized(pictures[image.get("frame", 0)], (width, height)))
 
 
 @dataclass
 class Reader(Iterator[BagelSample]):
+    """Reads a group's samples in order, from a position that can be saved."""
+
     group: Group
     position: int = 0
 
@@ -156,13 +179,15 @@ class Reader(Iterator[BagelSample]):
 
 
 class Dataset:
-    """Indexes every group. With `enforce_budget` off, bad rows are only counted."""
+    """The groups of a run, each with its index. With `enforce_budget` off, bad rows are only counted."""
 
     def __init__(self, config: BagelConfig, shape: Architecture, tokens: Tokens, enforce_budget: bool = True) -> None:
         data = config.data
         if data.train is None:
             raise ConfigError("data.train is not set. Add data.train=PATH.")
-        self.config, self.shape, self.tokens = config, shape, tokens
+        self.config = config
+        self.shape = shape
+        self.tokens = tokens
         self.sampler = Sampler(data, shape, tokens)
         self.groups: list[Group] = []
         budget = data.max_bad_rows if enforce_budget else None
@@ -190,12 +215,15 @@ class Dataset:
         return min(self.config.data.max_length, self.config.packing.limit)
 
     def error(self) -> DataError | None:
-        """Why training would refuse this data."""
-        summaries, budget = [group.index.summary for group in self.groups], self.config.data.max_bad_rows
+        """Why training would refuse this data, if it would."""
+        summaries = [group.index.summary for group in self.groups]
+        budget = self.config.data.max_bad_rows
         if sum(summary.bad_rows for summary in summaries) > budget:
             return bad_rows_error([example for summary in summaries for example in summary.bad_examples], budget)
         for group in self.groups:
-            if min(group.costs) >= self.longest_sample + (not group.config.mandatory):
+            # The packer refuses a mandatory sample that is exactly at the limit.
+            longest = self.longest_sample - 1 if group.config.mandatory else self.longest_sample
+            if min(group.costs) > longest:
                 return DataError(
                     f"{group.config.path}: its samples have {min(group.costs):,} tokens or more, {self._over()}."
                 )
@@ -208,24 +236,26 @@ class Dataset:
     def notices(self) -> list[str]:
         notices = []
         for group in self.groups:
-            path, summary = group.config.path, group.index.summary
+            path = group.config.path
+            summary = group.index.summary
             notices += group.index.notices
             if summary.bad_rows:
                 notices.append(
                     f"{path}: skipped {summary.bad_rows:,} bad rows, the first being {summary.bad_examples[0]}"
                 )
-            if share := float(np.mean(np.array(group.costs) > self.longest_sample)):
+            share = float(np.mean(np.array(group.costs) > self.longest_sample))
+            if share:
                 notices.append(f"{path}: about {share:.1%} of its samples will be skipped, being {self._over()}")
         return notices
 
     @property
     def weights(self) -> list[float]:
-        """Groups without weights count by their rows."""
+        """Each training group's weight. Groups without weights count by their rows."""
         return [len(group.index) if group.config.weight is None else group.config.weight for group in self.train]
 
     @property
     def packs_per_epoch(self) -> int:
-        """About how many hold as many tokens as the rows do."""
+        """About how many packs hold as many tokens as the rows do."""
         tokens = sum(len(group.index) * float(np.mean(group.costs)) for group in self.train)
         return max(round(tokens / self.config.packing.expected_tokens), 1)
 
@@ -245,7 +275,9 @@ class Dataset:
         return "sha256:" + hashlib.sha256(json.dumps([groups, self.weights]).encode()).hexdigest()
 
     def packer(self, readers: Sequence[Iterator[BagelSample]], dropout: bool = True) -> BagelPacker:
-        packing, shape = self.config.packing, self.shape
+        """A packer with the run's settings, over one reader for each training group."""
+        packing = self.config.packing
+        shape = self.shape
         preferred = packing.prefer_buffer_before
         return BagelPacker(
             readers,

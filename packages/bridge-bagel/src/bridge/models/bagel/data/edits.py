@@ -11,17 +11,19 @@ _REFERENCE_COLUMN = re.compile(r"(?:(?:source|reference|ref)(?:_image)?|(?:input
 
 
 def reference_columns(names: Iterable[str]) -> list[str]:
-    """Such as `source`, `reference_images`, or `source_1` and `source_2`, in the order of their numbers."""
+    """The columns of reference images, such as `source`, or `source_1` and `source_2`, in their numbers' order."""
     matches = filter(None, map(_REFERENCE_COLUMN.fullmatch, names))
     return [match[0] for match in sorted(matches, key=lambda match: int(match[1] or 0))]
 
 
 def picture_columns(cells: Mapping[str, Any]) -> list[str]:
-    """Those that hold an edit's images. In other rows, `source` says where they are from and `target` is a label."""
+    """The columns with an edit's images, if the row is an edit. Other rows use `source` and `target` for text."""
     filled = [name for name, cell in cells.items() if cell not in (None, "", [])]
     targets = [name for name in filled if name in TARGET_COLUMNS]
     references = reference_columns(filled)
     has_instruction = any(name in INSTRUCTION_COLUMNS for name in filled)
     is_other_kind = any(name in filled for name in ("messages", "conversations", "instruction_list"))
     may_be_labelled_image = targets == ["target"] and "image" in filled and not has_instruction
-    return [*references, *targets] if targets and not (is_other_kind or may_be_labelled_image) else []
+    if not targets or is_other_kind or may_be_labelled_image:
+        return []
+    return [*references, *targets]

@@ -18,6 +18,8 @@ SIZE_KEYS = {*OFFICIAL_SIDES, "max_pixels", "official_quirks"}
 
 @dataclass(frozen=True)
 class Sizing:
+    """The official rule for resizing an image: limits on its sides and its area, in multiples of `stride`."""
+
     shortest: int
     longest: int
     """Where an image's proportions do not allow both, this one holds."""
@@ -30,19 +32,26 @@ class Sizing:
         return width, height
 
     def size(self, original: tuple[int, int], images: int = 1) -> tuple[int, int]:
-        """Width and height. The `images` of one sample share `max_pixels`."""
-        size = self._scaled(original, max(min(self.longest / max(original), 1), self.shortest / min(original)))
-        if (share := self.max_pixels / images / math.prod(size)) < 1:
+        """The width and height for an image of the `original` size. The `images` of one sample share `max_pixels`."""
+        down_to_longest = min(self.longest / max(original), 1)
+        up_to_shortest = self.shortest / min(original)
+        size = self._scaled(original, max(down_to_longest, up_to_shortest))
+        share = self.max_pixels / images / math.prod(size)
+        if share < 1:
             # The official code scales each side by the ratio of the areas, and so shrinks too far.
             size = self._scaled(size, share if self.official_quirks else math.sqrt(share))
-        return self._scaled(size, self.longest / max(size)) if max(size) > self.longest else size
+        if max(size) > self.longest:
+            size = self._scaled(size, self.longest / max(size))
+        return size
 
 
 def sizing(data: BagelDataConfig, key: str, shape: Architecture, default: tuple[int, int] | None = None) -> Sizing:
-    """For one of the keys of `OFFICIAL_SIDES`. A default gives way to a smaller grid; a setting must fit it."""
+    """The `Sizing` for a key of `OFFICIAL_SIDES`. A default gives way to a smaller grid; a setting must fit it."""
     is_latent = key == "latent_sides"
-    stride, grid = (shape.slot_pixels, shape.latent_grid) if is_latent else (shape.vit.patch_size, shape.vit_grid)
-    shortest, longest = getattr(data, key) or (min(side, grid * stride) for side in default or OFFICIAL_SIDES[key])
+    stride = shape.slot_pixels if is_latent else shape.vit.patch_size
+    grid = shape.latent_grid if is_latent else shape.vit_grid
+    fitting_default = [min(side, grid * stride) for side in default or OFFICIAL_SIDES[key]]
+    shortest, longest = getattr(data, key) or fitting_default
     if round(longest / stride) > grid:
         name = f"max_latent_size={grid}" if is_latent else f"ViT grid of {grid} a side"
         raise ConfigError(
@@ -53,9 +62,10 @@ def sizing(data: BagelDataConfig, key: str, shape: Architecture, default: tuple[
 
 
 def resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """The image at another width and height, by bicubic interpolation."""
     return image.resize(size, Image.Resampling.BICUBIC)
 
 
 def to_pixels(image: Image.Image) -> Tensor:
-    """[3, height, width] in [-1, 1]."""
+    """Converts an image to [3, height, width] in [-1, 1]."""
     return torch.from_numpy((np.asarray(image, np.float32) / 255 - 0.5) / 0.5).permute(2, 0, 1)

@@ -79,11 +79,16 @@ class BagelPacker:
             image = special_tokens["start_of_image"], special_tokens["end_of_image"]
         except KeyError as error:
             raise ValueError(f"special_tokens lacks {error}") from None
-        self.group_iters, self.is_mandatory = list(group_iters), list(is_mandatory)
-        self.expected_num_tokens, self.max_num_tokens = expected_num_tokens, max_num_tokens
+        self.group_iters = list(group_iters)
+        self.is_mandatory = list(is_mandatory)
+        self.expected_num_tokens = expected_num_tokens
+        self.max_num_tokens = max_num_tokens
         self.max_num_tokens_per_sample = max_num_tokens_per_sample
-        self.prefer_buffer_before, self.max_buffer_size = prefer_buffer_before, max_buffer_size
-        self.dense_masks, self.keep_overflow, self.load_image = dense_masks, keep_overflow, load_image
+        self.prefer_buffer_before = prefer_buffer_before
+        self.max_buffer_size = max_buffer_size
+        self.dense_masks = dense_masks
+        self.keep_overflow = keep_overflow
+        self.load_image = load_image
         self._thresholds = [sum(group_weights[: n + 1]) / sum(group_weights) for n in range(len(group_weights))]
         self._delimiters = {"text": text, "vit_image": image, "vae_image": image}
         self._dropout = {
@@ -121,6 +126,7 @@ class BagelPacker:
         return self.collate(self.next_placed())
 
     def collate(self, samples: Sequence[PlacedSample]) -> dict[str, Any]:
+        """The tensors of a batch of placed samples."""
         return batches.collate(samples, self.dense_masks, self.load_image)
 
     @staticmethod
@@ -129,18 +135,20 @@ class BagelPacker:
         return batches.collate(status["samples"], True, None)
 
     def next_placed(self) -> list[PlacedSample]:
-        """The next batch before `collate`: all of its random draws, and none of its cost."""
+        """The next batch before `collate`. All of its random draws are made, and no pixel is touched."""
         self._fruitless = 0
         while not self._fill_further():
             pass
-        finished, self._status = self._status, self._new_status()
+        finished = self._status
+        self._status = self._new_status()
         return finished["samples"]
 
     def _fill_further(self) -> bool:
-        """One round. Returns whether it closed the batch."""
+        """Takes one more sample, from the buffer or from a group. Returns whether that closed the batch."""
         status = self._status
         if status["fill"] == 0:
-            if carried := self.carried:
+            carried = self.carried
+            if carried:
                 self.carried = None
                 self._append(carried)
             for group, is_mandatory in enumerate(self.is_mandatory):
@@ -182,9 +190,11 @@ class BagelPacker:
 
     def _draw_mandatory(self, group: int) -> BagelSample:
         # Unlike any other, a mandatory sample exactly at the limit is refused.
-        while cost(sample := self._draw(group)) >= self.max_num_tokens_per_sample:
+        while True:
+            sample = self._draw(group)
+            if cost(sample) < self.max_num_tokens_per_sample:
+                return sample
             self._skip(sample, "oversize")
-        return sample
 
     def _skip(self, sample: BagelSample, reason: str) -> None:
         self.counts[reason] += 1
@@ -200,26 +210,39 @@ class BagelPacker:
 
     def _pack_sequence(self, sample: BagelSample, status: dict[str, Any]) -> None:
         """Adds a sample to an open batch."""
-        status["samples"].append(placed := self.place(sample))
+        placed = self.place(sample)
+        status["samples"].append(placed)
         status["fill"] += placed["length"]
 
     def place(self, sample: BagelSample) -> PlacedSample:
         """Draws a sample's dropout and timesteps, and gives what is left its positions and splits."""
-        if problem := plan_problem(sample) or self._fit_problem(sample):
+        problem = plan_problem(sample) or self._fit_problem(sample)
+        if problem:
             raise PackingError(f"The sample {self._source_id(sample)} {problem}.")
-        texts, images = iter(sample.text_ids_list), iter(sample.image_tensor_list)
+        texts = iter(sample.text_ids_list)
+        images = iter(sample.image_tensor_list)
         blocks: list[Block] = []
         split_lens: list[int] = []
         modes: list[Mode] = []
-        position, timestep = 0, -math.inf
+        position = 0
+        timestep = -math.inf  # before the sigmoid, so this is a clean image's
         for item in sample.sequence_plan:
-            kind, has_loss, (opens, _) = item["type"], bool(item.get("loss")), split_edges(item)
-            ids, image = (next(texts), None) if kind == "text" else ([], next(images))
+            kind = item["type"]
+            has_loss = bool(item.get("loss"))
+            opens, _ = split_edges(item)
+            ids = next(texts) if kind == "text" else []
+            image = None if kind == "text" else next(images)
             if item.get("enable_cfg") and self._generators.python.random() < self._dropout[kind]:
-                position += kind != "text"
+                if kind != "text":  # a dropped image still takes up its position
+                    position += 1
                 continue
-            (opening, closing), (size, side) = self._delimiters[kind], self._grids[kind]
-            length = 2 + (len(ids) if image is None else math.prod(n // size for n in image_shape(image)[1:]))
+            opening, closing = self._delimiters[kind]
+            size, side = self._grids[kind]
+            if image is None:
+                length = 2 + len(ids)
+            else:
+                _, height, width = image_shape(image)
+                length = 2 + (height // size) * (width // size)
             mode: Mode = "causal" if kind == "text" else "full"
             advance = length if kind == "text" else 1
             if kind == "vae_image":
@@ -244,28 +267,35 @@ class BagelPacker:
                 split_lens.append(0)
                 modes.append(mode)
             split_lens[-1] += length
-        source, total = self._source_id(sample), sum(split_lens)
-        return {"source_id": source, "length": total, "blocks": blocks, "split_lens": split_lens, "attn_modes": modes}
+        return {
+            "source_id": self._source_id(sample),
+            "length": sum(split_lens),
+            "blocks": blocks,
+            "split_lens": split_lens,
+            "attn_modes": modes,
+        }
 
     def _fit_problem(self, sample: BagelSample) -> str | None:
         """What is wrong with a well-formed sample under this packer's settings, whatever dropout will draw."""
         entries = (item for item in sample.sequence_plan if item["type"] != "text")
         for item, image in zip(entries, sample.image_tensor_list, strict=True):
-            (_, height, width), (size, side) = image_shape(image), self._grids[item["type"]]
+            _, height, width = image_shape(image)
+            size, side = self._grids[item["type"]]
             described = f"has a {item['type']} of {width} x {height} pixels"
             setting = "max_latent_size" if item["type"] == "vae_image" else "max_num_patch_per_side"
             if max(height, width) // size > side:
                 return f"{described}, but {setting}={side} covers only {side * size} a side"
             if item["type"] == "vit_image" and (height % size or width % size):
                 return f"{described}, which vit_patch_size={size} does not divide"
-            if item.get("enable_cfg") and self._dropout[item["type"]] and len(set(split_edges(item))) > 1:
+            opens, closes = split_edges(item)
+            if item.get("enable_cfg") and self._dropout[item["type"]] and opens != closes:
                 return "lets dropout take the first or last frame of a split; give those enable_cfg=0"
             if self.load_image is None and not isinstance(image, Tensor):
                 return "gives an image as a mapping, which needs load_image"
         return None
 
     def state_dict(self) -> dict[str, object]:
-        """Plain values and tensors. The positions of `group_iters` are for their owner to save alongside."""
+        """The packer's state, as plain values and tensors. The owner of `group_iters` saves their positions."""
         return {
             "format": saving.STATE_FORMAT,
             "status": _checkpoint_safe_value(self._status),
@@ -277,10 +307,12 @@ class BagelPacker:
         }
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
-        """Without a `seed`, also sets the process's generators. A damaged state is refused and changes nothing."""
+        """Restores a saved state, and without a `seed` the process's generators. A damaged one changes nothing."""
         checked = saving.checked_state(state)
         buffer = deque(map(_restore_buffered_sample, checked["buffer"]))
         carried = None if checked["carried"] is None else _restore_buffered_sample(checked["carried"])
         self._generators.restore(checked)
-        self._status, self.buffer, self.carried = dict(checked["status"]), buffer, carried
+        self._status = dict(checked["status"])
+        self.buffer = buffer
+        self.carried = carried
         self.counts = dict.fromkeys(self.counts, 0) | checked["counts"]

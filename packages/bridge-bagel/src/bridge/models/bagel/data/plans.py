@@ -13,6 +13,7 @@ _FLAGS = ("enable_cfg", "loss", "special_token_loss")
 
 
 def entry(kind: str, *, droppable: bool = False, loss: bool = False) -> dict[str, Any]:
+    """One entry of a plan, in the official keys. A `droppable` one may be dropped for classifier-free guidance."""
     flags = {"enable_cfg": int(droppable), "loss": int(loss), "special_token_loss": 0}
     return {"type": kind, **flags, "special_token_label": None}
 
@@ -33,32 +34,29 @@ def _is_image(image: Any) -> bool:
 
 
 def plan_problem(sample: BagelSample) -> str | None:
-    """Continues a sentence about the sample."""
+    """What is wrong with a sample's plan, as the rest of a sentence about the sample. None if nothing is."""
     in_split = False
     for number, item in enumerate(sample.sequence_plan):
         if item.get("type") not in TYPES:
             return f"has the type {item.get('type')!r} in entry {number}, which is none of {', '.join(TYPES)}"
-        if flags := [flag for flag in _FLAGS if item.get(flag, 0) not in (0, 1)]:
-            return f"has {flags[0]}={item[flags[0]]!r} in entry {number}, where 0 or 1 belongs"
+        for flag in _FLAGS:
+            if item.get(flag, 0) not in (0, 1):
+                return f"has {flag}={item[flag]!r} in entry {number}, where 0 or 1 belongs"
         if item.get("special_token_loss") and item.get("special_token_label") is None:
             return f"has special_token_loss in entry {number}, but no special_token_label"
         opens, closes = split_edges(item)
-        if (
-            opens == in_split
-            or (item["type"] != "vae_image" and not closes)
-            or (in_split and item["type"] != "vae_image")
-        ):
+        is_frame = in_split or not closes
+        if opens == in_split or (is_frame and item["type"] != "vae_image"):
             return f"breaks a split at entry {number}: frames are vae_image entries from a split_start to a split_end"
         in_split = not closes
     if in_split:
         return "ends inside a split: its last frame needs split_end"
     texts = sum(item["type"] == "text" for item in sample.sequence_plan)
-    planned, held = (
-        (texts, len(sample.sequence_plan) - texts),
-        (len(sample.text_ids_list), len(sample.image_tensor_list)),
-    )
-    if planned != held:
-        return f"plans {planned[0]} texts and {planned[1]} images, but holds {held[0]} and {held[1]}"
+    images = len(sample.sequence_plan) - texts
+    held_texts = len(sample.text_ids_list)
+    held_images = len(sample.image_tensor_list)
+    if (texts, images) != (held_texts, held_images):
+        return f"plans {texts} texts and {images} images, but holds {held_texts} and {held_images}"
     if not all(map(_is_image, sample.image_tensor_list)):
         return "holds an image that is no [channels, height, width] tensor"
     return None

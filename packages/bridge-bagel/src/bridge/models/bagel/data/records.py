@@ -13,7 +13,8 @@ from bridge.models.bagel.data.chats import checked_turns
 from bridge.models.bagel.data.edits import CAPTION_COLUMNS, INSTRUCTION_COLUMNS, TARGET_COLUMNS, reference_columns
 from bridge.models.bagel.data.files import IMAGE_COLUMNS, VIDEO_COLUMNS, Picture, Place
 
-IMAGE_MARKER, VIDEO_MARKER = "<image>", "<video>"
+IMAGE_MARKER = "<image>"
+VIDEO_MARKER = "<video>"
 TEXT_COLUMNS = ("conversations", "messages", "instruction_list", *CAPTION_COLUMNS)
 MAX_IMAGES = 1024
 _SPEAKERS = {"human": "human", "user": "human", "gpt": "gpt", "assistant": "gpt"}
@@ -23,6 +24,8 @@ type Kind = Literal["captions", "instruction", "instruction_list", "conversation
 
 
 class Record(TypedDict):
+    """A checked row, as the index keeps it."""
+
     origin: str
     kind: Kind
     """The usual name of the column that `texts` comes from."""
@@ -33,9 +36,11 @@ class Record(TypedDict):
 
 
 class Checked(NamedTuple):
+    """A record, with its hash and remarks on what its row left unused."""
+
     record: Record
     digest: bytes
-    """Of the content, wherever it is stored."""
+    """A hash of the content, wherever it is stored."""
     remarks: list[str]
 
 
@@ -47,8 +52,11 @@ def _texts(values: Any, what: str) -> list[str]:
 
 def _captions(column: str, cell: Any) -> list[str]:
     value = unpack_json(cell) if column == "captions" else cell
-    values = list(value.values()) if isinstance(value, dict) else [value] if isinstance(value, str) else value
-    return _texts(values, column)
+    if isinstance(value, dict):
+        value = list(value.values())
+    elif isinstance(value, str):
+        value = [value]
+    return _texts(value, column)
 
 
 def _instructions(cell: Any, images: int) -> list[list[str]]:
@@ -70,13 +78,15 @@ def _turns(cell: Any, images: int, videos: int, remarks: list[str]) -> list[dict
     turns = []
     for turn in given:
         speaker, text = _texts([turn.get("from"), turn.get("value")], "turn's `from` and `value`")
-        if known := _SPEAKERS.get(speaker.strip().lower()):
+        known = _SPEAKERS.get(speaker.strip().lower())
+        if known:
             turns.append({"from": known, "value": text})
         else:
             remarks.append(f"turns from {speaker:.30} are left out, as BAGEL has no such role")
     if not any(turn["from"] == "gpt" and turn["value"] for turn in turns):
         raise BadRowError("has no reply from gpt to train on")
-    marker, held = (VIDEO_MARKER, videos) if videos else (IMAGE_MARKER, images)
+    marker = VIDEO_MARKER if videos else IMAGE_MARKER
+    held = videos or images
     marked = sum(turn["value"].count(marker) for turn in turns if turn["from"] == "human")
     if marked != held:
         raise BadRowError(f"has {marked} {marker} markers in its human turns, for {held} files")
@@ -84,6 +94,7 @@ def _turns(cell: Any, images: int, videos: int, remarks: list[str]) -> list[dict
 
 
 def _measured(picture: Picture, is_video: bool, decode: bool) -> Place:
+    """A picture's place, with its size and its digest."""
     source = picture.source
     if not is_video:
         if decode:
@@ -102,15 +113,22 @@ def _holds_pictures(cell: Any) -> bool:
 
 
 def all_pictures(cells: dict[str, Any]) -> list[Picture]:
+    """Every image and video among a row's cells."""
     return [picture for cell in filter(_holds_pictures, cells.values()) for picture in cell]
 
 
+def _pictures_in(cells: dict[str, Any], columns: list[str]) -> list[Picture]:
+    return [picture for name in columns for picture in cells[name]]
+
+
 def _picture_columns(cells: dict[str, Any]) -> tuple[list[str], list[str]]:
-    """Those of the images that are shown, and of an edit's target."""
+    """The columns of the images that are shown, and those of an edit's target."""
     filled = [name for name, cell in cells.items() if _holds_pictures(cell)]
     targets = [name for name in filled if name in TARGET_COLUMNS]
-    usual = [name for name in IMAGE_COLUMNS if name in filled][:1]
-    return usual + reference_columns(filled) if targets else usual, targets
+    shown = [name for name in IMAGE_COLUMNS if name in filled][:1]
+    if targets:
+        shown += reference_columns(filled)
+    return shown, targets
 
 
 def _wordings(column: str, cell: Any, references: int, targets: int) -> list[str]:
@@ -148,13 +166,12 @@ def _read_texts(
 
 
 def recognise(origin: str, cells: dict[str, Any], decode: bool = True) -> Checked:
-    """Without `decode`, only the headers of its images and videos are read."""
+    """Checks a row, and returns its record. Without `decode`, only the headers of its images and videos are read."""
     shown_columns, target_columns = _picture_columns(cells)
     video_columns = [name for name in VIDEO_COLUMNS if _holds_pictures(cells.get(name))]
-    shown, targets, videos = (
-        [picture for name in names for picture in cells[name]]
-        for names in (shown_columns, target_columns, video_columns)
-    )
+    shown = _pictures_in(cells, shown_columns)
+    targets = _pictures_in(cells, target_columns)
+    videos = _pictures_in(cells, video_columns)
     images = shown + targets
     columns = INSTRUCTION_COLUMNS + CAPTION_COLUMNS if targets else TEXT_COLUMNS
     column = next((name for name in columns if cells.get(name) is not None), None)

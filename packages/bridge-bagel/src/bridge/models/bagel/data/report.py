@@ -1,5 +1,6 @@
 """What `bridge check` says about the data. No image is opened."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ _PLANNED_PACKS = 50
 
 @dataclass
 class Counts:
+    """How many tokens of each kind some samples have. A slot is a latent token."""
+
     tokens: int = 0
     patches: int = 0
     slots: int = 0
@@ -24,15 +27,24 @@ class Counts:
     label_weight: float = 0.0
 
     def add(self, samples: Iterable[PlacedSample]) -> Self:
-        for block in (block for sample in samples for block in sample["blocks"]):
-            inner, labels = block["length"] - 2, labels_of(block)
-            self.tokens += block["length"]
-            self.patches += inner * (block["type"] == "vit_image")
-            self.slots += inner * (block["type"] == "vae_image")
-            self.noised_slots += inner * (block["type"] == "vae_image" and block["loss"])
-            self.labels += len(labels)
-            self.label_weight += sum(weight for *_, weight in labels)
+        """Counts these samples too."""
+        for sample in samples:
+            for block in sample["blocks"]:
+                self._add_block(block)
         return self
+
+    def _add_block(self, block: Block) -> None:
+        without_delimiters = block["length"] - 2
+        labels = labels_of(block)
+        self.tokens += block["length"]
+        self.labels += len(labels)
+        self.label_weight += sum(weight for *_, weight in labels)
+        if block["type"] == "vit_image":
+            self.patches += without_delimiters
+        elif block["type"] == "vae_image":
+            self.slots += without_delimiters
+            if block["loss"]:
+                self.noised_slots += without_delimiters
 
     @property
     def trained(self) -> int:
@@ -40,26 +52,38 @@ class Counts:
 
 
 def _parts(block: Block, tokens: Tokens) -> list[tuple[str, bool]]:
-    opening, closing = tokens.decode(block["ids"][:1]), tokens.decode(block["ids"][-1:])
+    """A block as pieces of text to show, each with whether it is trained."""
+    opening = tokens.decode(block["ids"][:1])
     if block["type"] == "text":
         return [(opening, False), (tokens.decode(block["ids"][1:]), block["loss"])]
+    latents = "noised latents" if block["loss"] else "clean latents"
+    kind = "ViT patches" if block["type"] == "vit_image" else latents
     _, height, width = image_shape(block["image"])
-    kind = "ViT patches" if block["type"] == "vit_image" else "noised latents" if block["loss"] else "clean latents"
+    closing = tokens.decode(block["ids"][-1:])
     return [(opening, False), (f"[{block['length'] - 2} {kind}, {width} x {height}]", block["loss"]), (closing, False)]
 
 
 def describe(dataset: Dataset, capacity: int, examples: int) -> DataReport:
-    """`capacity` is that of a micro-batch. Each row counts with one draw of its choices, and without dropout."""
-    config, limit = dataset.config, dataset.longest_sample
+    """The report of a run's data. Each row counts with one draw of its choices, and without dropout.
+
+    `capacity` is the tokens of a micro-batch, and `examples` the number of each group's rows to show.
+    """
+    config = dataset.config
+    limit = dataset.longest_sample
     place = dataset.packer(list(map(Reader, dataset.train)), dropout=False).place
-    sources, histogram, shown = [], Counter[int](), []
+    sources = []
+    histogram = Counter[int]()  # by the power of two that a length is rounded up to
+    shown = []
     for group in dataset.groups:
-        counts, excesses, found = Counts(), [], group.index.summary
+        counts = Counts()
+        excesses = []
+        found = group.index.summary
         for row in range(len(group.index)):
             sample = place(group.sample(row))
             counts.add([sample])
             histogram[(sample["length"] - 1).bit_length()] += 1
-            excesses += [sample["length"] - limit] * (sample["length"] > limit)
+            if sample["length"] > limit:
+                excesses.append(sample["length"] - limit)
             if row < examples:
                 parts = [part for block in sample["blocks"] for part in _parts(block, dataset.tokens)]
                 shown.append(Example(sample["source_id"]["source"], parts))
@@ -68,19 +92,24 @@ def describe(dataset: Dataset, capacity: int, examples: int) -> DataReport:
         sizes = counts.tokens, counts.trained, len(excesses), sum(excesses)
         sources.append(SourceReport(group.config.path, *rows, *sizes, kinds))
 
-    error, packer = dataset.error(), dataset.packer(list(map(Reader, dataset.train)))
+    error = dataset.error()
+    packer = dataset.packer(list(map(Reader, dataset.train)))
     planned = 0 if error else min(dataset.packs_per_epoch, _PLANNED_PACKS)
     packs = [[sample["length"] for sample in packer.next_placed()] for _ in range(planned)]
-    passes = [sum(pack[n] for n in part) for pack in packs for part in plan_packs(pack, capacity, 1)[0]]
+    passes = []
+    for lengths in packs:
+        (micro_batches,) = plan_packs(lengths, capacity, ranks=1)
+        passes += [sum(lengths[number] for number in micro_batch) for micro_batch in micro_batches]
+    room = sum(max(sum(lengths), config.packing.limit) for lengths in packs)
     return DataReport(
         sources=sources,
         notices=dataset.notices(),
         length_histogram={2**power: histogram[power] for power in range(min(histogram), max(histogram) + 1)},
         label_share=sum(source.label_tokens for source in sources) / sum(source.tokens for source in sources),
-        packing_efficiency=sum(passes) / (sum(max(sum(pack), config.packing.limit) for pack in packs) or 1),
+        packing_efficiency=sum(passes) / (room or 1),
         packs_per_step=config.train.batch_size,
         largest_pack=max(passes, default=0),
-        steps_per_epoch=-(-dataset.packs_per_epoch // config.train.batch_size),
+        steps_per_epoch=math.ceil(dataset.packs_per_epoch / config.train.batch_size),
         examples=shown,
         error=str(error) if error else None,
     )

@@ -17,7 +17,10 @@ from bridge.models.bagel.tokens import Tokens
 
 @dataclass
 class _Draft:
-    """Images are not opened: each is a mapping with its final `shape`, its `number` in the record and `address`."""
+    """A sample being put together.
+
+    Images are not opened: each is a mapping with its final `shape`, its `number` in the record, and the `address`.
+    """
 
     record: Record
     address: dict[str, Any]
@@ -28,11 +31,13 @@ class _Draft:
     patches: int = 0
 
     def text(self, text: str, *, droppable: bool = False, loss: bool = False) -> None:
-        if (ids := self.tokens.encode(text)) or droppable:
+        ids = self.tokens.encode(text)
+        if ids or droppable:
             self.plan.append(entry("text", droppable=droppable, loss=loss))
             self.texts.append(ids)
 
     def image(self, item: dict[str, Any], number: int, sizes: Sizing, sharing: int = 1, **frame: Any) -> None:
+        """Adds the record's image `number`. So many images are `sharing` the limit on pixels."""
         stored = self.record["images"][number]
         width, height = sizes.size((stored["width"], stored["height"]), sharing)
         self.plan.append(item)
@@ -41,9 +46,13 @@ class _Draft:
 
 
 class Sampler:
+    """Turns records into samples, at the run's image sizes."""
+
     def __init__(self, data: BagelDataConfig, shape: Architecture, tokens: Tokens) -> None:
-        self._data, self._tokens = data, tokens
-        self.latent, self.vit = sizing(data, "latent_sides", shape), sizing(data, "vit_sides", shape)
+        self._data = data
+        self._tokens = tokens
+        self.latent = sizing(data, "latent_sides", shape)
+        self.vit = sizing(data, "vit_sides", shape)
         self.edit_vit = sizing(data, "edit_vit_sides", shape)
 
     def __call__(self, record: Record, address: dict[str, Any], group: str, choices: Random) -> BagelSample:
@@ -68,9 +77,11 @@ class Sampler:
         )
 
     def _target(self, draft: _Draft, number: int) -> None:
+        """Adds an image that the model learns to draw."""
         draft.image(entry("vae_image", loss=True), number, self.latent)
 
     def _condition(self, draft: _Draft, number: int, droppable: bool = True) -> None:
+        """Adds an image that the model is shown: as clean latents, and through the ViT."""
         draft.image(entry("vae_image", droppable=droppable), number, self.latent)
         draft.image(entry("vit_image", droppable=droppable), number, self.edit_vit)
 
@@ -86,13 +97,16 @@ class Sampler:
         self._target(draft, target)
 
     def _edit(self, draft: _Draft, steps: list[list[str]], choices: Random) -> None:
+        """One or two steps of a chain of edits. Half the time, two steps become one with both instructions."""
         first = choices.choice(range(len(steps)))
         last = choices.choice(range(first + 1, min(first + 2, len(steps)) + 1))
         self._condition(draft, first)
         if last == first + 2 and choices.random() < 0.5:
             # The official code never merges the two steps that end on the last image.
-            last -= self._data.official_quirks and last == len(steps)
-            draft.text("".join(f"{choices.choice(step)}. " for step in steps[first:last]).rstrip(), droppable=True)
+            if self._data.official_quirks and last == len(steps):
+                last -= 1
+            instructions = "".join(f"{choices.choice(step)}. " for step in steps[first:last])
+            draft.text(instructions.rstrip(), droppable=True)
             self._target(draft, last)
             return
         for result in range(first + 1, last + 1):
@@ -102,16 +116,17 @@ class Sampler:
                 self._condition(draft, result)
 
     def _frames(self, available: int, choices: Random) -> list[int]:
-        """One from each of several equal stretches of the video."""
+        """Picks one frame from each of several equal stretches of the video."""
         count = min(choices.randint(*self._data.video_frames), available)
-        return [choices.randrange(*edges) for edges in pairwise(available * n // count for n in range(count + 1))]
+        edges = [available * stretch // count for stretch in range(count + 1)]
+        return [choices.randrange(start, stop) for start, stop in pairwise(edges)]
 
     def _video(self, draft: _Draft, frames: list[int]) -> None:
         for place in range(len(frames)):
             draft.image(entry("vit_image"), 0, self.vit, len(frames), frames=frames, frame=place)
 
     def _chat(self, draft: _Draft, turns: list[Turn], choices: Random) -> None:
-        """One that draws is laid out as an edit is, and any other as a conversation."""
+        """A chat that draws is laid out as an edit is, and any other as a conversation."""
         stored = draft.record["images"]
         draws = drawn_images(turns) > 0
         # Guidance drops inputs. That would teach a reply in words to ignore its question.

@@ -16,6 +16,8 @@ type Packs = list[list[PlacedSample]]
 
 
 class Stream:
+    """The packs of a run whose data is indexed. Its state is each group's position and the packer's own state."""
+
     def __init__(self, dataset: Dataset) -> None:
         self._packs_per_step = dataset.config.train.batch_size
         self._readers = [Reader(group) for group in dataset.train]
@@ -23,25 +25,29 @@ class Stream:
         self._start = self._state()
         self._step = 0
         self.states: dict[int, dict[str, Any]] = {}
-        """JSON values, after each of the latest steps."""
+        """The state after each of the latest steps, as JSON values."""
 
     def _state(self) -> dict[str, Any]:
         positions = [reader.position for reader in self._readers]
         return {"format": STREAM_FORMAT, "positions": positions, "packer": self._packer.state_dict()}
 
+    def _are_positions(self, value: Any) -> bool:
+        if not isinstance(value, list) or len(value) != len(self._readers):
+            return False
+        return all(type(position) is int and position >= 0 for position in value)
+
     def resume(self, step: int, state: dict[str, Any]) -> None:
+        """Goes on from the state that was saved after a step."""
         require_format("The data state", state.get("format"), STREAM_FORMAT)
-        match state.get("positions"):
-            case list(positions) if [type(p) for p in positions] == [int] * len(self._readers) and min(positions) >= 0:
-                self._packer.load_state_dict(state.get("packer", {}))
-            case _:
-                raise CheckpointError(f"The data state of step {step} is damaged. Move that checkpoint away.")
-        for reader, position in zip(self._readers, positions, strict=True):
+        if not self._are_positions(state.get("positions")):
+            raise CheckpointError(f"The data state of step {step} is damaged. Move that checkpoint away.")
+        self._packer.load_state_dict(state.get("packer", {}))
+        for reader, position in zip(self._readers, state["positions"], strict=True):
             reader.position = position
         self._step = step
 
     def packs(self, step: int) -> Packs:
-        """Of a step counted from 1. Any but the next one is reached by walking there."""
+        """The packs of a step, counted from 1. Any step but the next is reached by packing all before it."""
         if step <= self._step:
             self.resume(0, self._start)
         while self._step < step:
@@ -53,9 +59,11 @@ class Stream:
 
 
 def validation_packs(dataset: Dataset) -> Packs:
-    """Every row that fits, once, with nothing dropped and the same timesteps each time."""
+    """Packs every validation row that fits, once, with no dropout and the same timesteps each time."""
     packer = dataset.packer(list(map(Reader, dataset.train)), dropout=False)
     samples = (group.sample(row) for group in dataset.validation for row in range(len(group.index)))
     placed = [packer.place(sample) for sample in samples if cost(sample) <= dataset.longest_sample]
-    plan = plan_packs([sample["length"] for sample in placed], dataset.config.packing.limit, 1)[0] if placed else []
+    if not placed:
+        return []
+    (plan,) = plan_packs([sample["length"] for sample in placed], dataset.config.packing.limit, ranks=1)
     return [[placed[place] for place in pack] for pack in plan]
