@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,7 +19,9 @@ from bridge.nn.delta_rule import DELTA_RULE
 from bridge.nn.kernel_checks import plain_kernels
 from bridge.nn.segments import Segments
 from bridge.nn.state_space import SCAN
+from bridge.training.task import create_task
 from harness.gradients import with_gradients
+from harness.model_types import write_toy
 
 CPU = torch.device("cpu")
 both = pytest.mark.parametrize("operator", [SCAN, DELTA_RULE], ids=lambda operator: operator.name)
@@ -145,3 +148,17 @@ def test_fla_is_used_where_it_works(monkeypatch, generation, triton, is_used):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
     assert recurrence.has_fla.__wrapped__(torch.device("cuda")) == is_used
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "qwen3_next", "lara_mini"])
+def test_transformers_delta_nets_take_the_pack_as_it_is(configure, tmp_path, model_type, monkeypatch):
+    """The probe packs a model only if that gives what transformers' own code gives for each row."""
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {model_type}")
+    calls = []
+    plain = DELTA_RULE.plain
+    monkeypatch.setattr(DELTA_RULE, "plain", lambda *inputs: calls.append(1) or plain(*inputs))
+    task = create_task(configure({"model.source": write_toy(tmp_path / "toy", model_type)}))
+    assert task.spec.is_packed, task.spec.abilities.reason
+    assert calls
