@@ -97,12 +97,13 @@ def main(arguments: list[str] | None = None, call: Callable[..., Any] = isolated
         losses = {name: call(_losses, shared | changes) for name, changes in RUNS.items()}
 
     print(json.dumps(losses))
-    print(f"| Run | First {_WINDOW} steps | Last {_WINDOW} | Largest difference over {_WINDOW} | In one step |")
-    print("|---|---|---|---|---|")
+    print(f"| Run | First {_WINDOW} steps | Last {_WINDOW} | Difference over all | Largest over {_WINDOW} | In one |")
+    print("|---|---|---|---|---|---|")
     largest = {name: max(differences(own, losses[_PLAIN], _WINDOW)) for name, own in losses.items()}
     for name, own in losses.items():
         means = f"{statistics.mean(own[:_WINDOW]):.4f} | {statistics.mean(own[-_WINDOW:]):.4f}"
-        print(f"| {name} | {means} | {largest[name]:.2%} | {max(differences(own, losses[_PLAIN], 1)):.2%} |")
+        shares = [max(differences(own, losses[_PLAIN], window)) for window in (options.steps, _WINDOW, 1)]
+        print(f"| {name} | {means} | {' | '.join(f'{share:.2%}' for share in shares)} |")
     straying = [name for name, difference in largest.items() if not difference <= BOUND]
     if straying:
         raise SystemExit(f"More than {BOUND:.0%} from the bf16 run: {', '.join(straying)}")

@@ -193,6 +193,7 @@ class DataParallelModel(DistributedDataParallel):
             for bucket in needed_now + needed_later:
                 weights = bucket.megatron.param_data
                 work = dist.all_gather_into_tensor(weights, weights[bucket.own], bucket.group, async_op=True)
+                assert work is not None
                 self._gathering[bucket] = work
             self._wait_for(needed_now)
 
