@@ -5,6 +5,7 @@ grow with the data. The price is one pass before the first run, and 5 bytes of d
 """
 
 import hashlib
+import os
 from collections.abc import Sequence as Listed
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,6 +76,8 @@ def _from_bytes(stored: bytes) -> Sequence:
 class TokenIndexer(RecordIndexer):
     def __init__(self, encoder: Encoder) -> None:
         super().__init__(encoder.config, encoder.media is not None, encoder.use.read)
+        # Workers are the parallelism. A tokenizer that has used its own threads also warns at every fork.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self._encoder = encoder if self.config.decode_media else encoder.measuring_media()
         self.columns = _SIZE_COLUMNS + _MEDIA_COLUMNS if self.has_media else _SIZE_COLUMNS
         media = [self.config.reads_item_settings, self.config.decode_media] if self.has_media else []

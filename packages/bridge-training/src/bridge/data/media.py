@@ -213,12 +213,8 @@ def _video(source: Source) -> Iterator[tuple[Any, Any]]:
             yield video, stream
 
 
-def _colours(frame: Any, longest_side: float) -> NDArray[np.uint8]:
+def _colours(frame: Any, longest_side: float, reformatter: Any) -> NDArray[np.uint8]:
     """[height, width, RGB]. Tone mapping is costly, so an HDR frame first shrinks to the `longest_side` needed."""
-    from av.video.reformatter import VideoReformatter
-
-    # PyAV's shared one keeps its threads, and a worker that is forked afterwards would wait for them for ever.
-    reformatter = VideoReformatter()
     if frame.color_trc not in (media_hdr.PQ, media_hdr.HLG):
         return reformatter.reformat(frame, format="rgb24").to_ndarray().astype(np.uint8, copy=False)
     scale = min(longest_side / max(frame.width, frame.height), 1)
@@ -305,6 +301,10 @@ def _frames_from(video: Any, stream: Any, first: int) -> Iterator[tuple[int, Any
 def read_frames(source: Source, numbers: Sequence[int], size: tuple[int, int] | None = None) -> NDArray[np.uint8]:
     """Decodes upright frames as [frames, height, width, RGB]. `numbers` may repeat. `size` is a width and height."""
     with _video(source) as (video, stream):
+        from av.video.reformatter import VideoReformatter
+
+        # PyAV's shared one keeps its threads, and a worker that is forked afterwards would hang or crash on them.
+        reformatter = VideoReformatter()
         width, height = size or (stream.codec_context.width, stream.codec_context.height)
         require_decodable((width, height), len(numbers))
         wanted = set(numbers)
@@ -314,7 +314,7 @@ def read_frames(source: Source, numbers: Sequence[int], size: tuple[int, int] | 
                 raise BadRowError(f"is damaged at frame {number}")
             if number in wanted:
                 longest_side = max(size) if size else math.inf
-                picture = Image.fromarray(_as_shown(frame, _colours(frame, longest_side)))
+                picture = Image.fromarray(_as_shown(frame, _colours(frame, longest_side, reformatter)))
                 size = size or picture.size  # a stream may change size midway
                 pictures[number] = np.asarray(picture.resize(size, Image.Resampling.BICUBIC))
             if len(pictures) == len(wanted):

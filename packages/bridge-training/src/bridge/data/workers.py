@@ -27,6 +27,7 @@ from bridge.errors import DataError, UserError
 _PR_SET_PDEATHSIG = 1
 # A scheduler or a terminal sends these to every process of a job, and the parent may still have a step to finish.
 _PARENTS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+_SECONDS_TO_END = 5
 _SIZE = struct.Struct("<Q")
 
 
@@ -133,6 +134,15 @@ def _serve(channel: socket.socket, function: Callable[[Any], Any], pickler: type
         del answer
 
 
+def _lost(process: BaseProcess) -> DataError:
+    process.join(_SECONDS_TO_END)
+    status = process.exitcode or 0
+    if status == -signal.SIGKILL:
+        return DataError("A data worker was killed, which is often a sign of too little memory. Lower data.workers.")
+    how = f"with {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
+    return DataError(f"A data worker ended {how}. A decoder may have crashed on one of the rows that it was reading.")
+
+
 @dataclass(frozen=True)
 class _Worker:
     process: BaseProcess
@@ -168,9 +178,7 @@ class WorkerPool[A, R]:
             _send(worker.channel, _pickled(argument, self._pickler))
             result, error = _receive(worker.channel)
         except ConnectionError:
-            raise DataError(
-                "A data worker was killed, which is often a sign of too little memory. Lower data.workers."
-            ) from None
+            raise _lost(worker.process) from None
         finally:
             self._idle.put(worker)
         if error is not None:
