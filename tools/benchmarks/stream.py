@@ -1,12 +1,9 @@
 """From typing `bridge train` to the end of step 1, and the memory of all its processes, for streams of two sizes."""
 
 import argparse
-import contextlib
 import io
 import json
-import os
 import random
-import signal
 import statistics
 import subprocess
 import sys
@@ -64,23 +61,24 @@ def write_shards(folder: Path, count: int) -> None:
 WRITERS = {"jsonl": write_jsonl, "parquet": write_parquet, "shards": write_shards}
 
 
-def _memory(process: psutil.Process) -> int:
-    """Pages that forked workers share are counted once."""
-    return sum(member.memory_full_info().pss for member in [process, *process.children(recursive=True)])
+def _usage(process: psutil.Process) -> tuple[float, int]:
+    """CPU seconds and bytes, with its workers'. Pages that they share are counted once."""
+    members = [process, *process.children(recursive=True)]
+    cpu_seconds = sum(sum(member.cpu_times()[:2]) for member in members)
+    return cpu_seconds, sum(member.memory_full_info().pss for member in members)
 
 
-def first_step(*arguments: str) -> tuple[float, int]:
-    """Seconds, and bytes at that moment."""
+def first_step(*arguments: str) -> tuple[float, float, int]:
+    """Seconds, and the `_usage` at that moment."""
     started = time.perf_counter()
     command = [sys.executable, "-m", "bridge.training.cli", "train", *arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             for line in process.stdout or ():
                 if line.startswith("step 1/"):
-                    return time.perf_counter() - started, _memory(psutil.Process(process.pid))
+                    return time.perf_counter() - started, *_usage(psutil.Process(process.pid))
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()  # its workers end with it
     raise SystemExit(f"The run ended with status {process.returncode} before its first step.")
 
 
@@ -94,7 +92,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     recipe = ["sft", f"model.source={options.model}"] if options.model else ["sft-tiny"]
     settings = [*recipe, "data.stream=true", "data.max_length=2048", "train.steps=1000", "train.batch_size=8"]
-    print(f"{'format':<10}{'rows':>12}{'to step 1':>12}{'memory':>12}")
+    print(f"{'format':<10}{'rows':>12}{'to step 1':>12}{'CPU time':>12}{'memory':>12}")
     for name in options.formats:
         for count in options.rows:
             with tempfile.TemporaryDirectory() as scratch:
@@ -103,8 +101,8 @@ def main(arguments: list[str] | None = None) -> None:
                 WRITERS[name](rows, count)
                 outputs = [f"output={scratch}/{number}" for number in range(options.repeats)]
                 measured = [first_step(*settings, f"data.train={rows}", output) for output in outputs]
-            seconds, memory = map(statistics.median, zip(*measured, strict=True))
-            print(f"{name:<10}{count:>12,}{seconds:>10.1f} s{memory / 2**20:>8,.0f} MiB", flush=True)
+            seconds, cpu, memory = map(statistics.median, zip(*measured, strict=True))
+            print(f"{name:<10}{count:>12,}{seconds:>10.1f} s{cpu:>10.1f} s{memory / 2**20:>8,.0f} MiB", flush=True)
 
 
 if __name__ == "__main__":
