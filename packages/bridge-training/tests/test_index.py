@@ -6,7 +6,9 @@ import random
 import signal
 import time
 
+import numpy as np
 import pytest
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 
 from bridge.data import progress
 from bridge.data.chat import locating, template
@@ -15,8 +17,10 @@ from bridge.data.dataset import Dataset
 from bridge.data.encoder import Encoder
 from bridge.data.index import TokenIndexer
 from bridge.data.indexing import building, parts
+from bridge.data.openings import OpeningTokenizer
 from bridge.data.records import Chat, Document
 from bridge.data.rows import BadRowError
+from bridge.data.token_widths import token_widths
 from bridge.data.uses import RowUse
 from bridge.data.workers import worker_count
 from bridge.errors import ConfigError, DataError
@@ -265,6 +269,26 @@ def test_remembered_frames_and_openings_change_no_token_and_no_label(name, monke
     monkeypatch.setattr(locating, "is_plain", lambda chat: False)
     monkeypatch.setattr(template, "is_plain", lambda chat: False)
     assert together == [outcome(alone(encoder, chat)) for chat in chats]
+
+
+@pytest.mark.parametrize("kind", ["plain", "stripping", "prefixed", "metaspace"])
+def test_spans_get_the_tokens_that_the_tokenizers_offsets_give(kind):
+    tokenizer = Tokenizer(models.BPE())
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=kind == "prefixed")
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first") if kind == "metaspace" else byte_level
+    words = ["the", " cat", " sat", "  ", "\n", "<|end|>", "<|end|> ", " 12", "é", "🙂"]
+    tokenizer.train_from_iterator(words, trainers.BpeTrainer(vocab_size=60, show_progress=False))
+    tokenizer.add_special_tokens([AddedToken("<|end|>", rstrip=kind == "stripping", normalized=False)])
+    generator, texts, expected = random.Random(0), [], []
+    for number in range(300):
+        text = "".join(generator.choices(words if number % 3 == 0 else words[:-2], k=12))
+        spans = [tuple(sorted(generator.sample(range(len(text) + 1), 2))) for _ in range(4)]
+        texts.append((text, spans, generator.randrange(len(text))))
+        encoding = tokenizer.encode(text)
+        starts, ends = np.array(encoding.offsets).T
+        expected.append((encoding.ids, [slice((ends <= a).sum(), (starts < b).sum()) for a, b in spans]))
+    assert [(ids.tolist(), slices) for ids, slices in OpeningTokenizer(tokenizer)(texts)] == expected
+    assert (token_widths(tokenizer) is not None) == (kind in ("plain", "stripping"))
 
 
 def test_a_log_gets_lines_of_progress_from_rank_0_alone(tmp_path, monkeypatch, capsys):

@@ -100,25 +100,24 @@ def _with_slices(encoding: Encoding, spans: Spans) -> Tokenised:
     return np.fromiter(encoding.ids, np.int32, len(encoding)), slices
 
 
-def _tokenise_together(tokenizer: Tokenizer, texts: list[tuple[str, Spans]]) -> list[Tokenised]:
+def tokenise_together(tokenizer: Tokenizer, texts: list[tuple[str, Spans]]) -> list[Tokenised]:
     needs_offsets = any(spans for _, spans in texts)
     encode = tokenizer.encode_batch if needs_offsets else tokenizer.encode_batch_fast
     encodings = encode([text for text, _ in texts], add_special_tokens=False)
     return [_with_slices(encoding, spans) for encoding, (_, spans) in zip(encodings, texts, strict=True)]
 
 
-def tokenise_batch(tokenizer: Tokenizer, texts: list[tuple[str, Spans]]) -> list[Tokenised]:
-    """For texts of at most `WINDOW_CHARS`. The tokenizer gets as many at once as fit into that."""
-    tokenised = []
+def in_batches(texts: list[tuple[str, Spans]]) -> Iterator[list[tuple[str, Spans]]]:
+    """Of short texts, as many at a time as fit into a window."""
     first = 0
     characters = 0
     for place, (text, _) in enumerate(texts):
         characters += len(text)
         if characters > WINDOW_CHARS:
-            tokenised += _tokenise_together(tokenizer, texts[first:place])
+            yield texts[first:place]
             first = place
             characters = len(text)
-    return tokenised + _tokenise_together(tokenizer, texts[first:])
+    yield texts[first:]
 
 
 def is_short(text: str) -> bool:
@@ -127,7 +126,7 @@ def is_short(text: str) -> bool:
 
 def tokenise(tokenizer: Tokenizer, text: str, spans: Spans = ()) -> Tokenised:
     if is_short(text):
-        return _tokenise_together(tokenizer, [(text, spans)])[0]
+        return tokenise_together(tokenizer, [(text, spans)])[0]
     pieces = []
     starts = [0] * len(spans)
     stops = [0] * len(spans)
