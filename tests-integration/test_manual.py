@@ -89,6 +89,13 @@ def test_smollm_learns_the_chats_as_the_guide_says(clone, capfd):
     run_page("docs/data.md", skip=("bridge train sft model.source=HuggingFaceTB/SmolLM2-135M ",), capture=capfd)
 
 
+def test_the_data_reference(toy):
+    Path("raw").mkdir()
+    for name in ("raw/a.csv", "held-out.csv"):
+        Path(name).write_text(f"ask,say\nWhere am I?,In {name}.\n")
+    assert run_page("docs/data-reference.md", {"MODEL": "model train.steps=1"}) == 2
+
+
 def test_lora_and_preferences(clone, capfd):
     assert run_page("docs/lora-and-dpo.md", capture=capfd) == 7
     load_plainly("merged")
