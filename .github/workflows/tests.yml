@@ -24,10 +24,12 @@ jobs:
             sessions: -s oldest
           - name: selective installs
             sessions: -s installs
+          - name: runs of the first release
+            sessions: -s upgrades
     steps:
       - uses: actions/checkout@v5
         with:
-          fetch-depth: 0 # the checkout is installed from by git URL
+          fetch-depth: 0 # `installs` installs by git URL, and `upgrades` needs an old commit
           persist-credentials: false
       - uses: astral-sh/setup-uv@v7
       - run: uv run nox ${{ matrix.sessions }}
