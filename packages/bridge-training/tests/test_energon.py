@@ -11,6 +11,7 @@ import pytest
 import yaml
 from megatron.energon import WorkerConfig, get_loader, get_val_dataset
 
+from bridge.data.energon.stores import StorePath
 from bridge.errors import UserError
 from harness.data import open_dataset
 from harness.energon import energon_prepare, local_s3, write_metadataset, write_shards
@@ -99,6 +100,33 @@ def test_nothing_in_a_dataset_is_run_or_unpickled(read, tmp_path):
     with pytest.raises(UserError, match="nothing else in a shard is decoded"):
         read(folder, 1)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("answers", ["red", ["red", "crimson"]])
+def test_a_question_is_answered_by_its_first_answer(read, tmp_path, answers):
+    folder = write_shards(tmp_path / "set", [[{"json": {"q": "Colour?", "a": answers}}]])
+    energon_prepare(folder)
+    fields = {"context": "json[q]", "answers": "json[a]"}
+    (folder / ".nv-meta/dataset.yaml").write_text(json.dumps({"__class__": "VQAWebdataset", "field_map": fields}))
+    assert read(folder, 1)[0].split() == ["user", "Colour?", "assistant", "red"]
+
+
+@pytest.mark.parametrize("name", ["../s0.tar", "/s0.tar"])
+def test_a_dataset_names_no_shard_outside_itself(read, tmp_path, name):
+    folder = energon_prepare(write_shards(tmp_path / "set", documents("a")))
+    edit_split(folder, split_parts={"train": [name]})
+    with pytest.raises(UserError, match="outside the dataset"):
+        read(folder, 1)
+
+
+@pytest.mark.parametrize("name", ["../../a.png", "../../../tmp/a.png", "/tmp/a.png"])
+def test_a_path_in_a_store_stays_in_its_bucket(name):
+    with pytest.raises(UserError, match="leads out of the object store"):
+        (StorePath("s3://bucket/data") / name).resolve()
+
+
+def test_a_metadataset_may_name_plain_files(read, prepared):
+    assert read(write_metadataset(prepared / "plain.yaml", train={"path": "a/s0.tar"}), 4) == texts("a", shards=1)
 
 
 def test_braces_name_shards(read, prepared):

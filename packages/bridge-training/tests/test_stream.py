@@ -1,5 +1,6 @@
 """The order of a stream, its saved state and its bad rows."""
 
+import errno
 import gzip
 import json
 from collections import Counter
@@ -201,7 +202,7 @@ def test_a_file_that_goes_is_never_skipped(tmp_path):
     path = written(tmp_path / "a.jsonl", lines(TEXTS))
     feed = open_stream(path, max_bad_rows=1000).feed(0, 10)
     path.unlink()
-    with pytest.raises(DataError, match="has gone since the run began"):
+    with pytest.raises(DataError, match="has changed or gone since the run began"):
         feed.step(1)
 
 
@@ -219,6 +220,44 @@ def test_a_hub_data_set_streams_by_its_shards(tmp_path):
         written(tmp_path / f"train-{number}.jsonl", lines(TEXTS[number::3]))
     streamed = open_stream(f"hf://{tmp_path}").feed(0, 240).step(1)
     assert sorted(text_of(sample.content) for sample in streamed) == TEXTS
+
+
+def test_a_hub_data_set_that_is_joined_with_a_file_gives_all_its_rows(tmp_path):
+    (tmp_path / "hub").mkdir()
+    for number in range(4):
+        written(tmp_path / f"hub/train-{number}.jsonl", lines(TEXTS[number:60:4]))
+    own = written(tmp_path / "own.jsonl", lines(TEXTS[60:]))
+    assert sorted(texts_of(open_stream([f"hf://{tmp_path}/hub", own]).feed(0, 240), range(1, 2))) == TEXTS
+
+
+def test_a_file_that_is_cut_is_never_skipped(tmp_path):
+    path = written(tmp_path / "a.jsonl", lines(TEXTS))
+    feed = open_stream(path, max_bad_rows=1000).feed(0, 10)
+    written(path, lines(TEXTS[:50]))
+    with pytest.raises(DataError, match="has changed or gone since the run began"):
+        feed.step(1)
+
+
+@pytest.mark.parametrize("name", ["lines", "csv"])
+def test_a_failing_disk_is_no_bad_row(sources, name, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    feed = open_stream(sources[name], max_bad_rows=1000).feed(0, 10)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", fail)
+        with pytest.raises(DataError, match="Stale file handle"):
+            feed.step(1)
+
+
+@pytest.mark.parametrize("name", ["array", "utf-16"])
+def test_a_file_among_too_many_to_look_into_is_still_read_by_its_content(sources, name, monkeypatch):
+    monkeypatch.setattr(slices, "MAX_FILES_LOOKED_INTO", 0)
+    assert texts_of(open_stream(sources[name], shuffle=False).feed(0, 240), range(1, 2)) == TEXTS
+
+
+def test_settings_that_the_sampled_rows_do_not_show_are_part_of_the_identity(sources):
+    assert open_stream(sources["lines"], loss_on="last").identity != open_stream(sources["lines"]).identity
 
 
 def test_a_stream_cannot_hold_out_a_share():

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat
 
 from bridge.data.config import SourceConfig
 from bridge.data.energon.descriptions import read_description, validated
+from bridge.data.energon.prepared import is_prepared
 from bridge.data.energon.stores import data_path
 from bridge.errors import ConfigError, DataError
 
@@ -102,7 +103,8 @@ def _datasets_of_entry[S: SourceConfig](entry: _Entry, base: S, parents: tuple[P
         source = base.model_copy(update=named | {"path": location, "split": entry.split_part or base.split})
         if is_metadataset(location):
             return _datasets_of_file(source, parents)
-        return [source.model_copy(update={"split": None}) if location.endswith(".jsonl") else source]
+        has_splits = location.startswith("hf://") or is_prepared(data_path(location))
+        return [source if has_splits else source.model_copy(update={"split": None})]
     if not sources:
         raise DataError(f"{path} has a blend in which no dataset counts.")
     return sources

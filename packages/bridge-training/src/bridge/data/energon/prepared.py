@@ -60,7 +60,10 @@ def _field_map(folder: Path, source: SourceConfig, notices: list[str]) -> tuple[
         notices.append(f"{path}: its sample_loader is code, and is not run. The members are read as they are")
     is_question = (described.sample_type.name or described.name) in _QUESTION_TYPES
     columns = _QUESTION_COLUMNS if is_question else {}
-    fields = described.field_map or {}
+    fields = dict(described.field_map or {})
+    if is_question and "answers" in fields:  # a text, or a list whose first is taken
+        choices = [choice.strip() for choice in fields["answers"].split(",")]
+        fields["answers"] = ",".join(f"{choice}[0],{choice}" for choice in choices)
     try:
         return tuple(MappedField.parse(columns.get(name, name), spelling) for name, spelling in fields.items())
     except ValueError as error:
@@ -107,6 +110,9 @@ def prepared_shards(folder: Path, source: SourceConfig, split: str, notices: lis
     if not names:
         filled = ", ".join(name for name, shards in splits.items() if shards)
         raise DataError(f"{folder} has no shards in the split {split!r}. Its splits are: {filled}.")
+    outside = [name for name in names if name.startswith("/") or ".." in name.split("/")]
+    if outside:
+        raise DataError(f"{listing} names {some_of(outside)}, outside the dataset. A metadataset joins folders.")
     if len(set(names)) < len(names):
         raise DataError(f"{listing} names a shard twice in the split {split!r}. Give a source a weight to repeat it.")
     field_map = _field_map(folder, source, notices)

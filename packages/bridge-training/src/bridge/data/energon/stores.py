@@ -73,7 +73,10 @@ class StorePath(Path):
 
     def resolve(self, strict: bool = False) -> Self:
         """Keys are matched letter by letter, so a store knows no `..`."""
-        return self.with_segments(os.path.normpath(super().__str__()))
+        resolved = self.with_segments(os.path.normpath(super().__str__()))
+        if resolved.parts[:2] != self.parts[:2] or not str(resolved).startswith(SCHEMES):
+            raise StoreError(f"{self} leads out of the object store that names it.")
+        return resolved
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
         """Asks the store once."""
@@ -90,18 +93,19 @@ class StorePath(Path):
     def files_below(self) -> list[Path]:
         """All files in this folder and in those within it."""
         found: list[Path] = []
-        with _client_for(str(self)) as (client, key):
+        with _client_for(str(self.resolve())) as (client, key):
             for described in client.list_recursive(f"{key}/" if key else ""):
                 path = self / described.key.lstrip("/").removeprefix(key.strip("/")).lstrip("/")
                 if described.type == "file":
-                    _known_states[str(path)] = _as_state(described)
+                    _known_states[str(path.resolve())] = _as_state(described)
                     found.append(path)
         return found
 
     def matches(self) -> list[Path]:
         """The files that this path names, as a pattern."""
-        with _client_for(str(self)) as (client, key):
-            root = str(self).removesuffix(key)
+        pattern = str(self.resolve())
+        with _client_for(pattern) as (client, key):
+            root = pattern.removesuffix(key)
             return [self.with_segments(root, name.lstrip("/")) for name in client.glob(key)]
 
 

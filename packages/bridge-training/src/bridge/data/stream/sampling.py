@@ -138,9 +138,19 @@ class StreamedData[C]:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """The settings that decide which samples come when, and that a few rows may not show."""
-        keys = ("stream", "shuffle_buffer", "readers", "max_length", "overlong")
-        return {f"data.{key}": getattr(self.config, key) for key in keys}
+        """The settings that decide what the samples are and when they come, and that a few rows may not show."""
+        keys = (
+            "stream",
+            "shuffle_buffer",
+            "readers",
+            "max_length",
+            "overlong",
+            "loss_on",
+            "special_tokens",
+            "encoding",
+        )
+        settings = {f"data.{key}": getattr(self.config, key) for key in keys}
+        return settings | {"data.columns": self.config.columns.named()}
 
 
 def as_sample_report(report: DataReport) -> DataReport:

@@ -60,6 +60,8 @@ def _reader_plans(slices: Slices, share: float, config: DataConfig, key: str) ->
     if not config.shuffle:
         return [ReaderPlan(slices, range(len(slices)), None, 1, 1)]
     count = max(min(math.ceil(config.readers * share), len(slices) // _MIN_SLICES_PER_READER), 1)
+    if not slices.has_sizes:  # several readers could not be given fair turns
+        count = 1
     buffer_rows = max(config.shuffle_buffer // count, 1)
     at_once = math.ceil(max(OPEN_SLICES * share, _MIN_OPEN_SLICES) / count)
     return [ReaderPlan(slices, range(n, len(slices), count), f"{key}/{n}", buffer_rows, at_once) for n in range(count)]

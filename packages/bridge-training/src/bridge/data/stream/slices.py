@@ -127,6 +127,9 @@ class _LineRanges(WholePart):
             return stop - len(content), content + (file.readline(MAX_ROW_SIZE) if is_open else b"")
 
     def read(self, number: int, options: ReadOptions) -> Iterator[StreamRow]:
+        if not _has_plain_lines(self.part.path):  # it was one of too many files to look into
+            yield from super().read(number, options) if number == 0 else ()
+            return
         offset, content = self._lines(number * self.size // self.count, (number + 1) * self.size // self.count)
         for line in io.BytesIO(content):
             origin = f"{self.part.path}, byte {offset}"
@@ -227,11 +230,27 @@ def _has_plain_lines(path: Path) -> bool:
     return is_object and b"\r" not in first_line.rstrip()
 
 
+def _is_system_error(error: BaseException | None) -> bool:
+    """Whether the disk failed, and not the file's content. Another worker, or another try, may well read it."""
+    if error is None:
+        return False
+    return (isinstance(error, OSError) and error.errno is not None) or _is_system_error(error.__context__)
+
+
+def _require_unchanged(sliced: WholePart) -> None:
+    if isinstance(sliced.part, File):
+        path = sliced.part.path
+        if not path.is_file() or path.stat().st_size != sliced.size:
+            raise StoreError(f"{path} has changed or gone since the run began. Restore it, and run the same command.")
+
+
 def _row_groups(file: File, size: int) -> WholePart:
     try:
         with file.path.open("rb") as opened:
             described = pq.read_metadata(opened)
-    except (OSError, pa.ArrowException):  # reading it will say what is wrong
+    except (OSError, pa.ArrowException) as error:  # reading it will say what is wrong
+        if _is_system_error(error):
+            raise
         return _RowGroups(file, size)
     return _RowGroups(file, size, max(described.num_row_groups, 1), described.num_rows)
 
@@ -275,6 +294,10 @@ class Slices:
         self._starts = [0, *accumulate(part.count for part in parts)]
         counts_rows = all(part.rows is not None for part in parts)
         self._sizes = [max((part.rows or 0) if counts_rows else part.size, 1) / part.count for part in parts]
+        self.has_sizes = len(parts) == 1 or all(isinstance(sliced.part, File) for sliced in parts)
+        """Only files have sizes that can be compared with another part's."""
+        if not self.has_sizes:
+            self._sizes = [1.0] * len(parts)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -298,13 +321,18 @@ class Slices:
         sliced = self.parts[place]
         name = sliced.part.place.rpartition(",")[0]
         try:
-            yield from sliced.read(number - self._starts[place], options)
+            _require_unchanged(sliced)
+            rows = sliced.read(number - self._starts[place], options)
+            first = next(rows, None)
+            if first is not None:
+                yield first
+                yield from rows
+            elif sliced.count == 1:
+                options.notify(f"{name} has no rows")
         except StoreError:
             raise
         except (DataError, BadRowError, OSError, UnicodeError, tarfile.TarError, pa.ArrowException) as error:
-            if isinstance(sliced.part, File) and not sliced.part.path.is_file():
-                raise StoreError(
-                    f"{name} has gone since the run began. Restore it, and run the same command."
-                ) from None
+            if _is_system_error(error):
+                raise StoreError(f"{name} could not be read ({error}). The same command resumes.") from None
             reason = str(error).removeprefix(name).lstrip(":, ").removesuffix(".")
             yield StreamRow(sliced.part, name, 0, partial(_given, BadRowError(f"{reason}; {sliced.damage}")))
