@@ -1,5 +1,6 @@
 """The index: what it keeps between runs, and that it is the same whoever builds it."""
 
+import errno
 import multiprocessing
 import os
 import random
@@ -185,6 +186,28 @@ def test_an_error_in_a_worker_is_raised_once_as_it_is(tmp_path, work, capfd):
     with pytest.raises(ConfigError, match=r"^No\.$"):
         open_dataset(write_rows(tmp_path / "a.jsonl", rows(0, 60)), workers=2)
     assert capfd.readouterr().err == ""
+
+
+def test_a_passing_failure_of_the_disk_is_no_bad_row_and_is_not_remembered(tmp_path, monkeypatch):
+    def stale(path):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    path = write_rows(tmp_path / "a.jsonl", rows(0, 3))
+    with monkeypatch.context() as patched:
+        patched.setattr("bridge.data.formats.text._byte_chunks", stale)
+        with pytest.raises(DataError, match=r"a\.jsonl cannot be read just now: Stale file handle"):
+            open_dataset(path, max_bad_rows=5)
+    assert len(open_dataset(path).train) == 3
+
+
+def test_links_to_one_file_from_two_folders_have_an_index_each(tmp_path, monkeypatch):
+    """The paths in its rows would start in either."""
+    target = write_rows(tmp_path / "blob", rows(0, 3))
+    for name in ("one", "other"):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        (tmp_path / name / "a.jsonl").symlink_to(target)
+        assert not open_dataset("a.jsonl").indexes[0][1].was_cached
 
 
 def test_a_damaged_block_costs_only_itself(tmp_path, work):

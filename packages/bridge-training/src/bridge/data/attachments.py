@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bridge.data.cells import with_plain_names
+from bridge.data.disk_errors import raise_if_passing
 from bridge.data.json_values import unpack_json
 from bridge.data.media import IMAGE_SUFFIXES
 from bridge.data.media_files import WHOLE, Excerpt, Source
@@ -78,6 +79,7 @@ class Media:
                 file.seek(extent.start)
                 return file.read(extent.size)
         except OSError as error:
+            raise_if_passing(error, extent.path)
             raise BadRowError(f"has its {self.kind} in {extent.path}, which cannot be read: {error.strerror}") from None
 
 

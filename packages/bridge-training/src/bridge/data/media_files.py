@@ -12,6 +12,7 @@ from typing import IO, NamedTuple
 
 from PIL import Image
 
+from bridge.data.disk_errors import raise_if_passing
 from bridge.data.energon.stores import StoreError
 from bridge.data.rows import BadRowError
 from bridge.errors import ConfigError
@@ -120,5 +121,6 @@ def opened(source: Source, kind: str) -> Iterator[IO[bytes]]:
         except Image.UnidentifiedImageError:
             raise BadRowError("cannot be decoded: not a known format") from None
         except Exception as error:  # each decoder has kinds of its own
+            raise_if_passing(error, describe(source))
             reason = getattr(error, "strerror", None) or str(error)
             raise BadRowError(f"cannot be decoded: {reason.strip().rstrip('.')}") from None

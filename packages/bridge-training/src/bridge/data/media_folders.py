@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from bridge.checksums import checksum
 from bridge.data.attachments import Kind
+from bridge.data.disk_errors import raise_if_passing
 from bridge.data.formats.shards import SUFFIXES
 from bridge.data.formats.text import read_documents
 from bridge.data.rows import BadRowError, ReadOptions, Row
@@ -72,6 +73,7 @@ class CaptionedFolder:
         try:
             texts = [row.value for row in read_documents(caption, options)]
         except (DataError, OSError, UnicodeError) as error:
+            raise_if_passing(error, caption)
             return BadRowError(f"{caption} cannot be read: {error}")
         words = "".join(text["text"] for text in texts).strip()
         return (

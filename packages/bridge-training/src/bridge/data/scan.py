@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from bridge.data.disk_errors import raise_if_passing
 from bridge.data.energon.stores import StoreError
 from bridge.data.formats.shard_checksums import DamagedShardError
 from bridge.data.rows import BadRowError, ReadOptions, Row
@@ -53,6 +54,7 @@ def rows_until_damage(part: Part, options: ReadOptions) -> Iterator[Row]:
     except (DamagedShardError, StoreError):
         raise
     except DataError as error:
+        raise_if_passing(error, part.place.rpartition(",")[0])
         if count:
             options.notify(
                 f"{str(error).removesuffix('.')}. All of that file after its first {count:,} rows was skipped"

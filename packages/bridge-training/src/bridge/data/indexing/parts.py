@@ -65,10 +65,16 @@ def _locking(path: Path, place: int, wait: bool) -> Iterator[bool]:
         yield is_held
 
 
+def _start_of(part: Indexable) -> str | None:
+    """Where the paths in its rows start. Links in two folders may lead to one file, and mean other media."""
+    folder = getattr(part, "folder", None)
+    return folder and str(folder.absolute())
+
+
 class PartBlocks[P: Indexable, R]:
     def __init__(self, part: P, indexer: Indexer[P, R]) -> None:
         self.part = part
-        self.folder = cache.folder_for("index/files", [indexer.identity, part.place, part.identity])
+        self.folder = cache.folder_for("index/files", [indexer.identity, part.place, part.identity, _start_of(part)])
         self._indexer = indexer
 
     def path(self, number: int) -> Path:

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from bridge.data import media
 from bridge.data.attachments import Extent, Media
+from bridge.data.disk_errors import raise_if_passing
 from bridge.data.energon.rules import ShardRules
 from bridge.data.energon.stores import StoreError, StorePath, data_path, local_copies
 from bridge.data.formats import read_file, reader_for
@@ -285,6 +286,7 @@ def read_rows(file: File, images: Path | None, options: ReadOptions) -> Iterator
     except (DamagedShardError, StoreError):
         raise
     except (DataError, OSError, UnicodeError, tarfile.TarError, pa.ArrowException) as error:
+        raise_if_passing(error, path)
         reason = str(error).removesuffix(".")
         options.notify(f"the rest of {path.name} is skipped, and counts as one bad row: {reason}")
         yield RawRow(str(path), BadRowError(f"the rest of the file cannot be read ({reason})"))
