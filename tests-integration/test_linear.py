@@ -30,7 +30,6 @@ OVERLAP = {"parallel.overlap": True}
         slow("llama-biases", 2, TENSOR | COMPILED),
         slow("llama-biases", 2, TENSOR | COMPILED | LORA),
         slow("qwen3", 2, OVERLAP | COMPILED),
-        slow("qwen3", 2, {"parallel.context": 2} | COMPILED),
         slow("qwen3", 2, {"parallel.pipeline": 2} | COMPILED),
         slow("qwen3", 2, {"parallel.shard": True} | COMPILED),
         slow("mixtral", 2, {"parallel.expert": 2} | COMPILED),
@@ -42,6 +41,13 @@ def test_a_run_equals_the_plain_form(configure, run, model, ranks, changes):
     changes = changes | {"train.micro_batch_tokens": 200}
     plain = configure(changes | {"model.plain_kernels": "linear", "model.compile": False}, model)
     assert_same_run(run(configure(changes, model), ranks), run(plain, ranks))
+
+
+@pytest.mark.slow
+def test_one_process_compiles_anew_for_another_layout(configure, run):
+    expected = run(configure({}, "qwen3"))
+    for layout in ({}, {"parallel.context": 2}, {}):
+        assert_same_run(run(configure(layout | COMPILED, "qwen3"), 2), expected)
 
 
 class Written(TorchDispatchMode):

@@ -230,3 +230,8 @@ def test_a_compiler_that_changes_results_stops_the_run(monkeypatch):
     monkeypatch.setattr(compiling, "swiglu", lambda x: swiglu(x) * (2 if are_kernels_compiled() else 1))
     with pytest.raises(ConfigError, match=r"Set model\.compile=false"):
         compiling.compare_compiler_with_eager(torch.device("cpu"), torch.float32)
+
+
+def test_a_kernel_that_its_library_refuses_names_its_key():
+    with pytest.raises(ConfigError, match=r"cuDNN's attention fails: .* Set model\.plain_kernels=cudnn"):
+        gpu_attention.compare_with_plain_form(CudnnAttention(), *small_call(True))  # a CPU has none

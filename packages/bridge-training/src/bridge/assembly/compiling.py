@@ -1,22 +1,25 @@
 """`model.compile`: each repeated block becomes one graph, with its sizes left open. Blocks of one kind share it."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch._functorch import config as functorch_config
 from torch.compiler import config as compiler_config
 from torch.fx.experimental import _config
 
+import bridge.nn
 from bridge.checksums import checksum
-from bridge.nn import attention_operator
 from bridge.nn.accumulation import is_watched
 from bridge.nn.compiling import INDUCTOR_OPTIONS, are_blocks_eager, compiled_kernels
 from bridge.nn.functional import rms_norm, swiglu
-from bridge.nn.kernel_checks import require_agreement, small_inputs
+from bridge.nn.kernel_checks import require_agreement, small_inputs, trying
 from bridge.training.console import say
 
 _DYNAMO_SETTINGS = {
@@ -30,9 +33,16 @@ _shape_settings: Any = _config  # torch turns the module into an object that can
 _autograd_settings: Any = functorch_config
 _compiler_settings: Any = compiler_config
 
+_compiled_for: dict[str, tuple[str, int, int]] = {}
+"""The name, size and own rank of each process group that the latest blocks were compiled with."""
 
-# torch's cache key covers the graph, and not the backward formula that is registered for an operator in it.
-_CACHE_TAG = f"bridge-{checksum(Path(attention_operator.__file__).read_bytes()):x}"
+
+@functools.cache
+def _cache_tag() -> str:
+    """torch's cache key covers a graph, and not the backward formulas that are registered for the operators in it."""
+    sources = sorted(Path(bridge.nn.__file__).parent.glob("*.py"))
+    digest = checksum(b"".join(path.read_bytes() for path in sources))
+    return f"bridge-{version('bridge-training')}-{digest:x}"
 
 
 @contextmanager
@@ -43,7 +53,7 @@ def _block_settings() -> Iterator[None]:
         _shape_settings.patch(use_duck_shape=False),
         # Otherwise every run would trace the backward pass of each block again, however warm the cache.
         _autograd_settings.patch(autograd_cache_allow_custom_autograd_functions=True),
-        _compiler_settings.patch(cache_key_tag=_compiler_settings.cache_key_tag + _CACHE_TAG),
+        _compiler_settings.patch(cache_key_tag=_compiler_settings.cache_key_tag + _cache_tag()),
     ):
         yield
 
@@ -93,7 +103,19 @@ def compare_compiler_with_eager(device: torch.device, dtype: torch.dtype) -> Non
             output = swiglu(rms_norm(x, weight, 1e-6))
         return [output.detach(), *torch.autograd.grad(output, inputs, upstream)]
 
-    require_agreement("compiled code", both_passes(True), both_passes(False), "model.compile=false")
+    with trying("compiled code", "model.compile=false"):
+        compiled = both_passes(True)
+    require_agreement("compiled code", compiled, both_passes(False), "model.compile=false")
+
+
+def forget_other_layouts(groups: Mapping[str, object]) -> None:
+    """torch builds a group's size and rank into a graph, and would use that graph in this process's next run too."""
+    named = {kind: group for kind, group in groups.items() if isinstance(group, dist.ProcessGroup)}
+    layout = {kind: (group.group_name, group.size(), group.rank()) for kind, group in named.items() if group.size() > 1}
+    if layout != _compiled_for:
+        torch.compiler.reset()
+        _compiled_for.clear()
+        _compiled_for.update(layout)
 
 
 def compile_blocks(blocks: Sequence[nn.Module]) -> None:

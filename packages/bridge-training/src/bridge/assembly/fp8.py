@@ -10,7 +10,7 @@ from bridge.assembly.hosts import Hosts
 from bridge.assembly.spec import Network
 from bridge.errors import ConfigError
 from bridge.nn import fp8
-from bridge.nn.kernel_checks import require_agreement, small_inputs
+from bridge.nn.kernel_checks import require_agreement, small_inputs, trying
 from bridge.nn.linear import hold_in_fp8, multiply_in_fp8
 from bridge.nn.lora import Host
 from bridge.training.console import say
@@ -26,7 +26,8 @@ def _require_working_kernel(device: torch.device) -> None:
     if torch.cuda.get_device_capability(device) < _FIRST_CAPABILITY:
         raise ConfigError(f"model.fp8: {torch.cuda.get_device_name(device)} has no FP8 instructions. Leave it unset.")
     left, right = map(fp8.quantise_rows, small_inputs(device, torch.bfloat16, (37, 128), (64, 128)))
-    fast = fp8.native_product(left, right)
+    with trying("the FP8 product", "model.fp8=null"):
+        fast = fp8.native_product(left, right)
     require_agreement("the FP8 product", [fast], [fp8.emulated_product(left, right)], "model.fp8=null")
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from bridge.assembly.compiling import compare_compiler_with_eager, compile_blocks
+from bridge.assembly.compiling import compare_compiler_with_eager, compile_blocks, forget_other_layouts
 from bridge.assembly.fp8 import quantise_frozen_weights, use_fp8
 from bridge.assembly.hollow import hollow_parameters
 from bridge.assembly.hosts import Hosts, adapt
@@ -46,6 +46,7 @@ def assemble(spec: ModelSpec, config: ConfigContainer, runtime: Runtime) -> tupl
     if settings.compile is True and runtime.device.type == "cuda":
         compare_compiler_with_eager(runtime.device, runtime.dtype)
     if settings.compile is True and settings.backend != "te":
+        forget_other_layouts(vars(runtime.groups))
         compile_blocks(network.compiled_blocks)
     if is_recomputed:
         recompute_blocks(network.blocks, settings)

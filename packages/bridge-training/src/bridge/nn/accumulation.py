@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from bridge.nn.kernel_checks import is_allowed, require_agreement, small_inputs
+from bridge.nn.kernel_checks import is_allowed, require_agreement, small_inputs, trying
 
 _layers: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 _numbers = count()
@@ -27,8 +27,11 @@ def _compare_with_plain_form(device: torch.device, dtype: torch.dtype) -> None:
     left, right, start = small_inputs(device, dtype, (37, 64), (37, 32), (64, 32))
     total = start.float()
     expected = total + left.T.float() @ right.float()
-    add_in_product(total, left.T, right)
-    require_agreement("the product into fp32 gradients", [total], [expected], "model.plain_kernels=linear")
+    name = "the product into fp32 gradients"
+    remedy = "model.plain_kernels=linear"
+    with trying(name, remedy):
+        add_in_product(total, left.T, right)
+    require_agreement(name, [total], [expected], remedy)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -7,8 +7,12 @@ from typing import Any, cast
 
 import torch
 
-# Otherwise a short first pack gets single-threaded kernels, and a resumed run may add in another order.
-INDUCTOR_OPTIONS: dict[str, Any] = {"cpp.min_chunk_size": 1}
+INDUCTOR_OPTIONS: dict[str, Any] = {
+    # Otherwise a short first pack gets single-threaded kernels, and a resumed run may add in another order.
+    "cpp.min_chunk_size": 1,
+    # Otherwise a norm's backward pass is compiled again when a pack first has more or fewer than 4,096 tokens.
+    "triton.mix_order_reduction": False,
+}
 _enabled = False
 _are_blocks_eager = False
 

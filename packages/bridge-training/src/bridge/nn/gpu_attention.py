@@ -10,9 +10,10 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from bridge.nn.attention_problem import Attended, AttentionKernel, AttentionProblem, Gradients
-from bridge.nn.kernel_checks import is_allowed, require_agreement, small_inputs
+from bridge.nn.kernel_checks import is_allowed, require_agreement, small_inputs, trying
 from bridge.nn.segments import Segments
 from bridge.nn.tiled_attention import TiledAttention
 
@@ -131,7 +132,7 @@ def _generation(device: torch.device) -> int:
 
 @functools.cache
 def _has_cudnn_kernel(device: torch.device) -> bool:
-    if torch.version.hip or torch.__version__ < _CUDNN_FROM_TORCH:
+    if torch.version.hip or TorchVersion(torch.__version__) < _CUDNN_FROM_TORCH:
         return False
     is_recent = (torch.backends.cudnn.version() or 0) >= _CUDNN_FROM_VERSION
     return is_recent and _generation(device) in _HOPPER_AND_BLACKWELL
@@ -182,7 +183,9 @@ def compare_with_plain_form(kernel: AttentionKernel, query: Tensor, key: Tensor,
 
     name = "cuDNN's attention" if is_cudnn else "flash attention"
     remedy = "model.plain_kernels=cudnn" if is_cudnn else "model.plain_kernels=attention"
-    require_agreement(name, both_passes(kernel), both_passes(TiledAttention()), remedy)
+    with trying(name, remedy):
+        fast = both_passes(kernel)
+    require_agreement(name, fast, both_passes(TiledAttention()), remedy)
 
 
 _compared: set[tuple[object, ...]] = set()

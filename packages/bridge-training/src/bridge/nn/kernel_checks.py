@@ -44,6 +44,18 @@ def small_inputs(device: torch.device, dtype: torch.dtype, *shapes: Sequence[int
     return [torch.randn(shape, generator=generator, device="cpu").to(device, dtype) for shape in shapes]
 
 
+@contextmanager
+def trying(kernel: str, remedy: str) -> Iterator[None]:
+    """Surrounds a kernel's first call. If its library refuses it, the user learns which setting turns it off."""
+    try:
+        yield
+    except (ConfigError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # torch, cuDNN and Triton each have their own kinds
+        reason = " ".join(str(error).split())[:300]
+        raise ConfigError(f"On this device, {kernel} fails: {reason} Set {remedy} to run without it.") from None
+
+
 def require_agreement(
     kernel: str, fast: Sequence[Tensor], plain: Sequence[Tensor], remedy: str, tolerance: float = BF16_TOLERANCE
 ) -> None:

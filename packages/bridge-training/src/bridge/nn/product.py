@@ -130,12 +130,13 @@ class _Product(torch.autograd.Function):
         grad_up = None
         if up is not None:
             grad_low, grad_up = _low_rank_gradients(grad, low, up, edges, wants_up)
-        grad_down = grad_low.T @ x if wants_down else None
+        grad_down = grad_low.T @ x if wants_down and grad_low is not None else None
 
         grad_x = None
         if wants_x:
-            through_adapters = (None, None) if down is None else (grad_low, down.T)
-            grad_x = _multiply(grad, weight, scales, form, True, input_width, *through_adapters, (0, input_width))
+            back_up = None if down is None else down.T
+            back_low = None if down is None else grad_low
+            grad_x = _multiply(grad, weight, scales, form, True, input_width, back_low, back_up, (0, input_width))
             if peers is not None:
                 grad_x = start_scattering(grad_x, peers)  # travels while the weight's gradient is computed
 
