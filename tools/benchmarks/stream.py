@@ -94,14 +94,17 @@ def main(arguments: list[str] | None = None) -> None:
     settings = [*recipe, "data.stream=true", "data.max_length=2048", "train.steps=1000", "train.batch_size=8"]
     print(f"{'format':<10}{'rows':>12}{'to step 1':>12}{'CPU time':>12}{'memory':>12}")
     for name in options.formats:
-        for count in options.rows:
-            with tempfile.TemporaryDirectory() as scratch:
-                rows = Path(scratch, "rows")
-                rows.mkdir()
-                WRITERS[name](rows, count)
-                outputs = [f"output={scratch}/{number}" for number in range(options.repeats)]
-                measured = [first_step(*settings, f"data.train={rows}", output) for output in outputs]
-            seconds, cpu, memory = map(statistics.median, zip(*measured, strict=True))
+        measured: dict[int, list[tuple[float, float, int]]] = {count: [] for count in options.rows}
+        with tempfile.TemporaryDirectory() as scratch:
+            for count in measured:
+                Path(scratch, str(count)).mkdir()
+                WRITERS[name](Path(scratch, str(count)), count)
+            for repeat in range(options.repeats):  # the sizes take turns, so that other load meets them alike
+                for count, runs in measured.items():
+                    paths = f"data.train={scratch}/{count}", f"output={scratch}/run-{count}-{repeat}"
+                    runs.append(first_step(*settings, *paths))
+        for count, runs in measured.items():
+            seconds, cpu, memory = map(statistics.median, zip(*runs, strict=True))
             print(f"{name:<10}{count:>12,}{seconds:>10.1f} s{cpu:>10.1f} s{memory / 2**20:>8,.0f} MiB", flush=True)
 
 
