@@ -83,7 +83,7 @@ def test_the_precisions_are_compared_with_bf16(configure, capsys):
     arguments = [str(config.data.train), f"--model={config.model.source}", "--steps=3", "--rows=2"]
     precision.main(arguments, in_this_process)
     losses = json.loads(next(line for line in capsys.readouterr().out.splitlines() if line.startswith("{")))
-    assert len({tuple(own) for own in losses.values()}) == 3
+    assert len({tuple(own) for own in losses.values()}) == len(precision.RUNS)
 
     with pytest.raises(SystemExit, match=r"More than 2% from the bf16 run: model\.fp8=rowwise$"):
         precision.main(arguments, lambda _, settings: [1.03 if "model.fp8" in settings else 1.0] * 3)

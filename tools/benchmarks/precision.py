@@ -2,6 +2,9 @@
 
 A step of a few rows is noisy, so the runs are compared by their mean loss over each ten steps. The exit status is 1 if
 any of those differs by more than 2%.
+
+An fp32 run stands beside them, since the plain run strays too. From a source in bf16, its model sees no change in a
+weight until the fp32 master has moved half way to the next bf16 value, so it starts slowly at a low learning rate.
 """
 
 import argparse
@@ -20,10 +23,12 @@ from benchmarks.measuring import SMOLLM, isolated, time_bridge
 BOUND = 0.02
 _WINDOW = 10
 _PLAIN = "bf16"
+_EXACT = "fp32"
 RUNS: dict[str, dict[str, Any]] = {
     _PLAIN: {},
     "optimizer.state=bf16": {"optimizer.state": "bf16"},
     "model.fp8=rowwise": {"model.fp8": "rowwise"},
+    _EXACT: {"model.precision": "fp32"},
 }
 
 
@@ -104,7 +109,7 @@ def main(arguments: list[str] | None = None, call: Callable[..., Any] = isolated
         means = f"{statistics.mean(own[:_WINDOW]):.4f} | {statistics.mean(own[-_WINDOW:]):.4f}"
         shares = [max(differences(own, losses[_PLAIN], window)) for window in (options.steps, _WINDOW, 1)]
         print(f"| {name} | {means} | {' | '.join(f'{share:.2%}' for share in shares)} |")
-    straying = [name for name, difference in largest.items() if not difference <= BOUND]
+    straying = [name for name, difference in largest.items() if name != _EXACT and not difference <= BOUND]
     if straying:
         raise SystemExit(f"More than {BOUND:.0%} from the bf16 run: {', '.join(straying)}")
 
