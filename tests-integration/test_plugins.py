@@ -78,3 +78,16 @@ def test_an_add_on_surrounds_the_run_and_may_explain_a_nan(configure, run, monke
     with pytest.raises(NonFiniteError, match=r"The sensor was unplugged\. If the weights"):
         run(configure(), callbacks=[Poison()])
     assert events == ["entered", "asked", "left"]
+
+
+@pytest.mark.parametrize("reads_weights", [True, False])
+def test_weights_are_gathered_late_only_if_no_callback_reads_them(configure, run, monkeypatch, reads_weights):
+    from bridge.models.language.task import LanguageTask
+    from bridge.training.data_parallel import DataParallelModel
+
+    overlapped = []
+    of_task = type("OfTask", (Callback,), {"reads_weights": reads_weights})
+    monkeypatch.setattr(LanguageTask, "callbacks", lambda task: [of_task()])
+    monkeypatch.setattr(DataParallelModel, "overlap_gathering", lambda model: overlapped.append(model))
+    run(configure({"parallel.overlap": True, "train.steps": 1}))
+    assert bool(overlapped) != reads_weights

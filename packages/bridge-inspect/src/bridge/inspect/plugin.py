@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 class NonFiniteTracer(Callback):
     """Finds the layer in which a NaN or an infinity began, by running the failed step again."""
 
+    reads_weights = False  # only after its own forward pass, which has waited for them
+
     def explain_non_finite(self, state: GlobalState) -> str:
         from bridge.inspect.tracing import trace_non_finite
 

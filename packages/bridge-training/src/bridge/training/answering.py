@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from bridge.errors import ConfigError
+from bridge.nn.kernel_checks import plain_kernels
 from bridge.settings import user_path
 from bridge.training.check import check_settings
 from bridge.training.checkpoint.folder import RunFolder
@@ -139,7 +140,7 @@ def answer_all(questions: list[tuple[Task, Sampling]]) -> list[list[RowResult]]:
     from bridge.training.runtime.distributed import start_runtime  # megatron-core takes seconds to import
 
     first, _ = questions[0]
-    with start_runtime(first.config) as runtime:
+    with start_runtime(first.config) as runtime, plain_kernels(first.config.model.plain_kernels):
         with runtime.building():
             model, _ = first.build_model(runtime)
         results = [task.answer(model, runtime, sampling) for task, sampling in questions]

@@ -55,6 +55,7 @@ def run_loop(state: GlobalState, loader: BatchLoader, callbacks: Sequence[Callba
                         callback.on_validation(state)
                     callback.on_step_end(state)
 
+        state.model[0].wait_for_weights()
         for callback in callbacks:
             callback.on_train_end(state)
 

@@ -70,10 +70,9 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
         loader = held.enter_context(BatchLoader(task, runtime))
         state = _build(task, runtime, folder)
         state.best = best
-        may_read_weights = callbacks or any(map(_acts_after_step, from_addons))
-        if config.parallel.overlap is True and not may_read_weights:
-            state.model[0].overlap_gathering()
         callbacks = [*task.callbacks(), *from_addons, *callbacks]
+        if config.parallel.overlap is True and not any(callback.reads_weights for callback in callbacks):
+            state.model[0].overlap_gathering()
         if checkpoint:
             with runtime.together():
                 checkpoint.restore(state.optimizer)
@@ -90,7 +89,6 @@ def run_task(task: Task, folder: RunFolder, callbacks: Sequence[Callback]) -> tu
         held.enter_context(compiled_kernels(config.model.compile is True))
         with streaming(task, runtime) as stream_callbacks:
             run_loop(state, loader, _callbacks(config, identity, callbacks, stream_callbacks))
-        state.model[0].wait_for_weights()
         stop_signal = next(filter(None, runtime.gather(state.stop_signal)), None)
         outcome = state.step, stop_signal, state.best
     del state
@@ -127,14 +125,13 @@ def _callbacks(
         *profiling,
         Validation(),
         *extra,
-        FollowBest(follows_others=any(map(_acts_after_step, extra))),
+        FollowBest(follows_others=any(map(_may_add_metrics, extra))),
         *loggers,
         Saving(identity, extra),
     ]
 
 
-def _acts_after_step(callback: Callback) -> bool:
-    """Such a callback may add metrics of its own, and may read any weight."""
+def _may_add_metrics(callback: Callback) -> bool:
     kind = type(callback)
     return kind.on_step_end is not Callback.on_step_end or kind.on_validation is not Callback.on_validation
 

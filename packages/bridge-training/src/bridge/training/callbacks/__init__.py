@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from bridge.training.state import GlobalState
@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 class Callback:
     """Subclass it, and override the hooks that you need."""
+
+    reads_weights: ClassVar[bool] = True
+    """If its hooks never do, set it to False: `parallel.overlap` may then gather weights while those hooks run."""
 
     def on_train_start(self, state: GlobalState) -> None:
         """The model is built, and `state.step` is the step resumed from, or 0."""
