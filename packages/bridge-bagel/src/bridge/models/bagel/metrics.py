@@ -10,6 +10,8 @@ from bridge.training.state import GlobalState
 class StreamMetrics(Callback):
     """Logs how many samples were packed and skipped, and drops the losses that a step does not have."""
 
+    reads_weights = False
+
     def __init__(self, counts_after: Callable[[int], dict[str, int]]) -> None:
         self._counts_after = counts_after
 
