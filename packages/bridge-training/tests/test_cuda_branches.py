@@ -203,6 +203,7 @@ def test_the_fp8_kernel_accepts_the_layouts_of_both_passes(is_held, is_backward,
         assert fp8.product_with(on_gpu(37, inputs), *stored, is_backward, outputs).shape == (37, outputs)
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 16), reason="older versions cannot fake this call")
 def test_a_bf16_product_goes_into_an_fp32_buffer_in_one_call(monkeypatch):
     class Operations(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
