@@ -1,8 +1,12 @@
 """Recomputation that keeps attention, tiles and offloading save memory, and change nothing else."""
 
 import pytest
+import torch
 
 from bridge.assembly import tiling
+from bridge.nn.attention import attend
+from bridge.nn.recomputation import KeptAttention, keep_in_place, kept_attention
+from bridge.nn.segments import Segments
 from bridge.nn.tiled_attention import TiledAttention
 from bridge.training.overrides import override
 from bridge.training.recipes import load_config
@@ -49,3 +53,17 @@ def test_kept_attention_runs_once(configure, run, monkeypatch, recompute, calls_
     monkeypatch.setattr(TiledAttention, "forward", lambda *arguments: calls.append(1) or forward(*arguments))
     run(configure({"model.recompute": recompute, "train.steps": 1}))
     assert len(calls) == 3 * calls_per_layer
+
+
+def test_kept_attention_survives_a_block_that_reuses_its_memory():
+    x = torch.randn(5, 2, 8)
+    segments = Segments.of([2, 3])
+    expected = attend(x, x, x, segments)
+    kept = KeptAttention(keep_in_place)
+    token = kept_attention.set(kept)
+    try:
+        attend(x, x, x, segments).zero_()
+        kept.is_replaying = True
+        assert torch.equal(attend(x, x, x, segments), expected)
+    finally:
+        kept_attention.reset(token)

@@ -66,7 +66,8 @@ class KeptAttention:
         if self.is_replaying:
             return [kept().detach() for kept in self._results.popleft()]
         results = kernel()
-        self._results.append([self._keep(result.detach()) for result in results])
+        # Copies, since a compiled block writes over a result that its own backward pass does not need.
+        self._results.append([self._keep(result.detach().clone()) for result in results])
         return results
 
 
