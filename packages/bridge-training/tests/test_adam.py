@@ -43,7 +43,8 @@ def rounded_run(weight, gradients, pieces, lr=1e-2):
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_the_update_is_adamw(is_compiled):
+def test_the_update_is_adamw(is_compiled, monkeypatch):
+    monkeypatch.setattr(adam, "_COMPILED_VALUES", 384)
     for size in (1000, 77):
         weight = torch.randn(size)
         gradients = torch.randn(3, size)
@@ -61,7 +62,8 @@ def test_the_update_is_adamw(is_compiled):
         assert not state.gradient.any()
 
 
-def test_the_compiled_rounding_is_the_eager_one_with_one_graph_for_all_sizes_and_steps():
+def test_the_compiled_rounding_is_the_eager_one_with_one_graph_for_all_sizes_and_steps(monkeypatch):
+    monkeypatch.setattr(adam, "_COMPILED_VALUES", 1500)
     graphs = []
     for shape in [(50, 40), (64, 64), (7, 300)]:
         weight = torch.randn(shape).bfloat16()
@@ -116,7 +118,7 @@ def test_a_value_is_rounded_alike_however_its_tensor_is_divided(axis, monkeypatc
     expected = rounded_run(weight, gradients, [source]).weight.view(weight.shape)
     assert not torch.equal(rounded_run(weight, gradients, [whole("v", weight.shape)]).weight, expected.flatten())
 
-    monkeypatch.setattr(adam, "_EAGER_VALUES", 20)
+    monkeypatch.setattr(adam, "_EAGER_VALUES", {"cpu": 20})
     half = share(source, axis, 1, 2)
     boxes = [*half.within(0, 37), *half.within(37, 120)]  # the optimizer's shares ignore rows
     found = rounded_run(weight[half.box], [gradient[half.box] for gradient in gradients], boxes)

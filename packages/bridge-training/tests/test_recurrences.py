@@ -11,6 +11,7 @@ import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from bridge.errors import ConfigError
 from bridge.nn import recurrence
@@ -119,6 +120,23 @@ def test_a_wrong_kernel_stops_the_run_and_names_its_key(operator, monkeypatch):
     install_fla(monkeypatch, lambda values, log_decay, *rest: by_token(values, log_decay.clamp(min=-0.1), *rest))
     with pytest.raises(ConfigError, match=r"fla-core's .* model\.plain_kernels=scan"):
         operator.check(CPU)
+
+
+@both
+def test_the_check_does_not_set_off_the_recomputation_of_its_block(operator, monkeypatch):
+    monkeypatch.setattr(operator, "with_fla", operator.plain)
+    calls = []
+
+    def block(x):
+        calls.append(x)
+        if len(calls) == 1:
+            operator.check(CPU)
+        return x.square()
+
+    x = torch.full((2,), 3.0, requires_grad=True)
+    output = checkpoint(block, x, use_reentrant=False)
+    assert len(calls) == 1
+    assert torch.autograd.grad(output.sum(), x)[0].tolist() == [6, 6]
 
 
 @both

@@ -12,10 +12,12 @@ from bridge.assembly.compiling import compile_blocks
 from bridge.diffusion.components import Component
 from bridge.errors import ModelError
 from bridge.nn.compiling import are_kernels_compiled
-from bridge.nn.kernel_checks import require_agreement, small_inputs
+from bridge.nn.kernel_checks import require_agreement, small_inputs, trying
 from bridge.nn.segments import send
 
 _PIXELS_PER_PASS = 1 << 20
+_KERNEL = "the compiled autoencoder"
+_REMEDY = "model.compile=false"
 # Compiling fuses the norms and activations between convolutions. The blocks of Wan's kind carry a cache of frames,
 # which would make each need graphs of its own, so there it is the norms alone.
 _COMPILED_CLASSES = ("ResnetBlock2D", "RMS_norm")
@@ -70,8 +72,9 @@ class Autoencoder(ABC):
         modules = self.model.encoder.modules()
         compile_blocks([module for module in modules if type(module).__name__.endswith(_COMPILED_CLASSES)])
         self._is_compiled = True
-        fast = self.model.encode(pixels.tanh()).latent_dist.mean
-        require_agreement("the compiled autoencoder", [fast], [plain], "model.compile=false")
+        with trying(_KERNEL, _REMEDY):
+            fast = self.model.encode(pixels.tanh()).latent_dist.mean
+        require_agreement(_KERNEL, [fast], [plain], _REMEDY)
 
     def _encoded(self, pixels: Tensor) -> Any:
         """diffusers' posterior. On a CPU the convolutions take nearly all of the time, so compiling would not pay."""

@@ -8,7 +8,7 @@ resumption, under every layout, and on ranks that hold copies of one tensor.
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -18,14 +18,18 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from bridge.nn.compiling import INDUCTOR_OPTIONS, are_kernels_compiled
-from bridge.nn.kernel_checks import is_allowed, require_agreement, small_inputs
+from bridge.nn.kernel_checks import is_allowed, require_agreement, small_inputs, trying
 from bridge.nn.pieces import Piece, whole
 from bridge.nn.segments import send
 
 _LOW_32_BITS = 0xFFFFFFFF
 _LOW_16_BITS = 0xFFFF
 # Without a compiler every intermediate value is a tensor, so the work is done in parts of this many values.
-_EAGER_VALUES = 1 << 18
+_EAGER_VALUES = {"cpu": 1 << 18, "cuda": 1 << 24}
+# A longer part would need another kernel for its 64-bit indexes, and tuning a kernel copies all that it writes to.
+_COMPILED_VALUES = 1 << 28
+_KERNEL = "the compiled AdamW"
+_REMEDY = "model.plain_kernels=optimizer"
 # Both forms draw the same noise, so only the odd value is rounded the other way.
 _TOLERANCE = 1e-3
 
@@ -163,8 +167,10 @@ def _of_any_size(tensor: Tensor) -> Tensor:
 
 def _update_compiled(state: AdamState, model_weight: Tensor | None, step: AdamStep) -> None:
     coefficients, _ = _step_tensors(step, state.weight.device)
-    copy = None if model_weight is None else _of_any_size(model_weight)
-    _compiled(_exact_pass)(AdamState(*map(_of_any_size, state)), copy, coefficients)
+    for start in range(0, len(state.weight), _COMPILED_VALUES):
+        part = slice(start, start + _COMPILED_VALUES)
+        copy = None if model_weight is None else _of_any_size(model_weight[part])
+        _compiled(_exact_pass)(AdamState(*(_of_any_size(tensor[part]) for tensor in state)), copy, coefficients)
 
 
 def _update_plainly(state: AdamState, model_weight: Tensor | None, step: AdamStep) -> None:
@@ -196,16 +202,22 @@ def _rows_of(state: AdamState, grid: NoiseGrid) -> AdamState:
     return AdamState(*(tensor[grid.start : stop].view(-1, grid.width) for tensor in state))
 
 
+def _in_parts(grid: NoiseGrid, values: int) -> Iterator[NoiseGrid]:
+    rows = max(values // grid.width, 1)
+    for first in range(0, len(grid.row_places), rows):
+        yield NoiseGrid(grid.start + first * grid.width, grid.width, grid.row_places[first : first + rows])
+
+
 def _round_compiled(state: AdamState, grid: NoiseGrid, step: AdamStep) -> None:
-    rows = AdamState(*map(_of_any_size, _rows_of(state, grid)))
-    _compiled(_rounding_pass)(rows, _of_any_size(grid.row_places), *_step_tensors(step, state.weight.device))
+    for part in _in_parts(grid, _COMPILED_VALUES):
+        rows = AdamState(*map(_of_any_size, _rows_of(state, part)))
+        _compiled(_rounding_pass)(rows, _of_any_size(part.row_places), *_step_tensors(step, state.weight.device))
 
 
 def _round_plainly(state: AdamState, grid: NoiseGrid, step: AdamStep) -> None:
-    rows = max(_EAGER_VALUES // grid.width, 1)
-    for first in range(0, len(grid.row_places), rows):
-        part = NoiseGrid(grid.start + first * grid.width, grid.width, grid.row_places[first : first + rows])
-        _rounding_pass(_rows_of(state, part), part.row_places, *_step_tensors(step, state.weight.device))
+    device = state.weight.device
+    for part in _in_parts(grid, _EAGER_VALUES[device.type]):
+        _rounding_pass(_rows_of(state, part), part.row_places, *_step_tensors(step, device))
 
 
 def _trial(device: torch.device, dtype: torch.dtype, is_compiled: bool) -> list[Tensor]:
@@ -228,9 +240,10 @@ def _trial(device: torch.device, dtype: torch.dtype, is_compiled: bool) -> list[
 @functools.cache
 def check_update(device: torch.device, dtype: torch.dtype) -> None:
     """Compares the compiled update of a state of this type with the plain one."""
-    fast = _trial(device, dtype, is_compiled=True)
+    with trying(_KERNEL, _REMEDY):
+        fast = _trial(device, dtype, is_compiled=True)
     plain = _trial(device, dtype, is_compiled=False)
-    require_agreement("the compiled AdamW", fast, plain, "model.plain_kernels=optimizer", _TOLERANCE)
+    require_agreement(_KERNEL, fast, plain, _REMEDY, _TOLERANCE)
 
 
 def _is_compiled(state: AdamState) -> bool:

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge.nn.kernel_checks import is_allowed, require_agreement, small_inputs
+from bridge.nn.kernel_checks import is_allowed, require_agreement, small_inputs, trying
 
 GROUPED_ALIGNMENT = 8
+_KERNEL = "torch's grouped product"
+_REMEDY = "model.plain_kernels=experts"
 
 
 def _products(lefts: Sequence[Tensor], rights: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
@@ -48,11 +50,12 @@ def check_grouped_products(device: torch.device) -> None:
     """Compares all three products with their plain forms. One expert has no rows, and the others have odd numbers."""
     counts = torch.tensor([37, 0, 1, 154], device=device)
     x, weight, grad = small_inputs(device, torch.bfloat16, (192, 64), (4, 136, 64), (192, 136))
-    fast = [_grouped_outputs(x, weight, counts), _grouped_outputs(grad, weight.mT, counts)]
-    fast.append(_grouped_weight_gradient(grad, x, counts))
+    with trying(_KERNEL, _REMEDY):
+        fast = [_grouped_outputs(x, weight, counts), _grouped_outputs(grad, weight.mT, counts)]
+        fast.append(_grouped_weight_gradient(grad, x, counts))
     plain = [_plain_outputs(x, weight, counts), _plain_outputs(grad, weight.mT, counts)]
     plain.append(_plain_weight_gradient(grad, x, counts))
-    require_agreement("torch's grouped product", fast, plain, "model.plain_kernels=experts")
+    require_agreement(_KERNEL, fast, plain, _REMEDY)
 
 
 def _is_grouped(x: Tensor, outputs: int) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from bridge.nn.kernel_checks import is_allowed, require_agreement, small_inputs
+from bridge.nn.kernel_checks import is_allowed, require_agreement, small_inputs, trying
 from bridge.nn.segments import Segments
 
 type Form = Callable[..., Tensor]
@@ -26,6 +26,7 @@ type Trial = Callable[[int, torch.device], list[Tensor]]
 _OLDEST_TRITON = "3.7.1"
 # Leaves 4e-18 of a state, and is small enough that a chunk's running sum keeps its precision.
 _FORGETTING = -40.0
+_REMEDY = "model.plain_kernels=scan"
 _TRIAL_LENGTHS = (70, 1, 150, 35)
 
 
@@ -55,7 +56,8 @@ def _with_autograd() -> Iterator[None]:
 
 
 def _output_and_gradients(form: Form, inputs: Sequence[Tensor], segment_ids: Tensor, grad: Tensor) -> list[Tensor]:
-    with _with_autograd():
+    # These hooks hide the graph from those of a recomputed block, in whose forward pass the start-up check runs.
+    with _with_autograd(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
         leaves = [x.detach().requires_grad_() for x in inputs]
         output = form(*leaves, segment_ids)
         gradients = torch.autograd.grad(output, leaves, grad.to(output.dtype))
@@ -112,6 +114,8 @@ class Recurrence:
         segment_ids = Segments.of(_TRIAL_LENGTHS).ids.to(device)
         inputs = self._trial(len(segment_ids), device)
         (grad,) = small_inputs(device, torch.bfloat16, inputs[0].shape)
-        fast = _output_and_gradients(self.with_fla, inputs, segment_ids, grad.flip(0))
+        kernel = f"fla-core's {self.name.replace('_', ' ')}"
+        with trying(kernel, _REMEDY):
+            fast = _output_and_gradients(self.with_fla, inputs, segment_ids, grad.flip(0))
         plain = _output_and_gradients(self.plain, inputs, segment_ids, grad.flip(0))
-        require_agreement(f"fla-core's {self.name.replace('_', ' ')}", fast, plain, "model.plain_kernels=scan")
+        require_agreement(kernel, fast, plain, _REMEDY)
