@@ -101,7 +101,8 @@ def configure(toy_model, tmp_path_factory):
     """Three fp32 steps of a tiny recipe in file order, in a new folder. Takes dotted overrides."""
     from bridge.training.recipes import load_config
 
-    root, numbers = tmp_path_factory.mktemp("runs"), itertools.count()
+    root = tmp_path_factory.mktemp("runs")
+    numbers = itertools.count()
 
     def config(changes=None, model="llama", recipe="sft-tiny"):
         defaults = {

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch._functorch import config as functorch_config
 from torch.compiler import config as compiler_config
 from torch.fx.experimental import _config
 
-import bridge.nn
 from bridge.checksums import checksum
 from bridge.nn.accumulation import is_watched
 from bridge.nn.compiling import INDUCTOR_OPTIONS, are_blocks_eager, compiled_kernels
@@ -40,9 +38,12 @@ _compiled_for: dict[str, tuple[str, int, int]] = {}
 @functools.cache
 def _cache_tag() -> str:
     """torch's cache key covers a graph, and not the backward formulas that are registered for the operators in it."""
-    sources = sorted(Path(bridge.nn.__file__).parent.glob("*.py"))
-    digest = checksum(b"".join(path.read_bytes() for path in sources))
-    return f"bridge-{version('bridge-training')}-{digest:x}"
+    package = Path(__file__).parents[1]
+    sources = [path.read_bytes() for path in sorted(package.rglob("*.py"))]
+    # The formulas call into nn/, where most are registered too.
+    helpers = [path.read_bytes() for path in sorted(package.glob("nn/*.py"))]
+    with_operators = [source for source in sources if b"torch.library." in source]
+    return f"bridge-{checksum(b''.join(helpers + with_operators)):x}"
 
 
 @contextmanager

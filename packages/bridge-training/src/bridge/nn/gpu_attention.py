@@ -23,7 +23,7 @@ _CUDNN_FROM_KEYS = 2048
 """The keys of the average query's segment. Below this, attention is a small part of a step."""
 _CUDNN_TOO_FEW_QUERIES = 128
 _CUDNN_FROM_VERSION = 91800
-_CUDNN_FROM_TORCH = (2, 16)
+_CUDNN_FROM_TORCH = "2.16"
 _HOPPER_AND_BLACKWELL = (9, 10)
 _UNLIMITED = -1
 _NO_DROPOUT = 0.0

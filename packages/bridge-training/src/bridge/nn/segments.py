@@ -54,6 +54,11 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def pick(tensor: Tensor, places: list[int]) -> Tensor:
+    """`tensor[places]`, which on a GPU would make the host wait."""
+    return tensor.index_select(0, send(torch.tensor(places), tensor.device))
+
+
 def similar_lengths(lengths: Sequence[int], share: float = SHORTEST_SHARE_OF_BATCH) -> Iterator[list[int]]:
     """Batches of row numbers, for what must be padded. No row is shorter than `share` of its batch's longest."""
     batch: list[int] = []

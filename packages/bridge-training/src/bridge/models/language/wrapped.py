@@ -19,7 +19,7 @@ from bridge.models.language.pack import Pack
 from bridge.nn.compiling import uncompiled
 from bridge.nn.head import Predictions
 from bridge.nn.loss import Vocabulary
-from bridge.nn.segments import Segments
+from bridge.nn.segments import Segments, pick
 from bridge.nn.sharded import keeping_in_step, most_calls
 from bridge.nn.single_stage import SingleStage
 from bridge.nn.stacks import library_experts_forward, library_stacks
@@ -78,7 +78,7 @@ class WrappedModel(SingleStage):
         segments = None
         if self.abilities.batching == "packed":
             segments = pack.segments if is_whole_pack else Segments.of(lengths).to(pack.tokens.device)
-        weights = pack.segment_weights if is_whole_pack else pack.segment_weights[numbers]
+        weights = pack.segment_weights if is_whole_pack else pick(pack.segment_weights, numbers)
         return RowBatch(lengths, segments, weights)
 
     def _filler_call(self) -> Tensor:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map
 from bridge.models.language.as_is.rows import RowBatch, current_rows, passing
 from bridge.nn.compiling import uncompiled
 from bridge.nn.delta_rule import gated_delta_rule
-from bridge.nn.segments import Segments, similar_lengths
+from bridge.nn.segments import Segments, pick, similar_lengths
 from bridge.nn.state_space import causal_convolution
 
 _UNIT_LENGTH_EPS = 1e-6
@@ -40,7 +40,7 @@ def _row_by_row(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _run_rows(module: Any, pack: RowBatch, numbers: list[int], args: Any, kwargs: Any) -> list[Any]:
     """The module's output for each of some of the pack's rows."""
-    weights = None if pack.weights is None else pack.weights[numbers]
+    weights = None if pack.weights is None else pick(pack.weights, numbers)
     batch = RowBatch(tuple(pack.lengths[number] for number in numbers), None, weights, pack.imbalances)
 
     def batched(value: Any) -> Any:

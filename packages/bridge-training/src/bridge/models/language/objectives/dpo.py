@@ -24,6 +24,7 @@ from bridge.errors import ConfigError
 from bridge.models.language.batching import batch_of_samples
 from bridge.models.language.objectives.base import Loss, Objective, loss_over_sequences
 from bridge.models.language.objectives.reference import REFERENCE_LOSSES, Reference
+from bridge.nn.segments import send
 from bridge.training.batch import Batch
 
 if TYPE_CHECKING:
@@ -149,7 +150,8 @@ class Dpo(Objective):
         losses, margins = self._pair_losses(log_ratios[:, :2], lengths[:, :2])
         if self.config.dpo.loss == "orpo":
             imitated_log_probs = log_probs[:, ::2].sum(1)  # of the chosen reply and its prompt
-            losses = losses - imitated_log_probs * log_probs.new_tensor(pack.sample_values)
+            shares = send(torch.tensor(pack.sample_values, dtype=log_probs.dtype), log_probs.device)
+            losses = losses - imitated_log_probs * shares
         return loss_over_sequences(losses, {"reward_margin": margins, "reward_accuracy": margins > 0}, runtime)
 
     def reference_loss(self, model: Path | None, step: int) -> float | None:
