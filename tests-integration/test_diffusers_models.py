@@ -306,7 +306,7 @@ def test_shards_with_other_conditions_are_refused(tmp_path, name, prepared_for, 
 
 
 def test_the_manuals_new_model_trains_and_samples_as_its_pipeline(run, tmp_path, monkeypatch):
-    (code,) = (block for block in blocks("docs/diffusion-reference.md", "python") if "(Family)" in block)
+    (code,) = (block for block in blocks("docs/diffusion-reference.md", "python") if "(DiffusionFamily)" in block)
     names = {}
     exec(code, names)
     monkeypatch.setattr("bridge.diffusion.models.choosing.offered", lambda group: [names["AuraFlow"]])

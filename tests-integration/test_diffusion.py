@@ -9,9 +9,9 @@ from PIL import Image
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from bridge.diffusion.data.examples import Caption, Clip, Example
+from bridge.diffusion.data.examples import Caption, Clip, NoisedExample
 from bridge.diffusion.data.packing import as_sample, pack_samples
-from bridge.diffusion.models.pack import Pack
+from bridge.diffusion.models.pack import ClipPack
 from bridge.errors import CheckpointError, ConfigError
 from bridge.training.checkpoint.reader import Checkpoint
 from bridge.training.export import export, generate
@@ -57,7 +57,7 @@ def by_diffusers(name, model, example, text_length=512):
 def by_bridge(state, examples, text_length, multiple=1):
     family = state.task.source.family
     samples = [as_sample(example, family, text_length, multiple) for example in examples]
-    tokens = state.model[0].module(Pack.of(pack_samples(samples), 3.5).to(state.runtime.device))
+    tokens = state.model[0].module(ClipPack.of(pack_samples(samples), 3.5).to(state.runtime.device))
     return [
         family.from_tokens(part[: sample.seq_len_q], sample.latent_shape.tolist())
         for part, sample in zip(tokens.split([sample + 0 for sample in samples]), samples, strict=True)
@@ -101,7 +101,7 @@ def test_a_pack_equals_its_clips_one_by_one(tmp_path, frames, text_length):
     examples = []
     for count, side, rows, timestep in zip(frames, sides, (3, text_length, 0), (997.0, 10.5, 400.0), strict=True):
         latents, text = torch.randn(16, count, *side, generator=generator), torch.randn(rows, 32, generator=generator)
-        examples.append(Example(Clip(latents, Caption(text)), torch.tensor(timestep), latents))
+        examples.append(NoisedExample(Clip(latents, Caption(text)), torch.tensor(timestep), latents))
     assert any(e.clip.latents[0].numel() % 16 for e in examples) == (frames[0] == 1)
 
     packed = at_first_gradient(config, lambda state: by_bridge(state, examples, text_length, multiple=4))

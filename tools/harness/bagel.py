@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from bridge.models.bagel.architecture import Architecture, DecoderShape, VitShape
+from bridge.models.bagel.architecture import BagelArchitecture, DecoderShape, VitShape
 from bridge.models.bagel.data.batches import patchify
 from bridge.models.bagel.data.energon import BagelSample
 from bridge.nn.weights import StoredWeights
@@ -43,7 +43,7 @@ def packing_case(name: str) -> dict[str, Any]:
 
 @dataclass
 class ModelCase:
-    shape: Architecture
+    shape: BagelArchitecture
     shift: float
     weights: StoredWeights
     batch: dict[str, Any]
@@ -57,7 +57,7 @@ def model_case(folder: Path = GOLDEN / "bagel-model") -> ModelCase:
     case = json.loads((folder / "case.json").read_text())
     config = case["config"]
     batch = case["batch"] | load_file(folder / "batch.safetensors")
-    shape = Architecture(
+    shape = BagelArchitecture(
         DecoderShape.model_validate(config["llm_config"]),
         VitShape.model_validate(config["vit_config"]),
         vit_grid=config["vit_max_num_patch_per_side"],
@@ -81,7 +81,7 @@ def model_case(folder: Path = GOLDEN / "bagel-model") -> ModelCase:
 def run_case(case: ModelCase, tensor: int = 1) -> dict[str, Tensor]:
     """Through the Megatron layers that training uses, on this rank."""
     from bridge.models.bagel.nn.model import Bagel
-    from bridge.models.bagel.nn.pack import Pack, Share
+    from bridge.models.bagel.nn.pack import BagelPack, TokenShare
     from bridge.models.bagel.nn.sharded_parts import ShardedParts
     from bridge.nn.layers import Layers
     from bridge.nn.pieces import fill
@@ -95,8 +95,8 @@ def run_case(case: ModelCase, tensor: int = 1) -> dict[str, Tensor]:
             parts = ShardedParts(Layers(megatron_config(config, runtime), runtime.groups), runtime)
             model = Bagel(parts, case.shape)
         fill(parts.layout, case.weights)
-        share = Share(runtime.groups.tp.rank(), tensor)
-        pack = Pack.of(case.batch, case.batch["noise"], case.shape, case.shift, share).to(runtime.device)
+        share = TokenShare(runtime.groups.tp.rank(), tensor)
+        pack = BagelPack.of(case.batch, case.batch["noise"], case.shape, case.shift, share).to(runtime.device)
         ce, mse = model(pack, case.clean.to(runtime.device), per_label=True)
         shares = [torch.from_numpy(own) for own in runtime.gather(mse.cpu().numpy())]
         return {"ce": ce.cpu(), "mse": torch.cat(shares)}

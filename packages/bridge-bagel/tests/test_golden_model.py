@@ -10,7 +10,7 @@ import torch
 from bridge.diffusion.flow import noised, shifted
 from bridge.models.bagel.config import LossConfig
 from bridge.models.bagel.data.report import Counts
-from bridge.models.bagel.reference import Reference
+from bridge.models.bagel.reference import PlainBagel
 from bridge.models.bagel.steps import total_loss
 from bridge.models.bagel.weights import parameter_shapes, position_table
 from harness.bagel import GOLDEN, model_case, run_case
@@ -47,7 +47,7 @@ def test_names_shapes_and_fixed_tables_are_the_official_ones(case):
 
 
 def test_so_does_the_reference_that_verify_compares_with(case):
-    reference, noise = Reference(case.shape, case.weights.tensor), case.batch["noise"]
+    reference, noise = PlainBagel(case.shape, case.weights.tensor), case.batch["noise"]
     levels = shifted(case.batch.get("packed_timesteps", torch.zeros(0)).sigmoid(), case.shift)[:, None]
     outputs = dict(zip(("ce", "mse"), reference.losses(case.batch, case.clean, noise, case.shift), strict=True))
     outputs["last_hidden_state"] = reference.hidden_states(case.batch, noised(case.clean, noise, levels), levels)

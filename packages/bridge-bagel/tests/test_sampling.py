@@ -16,7 +16,7 @@ from bridge.models.bagel.data.batches import patchify
 from bridge.models.bagel.data.energon import BagelSample
 from bridge.models.bagel.data.packing import BagelPacker
 from bridge.models.bagel.data.plans import entry
-from bridge.models.bagel.reference import Reference
+from bridge.models.bagel.reference import PlainBagel
 from bridge.models.bagel.source import BagelSource
 from bridge.training.export import generate
 from bridge.training.sampling import Request
@@ -36,7 +36,7 @@ def picture(tmp_path):
 
 @cache
 def reference_of(source):
-    return Reference(source.architecture, cache(source.tensor))
+    return PlainBagel(source.architecture, cache(source.tensor))
 
 
 def final_states(source, items, latents=(), levels=None):

@@ -9,7 +9,7 @@ from bridge.diffusion.autoencoder import ImageAutoencoder
 from bridge.diffusion.components import Component
 from bridge.models.bagel import steps, tiny
 from bridge.models.bagel.data.batches import patchify
-from bridge.models.bagel.nn.pack import Share
+from bridge.models.bagel.nn.pack import TokenShare
 from bridge.models.bagel.vae import encode_slots
 
 
@@ -26,7 +26,7 @@ def test_each_rank_gets_its_slots_from_the_fewest_images(tmp_path, ranks, encode
     encoded = []
     vae.model.encoder.register_forward_pre_hook(lambda module, inputs: encoded.append(len(inputs[0])))
     for rank in range(ranks):
-        share = Share(rank, ranks)
-        own_images = steps._own_images(steps.Inputs({}, images, noise, expected), share, shape)
+        share = TokenShare(rank, ranks)
+        own_images = steps._own_images(steps.BagelInputs({}, images, noise, expected), share, shape)
         torch.testing.assert_close(share.own(encode_slots(vae, own_images, noise, shape)), share.own(expected))
     assert encoded == encoded_by_rank

@@ -6,9 +6,9 @@ import torch
 from megatron.energon import Sample
 
 from bridge.diffusion.data.common.diffusion_sample import DiffusionSample
-from bridge.diffusion.data.examples import Caption, Clip, Example
+from bridge.diffusion.data.examples import Caption, Clip, NoisedExample
 from bridge.diffusion.data.packing import as_sample, pack_samples, padding_multiple
-from bridge.diffusion.models.pack import Pack, packed_seq_params
+from bridge.diffusion.models.pack import ClipPack, packed_seq_params
 from bridge.diffusion.models.wan import Wan
 
 FIELDS = """video context_embeddings context_mask image_size loss_mask fps num_frames padding_mask seq_len_q
@@ -64,7 +64,7 @@ def test_other_operations_fail_as_published(operation, error):
 def packed():
     family = Wan({"num_layers": 1, "num_attention_heads": 1})
     clips = [Clip(torch.randn(16, 1, 2, 2 * n), Caption(torch.ones(n, 4)), {"n": n}, str(n)) for n in (10, 7)]
-    examples = [Example(clip, torch.tensor(997.0), clip.latents) for clip in clips]
+    examples = [NoisedExample(clip, torch.tensor(997.0), clip.latents) for clip in clips]
     return pack_samples([as_sample(example, family, 512, padding_multiple(1, 2)) for example in examples])
 
 
@@ -81,7 +81,7 @@ def test_a_pack_has_query_and_key_boundaries_with_context_padding(packed):
 
 
 def test_a_context_rank_holds_its_clips_captions_with_the_padding_once(packed):
-    first, second = (Pack.of(packed, 0.0, rank, 2) for rank in range(2))
+    first, second = (ClipPack.of(packed, 0.0, rank, 2) for rank in range(2))
     assert first.text_repeats.tolist() == [1] * 10 + [502]
     assert second.text_repeats.tolist() == [1] * 10 + [502] + [1] * 7 + [505]
     assert (first.loss_count, second.loss_count, second.queries.lengths) == (10, 7, (2, 8))

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from bridge.assembly.adapters import AdapterPlan, peft_name, plan_adapters
 from bridge.diffusion import comfy
-from bridge.diffusion.experts import Expert
-from bridge.diffusion.models.family import Family
+from bridge.diffusion.experts import NoiseExpert
+from bridge.diffusion.models.family import DiffusionFamily
 from bridge.diffusion.source import PipelineSource
 from bridge.errors import ConfigError, ModelError
 from bridge.nn.pieces import MAGNITUDE, A, B, Piece
@@ -28,7 +28,7 @@ _PREFIX = "transformer."
 _SETTINGS_KEY = "lora_adapter_metadata"
 
 
-def file_name(stem: str, expert: Expert) -> str:
+def file_name(stem: str, expert: NoiseExpert) -> str:
     """The name of an expert's adapter file, such as `pytorch_lora_weights_low_noise.safetensors`."""
     return f"{stem}_{expert.label}.safetensors" if expert.label else f"{stem}.safetensors"
 
@@ -46,7 +46,7 @@ class _AdapterFile:
 class _AdapterWeights(StoredWeights):
     """The adapter files of all trained experts, read as one PEFT adapter."""
 
-    def __init__(self, name: str, files: Mapping[Expert, _AdapterFile]) -> None:
+    def __init__(self, name: str, files: Mapping[NoiseExpert, _AdapterFile]) -> None:
         self.name = name
         self._tensors: dict[str, Tensor] = {}
         for expert, file in files.items():
@@ -73,7 +73,7 @@ def _stored_alpha(path: Path, rank: int) -> float:
     return alpha * math.sqrt(rank) if settings.get(f"{_PREFIX}use_rslora") else alpha
 
 
-def _read_file(path: Path, family: Family) -> _AdapterFile:
+def _read_file(path: Path, family: DiffusionFamily) -> _AdapterFile:
     stored = StoredWeights(str(path), [path])
     has_diffusers_names = all(name.startswith(_PREFIX) for name in stored.shapes)
     if has_diffusers_names:
@@ -88,7 +88,7 @@ def _read_file(path: Path, family: Family) -> _AdapterFile:
     return _AdapterFile(tensors, rank, alpha, stored.fingerprint)
 
 
-def _adapter_paths(path: Path, experts: list[Expert]) -> dict[Expert, Path]:
+def _adapter_paths(path: Path, experts: list[NoiseExpert]) -> dict[NoiseExpert, Path]:
     """Each expert's file. `path` is a folder of exported adapters, or the file of the only expert."""
     if path.is_dir():
         return {expert: path / file_name(DIFFUSERS_STEM, expert) for expert in experts}

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from bridge.diffusion.models.family import Family
+from bridge.diffusion.models.family import DiffusionFamily
 from bridge.diffusion.models.original_names import by_original_name, reordered
 from bridge.errors import ModelError, some_of
 from bridge.nn.pieces import A, B, Shape
@@ -21,11 +21,11 @@ _KOHYA_PREFIX = "lora_unet_"
 _SPELLINGS = {A: B, "lora_down.weight": "lora_up.weight"}  # what files call A, and what they then call B
 
 
-def _matrices(family: Family) -> dict[str, Shape]:
+def _matrices(family: DiffusionFamily) -> dict[str, Shape]:
     return {name.removesuffix(".weight"): shape for name, shape in family.shapes.items() if len(shape) == 2}
 
 
-def from_diffusers(tensors: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
+def from_diffusers(tensors: Mapping[str, Tensor], family: DiffusionFamily) -> dict[str, Tensor]:
     """Converts an adapter whose scale is 1 to ComfyUI's names and fused matrices."""
     matrices = _matrices(family)
     rank = next(len(tensor) for name, tensor in tensors.items() if name.endswith(A))
@@ -71,7 +71,7 @@ def _take_pair(unread: dict[str, Tensor], stem: str, shape: Shape, place: str) -
     return None
 
 
-def to_diffusers(stored: StoredWeights, family: Family) -> dict[str, Tensor]:
+def to_diffusers(stored: StoredWeights, family: DiffusionFamily) -> dict[str, Tensor]:
     """Converts a file with ComfyUI's or kohya's names to an adapter with diffusers' names and a scale of 1."""
     matrices = _matrices(family)
     unread = {name: stored.tensor(name) for name in stored.shapes}

@@ -15,7 +15,7 @@ _T5_CLASSES = {"t5": "T5EncoderModel", "umt5": "UMT5EncoderModel", "mt5": "MT5En
 
 
 @dataclass(frozen=True)
-class Encoder:
+class PipelineEncoder:
     """A frozen text or image encoder: its files, its class in transformers, and its folders in a pipeline."""
 
     model: Component
@@ -41,9 +41,11 @@ class Encoder:
         return self.model.load(kind, dtype=dtype).to(hardware.device_type())
 
 
-def open_t5(model: Component, tokenizer: Component, suffix: str) -> Encoder:
+def open_t5(model: Component, tokenizer: Component, suffix: str) -> PipelineEncoder:
     """A T5, mT5 or UMT5 encoder. `suffix` ends the names of its folders, as in FLUX's `text_encoder_2`."""
     kind = str(model.config.get("model_type"))
     if kind not in _T5_CLASSES:
         raise ModelError(f"{model.key}: {model} is a {kind} model, not a T5, mT5 or UMT5.")
-    return Encoder(model, tokenizer, _T5_CLASSES[kind], "AutoTokenizer", f"text_encoder{suffix}", f"tokenizer{suffix}")
+    return PipelineEncoder(
+        model, tokenizer, _T5_CLASSES[kind], "AutoTokenizer", f"text_encoder{suffix}", f"tokenizer{suffix}"
+    )

@@ -10,7 +10,7 @@ from bridge.errors import ModelError
 
 
 @dataclass(frozen=True)
-class Expert:
+class NoiseExpert:
     """One of a pipeline's transformers, and the timesteps that it denoises."""
 
     folder: str = "transformer"
@@ -29,25 +29,25 @@ class Expert:
         return lowest <= timestep < beyond
 
 
-def experts_of(index: Mapping[str, Any], place: str) -> list[Expert]:
+def experts_of(index: Mapping[str, Any], place: str) -> list[NoiseExpert]:
     """The experts that a pipeline's `model_index.json` describes. `place` names the pipeline in errors."""
     ratio = index.get("boundary_ratio")
     if ratio is None:
-        return [Expert()]
+        return [NoiseExpert()]
     if not isinstance(ratio, float) or not 0 < ratio < 1:
         raise ModelError(f"{place}: boundary_ratio must be between 0 and 1, and is {str(ratio)[:40]}.")
     boundary = ratio * TIMESTEPS
     return [
-        Expert("transformer", "high_noise", (boundary, math.inf)),
-        Expert("transformer_2", "low_noise", (-math.inf, boundary)),
+        NoiseExpert("transformer", "high_noise", (boundary, math.inf)),
+        NoiseExpert("transformer_2", "low_noise", (-math.inf, boundary)),
     ]
 
 
-def expert_at(experts: Sequence[Expert], timestep: float) -> Expert:
+def expert_at(experts: Sequence[NoiseExpert], timestep: float) -> NoiseExpert:
     """The expert that denoises a timestep."""
     return next(expert for expert in experts if expert.takes(timestep))
 
 
-def holder_of(experts: Sequence[Expert], name: str) -> Expert:
+def holder_of(experts: Sequence[NoiseExpert], name: str) -> NoiseExpert:
     """The expert that a tensor of a run belongs to."""
     return next(expert for expert in experts if name.startswith(expert.prefix))

@@ -14,8 +14,8 @@ from bridge.assembly.adapters import AdapterPlan
 from bridge.assembly.exporting import Trained, trained_tensors
 from bridge.diffusion.components import DIFFUSERS_STEM, INDEX_FILE, Component
 from bridge.diffusion.config import SampleConfig
-from bridge.diffusion.experts import Expert
-from bridge.diffusion.sampling import Sampler
+from bridge.diffusion.experts import NoiseExpert
+from bridge.diffusion.sampling import ClipSampler
 from bridge.diffusion.source import Defaults, PipelineSource
 from bridge.nn.weights import write_shards
 from bridge.training.config import Precision
@@ -42,7 +42,7 @@ def write_settings(source: PipelineSource, chosen: SampleConfig, precision: Prec
     These are not assets themselves, since they may change whenever the run resumes.
     """
     usual = Defaults.read(Component(str(folder))).sample
-    sampler = Sampler.of(source, chosen, usual)
+    sampler = ClipSampler.of(source, chosen, usual)
     family = source.family
     scheduler = sampler.scheduler
     scheduler.save_config(folder / "scheduler")
@@ -69,7 +69,7 @@ def _frozen_parts(source: PipelineSource) -> Iterable[tuple[str, Component]]:
 
 
 def _expert_tensors(
-    checkpoint: Trained, source: PipelineSource, expert: Expert, plan: AdapterPlan | None, dtype: torch.dtype
+    checkpoint: Trained, source: PipelineSource, expert: NoiseExpert, plan: AdapterPlan | None, dtype: torch.dtype
 ) -> Iterable[tuple[str, Tensor]]:
     """An expert's tensors, one at a time. What the run did not train comes from the source."""
     family = source.family

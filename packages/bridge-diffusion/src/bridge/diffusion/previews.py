@@ -11,10 +11,10 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from bridge.diffusion.adapters import export_lora
-from bridge.diffusion.data.examples import Clip, Example
+from bridge.diffusion.data.examples import Clip, NoisedExample
 from bridge.diffusion.models.spec import DenoiserSpec
 from bridge.diffusion.pictures import write_sample
-from bridge.diffusion.sampling import Predict, Prompt, in_diffusers
+from bridge.diffusion.sampling import EncodedPrompt, Predict, in_diffusers
 from bridge.training.callbacks import Callback
 from bridge.training.callbacks.logger import Outage
 from bridge.training.checkpoint.folder import new_folder
@@ -44,7 +44,7 @@ class Previews(Callback):
     keeps the adapter that drew each, so that the best-looking step can be used as it is.
     """
 
-    def __init__(self, spec: DenoiserSpec, prompts: list[Prompt], every: int | None) -> None:
+    def __init__(self, spec: DenoiserSpec, prompts: list[EncodedPrompt], every: int | None) -> None:
         self._spec = spec
         self._prompts = prompts
         self._every = every
@@ -96,14 +96,14 @@ class Previews(Callback):
             return stored(clip, timestep, guidance) if runtime.is_main else torch.zeros_like(clip.latents)
         family = self._spec.family
         latents = clip.latents.cpu()
-        example = Example(replace(clip, latents=latents), timestep.cpu(), latents)
+        example = NoisedExample(replace(clip, latents=latents), timestep.cpu(), latents)
         batch = self._spec.micro_batch([example], guidance, runtime).to(runtime.device)
         own_tokens = state.model[0].module(batch)
         tokens = tensor_parallel.gather_from_sequence_parallel_region(own_tokens, group=runtime.groups.cp)
         unpadded = tokens[: family.tokens(latents.shape)]
         return family.from_tokens(unpadded.float(), family.grid(latents.shape))
 
-    def _publish(self, state: GlobalState, number: int, prompt: Prompt, latents: Tensor) -> None:
+    def _publish(self, state: GlobalState, number: int, prompt: EncodedPrompt, latents: Tensor) -> None:
         frames = prompt.sampler.frames(latents)
         suffix = "gif" if len(frames) > 1 else "png"
         path = state.folder.path / "previews" / f"step-{state.step}-{number}.{suffix}"

@@ -17,10 +17,10 @@ from bridge.data.rows import BadRowError
 from bridge.diffusion.config import MAX_SIDE, SampleConfig
 from bridge.diffusion.data.buckets import covering, read_pixels
 from bridge.diffusion.data.examples import Caption, Clip, Conditions
-from bridge.diffusion.experts import Expert, expert_at
+from bridge.diffusion.experts import NoiseExpert, expert_at
 from bridge.diffusion.models.as_is import empty_transformer
-from bridge.diffusion.models.family import Family
-from bridge.diffusion.models.inputs import Inputs
+from bridge.diffusion.models.family import DiffusionFamily
+from bridge.diffusion.models.inputs import DenoiserInputs
 from bridge.diffusion.pictures import (
     MOVING_FORMATS,
     STILL_FORMATS,
@@ -86,7 +86,7 @@ def _check_guidance(source: PipelineSource, options: SampleConfig, chosen: Sampl
         raise ConfigError("negative_prompt has no effect unless guidance is above 1.")
 
 
-def _check_limits(family: Family, latent_shape: Sequence[int]) -> None:
+def _check_limits(family: DiffusionFamily, latent_shape: Sequence[int]) -> None:
     tokens = family.tokens(latent_shape)
     if tokens > MAX_TOKENS:
         raise ConfigError(f"That sample would have {tokens:,} tokens; the limit is {MAX_TOKENS:,}. Ask for less.")
@@ -96,7 +96,7 @@ def _check_limits(family: Family, latent_shape: Sequence[int]) -> None:
 
 
 @dataclass(frozen=True)
-class Sampler:
+class ClipSampler:
     """Sampling options, completed and checked against one model."""
 
     source: PipelineSource
@@ -179,10 +179,10 @@ class Sampler:
 
 
 @dataclass(frozen=True)
-class Prompt:
+class EncodedPrompt:
     """All that one sample needs, encoded."""
 
-    sampler: Sampler
+    sampler: ClipSampler
     text: str
     caption: Caption
     negative: Caption
@@ -226,7 +226,7 @@ def in_diffusers(source: PipelineSource, dtype: torch.dtype) -> Predict:
     """
     family = source.family
     device = torch.device(hardware.device_type())
-    loaded: dict[Expert, Any] = {}
+    loaded: dict[NoiseExpert, Any] = {}
 
     @torch.no_grad()
     def predict(clip: Clip, timestep: Tensor, guidance: float) -> Tensor:
@@ -237,13 +237,15 @@ def in_diffusers(source: PipelineSource, dtype: torch.dtype) -> Predict:
             loaded[expert] = empty_transformer(family, dtype, device).eval()
             for name, parameter in loaded[expert].named_parameters():
                 parameter.copy_(source.weights(expert).tensor(name))
-        inputs = Inputs.of(clip, timestep, guidance, source.text_length, dtype, device)
+        inputs = DenoiserInputs.of(clip, timestep, guidance, source.text_length, dtype, device)
         return family.velocity(loaded[expert], inputs).float()
 
     return predict
 
 
-def _encoded_prompts(source: PipelineSource, requests: Sequence[Request], samplers: Sequence[Sampler]) -> list[Prompt]:
+def _encoded_prompts(
+    source: PipelineSource, requests: Sequence[Request], samplers: Sequence[ClipSampler]
+) -> list[EncodedPrompt]:
     texts = [request.prompt for request in requests] + [sampler.negative_prompt for sampler in samplers]
     distinct_texts = list(dict.fromkeys(texts))
     captions = dict(zip(distinct_texts, source.captions.prompts(distinct_texts), strict=True))
@@ -251,7 +253,7 @@ def _encoded_prompts(source: PipelineSource, requests: Sequence[Request], sample
     for request, sampler in zip(requests, samplers, strict=True):
         caption = captions[request.prompt]
         negative = captions[sampler.negative_prompt]
-        prompts.append(Prompt(sampler, request.prompt, caption, negative, sampler.conditions()))
+        prompts.append(EncodedPrompt(sampler, request.prompt, caption, negative, sampler.conditions()))
     return prompts
 
 
@@ -270,7 +272,7 @@ def write_samples(source: PipelineSource, defaults: SampleConfig, requests: Sequ
         if problem:
             raise ConfigError(f"--image was given {len(request.images)} times, and {problem}.")
         chosen = SampleConfig(**request.options).over(defaults)
-        sampler = Sampler.of(source, chosen, pictures=request.images)
+        sampler = ClipSampler.of(source, chosen, pictures=request.images)
         check_strip(path, (sampler.options.width or 0) * (sampler.options.frames or 0))
         samplers.append(sampler)
     source.check_weights(source.experts)

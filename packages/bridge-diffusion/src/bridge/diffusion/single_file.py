@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from bridge.diffusion.models.family import Family
+from bridge.diffusion.models.family import DiffusionFamily
 from bridge.diffusion.models.original_names import by_original_name, reordered
 from bridge.errors import ModelError
 from bridge.nn.pieces import Piece, whole
@@ -51,7 +51,7 @@ def _transformer_in(stored: StoredWeights) -> StoredWeights:
 class SingleFile(StoredWeights):
     """A transformer's weights in one file, whose tensors may have the original names or diffusers'."""
 
-    def __init__(self, path: Path, family: Family) -> None:
+    def __init__(self, path: Path, family: DiffusionFamily) -> None:
         if not path.is_file():
             raise ModelError(f"model.source: {path} does not exist.")
         everything = StoredWeights(str(path), [path])

@@ -14,10 +14,10 @@ from torch import Tensor
 from bridge.diffusion.autoencoder import Autoencoder, open_autoencoder
 from bridge.diffusion.components import INDEX_FILE, Component
 from bridge.diffusion.config import MAX_TEXT_LENGTH, DiffusionModelConfig, SampleConfig
-from bridge.diffusion.encoders import Encoder, open_t5
-from bridge.diffusion.experts import Expert, experts_of
+from bridge.diffusion.encoders import PipelineEncoder, open_t5
+from bridge.diffusion.experts import NoiseExpert, experts_of
 from bridge.diffusion.models.choosing import families, family_of
-from bridge.diffusion.models.family import Family
+from bridge.diffusion.models.family import DiffusionFamily
 from bridge.diffusion.pictures import to_image
 from bridge.diffusion.single_file import SingleFile, is_single_file
 from bridge.diffusion.text import CaptionEncoder, PipelineCaptions, T5Captions
@@ -65,7 +65,7 @@ def _require_channels(producer: str, given: int, needed: int) -> None:
 class PipelineSource:
     """A pipeline's transformers, autoencoder, encoders and scheduler. Each is read only when it is first asked for."""
 
-    def __init__(self, settings: DiffusionModelConfig, usual_kind: type[Family] | None = None) -> None:
+    def __init__(self, settings: DiffusionModelConfig, usual_kind: type[DiffusionFamily] | None = None) -> None:
         """`usual_kind` is the family of a new model, which has no pipeline to say so."""
         self.settings = settings
         self._usual_kind = usual_kind
@@ -102,7 +102,7 @@ class PipelineSource:
         return self._root.json(INDEX_FILE) if self._root else {}
 
     @cached_property
-    def kind(self) -> type[Family]:
+    def kind(self) -> type[DiffusionFamily]:
         """The class of the model's family. Unlike `family`, it needs no transformer's config."""
         if self._root is None:
             assert self._usual_kind is not None
@@ -124,11 +124,11 @@ class PipelineSource:
         return isinstance(entry, list) and any(entry)
 
     @cached_property
-    def experts(self) -> list[Expert]:
+    def experts(self) -> list[NoiseExpert]:
         return experts_of(self.index, str(self._root))
 
     @cached_property
-    def trained_experts(self) -> list[Expert]:
+    def trained_experts(self) -> list[NoiseExpert]:
         """The expert that `model.expert` names, or all of them."""
         chosen = self.settings.expert
         if chosen is None:
@@ -142,11 +142,11 @@ class PipelineSource:
         return [expert for expert in self.experts if expert.label == chosen]
 
     @cached_property
-    def _transformers(self) -> dict[Expert, Component]:
+    def _transformers(self) -> dict[NoiseExpert, Component]:
         return {expert: self._part(expert.folder) for expert in self.experts}
 
     @cached_property
-    def _whole_family(self) -> Family:
+    def _whole_family(self) -> DiffusionFamily:
         """The transformer as it is stored, before `model.layers` drops any."""
         first, *others = (self.kind(part.config, part.key) for part in self._transformers.values())
         if any(other.settings != first.settings for other in others):
@@ -161,7 +161,7 @@ class PipelineSource:
             return None
         return SingleFile(user_path(source), self._whole_family)
 
-    def weights(self, expert: Expert) -> StoredWeights:
+    def weights(self, expert: NoiseExpert) -> StoredWeights:
         """An expert's starting weights, under diffusers' names."""
         if self.single_file and expert in self.trained_experts:
             return self.single_file
@@ -174,7 +174,7 @@ class PipelineSource:
         return open_autoencoder(component, hardware.device_type())
 
     @cached_property
-    def text_encoders(self) -> list[Encoder]:
+    def text_encoders(self) -> list[PipelineEncoder]:
         """The main text encoder, then FLUX.1's CLIP if there is one."""
         kind = self.kind
         replacement = self.settings.text_encoder
@@ -182,7 +182,7 @@ class PipelineSource:
             if replacement:
                 raise ConfigError(f"model.text_encoder replaces a T5, and {kind.name} has none. Unset it.")
             model = self._part("text_encoder")
-            return [Encoder(model, self._part("tokenizer"), kind.text_encoder_class, kind.tokenizer_class)]
+            return [PipelineEncoder(model, self._part("tokenizer"), kind.text_encoder_class, kind.tokenizer_class)]
         suffix = kind.t5_suffix
         if replacement:
             model = Component(replacement, key="model.text_encoder")
@@ -192,16 +192,16 @@ class PipelineSource:
             tokenizer = self._part(f"tokenizer{suffix}")
         encoders = [open_t5(model, tokenizer, suffix)]
         if suffix and self._has("text_encoder"):  # a new FLUX has no CLIP, and its pooled vector is zero
-            encoders.append(Encoder(self._part("text_encoder"), self._part("tokenizer"), "CLIPTextModel"))
+            encoders.append(PipelineEncoder(self._part("text_encoder"), self._part("tokenizer"), "CLIPTextModel"))
         return encoders
 
     @cached_property
-    def image_encoder(self) -> Encoder | None:
+    def image_encoder(self) -> PipelineEncoder | None:
         """The CLIP vision model of an image-to-video pipeline that has one."""
         takes_first_frame = self.kind.makes_video and max(self.kind.pictures) > 0
         if not (takes_first_frame and self._has("image_encoder")):
             return None
-        return Encoder(
+        return PipelineEncoder(
             model=self._part("image_encoder"),
             preprocessing=self._part("image_processor"),
             class_name="CLIPVisionModel",
@@ -211,7 +211,7 @@ class PipelineSource:
         )
 
     @property
-    def encoders(self) -> list[Encoder]:
+    def encoders(self) -> list[PipelineEncoder]:
         if self.image_encoder is None:
             return list(self.text_encoders)
         return [*self.text_encoders, self.image_encoder]
@@ -263,7 +263,7 @@ class PipelineSource:
         return stored or self.kind.scheduler_defaults
 
     @cached_property
-    def family(self) -> Family:
+    def family(self) -> DiffusionFamily:
         """The transformer that the run trains, after `model.init` and `model.layers`."""
         settings = self.settings
         family = self._new_family() if settings.init == "random" else self._whole_family
@@ -285,7 +285,7 @@ class PipelineSource:
         with t5.loading("the T5's d_model"):
             return int(t5.config["d_model"])
 
-    def _new_family(self) -> Family:
+    def _new_family(self) -> DiffusionFamily:
         architecture = self.settings.architecture
         if not (self._root or architecture):
             raise ConfigError("A new model needs its sizes in model.architecture, or a model.source to take them from.")
@@ -294,7 +294,7 @@ class PipelineSource:
         place = "model.architecture" if architecture else "model.source"
         return self.kind(sizes | architecture, place)
 
-    def _check_encoders(self, family: Family) -> None:
+    def _check_encoders(self, family: DiffusionFamily) -> None:
         vae = self.autoencoder
         text_width = self._t5_width or family.text_width
         _require_channels(f"{vae.component} makes latents", vae.channels, family.channels)
@@ -311,7 +311,7 @@ class PipelineSource:
         """What a clip's width and height must be multiples of."""
         return self.autoencoder.stride * self.kind.patch[-1]
 
-    def check_weights(self, experts: list[Expert]) -> None:
+    def check_weights(self, experts: list[NoiseExpert]) -> None:
         """Downloads these transformers, and compares them with their config."""
         for weights in map(self.weights, experts):
             may_be_unused = [

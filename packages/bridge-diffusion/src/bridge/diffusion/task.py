@@ -37,15 +37,15 @@ from bridge.diffusion.config import (
     DiffusionModelConfig,
     SampleConfig,
 )
-from bridge.diffusion.data.examples import Caption, Clip, Example, draw_example
+from bridge.diffusion.data.examples import Caption, Clip, NoisedExample, draw_example
 from bridge.diffusion.data.index import LatentIndex
 from bridge.diffusion.data.packing import padded, padding_multiple
 from bridge.diffusion.data.prepare import prepare
 from bridge.diffusion.data.streaming import ClipPlace, StreamedClips
 from bridge.diffusion.experts import expert_at
 from bridge.diffusion.flow import TIMESTEPS, Flow, configured
-from bridge.diffusion.models.as_is import AsIsSpec
-from bridge.diffusion.models.family import Family
+from bridge.diffusion.models.as_is import AsIsDenoiserSpec
+from bridge.diffusion.models.family import DiffusionFamily
 from bridge.diffusion.models.flux import Flux
 from bridge.diffusion.models.mapped import FluxSpec, WanSpec
 from bridge.diffusion.models.spec import DenoiserSpec
@@ -67,7 +67,7 @@ if TYPE_CHECKING:
     from bridge.training.runtime.distributed import Runtime
     from bridge.training.state import GlobalState
 
-_MAPPED: dict[type[Family], type[DenoiserSpec]] = {Wan: WanSpec, Flux: FluxSpec}
+_MAPPED: dict[type[DiffusionFamily], type[DenoiserSpec]] = {Wan: WanSpec, Flux: FluxSpec}
 _VALIDATION_ROWS_PER_RANK = 8
 _KEYS_OF_SHARDS = (
     *(f"data.{key}" for key in (*PREPARING_KEYS, "train", "validation", "max_length", "overlong", "max_bad_rows")),
@@ -82,16 +82,16 @@ class _Plan(NamedTuple):
     streamed: list[StreamedSample[ClipPlace]] | None
 
 
-def _described(clip: Clip) -> report.Example:
+def _described(clip: Clip) -> report.ShownExample:
     parts = [(f"{clip.metadata.get('caption', '')} ", False), (f"latents of {list(clip.latents.shape)}", True)]
     parts += [(f", given {list(reference.shape)}", False) for reference in clip.conditions.references]
-    return report.Example(clip.origin, parts)
+    return report.ShownExample(clip.origin, parts)
 
 
 class DiffusionTask(ModelTask):
     """Trains a diffusion transformer by flow matching, on the latent shards that `bridge prepare` writes."""
 
-    usual_kind: ClassVar[type[Family] | None] = None
+    usual_kind: ClassVar[type[DiffusionFamily] | None] = None
     """The family of a new model. Otherwise the source says which it is."""
     accepts = frozenset({"out", "images"})
     can_stream = True
@@ -164,8 +164,8 @@ class DiffusionTask(ModelTask):
         encoded = self.source.captions.cached_prompts(texts)
         return dict(zip(texts, map(self.source.family.completed, encoded), strict=True))
 
-    def _sampler(self, pictures: Sequence[Path] = ()) -> sampling.Sampler:
-        return sampling.Sampler.of(self.source, self.config.sample, self._usual_sample, pictures)
+    def _sampler(self, pictures: Sequence[Path] = ()) -> sampling.ClipSampler:
+        return sampling.ClipSampler.of(self.source, self.config.sample, self._usual_sample, pictures)
 
     @property
     def _preview_pictures(self) -> list[list[Path]]:
@@ -180,14 +180,14 @@ class DiffusionTask(ModelTask):
         shared = entries[0] if entries else []
         return [shared] * len(train.preview)
 
-    def _previews(self) -> list[sampling.Prompt]:
+    def _previews(self) -> list[sampling.EncodedPrompt]:
         """The preview prompts. Their pictures are encoded, so this must wait until each rank has its device."""
         captions = self._captions
         prompts = []
         for text, pictures in zip(self.config.train.preview, self._preview_pictures, strict=True):
             sampler = self._sampler(pictures)
             negative = captions[sampler.negative_prompt]
-            prompts.append(sampling.Prompt(sampler, text, captions[text], negative, sampler.conditions()))
+            prompts.append(sampling.EncodedPrompt(sampler, text, captions[text], negative, sampler.conditions()))
         self.source.release_encoders()
         return prompts
 
@@ -211,7 +211,7 @@ class DiffusionTask(ModelTask):
     def spec(self) -> DenoiserSpec:
         """Megatron's layers exist for one transformer of Wan or FLUX.1 that is given only text."""
         source = self.source
-        route = _MAPPED.get(source.kind, AsIsSpec) if len(source.experts) == 1 else AsIsSpec
+        route = _MAPPED.get(source.kind, AsIsDenoiserSpec) if len(source.experts) == 1 else AsIsDenoiserSpec
         return route(source, self.adapters)
 
     def summary(self) -> ModelSummary:
@@ -237,7 +237,7 @@ class DiffusionTask(ModelTask):
         # These two refuse settings that cannot work.
         self.flow.draw(torch.Generator().manual_seed(0))
         side = source.pixels_per_patch
-        sampling.Sampler.of(source, config.sample, SampleConfig(frames=1, height=side, width=side))
+        sampling.ClipSampler.of(source, config.sample, SampleConfig(frames=1, height=side, width=side))
         unused = config.data.model_dump(include=set(PREPARING_KEYS), exclude_defaults=True)
         if unused:
             notices.append(
@@ -281,7 +281,7 @@ class DiffusionTask(ModelTask):
         """A row's draws follow from its position in the stream. Validation's are the same in every run and step."""
         return generator_for(self.config.train.seed if is_training else "validation", "flow", position)
 
-    def _example(self, clip: Clip, position: int, is_training: bool) -> Example:
+    def _example(self, clip: Clip, position: int, is_training: bool) -> NoisedExample:
         generator = self._generator(position, is_training)
         dropout = self.config.flow.caption_dropout if is_training else 0.0
         return draw_example(clip, self.flow, generator, dropout, self._captions.get(""), self._first_frames)
@@ -304,7 +304,7 @@ class DiffusionTask(ModelTask):
     def batch(self, step: int, runtime: Runtime) -> Batch:
         return self.load_batch(self.plan_batch(step), runtime)
 
-    def examples(self, step: int) -> list[Example]:
+    def examples(self, step: int) -> list[NoisedExample]:
         """All of a step's rows with their noise, whichever ranks they go to."""
         plan = self.plan_batch(step)
         rows = self._rows(plan)
@@ -339,7 +339,7 @@ class DiffusionTask(ModelTask):
         lengths = rows.column("length").tolist()
         multiple = padding_multiple(groups.tp.size(), groups.cp.size())
 
-        def example_at(place: int) -> Example:
+        def example_at(place: int) -> NoisedExample:
             return self._example(rows[place], start + place, is_training)
 
         micro_batches = []

@@ -18,8 +18,8 @@ from safetensors.torch import load, save_file
 from bridge.data.cache import cached_index, folder_for
 from bridge.data.scan import Findings
 from bridge.diffusion.data.examples import Caption
-from bridge.diffusion.encoders import Encoder
-from bridge.diffusion.models.family import Family
+from bridge.diffusion.encoders import PipelineEncoder
+from bridge.diffusion.models.family import DiffusionFamily
 from bridge.errors import ConfigError
 
 _PROMPTS_FILE = "prompts.safetensors"
@@ -28,7 +28,9 @@ _PROMPTS_FILE = "prompts.safetensors"
 class CaptionEncoder(ABC):
     """Turns a text into a `Caption`. The encoders' weights load on first use."""
 
-    def __init__(self, encoders: list[Encoder], kind: type[Family], length: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, encoders: list[PipelineEncoder], kind: type[DiffusionFamily], length: int, dtype: torch.dtype
+    ) -> None:
         self.encoders = encoders
         self.kind = kind
         self.length = length

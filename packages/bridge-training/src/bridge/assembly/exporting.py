@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from bridge.assembly.adapters import CONFIG_FILE, WEIGHTS_FILE, AdapterPlan
-from bridge.assembly.stacked_adapters import Places, flattened, peft_wrappers
+from bridge.assembly.stacked_adapters import StackPlaces, flattened, peft_wrappers
 from bridge.nn import nf4
 from bridge.nn.pieces import MAGNITUDE, A, B, Shape
 from bridge.nn.weights import METADATA
@@ -32,7 +32,7 @@ class Trained(Protocol):
 def merger(checkpoint: Trained, plan: AdapterPlan) -> Callable[[str, Tensor], Tensor]:
     """Folds a layer's adapter, if it has one, into its [out, in] weight. Experts' weights may be stacked or not."""
     trained = checkpoint.weights
-    places = Places(adapted_stacks(checkpoint))
+    places = StackPlaces(adapted_stacks(checkpoint))
     read = lru_cache(4)(checkpoint.weight)  # a layer's experts come one after another
 
     def merge(name: str, weight: Tensor) -> Tensor:

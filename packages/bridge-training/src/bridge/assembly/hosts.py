@@ -8,7 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from bridge.assembly.spec import ModelSpec, Network
-from bridge.assembly.stacked_adapters import Places
+from bridge.assembly.stacked_adapters import StackPlaces
 from bridge.nn.kernel_checks import is_allowed
 from bridge.nn.layers import mark
 from bridge.nn.linear import take_over
@@ -70,7 +70,7 @@ def adapt(spec: ModelSpec, network: Network, hosts: Hosts) -> Layout:
     for path, host in hosts.linear.items():
         layout |= add_adapters(host, network.pieces[path], spec.is_adapted, settings)
 
-    places = Places(spec.expert_stacks)
+    places = StackPlaces(spec.expert_stacks)
     for path, stack_host in hosts.stacks.items():
         first_name = network.pieces[path][0].name
         place = places.find(first_name)  # on Megatron's layers, each expert's matrices have names of their own

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from bridge.assembly.spec import ModelSpec, Stack
-from bridge.assembly.stacked_adapters import Places
+from bridge.assembly.stacked_adapters import StackPlaces
 from bridge.nn import nf4
 from bridge.nn.loss import logits_per_chunk
 from bridge.training.config import ConfigContainer, ParallelConfig
@@ -56,7 +56,7 @@ class _Tensors:
         self._config = config
         self._width = value_bytes(config)
         self._ranks_of_stage = ranks // config.parallel.pipeline
-        self._places = Places(spec.expert_stacks)
+        self._places = StackPlaces(spec.expert_stacks)
         self._on_host = spec.offloaded_tables(config)
         self.state = dict.fromkeys(("weights", "gradients", "optimizer"), 0.0)
         self.host_bytes = 0.0

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 from torch import nn
 
 from bridge.assembly.adapters import ALL_LINEAR, AdapterPlan
-from bridge.assembly.stacked_adapters import PARTS, Places, StackedAdapters
+from bridge.assembly.stacked_adapters import PARTS, StackedAdapters, StackPlaces
 from bridge.nn.nf4 import BLOCK
 from bridge.nn.pieces import MAGNITUDE, A, B, Piece, Shape, Weights
 from bridge.training.config import ConfigContainer, ParallelConfig
@@ -182,7 +182,7 @@ class ModelSpec(ABC):
     @cached_property
     def quantisable(self) -> set[str]:
         """The tensors that `model.quantize` applies to: the weights of linear layers and of experts, if frozen."""
-        places = Places(self.expert_stacks)
+        places = StackPlaces(self.expert_stacks)
         names = {f"{layer}.weight" for layer in self.linear_layers} | self.expert_stacks.keys()
         names |= set(filter(places.find, self.shapes))
         in_blocks = {name for name in names & self.shapes.keys() if math.prod(self.shapes[name]) % BLOCK == 0}

@@ -36,7 +36,7 @@ class Place(NamedTuple):
     parts: int
 
 
-class Places:
+class StackPlaces:
     def __init__(self, stacks: Collection[str]) -> None:
         self._parts: dict[tuple[str, str], tuple[str, int, int]] = {}
         for stack in stacks:
@@ -106,7 +106,7 @@ class StackedAdapters(StoredWeights):
             self._flat |= {f"{stack}.{kind}": f"{wrapper}.{kind}" for kind in (A, B)}
 
     def _take_by_expert(self, stacks: Mapping[str, Shape]) -> None:
-        places = Places(stacks)
+        places = StackPlaces(stacks)
         for name in self._stored.shapes:
             place = places.find(name)
             if place is not None and name.endswith((A, B)):

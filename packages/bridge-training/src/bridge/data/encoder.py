@@ -29,7 +29,7 @@ from bridge.data.records import Chat, Document, Preference, Record
 from bridge.data.rows import BadRowError
 from bridge.data.sequence import MediaSpan as MediaSpan
 from bridge.data.sequence import Sequence as Sequence
-from bridge.data.token_rows import Tokens
+from bridge.data.token_rows import TokenRecord
 from bridge.data.tokenising import Tokenised, is_short, tokenise
 from bridge.data.uses import RowUse
 
@@ -205,7 +205,7 @@ class Encoder:
             raise BadRowError(wanted)
         if isinstance(record, Document):
             return [self._document_draft(record.text)]
-        if isinstance(record, Tokens):
+        if isinstance(record, TokenRecord):
             return [record.sequence]
         if isinstance(record, Chat) and self.use.kind == "prompts":
             return [self.media_prompt(record)]

@@ -35,7 +35,7 @@ class SourceReport:
 
 
 @dataclass
-class Example:
+class ShownExample:
     origin: str
     parts: list[tuple[str, bool]]
     """Runs of text, and whether each is trained."""
@@ -56,7 +56,7 @@ class DataReport:
     largest_pack: int
     steps_per_epoch: int | None
     """None for a stream, whose length is not known."""
-    examples: list[Example]
+    examples: list[ShownExample]
     error: str | None
     """Why training would refuse this data."""
 
@@ -70,8 +70,10 @@ def _mark_spelt_out(text: str, ids: list[int], literal: LiteralTokenizer, decode
     return literal.special_text.sub(lambda found: found[0].join(SPELT_OUT) if next(in_turn, False) else found[0], text)
 
 
-def _example(origin: str, sequence: Sequence, literal: LiteralTokenizer, decode: Callable[[list[int]], str]) -> Example:
-    example = Example(origin, [])
+def _example(
+    origin: str, sequence: Sequence, literal: LiteralTokenizer, decode: Callable[[list[int]], str]
+) -> ShownExample:
+    example = ShownExample(origin, [])
     shown = ""
     stop = 0
     for trained, run in groupby(sequence.trained.tolist()):
@@ -99,7 +101,9 @@ def pack_sizes(dataset: Splits[Any], batch_size: int, capacity: int, ranks: int)
     return sizes
 
 
-def summarise(dataset: Splits[Any], batch_size: int, capacity: int, ranks: int, examples: list[Example]) -> DataReport:
+def summarise(
+    dataset: Splits[Any], batch_size: int, capacity: int, ranks: int, examples: list[ShownExample]
+) -> DataReport:
     sources = []
     histogram = np.zeros(33, np.int64)
     for path, index in dataset.indexes:

@@ -18,7 +18,7 @@ TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids", *MASK_
 
 
 @dataclass
-class Tokens(Chat):
+class TokenRecord(Chat):
     """The record of a row that is already tokens. It has no messages."""
 
     sequence: Sequence = field(kw_only=True)

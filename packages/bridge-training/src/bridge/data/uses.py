@@ -24,7 +24,7 @@ from bridge.data.records import (
     recognise,
 )
 from bridge.data.rows import BadRowError, plain_name
-from bridge.data.token_rows import Tokens, single_sequence
+from bridge.data.token_rows import TokenRecord, single_sequence
 from bridge.errors import some_of
 
 type RowKind = Literal["replies", "pairs", "labelled", "prompts"]
@@ -83,7 +83,7 @@ def _before_last_reply(messages: list[Message]) -> tuple[list[Message], Message 
 
 
 def _detailed(record: Record, row: Any, named: ColumnsConfig, labels: list[bool]) -> Record:
-    if isinstance(record, Document | Tokens):
+    if isinstance(record, Document | TokenRecord):
         raise BadRowError("is no chat, so it has no prompt for the model to answer")
     reply: Message | None
     if isinstance(record, Preference):
@@ -139,7 +139,7 @@ def _read_prompt(row: Any, named: ColumnsConfig, folder: Path | None) -> tuple[R
         readable = _without_columns(readable, LABEL_COLUMNS)
 
     record, leftovers = recognise(readable, shape, folder)
-    if not isinstance(record, Chat) or isinstance(record, Tokens):
+    if not isinstance(record, Chat) or isinstance(record, TokenRecord):
         raise BadRowError("is no chat, so it has no prompt for the model to answer")
     prompt = record.messages[:-1] if has_stand_in else record.messages
     reply = _answer(cells, named)
@@ -214,7 +214,7 @@ class RowUse:
         record: Record
         if _holds_only_tokens(row, named):
             sequence, unused = single_sequence(row)
-            record = Tokens([], sequence=sequence)
+            record = TokenRecord([], sequence=sequence)
             leftovers = Leftovers(unused)
         else:
             record, leftovers = recognise(row, named, media_folder, among_instructions)

@@ -12,7 +12,7 @@ from torch import Tensor
 _operators = torch.ops._c10d_functional
 
 
-class Peers(NamedTuple):
+class GroupHandle(NamedTuple):
     """A process group, as plain values."""
 
     name: str
@@ -23,12 +23,12 @@ class Peers(NamedTuple):
         return cls(group.group_name, group.size())
 
 
-def start_gathering(x: Tensor, peers: Peers) -> Tensor:
+def start_gathering(x: Tensor, peers: GroupHandle) -> Tensor:
     """All-gather: joins every rank's tensor along the first axis."""
     return _operators.all_gather_into_tensor(x.contiguous(), peers.size, peers.name)
 
 
-def start_scattering(x: Tensor, peers: Peers) -> Tensor:
+def start_scattering(x: Tensor, peers: GroupHandle) -> Tensor:
     """Reduce-scatter: sums every rank's tensor, and gives this rank its share of the first axis."""
     return _operators.reduce_scatter_tensor(x.contiguous(), "sum", peers.size, peers.name)
 
@@ -37,14 +37,14 @@ def finish(started: Tensor) -> Tensor:
     return _operators.wait_tensor(started)
 
 
-def _exchanged(x: Tensor, peers: Peers) -> Tensor:
+def _exchanged(x: Tensor, peers: GroupHandle) -> Tensor:
     one_each = [1] * peers.size
     return finish(_operators.all_to_all_single(x.contiguous(), one_each, one_each, peers.name))
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, peers: Peers) -> Tensor:
+    def forward(ctx: Any, x: Tensor, peers: GroupHandle) -> Tensor:
         ctx.peers = peers
         return finish(start_gathering(x, peers))
 
@@ -55,7 +55,7 @@ class _Gather(torch.autograd.Function):
 
 class _Scatter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, peers: Peers) -> Tensor:
+    def forward(ctx: Any, x: Tensor, peers: GroupHandle) -> Tensor:
         ctx.peers = peers
         return finish(start_scattering(x, peers))
 
@@ -66,7 +66,7 @@ class _Scatter(torch.autograd.Function):
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, peers: Peers) -> Tensor:
+    def forward(ctx: Any, x: Tensor, peers: GroupHandle) -> Tensor:
         ctx.peers = peers
         return _exchanged(x, peers)
 
@@ -75,16 +75,16 @@ class _Exchange(torch.autograd.Function):
         return _exchanged(grad, ctx.peers), None
 
 
-def gather(x: Tensor, peers: Peers) -> Tensor:
+def gather(x: Tensor, peers: GroupHandle) -> Tensor:
     """`start_gathering`, finished and with a gradient."""
     return _Gather.apply(x, peers)
 
 
-def scatter(x: Tensor, peers: Peers) -> Tensor:
+def scatter(x: Tensor, peers: GroupHandle) -> Tensor:
     """`start_scattering`, finished and with a gradient."""
     return _Scatter.apply(x, peers)
 
 
-def exchange(x: Tensor, peers: Peers) -> Tensor:
+def exchange(x: Tensor, peers: GroupHandle) -> Tensor:
     """All-to-all: sends `x[n]` to rank n, and puts what that rank sent in its place."""
     return _Exchange.apply(x, peers)

@@ -9,7 +9,7 @@ import math
 import torch.distributed as dist
 from torch import Tensor
 
-from bridge.nn.collectives import Peers, exchange
+from bridge.nn.collectives import GroupHandle, exchange
 
 
 def to_all_tokens(x: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -20,7 +20,7 @@ def to_all_tokens(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     if repeats > 1:
         x = x.repeat_interleave(repeats, dim=1)
     by_rank = x.unflatten(1, (group.size(), -1)).transpose(0, 1)
-    return exchange(by_rank, Peers.of(group)).flatten(0, 1)
+    return exchange(by_rank, GroupHandle.of(group)).flatten(0, 1)
 
 
 def to_all_heads(x: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -28,7 +28,7 @@ def to_all_heads(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     if group.size() == 1:
         return x
     by_rank = x.unflatten(0, (group.size(), -1))
-    return exchange(by_rank, Peers.of(group)).transpose(0, 1).flatten(1, 2)
+    return exchange(by_rank, GroupHandle.of(group)).transpose(0, 1).flatten(1, 2)
 
 
 def own_part(x: Tensor, group: dist.ProcessGroup) -> Tensor:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bridge.nn.accumulation import can_add_to_buffer, ticket_for
-from bridge.nn.collectives import Peers, gather, scatter
+from bridge.nn.collectives import GroupHandle, gather, scatter
 from bridge.nn.fp8 import Fp8Weight
 from bridge.nn.lora import Adapters, Host
 from bridge.nn.nf4 import Nf4Weight
@@ -26,7 +26,7 @@ class _Linear(nn.Module):
     output_width: int
     """On this rank."""
     product_form: ProductForm
-    summed_over: Peers | None
+    summed_over: GroupHandle | None
     """The ranks that each hold a share of the input's channels."""
     gradient_ticket: Tensor | None
     returns_bias_too: bool

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from bridge.nn.collectives import Peers, gather, scatter
+from bridge.nn.collectives import GroupHandle, gather, scatter
 from bridge.nn.context import summed
 from bridge.nn.pieces import MAGNITUDE, A, B, Layout, Piece, in_sequence, whole
 from bridge.nn.stacks import StackAdapter
@@ -47,9 +47,9 @@ class Host:
         return weight.T if self.transposed else weight
 
     @property
-    def peers(self) -> Peers | None:
+    def peers(self) -> GroupHandle | None:
         """The ranks that share the layer, if there are several."""
-        return None if self.group is None or self.group.size() == 1 else Peers.of(self.group)
+        return None if self.group is None or self.group.size() == 1 else GroupHandle.of(self.group)
 
 
 class Adapter(nn.Module):

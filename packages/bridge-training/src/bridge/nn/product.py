@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bridge.nn import fp8, nf4
 from bridge.nn.accumulation import add_by_ticket, add_by_ticket_operator
-from bridge.nn.collectives import Peers, finish, start_gathering, start_scattering
+from bridge.nn.collectives import GroupHandle, finish, start_gathering, start_scattering
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class ProductForm:
     is_transposed: bool = False
     """The weight is [in, out], as in GPT-2."""
     is_fp8: bool = False
-    gathered_from: Peers | None = None
+    gathered_from: GroupHandle | None = None
     """The ranks that each hold a share of the input's tokens."""
 
 

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from rich.console import Console
 from rich.text import Text
 
-from bridge.data.report import SPELT_OUT, DataReport, Example
+from bridge.data.report import SPELT_OUT, DataReport, ShownExample
 from bridge.errors import ConfigError
 from bridge.training.addons import require_addons
 from bridge.training.best import require_validation
@@ -131,7 +131,7 @@ def _marked(text: str, marks: Sequence[str]) -> str:
     return f"{opening}{text}{closing}"
 
 
-def _show_example(example: Example) -> None:
+def _show_example(example: ShownExample) -> None:
     text = Text()
     for part, trained in example.parts:
         if trained:

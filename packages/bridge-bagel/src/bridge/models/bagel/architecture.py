@@ -72,7 +72,7 @@ class VitShape(BaseModel):
 
 
 @dataclass(frozen=True)
-class Architecture:
+class BagelArchitecture:
     """All sizes of one BAGEL. A slot is a latent token: one patch of the autoencoder's output."""
 
     decoder: DecoderShape

@@ -14,7 +14,7 @@ from bridge.errors import ConfigError
 from bridge.models.bagel.data.images import resized, sizing
 from bridge.models.bagel.exporting import trained_sizes
 from bridge.models.bagel.nn.model import Bagel
-from bridge.models.bagel.nn.parts import Parts
+from bridge.models.bagel.nn.parts import BagelParts
 from bridge.models.bagel.sampling import Context, SamplingOptions, Session
 from bridge.models.bagel.source import BagelSource
 from bridge.nn.pieces import fill
@@ -32,13 +32,13 @@ _OFFICIAL_VIT_SIDES = 224, 980
 def load_model(source: BagelSource) -> Bagel:
     """Loads the whole model onto this machine's device, for sampling. It needs no process group."""
     weights = source.weights  # checked before any memory is taken
-    parts = Parts(sampling_dtype(), torch.device(hardware.device_type()))
+    parts = BagelParts(sampling_dtype(), torch.device(hardware.device_type()))
     model = Bagel(parts, source.architecture)
     fill(parts.layout, weights)
     return model.eval().requires_grad_(False)
 
 
-class Generator:
+class BagelGenerator:
     """Answers one request at a time. The model loads with the first request that passes its checks."""
 
     def __init__(self, source: BagelSource) -> None:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bridge.models.bagel.architecture import DECODER, GENERATION, LATENT_TABLE, VIT, VIT_TABLE, Architecture
+from bridge.models.bagel.architecture import DECODER, GENERATION, LATENT_TABLE, VIT, VIT_TABLE, BagelArchitecture
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, masks: list[Tensor]) -> Tensor:
@@ -30,10 +30,10 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, masks: list[Tensor]) -> T
 
 
 @dataclass(frozen=True)
-class Reference:
+class PlainBagel:
     """The plain BAGEL. `weight` returns the fp32 tensor that has an official name."""
 
-    shape: Architecture
+    shape: BagelArchitecture
     weight: Callable[[str], Tensor]
 
     def _linear(self, name: str, x: Tensor, bias: bool = True) -> Tensor:

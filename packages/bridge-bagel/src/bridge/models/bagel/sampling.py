@@ -18,7 +18,7 @@ from bridge.models.bagel.config import Probability, split_commas
 from bridge.models.bagel.data.batches import patchify, position_ids, unpatchify
 from bridge.models.bagel.data.images import to_pixels
 from bridge.models.bagel.nn.model import Bagel
-from bridge.models.bagel.tokens import Tokens
+from bridge.models.bagel.tokens import BagelTokenizer
 from bridge.models.bagel.vae import encode_slots
 from bridge.nn.compiling import eager_blocks
 from bridge.settings import Section
@@ -90,7 +90,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, causal: bool = False) -> 
 class Session:
     """One request's passes through the model. Use it under `torch.inference_mode`."""
 
-    def __init__(self, model: Bagel, tokens: Tokens, vae: ImageAutoencoder, generator: torch.Generator) -> None:
+    def __init__(self, model: Bagel, tokens: BagelTokenizer, vae: ImageAutoencoder, generator: torch.Generator) -> None:
         self._model = model
         self._tokens = tokens
         self._vae = vae

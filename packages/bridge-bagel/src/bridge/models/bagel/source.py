@@ -14,9 +14,9 @@ from bridge.assembly.files import folder_hint
 from bridge.diffusion.autoencoder import ImageAutoencoder
 from bridge.diffusion.components import Component
 from bridge.errors import ConfigError, ModelError
-from bridge.models.bagel.architecture import LATENT_TABLE, VIT, Architecture, DecoderShape, VitShape
+from bridge.models.bagel.architecture import LATENT_TABLE, VIT, BagelArchitecture, DecoderShape, VitShape
 from bridge.models.bagel.config import BagelModelConfig
-from bridge.models.bagel.tokens import Tokens
+from bridge.models.bagel.tokens import BagelTokenizer
 from bridge.models.bagel.vae import find_vae
 from bridge.models.bagel.weights import AssembledWeights, FreshWeights, parameter_shapes, past_layers, position_table
 from bridge.nn.pieces import Shape, Weights, whole
@@ -64,8 +64,8 @@ class BagelSource:
         self._vit_files = Component(settings.vit, key="model.vit") if settings.vit else self.files
 
     @cached_property
-    def tokens(self) -> Tokens:
-        return Tokens(self.files)
+    def tokens(self) -> BagelTokenizer:
+        return BagelTokenizer(self.files)
 
     @cached_property
     def vae_files(self) -> Component:
@@ -140,14 +140,14 @@ class BagelSource:
         return side
 
     @cached_property
-    def architecture(self) -> Architecture:
+    def architecture(self) -> BagelArchitecture:
         vit = _parsed(VitShape, self.vit_config, self._vit_files)
         vae = ImageAutoencoder(self.vae_files)
         last_layer = f"{VIT}.encoder.layers.{vit.num_hidden_layers - 1}.layer_norm1.weight"
         has_last_layer = self.stored is not None and last_layer in self.stored.shapes
         used_layers = vit.num_hidden_layers if has_last_layer else vit.num_hidden_layers - 1
         vit_positions = f"{VIT}.embeddings.position_embedding.weight"
-        shape = Architecture(
+        shape = BagelArchitecture(
             decoder=_parsed(DecoderShape, self.llm_config, self.files),
             vit=vit.model_copy(update={"num_hidden_layers": used_layers}),
             vit_grid=self._side(vit_positions, vit.image_size // vit.patch_size),

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from bridge.data.packing import plan_packs
-from bridge.models.bagel.architecture import Architecture
+from bridge.models.bagel.architecture import BagelArchitecture
 from bridge.models.bagel.config import LossConfig
 from bridge.models.bagel.data.batches import PlacedSample, collate, image_shape
-from bridge.models.bagel.data.dataset import Dataset
+from bridge.models.bagel.data.dataset import BagelDataset
 from bridge.models.bagel.data.report import Counts
-from bridge.models.bagel.nn.pack import Pack, Share
+from bridge.models.bagel.nn.pack import BagelPack, TokenShare
 from bridge.nn.seeding import generator_for
 from bridge.training.runtime import hardware
 
@@ -31,7 +31,7 @@ type Keyed = list[tuple[str, PlacedSample]]
 
 
 @dataclass(frozen=True)
-class Inputs:
+class BagelInputs:
     batch: dict[str, Any]
     images: list[Tensor]
     posterior_noise: list[Tensor]
@@ -42,7 +42,7 @@ class Inputs:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    pack: Pack
+    pack: BagelPack
     images: list[Tensor | None]
     """None for one whose slots are all on other tensor-parallel ranks."""
     posterior_noise: list[Tensor]
@@ -64,7 +64,7 @@ def total_loss[T: (Tensor, float)](ce: T, mse: T, totals: Counts, loss: LossConf
     return ce * (loss.ce_weight / (ce_count(totals, loss) or 1)) + mse * (loss.mse_weight / (totals.noised_slots or 1))
 
 
-def _noise(samples: Keyed, shape: Architecture, seed: int) -> tuple[list[Tensor], Tensor]:
+def _noise(samples: Keyed, shape: BagelArchitecture, seed: int) -> tuple[list[Tensor], Tensor]:
     posterior = []
     flow = [torch.zeros(0, shape.slot_size)]
     for key, sample in samples:
@@ -76,16 +76,16 @@ def _noise(samples: Keyed, shape: Architecture, seed: int) -> tuple[list[Tensor]
     return posterior, torch.cat(flow)
 
 
-def inputs_of(samples: Keyed, dataset: Dataset, dense_masks: bool = False) -> Inputs:
+def inputs_of(samples: Keyed, dataset: BagelDataset, dense_masks: bool = False) -> BagelInputs:
     """Decodes these samples' images."""
     batch = collate([sample for _, sample in samples], dense_masks, dataset.load_image)
     side = dataset.shape.slot_pixels
     padded = zip(batch.pop("padded_images", ()), batch.get("patchified_vae_latent_shapes", ()), strict=True)
     images = [image[:, : rows * side, : columns * side] for image, (rows, columns) in padded]
-    return Inputs(batch, images, *_noise(samples, dataset.shape, dataset.config.train.seed))
+    return BagelInputs(batch, images, *_noise(samples, dataset.shape, dataset.config.train.seed))
 
 
-def own_parts(packs: list[Keyed], dataset: Dataset, runtime: Runtime) -> list[Keyed]:
+def own_parts(packs: list[Keyed], dataset: BagelDataset, runtime: Runtime) -> list[Keyed]:
     """Packs are dealt to the data ranks in turn, and cut between samples to `train.micro_batch_tokens`."""
     config = dataset.config
     data = runtime.groups.dp
@@ -104,7 +104,7 @@ def own_parts(packs: list[Keyed], dataset: Dataset, runtime: Runtime) -> list[Ke
     return parts + [[] for _ in range(passes - len(parts))]
 
 
-def _own_images(inputs: Inputs, share: Share, shape: Architecture) -> list[Tensor | None]:
+def _own_images(inputs: BagelInputs, share: TokenShare, shape: BagelArchitecture) -> list[Tensor | None]:
     own = share.own_places(len(inputs.noise))
     images: list[Tensor | None] = []
     start = 0
@@ -115,9 +115,9 @@ def _own_images(inputs: Inputs, share: Share, shape: Architecture) -> list[Tenso
     return images
 
 
-def micro_batch(samples: Keyed, totals: Counts, dataset: Dataset, runtime: Runtime) -> MicroBatch:
+def micro_batch(samples: Keyed, totals: Counts, dataset: BagelDataset, runtime: Runtime) -> MicroBatch:
     inputs = inputs_of(samples, dataset)
-    share = Share(runtime.groups.tp.rank(), runtime.groups.tp.size())
-    pack = Pack.of(inputs.batch, inputs.noise, dataset.shape, dataset.config.model.timestep_shift, share)
+    share = TokenShare(runtime.groups.tp.rank(), runtime.groups.tp.size())
+    pack = BagelPack.of(inputs.batch, inputs.noise, dataset.shape, dataset.config.model.timestep_shift, share)
     counts = Counts().add(sample for _, sample in samples)
     return MicroBatch(pack, _own_images(inputs, share, dataset.shape), inputs.posterior_noise, counts, totals)

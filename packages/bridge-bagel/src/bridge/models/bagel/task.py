@@ -23,12 +23,12 @@ from bridge.models.bagel.adapters import plan_lora
 from bridge.models.bagel.config import BagelConfig, BagelModelConfig
 from bridge.models.bagel.costs import encoder_rates, step_flops
 from bridge.models.bagel.data import report
-from bridge.models.bagel.data.dataset import Dataset
+from bridge.models.bagel.data.dataset import BagelDataset
 from bridge.models.bagel.data.images import OFFICIAL_SIDES, SIZE_KEYS, sizing
-from bridge.models.bagel.data.stream import Packs, Stream, validation_packs
+from bridge.models.bagel.data.stream import BagelStream, Packs, validation_packs
 from bridge.models.bagel.data.streaming import StreamedGroups
-from bridge.models.bagel.generating import Generator
-from bridge.models.bagel.reference import Reference
+from bridge.models.bagel.generating import BagelGenerator
+from bridge.models.bagel.reference import PlainBagel
 from bridge.models.bagel.sampling import SamplingOptions
 from bridge.models.bagel.source import BagelSource
 from bridge.models.bagel.spec import BagelSpec
@@ -75,11 +75,11 @@ class BagelTask(ModelTask):
         return plan_lora(self.config.lora, self.source.parameter_shapes)
 
     @cached_property
-    def dataset(self) -> Dataset:
+    def dataset(self) -> BagelDataset:
         return self._open_data(enforce_budget=True)
 
-    def _open_data(self, enforce_budget: bool) -> Dataset:
-        kind = StreamedGroups if self.is_streamed else Dataset
+    def _open_data(self, enforce_budget: bool) -> BagelDataset:
+        kind = StreamedGroups if self.is_streamed else BagelDataset
         return kind(self.config, self.source.architecture, self.source.tokens, enforce_budget)
 
     @cached_property
@@ -87,9 +87,9 @@ class BagelTask(ModelTask):
         return self.dataset.feed() if isinstance(self.dataset, StreamedGroups) else None
 
     @cached_property
-    def stream(self) -> Stream:
+    def stream(self) -> BagelStream:
         """The packs of an indexed run."""
-        return Stream(self.dataset)
+        return BagelStream(self.dataset)
 
     @cached_property
     def spec(self) -> BagelSpec:
@@ -271,7 +271,7 @@ class BagelTask(ModelTask):
         return self.source if model is None else BagelSource(BagelModelConfig(source=str(model)))
 
     def generate(self, model: Path | None, requests: list[Request]) -> list[str]:
-        return list(map(Generator(self._source_of(model)), requests))
+        return list(map(BagelGenerator(self._source_of(model)), requests))
 
     def write_shards(self, output: Path, rows_per_shard: int | None, changed: Collection[str]) -> Findings:
         from bridge.models.bagel.data import shards
@@ -283,12 +283,12 @@ class BagelTask(ModelTask):
 
     @torch.no_grad()
     def reference_loss(self, model: Path | None, step: int) -> float | None:
-        """A step's loss, computed sample by sample with dense masks, through `Reference`."""
+        """A step's loss, computed sample by sample with dense masks, through `PlainBagel`."""
         if model is None and (self.config.lora.adapter or self.config.model.quantize):
             return None
         source = self._source_of(model)
         settings = self.config.loss
-        reference = Reference(source.architecture, cache(lambda name: source.tensor(name).float()))
+        reference = PlainBagel(source.architecture, cache(lambda name: source.tensor(name).float()))
         vae = ImageAutoencoder(source.vae_files)
         samples = list(chain(*self.plan_batch(step)))
         ce = 0.0

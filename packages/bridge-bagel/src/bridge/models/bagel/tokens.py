@@ -29,7 +29,7 @@ def _open_tokenizer(files: Component) -> tuple[Tokenizer, Path]:
     raise ModelError(f"{files.key}: {files} has no tokenizer.json. Save the model's tokenizer there.")
 
 
-class Tokens:
+class BagelTokenizer:
     """A model's tokenizer, with BAGEL's four special tokens added. `special` has their ids."""
 
     def __init__(self, files: Component) -> None:

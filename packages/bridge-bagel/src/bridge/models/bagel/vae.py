@@ -16,7 +16,7 @@ from torch import Tensor
 from bridge.diffusion.autoencoder import ImageAutoencoder
 from bridge.diffusion.components import Component
 from bridge.errors import ModelError
-from bridge.models.bagel.architecture import Architecture
+from bridge.models.bagel.architecture import BagelArchitecture
 from bridge.models.bagel.data.batches import patchify
 from bridge.nn.segments import send
 from bridge.settings import user_path
@@ -107,7 +107,7 @@ def _first_uses(images: Sequence[Tensor | None]) -> dict[int, int]:
 
 
 def encode_slots(
-    vae: ImageAutoencoder, images: Sequence[Tensor | None], noise: Sequence[Tensor], shape: Architecture
+    vae: ImageAutoencoder, images: Sequence[Tensor | None], noise: Sequence[Tensor], shape: BagelArchitecture
 ) -> Tensor:
     """The images' latent tokens, [slots, size]. `noise` picks each one's sample of the posterior. None gives zeros.
 

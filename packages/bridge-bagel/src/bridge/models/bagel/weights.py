@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from bridge.models.bagel.architecture import GENERATION, VIT, Architecture
+from bridge.models.bagel.architecture import GENERATION, VIT, BagelArchitecture
 from bridge.models.bagel.nn.model import Bagel, GridEmbedding
-from bridge.models.bagel.nn.parts import Parts
+from bridge.models.bagel.nn.parts import BagelParts
 from bridge.nn.pieces import Piece, Shape
 from bridge.nn.seeding import generator_for
 from bridge.nn.weights import RandomWeights, StoredWeights
@@ -20,9 +20,9 @@ _MAY_LACK = re.compile(r"[qkv]_proj\.bias$|[qk]_norm\.weight$|^lm_head")  # not 
 _DECODER_LAYER = re.compile(r"(?:language_model\.)?model\.layers\.(\d+)\.")
 
 
-def parameter_shapes(shape: Architecture) -> dict[str, Shape]:
+def parameter_shapes(shape: BagelArchitecture) -> dict[str, Shape]:
     """The shape of every parameter, by its official name."""
-    parts = Parts(torch.float32, torch.device("meta"))
+    parts = BagelParts(torch.float32, torch.device("meta"))
     Bagel(parts, shape)  # fills in the layout
     return {piece.name: piece.full_shape for pieces in parts.layout.values() for piece in pieces}
 
@@ -43,7 +43,7 @@ def past_layers(weights: StoredWeights, layers: int | None) -> list[str]:
 class FreshWeights:
     """Random starting weights. Each tensor follows from the seed and its name."""
 
-    def __init__(self, shape: Architecture, seed: int) -> None:
+    def __init__(self, shape: BagelArchitecture, seed: int) -> None:
         self._seed = seed
         self._random = RandomWeights(seed, shape.decoder)
 
@@ -61,7 +61,7 @@ class AssembledWeights(FreshWeights):
     """Both experts start as copies of a plain decoder, and the ViT as a SigLIP. All else is random."""
 
     def __init__(
-        self, shape: Architecture, seed: int, decoder: StoredWeights, vit: StoredWeights, layers: int | None
+        self, shape: BagelArchitecture, seed: int, decoder: StoredWeights, vit: StoredWeights, layers: int | None
     ) -> None:
         super().__init__(shape, seed)
         self._decoder = decoder
@@ -71,7 +71,7 @@ class AssembledWeights(FreshWeights):
         self._check_decoder(shape, layers)
         self._check_vit(shape)
 
-    def _check_decoder(self, shape: Architecture, layers: int | None) -> None:
+    def _check_decoder(self, shape: BagelArchitecture, layers: int | None) -> None:
         stored = self._decoder.shapes
         needed = {}
         for name, size in parameter_shapes(shape).items():
@@ -85,7 +85,7 @@ class AssembledWeights(FreshWeights):
         buffers = [name for name in stored if name.endswith("inv_freq")]
         self._decoder.require_exactly(needed, past_layers(self._decoder, layers) + buffers)
 
-    def _check_vit(self, shape: Architecture) -> None:
+    def _check_vit(self, shape: BagelArchitecture) -> None:
         needed = {}
         for name, size in parameter_shapes(shape).items():
             stored_name = self._vit_name(name)

@@ -16,7 +16,7 @@ from bridge.data.cells import with_plain_names
 from bridge.data.encoder import Encoder, Sequence
 from bridge.data.records import Chat, Preference, Record
 from bridge.data.rows import BadRowError, ReadOptions, Row
-from bridge.data.token_rows import TOKEN_COLUMNS, Tokens, sequences_of
+from bridge.data.token_rows import TOKEN_COLUMNS, TokenRecord, sequences_of
 from bridge.data.uses import details_of
 
 type Collator = Callable[[list[Any]], Mapping[str, Any]]
@@ -67,7 +67,7 @@ class Finished(Derived):
     def _records(self, row: dict[str, Any]) -> list[Any]:
         if self.collates_text or row.get("input_ids") is not None:
             tokens = collated(row, self.collator) if self.collator else row
-            return [Tokens([], sequence=sequence) for sequence in sequences_of(tokens, self.ignore_index)]
+            return [TokenRecord([], sequence=sequence) for sequence in sequences_of(tokens, self.ignore_index)]
         cells = with_plain_names(row)
         texts = tuple(cells[name] for name in _PAIR_COLUMNS if isinstance(cells.get(name), str))
         if not self.reads_pairs or len(texts) < len(_PAIR_COLUMNS):
@@ -105,7 +105,7 @@ class OumiEncoder(Encoder):
     def __call__(self, record: Record) -> list[Sequence]:
         if self.use.keeps_details and details_of(record) is None:
             raise BadRowError("is already tokenised or a pair of plain strings, and this run needs its messages")
-        if isinstance(record, Tokens):
+        if isinstance(record, TokenRecord):
             return [self._checked(record.sequence)]
         if isinstance(record, PlainPair) and self.pairs:
             sequences = [self._answered(record.texts[0], answer) for answer in record.texts[1:]]

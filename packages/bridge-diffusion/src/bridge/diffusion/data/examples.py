@@ -51,7 +51,7 @@ class Clip:
 
 
 @dataclass(frozen=True)
-class Example:
+class NoisedExample:
     """A noised clip, and the velocity that the model should predict for it."""
 
     clip: Clip
@@ -65,7 +65,7 @@ class Example:
 
 def draw_example(
     clip: Clip, flow: Flow, generator: torch.Generator, dropout: float, empty: Caption | None, first_frames: float = 0.0
-) -> Example:
+) -> NoisedExample:
     """Draws a noise level and noise for a clip.
 
     With probability `dropout` the caption becomes `empty`, which is what guidance later steers away from. With
@@ -79,4 +79,4 @@ def draw_example(
         conditions = replace(conditions, first_frame=clip.latents[:, :1])
     caption = empty if is_dropped and empty else clip.caption
     shown = replace(clip, latents=noised(clip.latents, noise, level), caption=caption, conditions=conditions)
-    return Example(shown, level * TIMESTEPS, velocity(clip.latents, noise), float(flow.weight(level)))
+    return NoisedExample(shown, level * TIMESTEPS, velocity(clip.latents, noise), float(flow.weight(level)))

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bridge.diffusion.data.common.diffusion_sample import DiffusionSample
-from bridge.diffusion.data.examples import Example
-from bridge.diffusion.models.family import Family
+from bridge.diffusion.data.examples import NoisedExample
+from bridge.diffusion.models.family import DiffusionFamily
 
 
 @dataclass(kw_only=True)
@@ -46,7 +46,7 @@ def _one_length(length: int) -> Tensor:
     return torch.tensor([length], dtype=torch.int32)
 
 
-def as_sample(example: Example, family: Family, text_length: int, multiple: int = 1) -> NoisedSample:
+def as_sample(example: NoisedExample, family: DiffusionFamily, text_length: int, multiple: int = 1) -> NoisedSample:
     """Cuts a noised clip into tokens. They and its caption's `text_length` rows are padded to a `multiple`."""
     clip = example.clip
     caption = clip.caption

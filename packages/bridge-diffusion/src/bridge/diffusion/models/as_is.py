@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from bridge.assembly.memory import value_bytes
 from bridge.assembly.spec import Network, Stack, repeated_blocks
-from bridge.diffusion.data.examples import Example
-from bridge.diffusion.models.family import Family
+from bridge.diffusion.data.examples import NoisedExample
+from bridge.diffusion.models.family import DiffusionFamily
 from bridge.diffusion.models.spec import DenoiserSpec
 from bridge.nn.pieces import Shape, whole
 from bridge.training.config import ConfigContainer, ParallelConfig
@@ -28,7 +28,7 @@ _MODULATIONS = ("norm", "_mod")
 _OTHER_BYTES_PER_CHANNEL = 40
 
 
-def empty_transformer(family: Family, dtype: torch.dtype, device: torch.device | str) -> nn.Module:
+def empty_transformer(family: DiffusionFamily, dtype: torch.dtype, device: torch.device | str) -> nn.Module:
     """diffusers' transformer with uninitialised weights. The buffers that it computes itself are ready."""
     from accelerate import init_empty_weights
 
@@ -44,9 +44,9 @@ def empty_transformer(family: Family, dtype: torch.dtype, device: torch.device |
 
 @dataclass(frozen=True)
 class OneClip:
-    """A micro-batch of one clip. The loss reads the same three fields here as in a `Pack`."""
+    """A micro-batch of one clip. The loss reads the same three fields here as in a `ClipPack`."""
 
-    example: Example
+    example: NoisedExample
     guidance: float
     target: Tensor
     loss_weights: Tensor
@@ -57,7 +57,7 @@ class OneClip:
         return replace(self, **moved)
 
 
-class AsIsSpec(DenoiserSpec):
+class AsIsDenoiserSpec(DenoiserSpec):
     """Describes a model that trains in diffusers' own modules."""
 
     is_packed = False
@@ -90,7 +90,7 @@ class AsIsSpec(DenoiserSpec):
         blocks = repeated_blocks(module)
         return Network(module, pieces, blocks, compiled_blocks=blocks)
 
-    def micro_batch(self, examples: Sequence[Example], guidance: float, runtime: Runtime) -> OneClip:
+    def micro_batch(self, examples: Sequence[NoisedExample], guidance: float, runtime: Runtime) -> OneClip:
         (example,) = examples
         family = self.family
         has_loss = torch.full(family.grid(example.target.shape), example.weight > 0)

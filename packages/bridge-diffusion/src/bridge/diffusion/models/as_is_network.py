@@ -6,9 +6,9 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from bridge.diffusion.experts import Expert, expert_at
+from bridge.diffusion.experts import NoiseExpert, expert_at
 from bridge.diffusion.models.as_is import OneClip
-from bridge.diffusion.models.inputs import Inputs
+from bridge.diffusion.models.inputs import DenoiserInputs
 from bridge.diffusion.source import PipelineSource
 from bridge.nn.single_stage import SingleStage
 
@@ -20,7 +20,7 @@ class AsIsNetwork(SingleStage):
         self,
         config: TransformerConfig,
         source: PipelineSource,
-        transformers: Mapping[Expert, nn.Module],
+        transformers: Mapping[NoiseExpert, nn.Module],
         device: torch.device,
     ) -> None:
         super().__init__(config)
@@ -35,7 +35,9 @@ class AsIsNetwork(SingleStage):
         """The velocity of each token, from the expert that takes the clip's timestep."""
         example = batch.example
         dtype = self.config.params_dtype
-        inputs = Inputs.of(example.clip, example.timestep, batch.guidance, self._text_length, dtype, self._device)
+        inputs = DenoiserInputs.of(
+            example.clip, example.timestep, batch.guidance, self._text_length, dtype, self._device
+        )
         expert = expert_at(self._experts, float(example.timestep))
         velocity = self._family.velocity(self.get_submodule(expert.folder), inputs)
         return self._family.to_tokens(velocity)

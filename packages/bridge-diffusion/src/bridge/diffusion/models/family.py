@@ -21,7 +21,7 @@ from torch import Tensor
 
 from bridge.diffusion.config import SampleConfig
 from bridge.diffusion.data.examples import Caption, Conditions
-from bridge.diffusion.models.inputs import Inputs
+from bridge.diffusion.models.inputs import DenoiserInputs
 from bridge.diffusion.schedulers import scheduler_named
 from bridge.errors import ModelError, did_you_mean
 
@@ -32,7 +32,7 @@ type Grid = tuple[int, int, int]
 """Frames, rows and columns."""
 
 
-class Family(ABC):
+class DiffusionFamily(ABC):
     """One model's shape, as its diffusers config gives it. The defaults suit a text-to-image model."""
 
     name: ClassVar[str]
@@ -117,7 +117,7 @@ class Family(ABC):
         """Sets `channels` and `text_width` from `settings`. Raises `ValueError` for a variant that is not described."""
 
     @abstractmethod
-    def velocity(self, model: Any, inputs: Inputs) -> Tensor:
+    def velocity(self, model: Any, inputs: DenoiserInputs) -> Tensor:
         """Calls diffusers' transformer as its pipeline does. The result has the shape of `inputs.latents`."""
 
     @classmethod
@@ -232,3 +232,7 @@ class Family(ABC):
         if len(cls.pictures) == 1:
             return f"{cls.name} takes {most}"
         return f"{cls.name} takes at most {most}"
+
+
+Family = DiffusionFamily
+"""The earlier name of `DiffusionFamily`."""

@@ -10,11 +10,11 @@ from torch import Tensor
 from bridge.diffusion.config import SampleConfig
 from bridge.diffusion.flow import TIMESTEPS
 from bridge.diffusion.models import original_names
-from bridge.diffusion.models.family import Family
-from bridge.diffusion.models.inputs import Inputs, unrounded
+from bridge.diffusion.models.family import DiffusionFamily
+from bridge.diffusion.models.inputs import DenoiserInputs, unrounded
 
 
-class Flux(Family):
+class Flux(DiffusionFamily):
     """FLUX.1, from text to image."""
 
     name = "FLUX.1"
@@ -42,7 +42,7 @@ class Flux(Family):
         if len(axes) != 3 or sum(axes) != self.head_size or any(axis % 2 for axis in axes):
             raise ValueError(f"axes_dims_rope must be three even numbers that add up to {self.head_size}")
 
-    def velocity(self, model: Any, inputs: Inputs) -> Tensor:
+    def velocity(self, model: Any, inputs: DenoiserInputs) -> Tensor:
         """A reference's tokens follow the image's, as if they were its next frame."""
         assert inputs.pooled is not None
         images = [inputs.latents, *inputs.references]

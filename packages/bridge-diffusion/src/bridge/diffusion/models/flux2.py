@@ -12,14 +12,14 @@ from torch import Tensor
 from bridge.diffusion.config import SampleConfig
 from bridge.diffusion.flow import TIMESTEPS
 from bridge.diffusion.models import original_names
-from bridge.diffusion.models.family import Family
+from bridge.diffusion.models.family import DiffusionFamily
 from bridge.diffusion.models.flux import frame_positions
-from bridge.diffusion.models.inputs import Inputs, unrounded
+from bridge.diffusion.models.inputs import DenoiserInputs, unrounded
 
 _FRAMES_BETWEEN_IMAGES = 10
 
 
-class Flux2(Family):
+class Flux2(DiffusionFamily):
     """FLUX.2, from text and up to ten reference pictures to an image."""
 
     name = "FLUX.2"
@@ -56,7 +56,7 @@ class Flux2(Family):
         encoded = pipeline.tokenizer.apply_chat_template(chats, tokenize=True, return_dict=True)
         return list(encoded["input_ids"][0])
 
-    def velocity(self, model: Any, inputs: Inputs) -> Tensor:
+    def velocity(self, model: Any, inputs: DenoiserInputs) -> Tensor:
         """Positions have four axes: an image's frame, row and column, and a text token's number."""
         images = [inputs.latents, *inputs.references]
         frames = []
@@ -92,7 +92,7 @@ class Flux2Klein(Flux2):
     example_source = "black-forest-labs/FLUX.2-klein-base-4B"
     text_encoder_class = "Qwen3ForCausalLM"
     tokenizer_class = "AutoTokenizer"
-    sample_defaults = Family.sample_defaults
+    sample_defaults = DiffusionFamily.sample_defaults
 
     @classmethod
     def describes(cls, index: Mapping[str, Any]) -> bool:

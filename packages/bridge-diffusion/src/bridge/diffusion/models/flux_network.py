@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from bridge.diffusion.flow import TIMESTEPS, sinusoids
 from bridge.diffusion.models.functional import add_gated, gelu, modulate, normalise_and_rotate, per_clip, rotations
-from bridge.diffusion.models.pack import Pack
-from bridge.diffusion.models.parts import Denoiser, Mlp, Parts
+from bridge.diffusion.models.pack import ClipPack
+from bridge.diffusion.models.parts import Denoiser, DenoiserMlp, DenoiserParts
 from bridge.nn.attention import attend
 from bridge.nn.segments import Segments
 
@@ -17,7 +17,7 @@ _EPS = 1e-6
 
 
 @dataclass(frozen=True)
-class Places:
+class TokenPlaces:
     """For each token, the clip that it belongs to and its rotary embedding."""
 
     owners: Tensor
@@ -28,8 +28,8 @@ class Places:
 class Joint:
     """How the pack's text and image tokens interleave: the first caption, the first image, and so on."""
 
-    text: Places
-    image: Places
+    text: TokenPlaces
+    image: TokenPlaces
     segments: Segments
     order: Tensor
     inverse: Tensor
@@ -46,7 +46,7 @@ class Joint:
 class Projection(nn.Module):
     """Projects tokens to queries, keys and values, with QK-norm and the rotary embedding."""
 
-    def __init__(self, parts: Parts, linears: tuple[str, str, str], norms: tuple[str, str]) -> None:
+    def __init__(self, parts: DenoiserParts, linears: tuple[str, str, str], norms: tuple[str, str]) -> None:
         super().__init__()
         self.heads = parts.family.heads
         self.linear_qkv = parts.column(*linears)
@@ -62,26 +62,26 @@ class Projection(nn.Module):
         return query, key, value
 
 
-def _image_projection(parts: Parts) -> Projection:
+def _image_projection(parts: DenoiserParts) -> Projection:
     return Projection(parts.within("attn"), ("to_q", "to_k", "to_v"), ("norm_q", "norm_k"))
 
 
-def _text_projection(parts: Parts) -> Projection:
+def _text_projection(parts: DenoiserParts) -> Projection:
     linears = ("add_q_proj", "add_k_proj", "add_v_proj")
     return Projection(parts.within("attn"), linears, ("norm_added_q", "norm_added_k"))
 
 
-class Stream(nn.Module):
+class FluxStream(nn.Module):
     """The text's or the image's half of a two-stream block."""
 
-    def __init__(self, parts: Parts, projection: Projection, output: str, suffix: str) -> None:
+    def __init__(self, parts: DenoiserParts, projection: Projection, output: str, suffix: str) -> None:
         super().__init__()
         self.modulation = parts.column(f"norm1{suffix}.linear")
         self.projection = projection
         self.linear_proj = parts.row(f"attn.{output}")
-        self.mlp = Mlp(parts.within(f"ff{suffix}.net"), "0.proj", "2", gelu)
+        self.mlp = DenoiserMlp(parts.within(f"ff{suffix}.net"), "0.proj", "2", gelu)
 
-    def begin(self, x: Tensor, condition: Tensor, places: Places) -> tuple[tuple[Tensor, ...], list[Tensor]]:
+    def begin(self, x: Tensor, condition: Tensor, places: TokenPlaces) -> tuple[tuple[Tensor, ...], list[Tensor]]:
         """The inputs of attention, and the modulation that `finish` needs."""
         modulation, _ = self.modulation(condition)
         shift, scale, *later = per_clip(modulation, 6)
@@ -100,10 +100,10 @@ class Stream(nn.Module):
 class TwoStreamBlock(nn.Module):
     """Text and image have weights of their own, and attend together."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: DenoiserParts) -> None:
         super().__init__()
-        self.text = Stream(parts, _text_projection(parts), "to_add_out", "_context")
-        self.image = Stream(parts, _image_projection(parts), "to_out.0", "")
+        self.text = FluxStream(parts, _text_projection(parts), "to_add_out", "_context")
+        self.image = FluxStream(parts, _image_projection(parts), "to_out.0", "")
 
     def forward(self, text: Tensor, image: Tensor, condition: Tensor, joint: Joint) -> tuple[Tensor, Tensor]:
         text_inputs, text_modulation = self.text.begin(text, condition, joint.text)
@@ -119,7 +119,7 @@ class TwoStreamBlock(nn.Module):
 class OneStreamBlock(nn.Module):
     """Text and image share the weights. Attention and the MLP run side by side, into one output projection."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: DenoiserParts) -> None:
         super().__init__()
         self.modulation = parts.column("norm.linear")
         self.projection = _image_projection(parts)
@@ -140,12 +140,12 @@ class OneStreamBlock(nn.Module):
 class FluxNetwork(Denoiser):
     """FLUX.1's transformer: two-stream blocks, then one-stream blocks."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: DenoiserParts) -> None:
         super().__init__(parts)
         settings = parts.family.settings
 
-        def embedder(name: str) -> Mlp:
-            return Mlp(parts.within(f"time_text_embed.{name}_embedder"), "linear_1", "linear_2", F.silu)
+        def embedder(name: str) -> DenoiserMlp:
+            return DenoiserMlp(parts.within(f"time_text_embed.{name}_embedder"), "linear_1", "linear_2", F.silu)
 
         self.axes = settings["axes_dims_rope"]
         self.time_embedder = embedder("timestep")
@@ -162,7 +162,7 @@ class FluxNetwork(Denoiser):
         self.modulation = parts.column("norm_out.linear")
         self.proj_out = parts.row("proj_out")
 
-    def _condition(self, pack: Pack) -> Tensor:
+    def _condition(self, pack: ClipPack) -> Tensor:
         """One vector for each image, from its timestep, the embedded guidance and its pooled caption."""
         assert pack.pooled is not None
         condition = self.time_embedder(sinusoids(pack.timesteps).to(self.dtype))
@@ -171,16 +171,16 @@ class FluxNetwork(Denoiser):
             condition = condition + self.guidance_embedder(sinusoids(guidance).to(self.dtype))
         return F.silu(condition + self.pooled_embedder(pack.pooled.to(self.dtype)))
 
-    def _joint(self, pack: Pack) -> Joint:
+    def _joint(self, pack: ClipPack) -> Joint:
         # Every text token is at position 0, as it is when diffusers samples.
         text_positions = pack.positions.new_zeros(len(pack.text), 3)
-        text = Places(pack.captions.ids, rotations(text_positions, self.axes))
-        image = Places(pack.owners, rotations(pack.positions, self.axes))
+        text = TokenPlaces(pack.captions.ids, rotations(text_positions, self.axes))
+        image = TokenPlaces(pack.owners, rotations(pack.positions, self.axes))
         lengths = [sum(pair) for pair in zip(pack.captions.lengths, pack.queries.lengths, strict=True)]
         order = torch.cat([text.owners, image.owners]).argsort(stable=True)
         return Joint(text, image, Segments.of(lengths).to(order.device), order, order.argsort())
 
-    def velocity(self, pack: Pack) -> Tensor:
+    def velocity(self, pack: ClipPack) -> Tensor:
         condition = self._condition(pack)
         joint = self._joint(pack)
         text, _ = self.text_embedder(pack.text.to(self.dtype))

@@ -19,7 +19,7 @@ _GELU_SLOPE = math.sqrt(8 / math.pi)
 _GELU_CUBIC = 0.044715
 
 
-class _Spread(torch.autograd.Function):
+class _RowPerToken(torch.autograd.Function):
     """Gives each token its clip's row. The gradient is a matrix product, as atomic adds are slow and vary in order."""
 
     @staticmethod
@@ -44,15 +44,15 @@ def per_clip(vectors: Tensor, count: int) -> tuple[Tensor, ...]:
 def modulate(x: Tensor, owners: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
     """Adaptive layer norm: normalises each token, then scales and shifts it by its clip's vectors."""
     normed = F.layer_norm(x.float(), x.shape[1:], eps=eps)
-    token_shift = _Spread.apply(shift, owners)
-    token_scale = _Spread.apply(1 + scale, owners)
+    token_shift = _RowPerToken.apply(shift, owners)
+    token_scale = _RowPerToken.apply(1 + scale, owners)
     return torch.addcmul(token_shift, normed, token_scale).to(x.dtype)
 
 
 @fused(token_arguments=4)
 def add_gated(x: Tensor, branch: Tensor, owners: Tensor, gate: Tensor) -> Tensor:
     """Adds a branch to the residual stream, times each token's gate."""
-    return torch.addcmul(x.float(), branch.float(), _Spread.apply(gate, owners)).to(x.dtype)
+    return torch.addcmul(x.float(), branch.float(), _RowPerToken.apply(gate, owners)).to(x.dtype)
 
 
 @fused(token_arguments=1)

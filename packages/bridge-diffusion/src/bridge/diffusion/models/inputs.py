@@ -12,7 +12,7 @@ from bridge.diffusion.data.examples import Clip
 
 
 @dataclass(frozen=True)
-class Inputs:
+class DenoiserInputs:
     """One clip on the model's device and in its type, with no batch axis."""
 
     latents: Tensor
@@ -59,3 +59,7 @@ def unrounded(sinusoids: nn.Module, *values: Tensor) -> Iterator[None]:
     remaining = iter(values)
     with sinusoids.register_forward_pre_hook(lambda *_: (next(remaining),)):
         yield
+
+
+Inputs = DenoiserInputs
+"""The earlier name of `DenoiserInputs`."""

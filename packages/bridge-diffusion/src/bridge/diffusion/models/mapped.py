@@ -11,47 +11,47 @@ from torch import nn
 
 from bridge.assembly.memory import value_bytes
 from bridge.assembly.spec import Network, Stack, repeated_blocks
-from bridge.diffusion.data.examples import Example
+from bridge.diffusion.data.examples import NoisedExample
 from bridge.diffusion.data.packing import as_sample, pack_samples, padding_multiple
 from bridge.diffusion.models.spec import DenoiserSpec
 from bridge.training.config import ConfigContainer, ParallelConfig
 
 if TYPE_CHECKING:
-    from bridge.diffusion.models.pack import Pack
-    from bridge.diffusion.models.parts import Parts
+    from bridge.diffusion.models.pack import ClipPack
+    from bridge.diffusion.models.parts import DenoiserParts
     from bridge.training.runtime.distributed import Runtime
 
 _FLUX_MLP_RATIO = 4
 
 
-class MappedSpec(DenoiserSpec):
+class MappedDenoiserSpec(DenoiserSpec):
     """Describes a model that trains on Megatron's layers, with several clips in a pack."""
 
     @abstractmethod
-    def _network(self, parts: Parts) -> nn.Module: ...
+    def _network(self, parts: DenoiserParts) -> nn.Module: ...
 
     @abstractmethod
     def _kept_values(self, tokens: int) -> int:
         """Roughly what one block keeps of a pack for the backward pass."""
 
     def construct(self, config: ConfigContainer, runtime: Runtime) -> Network:
-        from bridge.diffusion.models.parts import Parts
+        from bridge.diffusion.models.parts import DenoiserParts
         from bridge.nn.layers import Layers
         from bridge.training.building import megatron_config
 
         family = self.family
         settings = megatron_config(config, runtime, num_layers=family.blocks, hidden_size=family.width)
-        parts = Parts(Layers(settings, runtime.groups), family, self.source.settings.keep_attention)
+        parts = DenoiserParts(Layers(settings, runtime.groups), family, self.source.settings.keep_attention)
         network = self._network(parts)
         return Network.of(network, parts.layout, repeated_blocks(network))
 
-    def micro_batch(self, examples: Sequence[Example], guidance: float, runtime: Runtime) -> Pack:
-        from bridge.diffusion.models.pack import Pack
+    def micro_batch(self, examples: Sequence[NoisedExample], guidance: float, runtime: Runtime) -> ClipPack:
+        from bridge.diffusion.models.pack import ClipPack
 
         groups = runtime.groups
         multiple = padding_multiple(groups.tp.size(), groups.cp.size())
         samples = [as_sample(example, self.family, self.source.text_length, multiple) for example in examples]
-        return Pack.of(pack_samples(samples), guidance, groups.cp.rank(), groups.cp.size())
+        return ClipPack.of(pack_samples(samples), guidance, groups.cp.rank(), groups.cp.size())
 
     def stacks(self, config: ConfigContainer, pack_tokens: int, stage: int) -> list[Stack]:
         family = self.family
@@ -65,7 +65,7 @@ class MappedSpec(DenoiserSpec):
         return [Stack([block_bytes] * family.blocks, input_bytes)]
 
 
-class WanSpec(MappedSpec):
+class WanSpec(MappedDenoiserSpec):
     """Wan 2.1 from text to video, with tensor, context and data parallelism."""
 
     can_keep_attention = True
@@ -80,7 +80,7 @@ class WanSpec(MappedSpec):
             return f"tensor must divide the MLP's width of {family.settings['ffn_dim']}"
         return None
 
-    def _network(self, parts: Parts) -> nn.Module:
+    def _network(self, parts: DenoiserParts) -> nn.Module:
         from bridge.diffusion.models.wan_network import WanNetwork
 
         return WanNetwork(parts)
@@ -95,13 +95,13 @@ class WanSpec(MappedSpec):
         return tokens * (22 * self.family.width + 2 * self.family.settings["ffn_dim"])
 
 
-class FluxSpec(MappedSpec):
+class FluxSpec(MappedDenoiserSpec):
     """FLUX.1, with data parallelism."""
 
     def layout_problem(self, parallel: ParallelConfig) -> str | None:
         return "FLUX has data parallelism only" if parallel.ranks_per_replica * parallel.expert > 1 else None
 
-    def _network(self, parts: Parts) -> nn.Module:
+    def _network(self, parts: DenoiserParts) -> nn.Module:
         from bridge.diffusion.models.flux_network import FluxNetwork
 
         return FluxNetwork(parts)

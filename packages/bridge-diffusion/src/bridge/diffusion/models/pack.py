@@ -36,7 +36,7 @@ def packed_seq_params(sample: DiffusionSample) -> dict[str, PackedSeqParams]:
 
 
 @dataclass(frozen=True)
-class Pack:
+class ClipPack:
     """Several clips, end to end. A context-parallel rank holds a run of the tokens, and those clips' whole captions."""
 
     segments: Segments

@@ -8,8 +8,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bridge.diffusion.models.family import Family
-from bridge.diffusion.models.pack import Pack
+from bridge.diffusion.models.family import DiffusionFamily
+from bridge.diffusion.models.pack import ClipPack
 from bridge.nn.context import own_part
 from bridge.nn.layers import Layers, pieces_of, replicated
 from bridge.nn.pieces import Layout
@@ -29,16 +29,16 @@ class Replicated(nn.Module):
 
 
 @dataclass(frozen=True)
-class Parts:
+class DenoiserParts:
     """Makes layers by their names in diffusers, with the shapes that they have there, and fills in `layout`."""
 
     layers: Layers
-    family: Family
+    family: DiffusionFamily
     keep_attention: bool
     layout: Layout = field(default_factory=dict)
     prefix: str = ""
 
-    def within(self, name: str) -> "Parts":
+    def within(self, name: str) -> "DenoiserParts":
         """The same, for the names inside the submodule `name`."""
         return replace(self, prefix=f"{self.prefix}{name}.")
 
@@ -79,10 +79,10 @@ class Parts:
         return self._noted_layer(self.layers.row_linear(inputs, outputs, bias=True), name)
 
 
-class Mlp(nn.Module):
+class DenoiserMlp(nn.Module):
     """Two linear layers with an activation between them. `first` and `second` are their names in diffusers."""
 
-    def __init__(self, parts: Parts, first: str, second: str, activation: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, parts: DenoiserParts, first: str, second: str, activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.linear_fc1 = parts.column(first)
         self.activation = activation
@@ -95,19 +95,19 @@ class Mlp(nn.Module):
 
 
 class Denoiser(SingleStage):
-    """Takes a `Pack`, and gives the velocity of each of this context-parallel rank's tokens."""
+    """Takes a `ClipPack`, and gives the velocity of each of this context-parallel rank's tokens."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: DenoiserParts) -> None:
         super().__init__(parts.layers.config)
         self.dtype: torch.dtype = self.config.params_dtype
         self.group: dist.ProcessGroup = parts.layers.groups.tp
         self._is_real = torch.empty(0, dtype=torch.bool)
 
-    def forward(self, pack: Pack) -> Tensor:
+    def forward(self, pack: ClipPack) -> Tensor:
         self._is_real = pack.is_real
         return self.velocity(pack)
 
-    def velocity(self, pack: Pack) -> Tensor:
+    def velocity(self, pack: ClipPack) -> Tensor:
         raise NotImplementedError
 
     def real_values(self, like: Tensor) -> Callable[[Tensor], Tensor]:

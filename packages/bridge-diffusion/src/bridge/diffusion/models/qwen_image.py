@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from bridge.diffusion.flow import TIMESTEPS
-from bridge.diffusion.models.family import Family
-from bridge.diffusion.models.inputs import Inputs, unrounded
+from bridge.diffusion.models.family import DiffusionFamily
+from bridge.diffusion.models.inputs import DenoiserInputs, unrounded
 
 
-class QwenImage(Family):
+class QwenImage(DiffusionFamily):
     """Qwen-Image, whose text encoder is Qwen2.5-VL."""
 
     name = "Qwen-Image"
@@ -41,7 +41,7 @@ class QwenImage(Family):
         chat = pipeline.prompt_template_encode.format(text)
         return super().text_tokens(pipeline, chat)[pipeline.prompt_template_encode_start_idx :]
 
-    def velocity(self, model: Any, inputs: Inputs) -> Tensor:
+    def velocity(self, model: Any, inputs: DenoiserInputs) -> Tensor:
         grid = self.grid(inputs.latents.shape)
         level = inputs.timestep / TIMESTEPS
         with unrounded(model.time_text_embed.time_proj, level):

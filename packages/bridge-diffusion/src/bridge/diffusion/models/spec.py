@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from bridge.assembly.adapters import AdapterPlan
 from bridge.assembly.spec import ModelSpec
-from bridge.diffusion.data.examples import Example
+from bridge.diffusion.data.examples import NoisedExample
 from bridge.diffusion.experts import holder_of
 from bridge.diffusion.source import PipelineSource
 from bridge.errors import ConfigError
@@ -76,7 +76,7 @@ class DenoiserSpec(ModelSpec):
         """Why the model cannot run with this parallelism, or None if it can."""
 
     @abstractmethod
-    def micro_batch(self, examples: Sequence[Example], guidance: float, runtime: Runtime) -> Any:
+    def micro_batch(self, examples: Sequence[NoisedExample], guidance: float, runtime: Runtime) -> Any:
         """The network's input for some examples. It also has the `target`, `loss_weights` and `loss_count`."""
 
     @abstractmethod

@@ -13,8 +13,8 @@ from torch import Tensor
 from bridge.diffusion.config import SampleConfig
 from bridge.diffusion.data.examples import Conditions
 from bridge.diffusion.models import original_names
-from bridge.diffusion.models.family import Family, Grid
-from bridge.diffusion.models.inputs import Inputs
+from bridge.diffusion.models.family import DiffusionFamily, Grid
+from bridge.diffusion.models.inputs import DenoiserInputs
 from bridge.diffusion.schedulers import scheduler_named
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _MASK_CHANNELS = 4
 
 
-class Wan(Family):
+class Wan(DiffusionFamily):
     """Text to video, with one transformer or with Wan 2.2's two experts."""
 
     name = "Wan"
@@ -62,7 +62,7 @@ class Wan(Family):
         if self.image_width or self.settings["added_kv_proj_dim"] or self.settings["in_channels"] != self.channels:
             raise ValueError("it takes an image as well as a text")
 
-    def velocity(self, model: Any, inputs: Inputs) -> Tensor:
+    def velocity(self, model: Any, inputs: DenoiserInputs) -> Tensor:
         text = F.pad(inputs.text, (0, 0, 0, inputs.text_length - len(inputs.text)))
         features = None if inputs.image_features is None else inputs.image_features[None]
         return model(inputs.latents[None], inputs.timestep, text[None], features).sample[0]
@@ -106,7 +106,7 @@ class WanImageToVideo(Wan):
         features = source.image_features(picture) if self.image_width else None
         return Conditions((reference,), features)
 
-    def velocity(self, model: Any, inputs: Inputs) -> Tensor:
+    def velocity(self, model: Any, inputs: DenoiserInputs) -> Tensor:
         is_given = inputs.latents.new_zeros(_MASK_CHANNELS, *inputs.latents.shape[1:])
         is_given[:, 0] = 1
         stacked = torch.cat([inputs.latents, is_given, *inputs.references])
@@ -131,7 +131,7 @@ class Wan5B(Wan):
     def condition(self, source: PipelineSource, pictures: Sequence[Tensor], frames: int) -> Conditions:
         return Conditions(first_frame=source.autoencoder.encode_clip(pictures[0]) if pictures else None)
 
-    def velocity(self, model: Any, inputs: Inputs) -> Tensor:
+    def velocity(self, model: Any, inputs: DenoiserInputs) -> Tensor:
         if not inputs.has_first_frame:  # one timestep for all tokens gives the same, in less memory
             return super().velocity(model, inputs)
         timesteps = inputs.timestep.expand(self.grid(inputs.latents.shape)).clone()

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from bridge.diffusion.flow import sinusoids
 from bridge.diffusion.models import functional
 from bridge.diffusion.models.functional import add_gated, gelu, layer_norm, modulate, per_clip
-from bridge.diffusion.models.pack import Pack
-from bridge.diffusion.models.parts import Denoiser, Mlp, Parts
+from bridge.diffusion.models.pack import ClipPack
+from bridge.diffusion.models.parts import Denoiser, DenoiserMlp, DenoiserParts
 from bridge.nn.attention import attend
 from bridge.nn.context import own_part, to_all_heads, to_all_tokens
 
@@ -23,7 +23,7 @@ _EXTRA_CHANNELS = 8  # flash attention needs a multiple of this
 class WidthNorm(nn.Module):
     """RMSNorm over all heads together, even when they are split over tensor-parallel ranks."""
 
-    def __init__(self, parts: Parts, name: str) -> None:
+    def __init__(self, parts: DenoiserParts, name: str) -> None:
         super().__init__()
         self.weight = parts.sharded(f"{name}.weight")
         self.eps = parts.family.settings["eps"]
@@ -40,10 +40,10 @@ class WidthNorm(nn.Module):
         return functional.rescale_and_rotate(x, factor, rotation, self.weight)
 
 
-class SelfAttention(nn.Module):
+class WanSelfAttention(nn.Module):
     """The projections before and after self-attention. They are apart so that a block can recompute around it."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: DenoiserParts) -> None:
         super().__init__()
         self.context = parts.layers.groups.cp
         self.linear_qkv = parts.column("to_q", "to_k", "to_v")
@@ -74,7 +74,7 @@ class CrossAttention(nn.Module):
     channels of each head, so the padding is computed once and any attention kernel gives the same result.
     """
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: DenoiserParts) -> None:
         super().__init__()
         self.head_size = parts.family.head_size
         self.linear_q = parts.column("to_q")
@@ -83,7 +83,7 @@ class CrossAttention(nn.Module):
         self.norm_k = WidthNorm(parts, "norm_k")
         self.linear_proj = parts.row("to_out.0")
 
-    def forward(self, x: Tensor, text: Tensor, pack: Pack) -> Tensor:
+    def forward(self, x: Tensor, text: Tensor, pack: ClipPack) -> Tensor:
         size = self.head_size
         wider = size + _EXTRA_CHANNELS
         fused, _ = self.linear_kv(text)
@@ -112,18 +112,20 @@ class CrossAttention(nn.Module):
 class WanBlock(nn.Module):
     """Self-attention, cross-attention to the caption, and an MLP."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: DenoiserParts) -> None:
         super().__init__()
         self.eps = parts.family.settings["eps"]
         if parts.keep_attention:
             self.recomputed_methods = "before_attention", "after_attention"
         self.scale_shift_table = parts.parameter("scale_shift_table")
-        self.self_attention = SelfAttention(parts.within("attn1"))
+        self.self_attention = WanSelfAttention(parts.within("attn1"))
         self.cross_norm = parts.replicated("norm2")
         self.cross_attention = CrossAttention(parts.within("attn2"))
-        self.mlp = Mlp(parts, "ffn.net.0.proj", "ffn.net.2", gelu)
+        self.mlp = DenoiserMlp(parts, "ffn.net.0.proj", "ffn.net.2", gelu)
 
-    def forward(self, x: Tensor, text: Tensor, time: Tensor, owners: Tensor, rotation: Tensor, pack: Pack) -> Tensor:
+    def forward(
+        self, x: Tensor, text: Tensor, time: Tensor, owners: Tensor, rotation: Tensor, pack: ClipPack
+    ) -> Tensor:
         shift, scale, *later = per_clip(self.scale_shift_table.flatten(1) + time, 6)
         query, key, value = self.before_attention(x, owners, shift, scale, rotation)
         attended = attend(query, key, value, pack.segments, causal=False)
@@ -135,7 +137,7 @@ class WanBlock(nn.Module):
         return self.self_attention.project(modulate(x, owners, shift, scale, self.eps), rotation)
 
     def after_attention(
-        self, x: Tensor, attended: Tensor, text: Tensor, owners: Tensor, modulation: list[Tensor], pack: Pack
+        self, x: Tensor, attended: Tensor, text: Tensor, owners: Tensor, modulation: list[Tensor], pack: ClipPack
     ) -> Tensor:
         gate, mlp_shift, mlp_scale, mlp_gate = modulation
         x = add_gated(x, self.self_attention.combine(attended), owners, gate)
@@ -148,7 +150,7 @@ class WanBlock(nn.Module):
 class WanNetwork(Denoiser):
     """Wan 2.1's transformer, from text to video."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: DenoiserParts) -> None:
         super().__init__(parts)
         family = parts.family
         conditions = parts.within("condition_embedder")
@@ -161,12 +163,12 @@ class WanNetwork(Denoiser):
             conditions.replicated("time_embedder.linear_1"), nn.SiLU(), conditions.replicated("time_embedder.linear_2")
         )
         self.time_proj = conditions.replicated("time_proj")
-        self.text_embedder = Mlp(conditions.within("text_embedder"), "linear_1", "linear_2", gelu)
+        self.text_embedder = DenoiserMlp(conditions.within("text_embedder"), "linear_1", "linear_2", gelu)
         self.blocks = nn.ModuleList(WanBlock(parts.within(f"blocks.{n}")) for n in range(family.blocks))
         self.scale_shift_table = parts.parameter("scale_shift_table")
         self.proj_out = parts.replicated("proj_out")
 
-    def velocity(self, pack: Pack) -> Tensor:
+    def velocity(self, pack: ClipPack) -> Tensor:
         tokens = own_part(pack.tokens, self.group)
         owners = own_part(pack.owners, self.group)
         kernel = self.patch_embedding.weight.movedim(1, -1).flatten(1)  # stored as a convolution's

@@ -14,7 +14,7 @@ from bridge.models.nemotron_omni.towers import CLIP, RADIO, SIGLIP, Tower
 from bridge.nn.layers import Layers, replicated
 
 
-class Picture(NamedTuple):
+class PicturePatches(NamedTuple):
     """What the tower attends over at once: an image, or the frames of a tubelet."""
 
     frames: tuple[Tensor, ...]
@@ -50,7 +50,7 @@ class VisionEncoder(PackedEncoder):
         class_shape = (config.num_summary_tokens, width) if kind == RADIO else (width,)
         self.class_tokens = None if kind == SIGLIP else replicated(layers.config, *class_shape)
 
-    def items(self, images: Tensor | None, sizes: Tensor | None, num_frames: Tensor | None) -> list[Picture]:
+    def items(self, images: Tensor | None, sizes: Tensor | None, num_frames: Tensor | None) -> list[PicturePatches]:
         """Splits a batch into pictures. `images` are all frames' patches, or [frames, channels, height, width]."""
         if images is None or not images.numel():
             return []
@@ -73,10 +73,10 @@ class VisionEncoder(PackedEncoder):
             for tubelet in batched(islice(remaining_frames, count), size):
                 frames, frame_grids = zip(*tubelet, strict=True)
                 filler = frames[-1:] * (size - len(frames))  # a video's last frame repeats to fill its tubelet
-                pictures.append(Picture(frames + filler, frame_grids[0]))
+                pictures.append(PicturePatches(frames + filler, frame_grids[0]))
         return pictures
 
-    def tokens(self, picture: Picture) -> int:
+    def tokens(self, picture: PicturePatches) -> int:
         return self.tower.picture_tokens(picture.grid)
 
     def _square_of_positions(self, side: int) -> Tensor:
@@ -88,7 +88,7 @@ class VisionEncoder(PackedEncoder):
         resized = F.interpolate(table.permute(2, 0, 1)[None].float(), (side, side), mode="bilinear")
         return resized[0].permute(1, 2, 0).to(table.dtype)
 
-    def _embed_patches(self, pictures: list[Picture]) -> list[Tensor]:
+    def _embed_patches(self, pictures: list[PicturePatches]) -> list[Tensor]:
         """Embeds each picture's patches, in one product for the images and one for the tubelets."""
         embedded: dict[int, Tensor] = {}
         for is_tubelet in (False, True):
@@ -109,7 +109,7 @@ class VisionEncoder(PackedEncoder):
             return [self.class_tokens + self.positions[:1]]
         return [self.class_tokens]
 
-    def forward(self, pictures: list[Picture]) -> Tensor:
+    def forward(self, pictures: list[PicturePatches]) -> Tensor:
         """Returns [tokens, merge * merge * width]."""
         square_of_positions = cache(self._square_of_positions)
         opening = self._opening()

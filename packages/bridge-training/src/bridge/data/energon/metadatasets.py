@@ -22,16 +22,16 @@ _UNSUPPORTED = {
 }
 
 
-class _Entry(BaseModel):
+class _BlendEntry(BaseModel):
     """A dataset, or a blend of entries."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     path: str | None = Field(default=None, min_length=1)
-    blend: list["_Entry"] | None = None
-    datasets: list["_Entry"] | None = None
+    blend: list["_BlendEntry"] | None = None
+    datasets: list["_BlendEntry"] | None = None
     """What the first version calls a blend."""
-    blend_epochized: list["_Entry"] | None = None
+    blend_epochized: list["_BlendEntry"] | None = None
     weight: NonNegativeFloat = 1.0
     repetitions: NonNegativeFloat = 1
     split_part: str | None = None
@@ -78,7 +78,7 @@ def _limited[S](sources: list[S], path: Path) -> list[S]:
     return sources
 
 
-def _datasets_of_entry[S: SourceConfig](entry: _Entry, base: S, parents: tuple[Path, ...]) -> list[S]:
+def _datasets_of_entry[S: SourceConfig](entry: _BlendEntry, base: S, parents: tuple[Path, ...]) -> list[S]:
     """`base` has the split, and any settings that its datasets inherit."""
     path = parents[-1]
     blend = entry.blend or entry.datasets
@@ -118,7 +118,7 @@ def _datasets_of_file[S: SourceConfig](source: S, parents: tuple[Path, ...]) -> 
     if source.split not in splits:
         raise DataError(f"{path} has no split {source.split!r}. Its splits are: {', '.join(splits)}.")
     _refuse_unsupported(splits[source.split], path)
-    entry = validated(_Entry, splits[source.split], path, _NO_METADATASET)
+    entry = validated(_BlendEntry, splits[source.split], path, _NO_METADATASET)
     return _datasets_of_entry(entry, source, (*parents, path))
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class _Listed:
+class _ListedSequences:
     """Sequences in memory, as a `RowIndex`."""
 
     sequences: list[Sequence]
@@ -89,6 +89,6 @@ def batch_of_samples(
         spared += repeats
     packs, origins = _own_packs(task, lengths, samples.__getitem__, values, runtime)
 
-    rows = _Listed([sequence for sample in samples for sequence in sample.sequences]).as_rows()
-    flops = task.flops(rows) - (task.flops(_Listed(spared).as_rows()) if spared else 0.0)
+    rows = _ListedSequences([sequence for sample in samples for sequence in sample.sequences]).as_rows()
+    flops = task.flops(rows) - (task.flops(_ListedSequences(spared).as_rows()) if spared else 0.0)
     return Batch(packs, int(rows.column("length").sum()), int(rows.column("labels").sum()), flops, origins)

@@ -20,7 +20,7 @@ from bridge.checksums import new_hash
 _BLOCK_BYTES = 256 << 10
 
 
-class _Stored(NamedTuple):
+class _StoredPart(NamedTuple):
     place: _StorageInfo
     checksum: str
 
@@ -42,14 +42,14 @@ class _HashingFile:
         self._file.flush()
 
 
-def _append(file: IO[bytes], name: str, tensor: Tensor) -> _Stored:
+def _append(file: IO[bytes], name: str, tensor: Tensor) -> _StoredPart:
     on_host = tensor.detach().cpu()
     if on_host.untyped_storage().nbytes() != on_host.nbytes:
         on_host = on_host.clone()  # or torch would write all of the storage that it is a view of
     offset = file.tell()
     hashing: Any = _HashingFile(file)
     torch.save(on_host, hashing)
-    return _Stored(_StorageInfo(name, offset, file.tell() - offset), hashing.hash.hexdigest())
+    return _StoredPart(_StorageInfo(name, offset, file.tell() - offset), hashing.hash.hexdigest())
 
 
 class ChecksummedWriter(dcp.FileSystemWriter):

@@ -15,7 +15,7 @@ _PART_KINDS = {
 _LOCATION_KEYS = (*_PART_KINDS, "path", "url", "bytes", "content", "value")
 
 
-class Turn(TypedDict):
+class ChatTurn(TypedDict):
     """A message in its plainest spelling, which is also how prepared shards hold it."""
 
     role: str
@@ -25,10 +25,10 @@ class Turn(TypedDict):
 
 
 @dataclass
-class Chat:
+class BagelChat:
     """A row's messages as turns, with the files that they name and remarks on what was not used."""
 
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[ChatTurn] = field(default_factory=list)
     named: dict[str, list[Any]] = field(default_factory=dict)
     """The images and videos that the messages name themselves."""
     remarks: list[str] = field(default_factory=list)
@@ -54,7 +54,7 @@ def _marked(words: str) -> list[dict[str, str]]:
     return parts
 
 
-def _media_part(part: dict[str, Any], chat: Chat) -> dict[str, str]:
+def _media_part(part: dict[str, Any], chat: BagelChat) -> dict[str, str]:
     kind = _PART_KINDS.get(str(part["type"]))
     if kind is None:
         raise BadRowError(f"has a part of the type {part['type']!r:.40}; BAGEL takes text, images and video")
@@ -70,7 +70,7 @@ def _media_part(part: dict[str, Any], chat: Chat) -> dict[str, str]:
     return {"type": kind}
 
 
-def _add_turn(message: Message, chat: Chat, has_typed_media: bool) -> None:
+def _add_turn(message: Message, chat: BagelChat, has_typed_media: bool) -> None:
     if message["role"] == "tool" or "tool_calls" in message:
         raise BadRowError("has tool calls, for which BAGEL has no format")
     parts: list[dict[str, str]] = []
@@ -96,19 +96,19 @@ def _add_turn(message: Message, chat: Chat, has_typed_media: bool) -> None:
             parts[place:place] = [{"type": kind} for _ in files]
 
 
-def read_chat(cell: Any) -> Chat:
+def read_chat(cell: Any) -> BagelChat:
     """Reads a `messages` cell. Where a chat has parts for its media, `<image>` in a text is only text."""
     reader = MessageReader(takes_media=True)
     messages = reader.read(cell, "messages")
     contents = [message["content"] for message in messages if isinstance(message["content"], list)]
     has_typed_media = any(isinstance(part, dict) for content in contents for part in content)
-    chat = Chat(remarks=[f"the key {key:.40} of a message is not used" for key in reader.unused_keys])
+    chat = BagelChat(remarks=[f"the key {key:.40} of a message is not used" for key in reader.unused_keys])
     for message in messages:
         _add_turn(message, chat, has_typed_media)
     return chat
 
 
-def checked_turns(cell: Any, images: int, videos: int, remarks: list[str]) -> list[Turn]:
+def checked_turns(cell: Any, images: int, videos: int, remarks: list[str]) -> list[ChatTurn]:
     """A chat's turns, with a place for each of the row's files. Those without one go before the first question."""
     chat = read_chat(cell)
     remarks += chat.remarks
@@ -126,6 +126,6 @@ def checked_turns(cell: Any, images: int, videos: int, remarks: list[str]) -> li
     return chat.turns
 
 
-def drawn_images(turns: list[Turn]) -> int:
+def drawn_images(turns: list[ChatTurn]) -> int:
     """How many images the model learns to draw in these turns."""
     return sum(part["type"] == "image" for turn in turns if turn["weight"] for part in turn["content"])

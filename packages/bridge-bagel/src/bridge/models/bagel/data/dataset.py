@@ -19,17 +19,17 @@ from bridge.data.scan import bad_rows_error, late_damage_error
 from bridge.data.sources import expand_sources
 from bridge.diffusion.data.buckets import MOST_DECODED_PIXELS
 from bridge.errors import ConfigError, DataError
-from bridge.models.bagel.architecture import Architecture
+from bridge.models.bagel.architecture import BagelArchitecture
 from bridge.models.bagel.config import BagelConfig, GroupConfig
 from bridge.models.bagel.data.energon import BagelSample
 from bridge.models.bagel.data.files import Fetcher
 from bridge.models.bagel.data.images import resized, to_pixels
-from bridge.models.bagel.data.index import Index, Summary
+from bridge.models.bagel.data.index import BagelIndex, Summary
 from bridge.models.bagel.data.packing import BagelPacker
 from bridge.models.bagel.data.plans import cost
 from bridge.models.bagel.data.records import Record
-from bridge.models.bagel.data.samples import Sampler
-from bridge.models.bagel.tokens import Tokens
+from bridge.models.bagel.data.samples import SampleBuilder
+from bridge.models.bagel.tokens import BagelTokenizer
 
 _BLOCK = 1024
 _ESTIMATE_ROWS = 512
@@ -74,11 +74,11 @@ class RecordIndex(Protocol):
     def earlier_fingerprint(self) -> str: ...
 
 
-class Group:
+class BagelGroup:
     """One source of `data.train` or `data.validation`, as an endless stream of samples."""
 
     def __init__(
-        self, number: int, config: GroupConfig, index: RecordIndex, sampler: Sampler, seed: int, shuffle: bool
+        self, number: int, config: GroupConfig, index: RecordIndex, sampler: SampleBuilder, seed: int, shuffle: bool
     ) -> None:
         self.number = number
         self.config = config
@@ -167,7 +167,7 @@ class Group:
 class Reader(Iterator[BagelSample]):
     """Reads a group's samples in order, from a position that can be saved."""
 
-    group: Group
+    group: BagelGroup
     position: int = 0
 
     def __iter__(self) -> Self:
@@ -178,18 +178,20 @@ class Reader(Iterator[BagelSample]):
         return self.group.at(self.position - 1)
 
 
-class Dataset:
+class BagelDataset:
     """The groups of a run, each with its index. With `enforce_budget` off, bad rows are only counted."""
 
-    def __init__(self, config: BagelConfig, shape: Architecture, tokens: Tokens, enforce_budget: bool = True) -> None:
+    def __init__(
+        self, config: BagelConfig, shape: BagelArchitecture, tokens: BagelTokenizer, enforce_budget: bool = True
+    ) -> None:
         data = config.data
         if data.train is None:
             raise ConfigError("data.train is not set. Add data.train=PATH.")
         self.config = config
         self.shape = shape
         self.tokens = tokens
-        self.sampler = Sampler(data, shape, tokens)
-        self.groups: list[Group] = []
+        self.sampler = SampleBuilder(data, shape, tokens)
+        self.groups: list[BagelGroup] = []
         budget = data.max_bad_rows if enforce_budget else None
         self.train = self._add_groups(False, budget)
         self.validation = self._add_groups(True, budget)
@@ -198,15 +200,15 @@ class Dataset:
             raise error
 
     def _open(self, group: GroupConfig, validation: bool, budget: int | None) -> RecordIndex:
-        return Index(group, self.config.data, validation, budget)
+        return BagelIndex(group, self.config.data, validation, budget)
 
-    def _add_groups(self, validation: bool, budget: int | None) -> list[Group]:
+    def _add_groups(self, validation: bool, budget: int | None) -> list[BagelGroup]:
         data = self.config.data
         first = len(self.groups)
         for group in expand_sources(data.groups(validation), validation):
             index = self._open(group, validation, budget)
             self.groups.append(
-                Group(len(self.groups), group, index, self.sampler, self.config.train.seed, data.shuffle)
+                BagelGroup(len(self.groups), group, index, self.sampler, self.config.train.seed, data.shuffle)
             )
         return self.groups[first:]
 

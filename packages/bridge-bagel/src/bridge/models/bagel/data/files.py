@@ -52,7 +52,7 @@ A stream cannot go back to a row group, so there the place holds the image itsel
 """
 
 
-class Picture(NamedTuple):
+class RowPicture(NamedTuple):
     """An image or a video of a row that is being read."""
 
     place: Place
@@ -62,7 +62,7 @@ class Picture(NamedTuple):
 class RawRow(NamedTuple):
     origin: str
     cells: dict[str, Any] | BadRowError
-    """By plain name. Those that name images or videos are lists of `Picture`."""
+    """By plain name. Those that name images or videos are lists of `RowPicture`."""
     unit: tuple[str, int] | None = None
     """The Parquet row group that must be read whole to get at its images."""
 
@@ -138,17 +138,17 @@ def files_read(files: list[File]) -> list[Path]:
     return [part for path in paths for part in ([path, path.with_suffix(".txt")] if is_image(path) else [path])]
 
 
-def _file_picture(path: Path) -> Picture:
-    return Picture({"file": str(path.absolute())}, path)
+def _file_picture(path: Path) -> RowPicture:
+    return RowPicture({"file": str(path.absolute())}, path)
 
 
-def _pictures(cell: Any, folder: Path, embedded: Place | None) -> list[Picture]:
+def _pictures(cell: Any, folder: Path, embedded: Place | None) -> list[RowPicture]:
     cell = unpack_json(cell) if isinstance(cell, str) and re.match(r"""\[\s*["'\]]""", cell) else cell
     pictures = []
     for number, item in enumerate(cell if isinstance(cell, list) else [cell] * (cell not in (None, ""))):
         value = item.get("bytes") or item.get("path") if isinstance(item, dict) else item
         if isinstance(value, bytes) and embedded:
-            pictures.append(Picture(embedded | {"item": number}, value))
+            pictures.append(RowPicture(embedded | {"item": number}, value))
         elif isinstance(value, str) and value.isprintable() and len(value) < 4096 and "://" not in value:
             pictures.append(_file_picture(folder / value.strip().replace("\\", "/")))
         else:
@@ -233,11 +233,11 @@ def shard_cells(members: list[Member], rules: ShardRules) -> dict[str, Any]:
         place = {"file": str(extent.path.absolute()), "start": extent.start, "size": extent.size}
         content = member.read()
         if is_video:
-            cells.setdefault("video", []).append(Picture(place, content))
+            cells.setdefault("video", []).append(RowPicture(place, content))
         elif is_of_edit:
-            cells[column] = [Picture(place, content)]
+            cells[column] = [RowPicture(place, content)]
         elif not is_text:
-            images.append((int(numbered[1] or 0) if numbered else 0, Picture(place, content)))
+            images.append((int(numbered[1] or 0) if numbered else 0, RowPicture(place, content)))
         elif ending == "txt":
             cells["caption"] = content.decode("utf-8-sig").strip()
         else:

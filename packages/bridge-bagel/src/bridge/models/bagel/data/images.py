@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from bridge.errors import ConfigError
-from bridge.models.bagel.architecture import Architecture
+from bridge.models.bagel.architecture import BagelArchitecture
 from bridge.models.bagel.config import BagelDataConfig
 
 OFFICIAL_SIDES = {"latent_sides": (512, 1024), "vit_sides": (378, 980), "edit_vit_sides": (224, 518)}
@@ -45,7 +45,7 @@ class Sizing:
         return size
 
 
-def sizing(data: BagelDataConfig, key: str, shape: Architecture, default: tuple[int, int] | None = None) -> Sizing:
+def sizing(data: BagelDataConfig, key: str, shape: BagelArchitecture, default: tuple[int, int] | None = None) -> Sizing:
     """The `Sizing` for a key of `OFFICIAL_SIDES`. A default gives way to a smaller grid; a setting must fit it."""
     is_latent = key == "latent_sides"
     stride = shape.slot_pixels if is_latent else shape.vit.patch_size

@@ -115,7 +115,7 @@ class PictureIndexer:
         return part.place
 
 
-class Index:
+class BagelIndex:
     def __init__(self, group: GroupConfig, data: BagelDataConfig, validation: bool, budget: int | None) -> None:
         """Stops at more than `budget` bad rows."""
         self.notices: list[str] = []

@@ -11,7 +11,7 @@ from bridge.diffusion.data.buckets import MOST_DECODED_PIXELS
 from bridge.errors import some_of
 from bridge.models.bagel.data.chats import checked_turns
 from bridge.models.bagel.data.edits import CAPTION_COLUMNS, INSTRUCTION_COLUMNS, TARGET_COLUMNS, reference_columns
-from bridge.models.bagel.data.files import IMAGE_COLUMNS, VIDEO_COLUMNS, Picture, Place
+from bridge.models.bagel.data.files import IMAGE_COLUMNS, VIDEO_COLUMNS, Place, RowPicture
 
 IMAGE_MARKER = "<image>"
 VIDEO_MARKER = "<video>"
@@ -30,7 +30,7 @@ class Record(TypedDict):
     kind: Kind
     """The usual name of the column that `texts` comes from."""
     texts: list[Any]
-    """Captions; an instruction's wordings; those of each step; turns with `from` and `value`; or `Turn`s."""
+    """Captions; an instruction's wordings; those of each step; turns with `from` and `value`; or `ChatTurn`s."""
     images: list[Place]
     """Each also has its `digest`, `width` and `height`, and a video its `frames`. An instruction's target is last."""
 
@@ -93,7 +93,7 @@ def _turns(cell: Any, images: int, videos: int, remarks: list[str]) -> list[dict
     return turns
 
 
-def _measured(picture: Picture, is_video: bool, decode: bool) -> Place:
+def _measured(picture: RowPicture, is_video: bool, decode: bool) -> Place:
     """A picture's place, with its size and its digest."""
     source = picture.source
     if not is_video:
@@ -109,15 +109,15 @@ def _measured(picture: Picture, is_video: bool, decode: bool) -> Place:
 
 
 def _holds_pictures(cell: Any) -> bool:
-    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], Picture)
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], RowPicture)
 
 
-def all_pictures(cells: dict[str, Any]) -> list[Picture]:
+def all_pictures(cells: dict[str, Any]) -> list[RowPicture]:
     """Every image and video among a row's cells."""
     return [picture for cell in filter(_holds_pictures, cells.values()) for picture in cell]
 
 
-def _pictures_in(cells: dict[str, Any], columns: list[str]) -> list[Picture]:
+def _pictures_in(cells: dict[str, Any], columns: list[str]) -> list[RowPicture]:
     return [picture for name in columns for picture in cells[name]]
 
 

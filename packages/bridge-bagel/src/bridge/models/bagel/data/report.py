@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from bridge.data.packing import plan_packs
-from bridge.data.report import DataReport, Example, SourceReport
+from bridge.data.report import DataReport, ShownExample, SourceReport
 from bridge.models.bagel.data.batches import Block, PlacedSample, image_shape, labels_of
-from bridge.models.bagel.data.dataset import Dataset, Reader
-from bridge.models.bagel.tokens import Tokens
+from bridge.models.bagel.data.dataset import BagelDataset, Reader
+from bridge.models.bagel.tokens import BagelTokenizer
 
 _PLANNED_PACKS = 50
 
@@ -51,7 +51,7 @@ class Counts:
         return self.labels + self.noised_slots
 
 
-def _parts(block: Block, tokens: Tokens) -> list[tuple[str, bool]]:
+def _parts(block: Block, tokens: BagelTokenizer) -> list[tuple[str, bool]]:
     """A block as pieces of text to show, each with whether it is trained."""
     opening = tokens.decode(block["ids"][:1])
     if block["type"] == "text":
@@ -63,7 +63,7 @@ def _parts(block: Block, tokens: Tokens) -> list[tuple[str, bool]]:
     return [(opening, False), (f"[{block['length'] - 2} {kind}, {width} x {height}]", block["loss"]), (closing, False)]
 
 
-def describe(dataset: Dataset, capacity: int, examples: int) -> DataReport:
+def describe(dataset: BagelDataset, capacity: int, examples: int) -> DataReport:
     """The report of a run's data. Each row counts with one draw of its choices, and without dropout.
 
     `capacity` is the tokens of a micro-batch, and `examples` the number of each group's rows to show.
@@ -86,7 +86,7 @@ def describe(dataset: Dataset, capacity: int, examples: int) -> DataReport:
                 excesses.append(sample["length"] - limit)
             if row < examples:
                 parts = [part for block in sample["blocks"] for part in _parts(block, dataset.tokens)]
-                shown.append(Example(sample["source_id"]["source"], parts))
+                shown.append(ShownExample(sample["source_id"]["source"], parts))
         kinds = {"text": counts.tokens - counts.patches - counts.slots, "ViT": counts.patches, "latent": counts.slots}
         rows = found.rows, found.bad_rows, found.bad_examples, len(group.index)
         sizes = counts.tokens, counts.trained, len(excesses), sum(excesses)

@@ -5,18 +5,18 @@ from itertools import pairwise
 from random import Random
 from typing import Any
 
-from bridge.models.bagel.architecture import Architecture
+from bridge.models.bagel.architecture import BagelArchitecture
 from bridge.models.bagel.config import BagelDataConfig
-from bridge.models.bagel.data.chats import Turn, drawn_images
+from bridge.models.bagel.data.chats import ChatTurn, drawn_images
 from bridge.models.bagel.data.energon import BagelSample
 from bridge.models.bagel.data.images import Sizing, sizing
 from bridge.models.bagel.data.plans import entry
 from bridge.models.bagel.data.records import IMAGE_MARKER, VIDEO_MARKER, Record
-from bridge.models.bagel.tokens import Tokens
+from bridge.models.bagel.tokens import BagelTokenizer
 
 
 @dataclass
-class _Draft:
+class _SampleDraft:
     """A sample being put together.
 
     Images are not opened: each is a mapping with its final `shape`, its `number` in the record, and the `address`.
@@ -24,7 +24,7 @@ class _Draft:
 
     record: Record
     address: dict[str, Any]
-    tokens: Tokens
+    tokens: BagelTokenizer
     plan: list[dict[str, Any]] = field(default_factory=list)
     texts: list[list[int]] = field(default_factory=list)
     images: list[dict[str, Any]] = field(default_factory=list)
@@ -45,10 +45,10 @@ class _Draft:
         self.patches += width * height // sizes.stride**2
 
 
-class Sampler:
+class SampleBuilder:
     """Turns records into samples, at the run's image sizes."""
 
-    def __init__(self, data: BagelDataConfig, shape: Architecture, tokens: Tokens) -> None:
+    def __init__(self, data: BagelDataConfig, shape: BagelArchitecture, tokens: BagelTokenizer) -> None:
         self._data = data
         self._tokens = tokens
         self.latent = sizing(data, "latent_sides", shape)
@@ -56,7 +56,7 @@ class Sampler:
         self.edit_vit = sizing(data, "edit_vit_sides", shape)
 
     def __call__(self, record: Record, address: dict[str, Any], group: str, choices: Random) -> BagelSample:
-        draft = _Draft(record, address, self._tokens)
+        draft = _SampleDraft(record, address, self._tokens)
         match record["kind"]:
             case "captions":
                 self._caption(draft, record["texts"], choices)
@@ -76,27 +76,27 @@ class Sampler:
             metadata={"dataset_group": group, "source": record["origin"]},
         )
 
-    def _target(self, draft: _Draft, number: int) -> None:
+    def _target(self, draft: _SampleDraft, number: int) -> None:
         """Adds an image that the model learns to draw."""
         draft.image(entry("vae_image", loss=True), number, self.latent)
 
-    def _condition(self, draft: _Draft, number: int, droppable: bool = True) -> None:
+    def _condition(self, draft: _SampleDraft, number: int, droppable: bool = True) -> None:
         """Adds an image that the model is shown: as clean latents, and through the ViT."""
         draft.image(entry("vae_image", droppable=droppable), number, self.latent)
         draft.image(entry("vit_image", droppable=droppable), number, self.edit_vit)
 
-    def _caption(self, draft: _Draft, captions: list[str], choices: Random) -> None:
+    def _caption(self, draft: _SampleDraft, captions: list[str], choices: Random) -> None:
         draft.text(choices.choice(captions) if captions else " ", droppable=True)
         self._target(draft, 0)
 
-    def _instruction(self, draft: _Draft, wordings: list[str], choices: Random) -> None:
+    def _instruction(self, draft: _SampleDraft, wordings: list[str], choices: Random) -> None:
         target = len(draft.record["images"]) - 1
         for reference in range(target):
             self._condition(draft, reference)
         draft.text(choices.choice(wordings), droppable=True)
         self._target(draft, target)
 
-    def _edit(self, draft: _Draft, steps: list[list[str]], choices: Random) -> None:
+    def _edit(self, draft: _SampleDraft, steps: list[list[str]], choices: Random) -> None:
         """One or two steps of a chain of edits. Half the time, two steps become one with both instructions."""
         first = choices.choice(range(len(steps)))
         last = choices.choice(range(first + 1, min(first + 2, len(steps)) + 1))
@@ -121,11 +121,11 @@ class Sampler:
         edges = [available * stretch // count for stretch in range(count + 1)]
         return [choices.randrange(start, stop) for start, stop in pairwise(edges)]
 
-    def _video(self, draft: _Draft, frames: list[int]) -> None:
+    def _video(self, draft: _SampleDraft, frames: list[int]) -> None:
         for place in range(len(frames)):
             draft.image(entry("vit_image"), 0, self.vit, len(frames), frames=frames, frame=place)
 
-    def _chat(self, draft: _Draft, turns: list[Turn], choices: Random) -> None:
+    def _chat(self, draft: _SampleDraft, turns: list[ChatTurn], choices: Random) -> None:
         """A chat that draws is laid out as an edit is, and any other as a conversation."""
         stored = draft.record["images"]
         draws = drawn_images(turns) > 0
@@ -148,7 +148,7 @@ class Sampler:
                 if not is_trained or place < len(parts):  # nothing attends to a noised image
                     self._condition(draft, number, is_guided)
 
-    def _conversation(self, draft: _Draft, turns: list[dict[str, str]], choices: Random) -> None:
+    def _conversation(self, draft: _SampleDraft, turns: list[dict[str, str]], choices: Random) -> None:
         stored = draft.record["images"]
         frames = self._frames(stored[0]["frames"], choices) if stored and "frames" in stored[0] else None
         numbers = iter(range(len(stored)))

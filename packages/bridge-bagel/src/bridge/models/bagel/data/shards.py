@@ -14,7 +14,7 @@ from bridge.data.workers import worker_count
 from bridge.errors import ConfigError, DataError
 from bridge.models.bagel.config import BagelDataConfig
 from bridge.models.bagel.data.files import Fetcher
-from bridge.models.bagel.data.index import Index
+from bridge.models.bagel.data.index import BagelIndex
 from bridge.models.bagel.data.records import Record
 
 ROWS_PER_SHARD = 1000
@@ -57,7 +57,7 @@ def _members(record: Record, fetch: Fetcher) -> dict[str, bytes]:
     return {"json": json.dumps(labels | texts | count).encode(), **members}
 
 
-def _samples(indexes: list[Index]) -> NumberedSamples:
+def _samples(indexes: list[BagelIndex]) -> NumberedSamples:
     """The rows of all groups, one after the other."""
     fetch = Fetcher()
     starts = [0, *accumulate(map(len, indexes))]
@@ -78,7 +78,7 @@ def prepare(data: BagelDataConfig, output: Path, rows_per_shard: int | None) -> 
     if any(group.weight is not None or group.mandatory for group in data.groups()):
         raise ConfigError("`weight` and `mandatory` apply when training. Prepare each group on its own, then mix them.")
     splits = {
-        split: [Index(group, data, split == "val", data.max_bad_rows) for group in data.groups(split == "val")]
+        split: [BagelIndex(group, data, split == "val", data.max_bad_rows) for group in data.groups(split == "val")]
         for split in ("train", "val")
     }
     findings = Findings()

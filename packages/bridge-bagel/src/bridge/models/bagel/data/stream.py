@@ -6,7 +6,7 @@ from bridge.data.packing import plan_packs
 from bridge.data.stream.feed import STEPS_KEPT
 from bridge.errors import CheckpointError
 from bridge.models.bagel.data.batches import PlacedSample
-from bridge.models.bagel.data.dataset import Dataset, Reader
+from bridge.models.bagel.data.dataset import BagelDataset, Reader
 from bridge.models.bagel.data.plans import cost
 from bridge.training.versioned import require_format
 
@@ -15,10 +15,10 @@ STREAM_FORMAT = 1
 type Packs = list[list[PlacedSample]]
 
 
-class Stream:
+class BagelStream:
     """The packs of a run whose data is indexed. Its state is each group's position and the packer's own state."""
 
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: BagelDataset) -> None:
         self._packs_per_step = dataset.config.train.batch_size
         self._readers = [Reader(group) for group in dataset.train]
         self._packer = dataset.packer(self._readers)
@@ -58,7 +58,7 @@ class Stream:
         return packs
 
 
-def validation_packs(dataset: Dataset) -> Packs:
+def validation_packs(dataset: BagelDataset) -> Packs:
     """Packs every validation row that fits, once, with no dropout and the same timesteps each time."""
     packer = dataset.packer(list(map(Reader, dataset.train)), dropout=False)
     samples = (group.sample(row) for group in dataset.validation for row in range(len(group.index)))

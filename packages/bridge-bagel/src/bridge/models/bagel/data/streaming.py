@@ -14,15 +14,15 @@ from bridge.data.stream.samples import Ledger, SampleStream
 from bridge.data.stream.sampling import CHECKED_ROWS, SAMPLED_ROWS, StreamedData
 from bridge.data.stream.slices import StreamRow
 from bridge.errors import ConfigError, DataError
-from bridge.models.bagel.architecture import Architecture
+from bridge.models.bagel.architecture import BagelArchitecture
 from bridge.models.bagel.config import BagelConfig, BagelDataConfig, GroupConfig
-from bridge.models.bagel.data.dataset import Dataset, Group, RecordIndex
+from bridge.models.bagel.data.dataset import BagelDataset, BagelGroup, RecordIndex
 from bridge.models.bagel.data.energon import BagelSample
 from bridge.models.bagel.data.files import captioned_image, cells_of, find_files, shard_cells
 from bridge.models.bagel.data.index import COLUMNS, Summary
 from bridge.models.bagel.data.records import Record, all_pictures, recognise
 from bridge.models.bagel.data.stream import Packs
-from bridge.models.bagel.tokens import Tokens
+from bridge.models.bagel.tokens import BagelTokenizer
 
 _ROWS_PER_PACK = 16
 """A guess, by which the workers' rounds grow with `train.batch_size`."""
@@ -106,7 +106,7 @@ class _SampledRecords:
         return self.summary.fingerprint
 
 
-def _samples(group: Group, stream: SampleStream[Record]) -> Iterator[BagelSample]:
+def _samples(group: BagelGroup, stream: SampleStream[Record]) -> Iterator[BagelSample]:
     """Not a generator, which an error would end for good."""
 
     def next_sample() -> BagelSample:
@@ -115,10 +115,12 @@ def _samples(group: Group, stream: SampleStream[Record]) -> Iterator[BagelSample
     return iter(next_sample, None)
 
 
-class StreamedGroups(Dataset):
+class StreamedGroups(BagelDataset):
     """Its training groups are samples, for all that is settled before step 1. `feed` gives the run's packs."""
 
-    def __init__(self, config: BagelConfig, shape: Architecture, tokens: Tokens, enforce_budget: bool = True) -> None:
+    def __init__(
+        self, config: BagelConfig, shape: BagelArchitecture, tokens: BagelTokenizer, enforce_budget: bool = True
+    ) -> None:
         self._sampled: list[_SampledRecords] = []
         self._sampled_rows = SAMPLED_ROWS if enforce_budget else CHECKED_ROWS
         super().__init__(config, shape, tokens, enforce_budget)

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from bridge.models.bagel.architecture import DECODER, GENERATION, DecoderShape
-from bridge.models.bagel.nn.parts import Parts
+from bridge.models.bagel.nn.parts import BagelParts
 from bridge.models.bagel.nn.vision import Attention
 from bridge.nn.functional import split_and_rotate, swiglu
 
 type Rotation = tuple[Tensor, Tensor]
 
 
-class Expert(nn.Module):
+class ExpertLayer(nn.Module):
     """One expert's half of a layer."""
 
-    def __init__(self, parts: Parts, layer: str, ending: str, shape: DecoderShape) -> None:
+    def __init__(self, parts: BagelParts, layer: str, ending: str, shape: DecoderShape) -> None:
         super().__init__()
         width = shape.hidden_size
         size = shape.head_size
@@ -53,19 +53,19 @@ class Expert(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, parts: Parts, name: str, shape: DecoderShape) -> None:
+    def __init__(self, parts: BagelParts, name: str, shape: DecoderShape) -> None:
         super().__init__()
-        self.understanding, self.generation = (Expert(parts, name, ending, shape) for ending in ("", GENERATION))
+        self.understanding, self.generation = (ExpertLayer(parts, name, ending, shape) for ending in ("", GENERATION))
 
     def forward(self, hidden: list[Tensor], rotations: list[Rotation], attention: Attention) -> list[Tensor]:
         experts = [self.understanding, self.generation][: len(hidden)]
-        projected = list(map(Expert.project, experts, hidden, rotations))
+        projected = list(map(ExpertLayer.project, experts, hidden, rotations))
         attended = attention(*map(torch.cat, zip(*projected, strict=True)))
-        return list(map(Expert.finish, experts, hidden, attended.split([len(cos) for cos, _ in rotations])))
+        return list(map(ExpertLayer.finish, experts, hidden, attended.split([len(cos) for cos, _ in rotations])))
 
 
-class Decoder(nn.Module):
-    def __init__(self, parts: Parts, shape: DecoderShape) -> None:
+class BagelDecoder(nn.Module):
+    def __init__(self, parts: BagelParts, shape: DecoderShape) -> None:
         super().__init__()
         width = shape.hidden_size
         eps = shape.rms_norm_eps

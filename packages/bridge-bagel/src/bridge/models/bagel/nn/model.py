@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bridge.diffusion import flow
-from bridge.models.bagel.architecture import DECODER, Architecture
-from bridge.models.bagel.nn.experts import Decoder
-from bridge.models.bagel.nn.pack import Pack
-from bridge.models.bagel.nn.parts import Parts
+from bridge.models.bagel.architecture import DECODER, BagelArchitecture
+from bridge.models.bagel.nn.experts import BagelDecoder
+from bridge.models.bagel.nn.pack import BagelPack
+from bridge.models.bagel.nn.parts import BagelParts
 from bridge.models.bagel.nn.vision import Attention, GeluMlp, Vit
 from bridge.nn.loss import summed_loss, token_losses
 
@@ -32,7 +32,7 @@ class GridEmbedding:
 
 
 class Bagel(nn.Module):
-    def __init__(self, parts: Parts, shape: Architecture) -> None:
+    def __init__(self, parts: BagelParts, shape: BagelArchitecture) -> None:
         super().__init__()
         self.parts = parts
         self.shape = shape
@@ -44,7 +44,7 @@ class Bagel(nn.Module):
         self.vae2llm = parts.linear(shape.slot_size, {"vae2llm": width})
         self.time_fc1 = parts.linear(TIME_FEATURES, {"time_embedder.mlp.0": width})
         self.time_fc2 = parts.linear(width, {"time_embedder.mlp.2": width})
-        self.backbone = Decoder(parts, shape.decoder)
+        self.backbone = BagelDecoder(parts, shape.decoder)
         self.llm2vae = parts.linear(width, {"llm2vae": shape.slot_size})
         self.lm_head = parts.vocabulary_table("language_model.lm_head", words, width)
         self.vit_grid = GridEmbedding(shape.vit_grid, width, parts.dtype, parts.device)
@@ -84,7 +84,7 @@ class Bagel(nn.Module):
         time = self.time_fc2(F.silu(self.time_fc1(features)[0]))[0]
         return self.vae2llm(latents.to(self.parts.dtype))[0] + time + self.latent_grid(cells)
 
-    def forward(self, pack: Pack, clean: Tensor, per_label: bool = False) -> tuple[Tensor, Tensor]:
+    def forward(self, pack: BagelPack, clean: Tensor, per_label: bool = False) -> tuple[Tensor, Tensor]:
         """Takes the latents of all slots. Gives the summed cross entropy, and squared errors [own noised slots, size].
 
         Every parameter takes part whatever the pack lacks, so all ranks reduce the same gradients.

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from bridge.diffusion.flow import shifted
-from bridge.models.bagel.architecture import Architecture
+from bridge.models.bagel.architecture import BagelArchitecture
 from bridge.models.bagel.nn.attention import ImageAttention, SplitAttention, runs_of
 from bridge.nn.segments import send
 
 
 @dataclass(frozen=True)
-class Share:
+class TokenShare:
     """A tensor-parallel rank's part of a run of tokens."""
 
     rank: int = 0
@@ -38,8 +38,8 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Pack:
-    share: Share
+class BagelPack:
+    share: TokenShare
     # Of all tokens:
     text_ids: Tensor
     understanding_positions: Tensor
@@ -64,9 +64,9 @@ class Pack:
         cls,
         batch: Mapping[str, Any],
         noise: Tensor,
-        shape: Architecture,
+        shape: BagelArchitecture,
         timestep_shift: float,
-        share: Share,
+        share: TokenShare,
     ) -> Self:
         """Takes a batch with `split_lens`, and noise for each of its latent slots. Stays on the host until `to`."""
         length = batch["sequence_length"]

@@ -50,7 +50,7 @@ class Norm(nn.Module):
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 
-class Parts:
+class BagelParts:
     """Values are left for `pieces.fill`. Tokens are the first axis of every input."""
 
     ranks = 1

@@ -1,4 +1,4 @@
-"""`Parts` on Megatron's tensor-parallel layers. Between them, each rank holds a share of the tokens."""
+"""`BagelParts` on Megatron's tensor-parallel layers. Between them, each rank holds a share of the tokens."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from bridge.models.bagel.nn.parts import Parts
+from bridge.models.bagel.nn.parts import BagelParts
 from bridge.nn.layers import Layers, mark, pieces_of
 from bridge.nn.loss import Vocabulary
 from bridge.training.runtime.distributed import Runtime
@@ -17,7 +17,7 @@ class _Embedding(tensor_parallel.VocabParallelEmbedding):
         return super().forward(ids[None]).squeeze(1)
 
 
-class ShardedParts(Parts):
+class ShardedParts(BagelParts):
     def __init__(self, layers: Layers, runtime: Runtime) -> None:
         super().__init__(runtime.dtype, runtime.device)
         self._layers = layers

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bridge.models.bagel.architecture import VIT, Architecture, VitShape
-from bridge.models.bagel.nn.parts import Parts
+from bridge.models.bagel.architecture import VIT, BagelArchitecture, VitShape
+from bridge.models.bagel.nn.parts import BagelParts
 
 type Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class GeluMlp(nn.Module):
-    def __init__(self, parts: Parts, name: str, inputs: int, width: int, outputs: int) -> None:
+    def __init__(self, parts: BagelParts, name: str, inputs: int, width: int, outputs: int) -> None:
         super().__init__()
         self.fc1 = parts.column(inputs, {f"{name}.fc1": width})
         self.fc2 = parts.row(width, {f"{name}.fc2": outputs})
@@ -22,7 +22,7 @@ class GeluMlp(nn.Module):
 
 
 class VitLayer(nn.Module):
-    def __init__(self, parts: Parts, name: str, shape: VitShape) -> None:
+    def __init__(self, parts: BagelParts, name: str, shape: VitShape) -> None:
         super().__init__()
         width = shape.hidden_size
         self.head_size = shape.hidden_size // shape.num_attention_heads
@@ -39,7 +39,7 @@ class VitLayer(nn.Module):
 
 
 class Vit(nn.Module):
-    def __init__(self, parts: Parts, architecture: Architecture) -> None:
+    def __init__(self, parts: BagelParts, architecture: BagelArchitecture) -> None:
         super().__init__()
         shape = architecture.vit
         width = shape.hidden_size

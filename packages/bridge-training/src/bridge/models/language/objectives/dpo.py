@@ -23,7 +23,7 @@ from bridge.data.uses import RowKind
 from bridge.errors import ConfigError
 from bridge.models.language.batching import batch_of_samples
 from bridge.models.language.objectives.base import Loss, Objective, loss_over_sequences
-from bridge.models.language.objectives.reference import REFERENCE_LOSSES, Reference
+from bridge.models.language.objectives.reference import REFERENCE_LOSSES, ReferenceModel
 from bridge.nn.segments import send
 from bridge.training.batch import Batch
 
@@ -62,10 +62,10 @@ class Dpo(Objective):
         return self.config.dpo.reference == "adapter"
 
     @cached_property
-    def _reference(self) -> Reference | None:
+    def _reference(self) -> ReferenceModel | None:
         if self.config.dpo.loss not in ("sigmoid", "ipo"):
             return None
-        return Reference(self.task, self._refers_to_adapter)
+        return ReferenceModel(self.task, self._refers_to_adapter)
 
     @property
     def _sequences_per_pair(self) -> int:

@@ -22,7 +22,7 @@ from bridge.errors import ConfigError
 from bridge.models.language.answering import Answer, score_replies
 from bridge.models.language.batching import batch_of_samples
 from bridge.models.language.objectives.base import Loss, Objective, loss_over_sequences
-from bridge.models.language.objectives.reference import REFERENCE_LOSSES, Reference
+from bridge.models.language.objectives.reference import REFERENCE_LOSSES, ReferenceModel
 from bridge.models.language.objectives.rollouts import RolloutBatch, rollout_batch, with_reply
 from bridge.scores import REWARD, Scorer, load_rewards
 from bridge.training.batch import Batch
@@ -65,8 +65,8 @@ class Grpo(Objective):
         return load_rewards(self.task.given_rewards or self.config.grpo.rewards, self.config.grpo.reward_weights)
 
     @cached_property
-    def _reference(self) -> Reference | None:
-        return Reference(self.task, self.task.has_starting_adapter) if self.config.grpo.beta else None
+    def _reference(self) -> ReferenceModel | None:
+        return ReferenceModel(self.task, self.task.has_starting_adapter) if self.config.grpo.beta else None
 
     @property
     def model_copies(self) -> int:

@@ -21,7 +21,7 @@ from bridge.data.uses import RowKind
 from bridge.errors import ConfigError
 from bridge.models.language.batching import batch_of_samples
 from bridge.models.language.objectives.base import Loss, Objective, loss_over_sequences
-from bridge.models.language.objectives.reference import REFERENCE_LOSSES, Reference
+from bridge.models.language.objectives.reference import REFERENCE_LOSSES, ReferenceModel
 from bridge.training.batch import Batch
 
 if TYPE_CHECKING:
@@ -59,8 +59,8 @@ class Kto(Objective):
         return "labelled"
 
     @cached_property
-    def _reference(self) -> Reference:
-        return Reference(self.task, self.task.has_starting_adapter)
+    def _reference(self) -> ReferenceModel:
+        return ReferenceModel(self.task, self.task.has_starting_adapter)
 
     @property
     def model_copies(self) -> int:

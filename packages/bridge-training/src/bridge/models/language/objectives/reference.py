@@ -31,7 +31,7 @@ def _with_values(values: dict[nn.Parameter, Tensor]) -> Iterator[None]:
             parameter.data = data
 
 
-class Reference:
+class ReferenceModel:
     """The reference model. Under LoRA it is the model itself, with adapters off or as they started; else a copy."""
 
     def __init__(self, task: LanguageTask, has_starting_adapter: bool) -> None:
