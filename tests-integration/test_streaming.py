@@ -167,3 +167,14 @@ def test_the_guide(tmp_path, monkeypatch, capfd):
 def test_the_keys_of_a_stream_need_one(configure):
     with pytest.raises(ConfigError, match=r"data.readers is for a stream"):
         create_task(configure({"data.readers": 4}))
+
+
+def test_an_answer_that_a_reward_cannot_use_is_a_bad_row(tmp_path):
+    rows = [{"prompt": f"{n} + 1?", "answer": "none of these" if n == 40 else str(n + 1)} for n in range(60)]
+    data = {"data.train": write_lines(tmp_path / "rows.jsonl", rows), "data.validation": None, "data.shuffle": False}
+    settings = STREAM | data | {"grpo.rewards": "number", "train.batch_size": 50, "data.max_bad_rows": 1}
+    feed = create_task(tiny("grpo-tiny", tmp_path / "run", settings)).feed
+    assert len(feed.step(1)) == 50
+    (note,) = [note for note in feed.after[1].notes if "skipped" in note]
+    assert note.count("line 41") == 1
+    assert feed.after[1].bad_rows == 1

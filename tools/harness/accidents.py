@@ -35,6 +35,7 @@ class Training(Forked):
     ) -> None:
         self.folder = RunFolder(Path(cwd or ".", str(config.output)))
         self.output = ""
+        self._has_launcher = ranks > 1
         settings = self.folder.path.absolute().with_name(f"{self.folder.path.name}-{time.monotonic_ns()}.yaml")
         settings.write_text(config.to_yaml())
 
@@ -74,7 +75,7 @@ class Training(Forked):
 
     def ranks(self) -> list[psutil.Process]:
         process = psutil.Process(self.pid)
-        return process.children() or [process]
+        return process.children() if self._has_launcher else [process]  # a rank's children are its workers
 
     def lose_reader(self) -> None:
         if self._reading is not None:

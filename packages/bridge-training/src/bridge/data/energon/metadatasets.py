@@ -32,7 +32,7 @@ class _BlendEntry(BaseModel):
     datasets: list["_BlendEntry"] | None = None
     """What the first version calls a blend."""
     blend_epochized: list["_BlendEntry"] | None = None
-    weight: NonNegativeFloat = 1.0
+    weight: NonNegativeFloat = Field(default=1.0, le=1e18)
     repetitions: NonNegativeFloat = 1
     split_part: str | None = None
     split_config: str | None = None

@@ -1,5 +1,6 @@
 """Streams of chats, pairs and documents, with or without media."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,9 @@ from bridge.data.stream.sampling import CHECKED_ROWS, SAMPLED_ROWS, SampledSplit
 from bridge.data.stream.slices import ExcludedError, StreamRow
 from bridge.errors import ConfigError, some_of
 
+type SampleCheck = Callable[[Sample], None]
+"""Raises `BadRowError` for a sample that the run cannot use."""
+
 
 def _columns(sequences: list[Sequence]) -> dict[str, int]:
     columns = {
@@ -34,12 +38,13 @@ def _columns(sequences: list[Sequence]) -> dict[str, int]:
 class TokenEncoder(StreamEncoder[Sample]):
     """`positions` is the longest sequence that the model can take at all, if it has such a limit."""
 
-    def __init__(self, encoder: Encoder, positions: int | None = None) -> None:
+    def __init__(self, encoder: Encoder, positions: int | None = None, check: SampleCheck | None = None) -> None:
         config = encoder.config
         if config.media_root and encoder.media is None:
             raise ConfigError("data.media_root has no effect, since this recipe trains on text alone.")
         self._encoder = encoder
         self._positions = positions
+        self._check = check
         self._media_root = config.media_folder(Path()) if config.media_root else None
         self._alpaca_parts: set[str] = set()
         self.named_columns = frozenset(map(plain_name, config.columns.named().values()))
@@ -70,7 +75,10 @@ class TokenEncoder(StreamEncoder[Sample]):
                 limit = self._positions
                 raise BadRowError(f"has {longest:,} tokens for {limit:,} positions. Set data.max_length={limit}")
             details = fitted.details if encoder.use.keeps_details else None
-            encoded.samples.append(StreamedSample(Sample(sequences, row.origin, details), _columns(sequences)))
+            sample = Sample(sequences, row.origin, details)
+            if self._check is not None:
+                self._check(sample)
+            encoded.samples.append(StreamedSample(sample, _columns(sequences)))
         encoded.is_document = fitted.is_document
         encoded.excess += fitted.excess
         encoded.remarks += dict.fromkeys(remark for sequence in fitted.samples[0] for remark in sequence.remarks)
@@ -95,9 +103,16 @@ class TokenEncoder(StreamEncoder[Sample]):
 class StreamedDataset(SampledSplits[Sample, Sample], Dataset):
     """Without `enforce_budget` it is for `bridge check`, and samples more rows."""
 
-    def __init__(self, encoder: Encoder, seed: int, enforce_budget: bool = True, positions: int | None = None) -> None:
+    def __init__(
+        self,
+        encoder: Encoder,
+        seed: int,
+        enforce_budget: bool = True,
+        positions: int | None = None,
+        check: SampleCheck | None = None,
+    ) -> None:
         sampled_rows = SAMPLED_ROWS if enforce_budget else CHECKED_ROWS
-        self.streamed = StreamedData(encoder.config, TokenEncoder(encoder, positions), sampled_rows)
+        self.streamed = StreamedData(encoder.config, TokenEncoder(encoder, positions, check), sampled_rows)
         super().__init__(encoder, seed, enforce_budget)
 
     def load(self, content: Sample) -> Sample:

@@ -115,6 +115,21 @@ def _group(row: Sample, replies: list[Reply], encoder: Encoder, step: int) -> Gr
     )
 
 
+def _try_scorers(row: Sample, scorers: list[Scorer], encoder: Encoder) -> None:
+    """On an empty reply, which shows whether the built-in ones can use the row's answer."""
+    for scorer in scorers:
+        if scorer.is_built_in:
+            scorer.score(_group(row, [Reply([], is_cut_off=True)], encoder, step=0))
+
+
+def refuse_unscorable(rewards: list[Scorer], encoder: Encoder, row: Sample) -> None:
+    """For a stream, where such a row is a bad row. Its file cannot be mended without ending the run."""
+    try:
+        _try_scorers(row, rewards, encoder)
+    except DataError as error:
+        raise BadRowError(str(error).removeprefix(f"{row.origin}: ").removesuffix(".")) from None
+
+
 def require_scorable(task: LanguageTask, dataset: Dataset) -> None:
     """Refuses a row whose answer a built-in score cannot use, before a run reaches it.
 
@@ -128,9 +143,7 @@ def require_scorable(task: LanguageTask, dataset: Dataset) -> None:
             continue
         for rows in stream.in_batches(_ROWS_CHECKED_TOGETHER):
             for place in range(len(rows)):
-                group = _group(rows[place], [Reply([], is_cut_off=True)], encoder, step=0)
-                for scorer in built_in:
-                    scorer.score(group)
+                _try_scorers(rows[place], built_in, encoder)
 
 
 def score_replies(

@@ -36,7 +36,7 @@ from bridge.data.stream.tokens import StreamedDataset
 from bridge.data.uses import RowUse
 from bridge.errors import ConfigError
 from bridge.models.language import evaluating, exporting, inference, splitting
-from bridge.models.language.answering import require_scorable
+from bridge.models.language.answering import refuse_unscorable, require_scorable
 from bridge.models.language.architecture import MAMBA
 from bridge.models.language.config_files import write_config
 from bridge.models.language.generation.cache_size import cache_bytes
@@ -145,7 +145,9 @@ class LanguageTask(ModelTask):
 
     def _open_data(self, enforce_budget: bool) -> Dataset:
         if self.is_streamed:
-            return StreamedDataset(self.encoder_in_use, self.order_seed, enforce_budget, self.learned_positions)
+            encoder = self.encoder_in_use
+            check = partial(refuse_unscorable, self.objective.rewards, encoder)
+            return StreamedDataset(encoder, self.order_seed, enforce_budget, self.learned_positions, check)
         return Dataset(self.encoder_in_use, self.order_seed, enforce_budget)
 
     @cached_property
