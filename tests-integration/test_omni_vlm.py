@@ -105,7 +105,8 @@ def test_each_part_has_its_learning_rate(vlm, run, tmp_path):
 @pytest.mark.parametrize("kind", ["qwen2_audio", "qwen2_5_omni"])
 def test_models_that_hear_equal_a_plain_loop_and_export_whole(vlm, run, tmp_path, kind):
     config = vlm(kind, {"model.freeze": [], "optimizer.lr": 1e-4})
-    assert create_task(config).spec.abilities.batching == "packed"
+    abilities = create_task(config).spec.abilities
+    assert abilities.batching == "packed", abilities.reason
     model, processor = load_image_text(config.model.source)
     rows = [processed(processor, [chat], tiny.tiny_files()) for chat in read_chats(config.data.train)] * 3
     steps = run(config)
@@ -202,7 +203,8 @@ def test_a_rank_without_pictures_equals_one_process(vlm, run, rows):
 @pytest.mark.parametrize("kind", ["llava", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3"])
 def test_rows_with_media_are_packed_and_three_steps_equal_a_plain_loop(vlm, run, kind):
     config = vlm(kind, {"model.freeze": [], "optimizer.lr": 1e-4})
-    assert create_task(config).spec.abilities.batching == "packed"
+    abilities = create_task(config).spec.abilities
+    assert abilities.batching == "packed", abilities.reason
     _, processor = load_image_text(config.model.source)
     rows = [processed(processor, [chat], tiny.tiny_files()) for chat in read_chats(config.data.train)] * 12
     batches = [rows[start : start + 4] for start in (0, 4, 8)]

@@ -155,9 +155,10 @@ def test_ranks_die_with_their_launcher(configure, start, need_devices):
     need_devices(2)
     config = configure(ENDLESS)
     wait_until(lambda: steps_done(config) >= 1, process := start(config, "--nproc", "2"))
-    ranks = children(process)
+    ranks = psutil.Process(process.pid).children()
+    ranks_and_workers = children(process)
     process.kill()
-    _, alive = psutil.wait_procs(ranks, 30)
+    _, alive = psutil.wait_procs(ranks_and_workers, 30)
     assert len(ranks) == 2
     assert [rank for rank in alive if rank.status() != psutil.STATUS_ZOMBIE] == []
 

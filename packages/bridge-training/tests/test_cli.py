@@ -110,7 +110,7 @@ def test_check_plans_for_a_layout(bridge):
     ("command", "message"),
     [
         ("prepare clips out", "fox.mp4 has a caption"),
-        ("prepare clips out model.vae=x", "--recipe wan"),
+        ("prepare clips out model.vae=x", "--recipe NAME"),
         ("prepare clips out model.source=./typo/x/y", "neither a folder nor a Hub name"),
         ("generate ./typo/x/y --prompt a --out a.png", "neither a folder nor a Hub name"),
         ("generate MODEL --prompt a --out a.png", "--out is of no use to a language model"),

@@ -46,8 +46,9 @@ class ChunkDecay(NamedTuple):
 def chunk_decay(log_decay: Tensor, segment_ids: Tensor) -> ChunkDecay:
     """`log_decay` is [tokens, heads]."""
     ids = F.pad(segment_ids, (0, -len(segment_ids) % CHUNK), value=-1).view(-1, 1, CHUNK, 1)
-    elapsed = in_chunks(log_decay).cumsum(-1)[..., None]
     reaches = (ids == ids.mT).tril()
+    # Summed within each segment, so that another's decay cannot even change the rounding.
+    elapsed = (in_chunks(log_decay)[..., None, :] * reaches).sum(-1, keepdim=True)
     between = (elapsed - elapsed.mT).masked_fill(~reaches, -torch.inf).exp()
     entering_ids = torch.cat([ids[:1, :, :1], ids[:-1, :, -1:]])
     return ChunkDecay(between, elapsed.exp() * (ids == entering_ids))
