@@ -7,6 +7,8 @@ from bridge.training.runtime.quiet import silence_libraries
 from harness.plugins import remember_entry_points
 
 _MODULES = (
+    "bridge.assembly.line",
+    "bridge.models.language.decoder",
     "bridge.training.cli",
     "bridge.training.runtime.process",
     "bridge.training.setup",

@@ -284,7 +284,9 @@ class LanguageTask(ModelTask):
 
     @property
     def loading(self) -> Literal["next", "pool"]:
-        return "pool"
+        """Text is tokenised already, and one thread collates it far faster than a CPU trains on it."""
+        is_light = self.encoder_in_use.media is None and hardware.device_type() == "cpu"
+        return "next" if is_light and not self.config.data.workers else "pool"
 
     def plan_batch(self, step: int) -> tuple[int, list[StreamedSample[Sample]] | None]:
         return step, self.feed.step(step) if self.feed else None
