@@ -139,6 +139,7 @@ def pictures(folder, count=24):
     return write_rows(folder / "rows.jsonl", [{"image": f"{n}.bmp", "text": f"Red {n}."} for n in range(count)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "ranks", "harm"),
     [("vlm", 2, "renamed"), ("vlm", 1, "replaced"), slow("omni", 1, "replaced"), slow("bagel", 1, "replaced")],

@@ -57,6 +57,7 @@ def test_attention_equals_the_dense_mask(is_compiled, dtype, tolerance):
         torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

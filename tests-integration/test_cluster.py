@@ -62,6 +62,7 @@ def srun(tmp_path, need_devices, pytestconfig):
         yield start
 
 
+@pytest.mark.slow
 def test_two_launchers_are_one_job_that_stops_on_slurms_warning_and_resumes(configure, run, srun, need_devices):
     need_devices(4)
     config = configure(ENDLESS)

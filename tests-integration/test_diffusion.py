@@ -111,6 +111,7 @@ def test_a_pack_equals_its_clips_one_by_one(tmp_path, frames, text_length):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes"),
     [("wan", {"parallel.tensor": 2}), ("flux", {"lora.rank": 2, "train.batch_size": 3, "model.layers": 1})],

@@ -102,6 +102,7 @@ def rounded_copy(source, folder, names):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["bagel", "qwen-image", *map(slow, ["wan", "flux", "wan2.2", "wan2.2-5b", "wan2.1-i2v", "kontext", "flux2"])],

@@ -187,6 +187,7 @@ ON_POLICY = {"distill.on_policy": True}
 WITH_KL = {"grpo.beta": 0.1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "model", "ranks", "changes"),
     [

@@ -206,6 +206,7 @@ def test_ranks_with_other_media_equal_one_process(omni, chosen, run, rows):
     assert_same_run(run(omni(changes), ranks=2), run(omni(changes)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{"tensor": 2}, slow({"pipeline": 2}), slow({"pipeline": 3})], ids=str)
 def test_verify_passes(omni, run, layout):
     results = list(verify(omni({"parallel": layout}), launcher=run))
@@ -264,6 +265,7 @@ def test_lora_merges_loads_in_peft_and_continues(omni, chosen, run, files, tmp_p
     assert run(omni(data | {"lora.adapter": tmp_path / "adapter", "train.steps": 1}))[0]["loss"] == third
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parts", "changes"),
     [

@@ -134,6 +134,7 @@ QUICK = {("llava", "grpo"), ("nemotron", "grpo"), ("llava", "kto"), ("composed",
 CASES = [(kind, objective) for kind in ("llava", "qwen2_5_omni", "nemotron", "composed") for objective in OBJECTIVES]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "objective"), [case if case in QUICK else slow(*case) for case in CASES])
 def test_two_ranks_equal_one(media, run, tmp_path, kind, objective):
     changes = dict(OBJECTIVES[objective])

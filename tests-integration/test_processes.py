@@ -187,6 +187,7 @@ def two_nodes(start, need_devices, pytestconfig):
     return agents
 
 
+@pytest.mark.slow
 def test_losing_a_node_loses_only_the_steps_since_the_last_save(configure, run, two_nodes):
     config = configure(ENDLESS | {"checkpoint.every": 3, "parallel.pipeline": 2})
     first, second = two_nodes(config, *BRIDGE)
@@ -199,6 +200,7 @@ def test_losing_a_node_loses_only_the_steps_since_the_last_save(configure, run, 
     assert_same_run(run(config), uninterrupted(config, run))
 
 
+@pytest.mark.slow
 def test_a_rank_that_falls_silent_is_given_up(configure, two_nodes, tmp_path):
     (tmp_path / "impatient.py").write_text(IMPATIENT)
     config = configure(ENDLESS)

@@ -76,6 +76,7 @@ def test_resuming_without_the_keys_still_keeps_the_best_step(configure):
     assert RunFolder(config.output).saved_steps() == [4, 8]
 
 
+@pytest.mark.slow
 def test_ranks_follow_the_score_of_rank_0(configure, run):
     config = configure(PATIENT | {"parallel.tensor": 2})
     assert len(run(config, 2, [ScriptedScore(SCORES)])) == 7

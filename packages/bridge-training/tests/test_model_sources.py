@@ -46,6 +46,7 @@ def test_a_model_that_is_not_what_it_seems_is_refused_by_name(configure, run, ed
         run(configure({"model.source": edited(**changes), "model.dropout": True}))
 
 
+@pytest.mark.slow
 def test_a_weight_missing_on_one_stage_stops_every_rank(configure, run, edited):
     with pytest.raises(ModelError, match=NORM):
         run(configure({"model.source": edited(weights={NORM: None}), "parallel.pipeline": 2}), ranks=2)

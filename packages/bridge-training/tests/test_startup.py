@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from bridge.training import startup
@@ -42,6 +43,7 @@ def test_check_imports_neither_megatron_nor_the_compiler(tmp_path):
     assert modules & {"megatron.core", "megatron.energon", "torch._inductor.compile_fx", "wandb", *SIBLINGS} == set()
 
 
+@pytest.mark.slow
 def test_an_eager_run_does_not_import_the_compiler(tmp_path):
     output, modules = fresh_process(tmp_path, "train", "sft-tiny", "train.steps=1")
     assert "step 1/1" in output
