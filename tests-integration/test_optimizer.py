@@ -61,7 +61,9 @@ BF16 = {"model.precision": "bf16"}
 
 
 def flattened(tensors):
-    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+    """Without a router's bias, which is saved and never trained."""
+    trained = [name for name in sorted(tensors) if not name.endswith("e_score_correction_bias")]
+    return torch.cat([tensors[name].flatten() for name in trained])
 
 
 @pytest.mark.parametrize(
