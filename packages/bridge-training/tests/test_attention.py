@@ -145,3 +145,15 @@ def test_no_tensor_is_quadratic(kernel, set_threads):
     with Largest() as largest:
         kernel.backward(x, x, x, x, kernel.forward(x, x, x, problem), problem)
     assert 2048 * 8 <= largest.size <= 2048 * 64
+
+
+def test_a_model_may_ask_for_an_unused_mask_with_a_window_of_zero():
+    from transformers.masking_utils import sliding_window_causal_mask_function
+
+    from bridge.models.language.as_is import attention, rows
+
+    segments = Segments.of([3, 4])
+    window = sliding_window_causal_mask_function(0)
+    with rows.passing(rows.RowBatch(segments.lengths, segments)):
+        mask = attention._mask(batch_size=1, mask_function=window, allow_is_causal_skip=True, local_size=0)
+    assert attention._rule_of(mask).packed is segments

@@ -93,7 +93,8 @@ def _rule_of(mask: Tensor | None) -> _Rule | None:
 
 
 def _in_chunks(segments: Segments, chunk: int | None) -> Segments:
-    if chunk is None or max(segments.lengths) <= chunk:
+    # Qwen2-MoE asks for a mask with a window of 0, which no layer uses.
+    if not chunk or max(segments.lengths) <= chunk:
         return segments
     lengths = [min(chunk, length - start) for length in segments.lengths for start in range(0, length, chunk)]
     return Segments.of(lengths).to(segments.ids.device)
