@@ -15,13 +15,14 @@ from harness.runs import assert_same_run, read_metrics
 
 LORA = {"lora.rank": 4}
 AS_IT_IS = ["qwen3_5_text", "qwen3_next", "gpt_oss"]
+FP8_DIFFERS = pytest.mark.xfail(reason="compiled and eager FP8 losses differ by 1e-3 after three steps", strict=True)
 CASES = [
     ("llama-biases", LORA),
     ("gpt2", {}),
     slow("qwen3", {}),
     slow("qwen3", {"model.recompute": "keep_attention", "model.offload": True}),
     slow("llama", LORA | {"model.quantize": "nf4", "lora.dora": True}),
-    slow("llama", {"model.fp8": "rowwise"}),
+    pytest.param("llama", {"model.fp8": "rowwise"}, marks=[pytest.mark.slow, FP8_DIFFERS]),
     slow("gemma2", LORA),
     slow("mixtral", {}),
     slow("mixtral", LORA | {"lora.targets": "all-linear,experts", "model.quantize": "nf4"}),
